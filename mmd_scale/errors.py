@@ -1,4 +1,4 @@
-"""The package's warning, and checks of simple arguments."""
+"""The package's exceptions and warning, checks of simple arguments, and parts of messages."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import importlib
 import numbers
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from types import FrameType
 from typing import Any
 
@@ -57,7 +57,7 @@ def warn(message: str, code: str | None = None) -> None:
 
 
 def require(module: str, extra: str) -> Any:
-    """Import a module that an optional extra brings."""
+    """Return a module that an optional extra brings, or say how to install that extra."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -76,12 +76,19 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
+    """Refuse an argument that is not among the choices. Types count, so 1 is not True."""
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(map(repr, choices))}")
 
 
 def nearest(name: str, known: Collection[str]) -> str:
-    """A hint for a name that may be misspelt, to end a message with."""
+    """Return " (did you mean ...?)" with the known name that is closest, or "" if none is close."""
     lower = {each.lower(): each for each in known}
     close = difflib.get_close_matches(name.lower(), lower, 1)
     return f" (did you mean {lower[close[0]]!r}?)" if close else ""
+
+
+def abridged(names: Iterable[str], most: int) -> str:
+    """Return up to ``most`` names parted by commas, and ", ..." after them if there are more."""
+    names = list(names)
+    return ", ".join([*names[:most], "..."] if len(names) > most else names)

@@ -1,4 +1,7 @@
-"""What Prefect must be told before it is imported, on workers too, to talk to nobody else."""
+"""Settings that keep Prefect from sending telemetry, and its local traffic from any proxy.
+
+They must be in the environment before Prefect is imported, on workers too.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ def silence_telemetry() -> None:
 
 
 def bypass_proxies() -> None:
-    """Add the loopback to ``no_proxy``, since a proxy cannot reach a server on this host's."""
+    """Add the loopback to ``no_proxy``, since a proxy cannot reach a server that listens there."""
     given = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
     if given != "*":
         hosts = dict.fromkeys([*filter(None, given.split(",")), "127.0.0.1", "localhost"])

@@ -1,4 +1,4 @@
-"""Types that every layer shares."""
+"""The types that every layer shares, and the limits of a float."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -7,15 +7,23 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
-#: The size from which whole numbers must stay integers. Floats merge neighbours from twice this.
-LONG_INTEGER = 2**52
+#: A float has 53 bits, so it holds every whole number under this size exactly.
+EXACT_IN_A_FLOAT = 2**53
+#: The size from which whole numbers are kept as integers, which leaves a factor of 2 to spare.
+LONG_INTEGER = EXACT_IN_A_FLOAT // 2
+#: Numbers are clipped to this size before they are squared. The squares, up to 1e280, can then be
+#: added up without reaching the largest float, which is 1.8e308.
+SAFE_TO_SQUARE = 1e140
 #: Values and gradients at some thetas. The second argument says which start each came from.
 Function: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
 
 
 class Curvature(NamedTuple):
-    """The loss at one theta, its gradient and Hessian H, the covariance J of the rows'
-    gradients, and the terms (A, B). Each may have a first axis of groups.
+    """The loss at one theta, with what a Newton step and a sandwich need.
+
+    ``score_covariance`` is the covariance of the rows' gradients. ``terms`` are the kernel's mean
+    between two draws of the model, and its mean between a draw and a row. Each field may have a
+    first axis of groups.
     """
 
     theta: Array
@@ -34,14 +42,14 @@ class Chains(NamedTuple):
 
 
 class Sampler(Protocol):
-    """Draws that are ``independent`` need no test of their mixing."""
+    """Anything that draws from a posterior. ``independent`` draws need no test of their mixing."""
 
     @property
     def name(self) -> str: ...
     @property
     def independent(self) -> bool: ...
     def run(self, rngs: Mapping[int, Generator], draws: int) -> Chains:
-        """A chain of thetas for each number, whose generator is its only source of randomness."""
+        """Return a chain for each chain's number in ``rngs``, drawn by that generator alone."""
 
 
 class SampledLoss(Protocol):
@@ -58,8 +66,11 @@ class SampledLoss(Protocol):
     @property
     def roughness(self) -> float: ...
 
-    def value(self, thetas: Array) -> Array: ...
-    def gradient(self, thetas: Array) -> tuple[Array, Array]: ...
+    def value(self, thetas: Array) -> Array:
+        """Return the loss at each theta."""
+
+    def gradient(self, thetas: Array) -> tuple[Array, Array]:
+        """Return the loss and its gradient at each theta."""
 
 
 class Loss(SampledLoss, Protocol):
@@ -68,8 +79,11 @@ class Loss(SampledLoss, Protocol):
     @property
     def stacked(self) -> bool: ...
 
-    def take(self, which: Any) -> "Loss": ...
-    def curvature(self, theta: Array, steps: Array) -> Curvature: ...
+    def take(self, which: Any) -> "Loss":
+        """Return the loss of some of the stacked groups."""
+
+    def curvature(self, theta: Array, steps: Array) -> Curvature:
+        """Return the curvature at theta. ``steps`` are for any finite differences."""
 
 
 class PriorDensity(Protocol):

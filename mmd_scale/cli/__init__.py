@@ -14,7 +14,12 @@ from mmd_scale.cli import comparison, estimates, jobs, predictions, samples
 from mmd_scale.cli.terminal import note
 from mmd_scale.errors import CellsFailed, MMDWarning
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich's tables cut long flags short in a terminal of 80 columns
+)
 for command in (
     estimates.fit,
     estimates.sample,
@@ -24,10 +29,12 @@ for command in (
     samples.summarize,
     comparison.compare,
     comparison.check,
+    jobs.sweep,
+    jobs.report,
+    jobs.chains,
+    jobs.refit,
 ):
     app.command(no_args_is_help=True)(command)
-for job in (jobs.sweep, jobs.report, jobs.chains, jobs.refit):
-    app.command(no_args_is_help=True)(job)
 
 
 def _print_version(asked: bool) -> None:

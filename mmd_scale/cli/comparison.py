@@ -9,8 +9,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from mmd_scale.cli import flag_groups, outputs
-from mmd_scale.cli import options as o
+from mmd_scale.cli import flag_groups, options, outputs, parsers
 from mmd_scale.cli.flag_groups import with_flags
 from mmd_scale.cli.inputs import settings_of, sources_of, tell_count, with_source
 from mmd_scale.cli.terminal import note, show, table
@@ -31,15 +30,15 @@ def _candidates(models: list[str], formulas: list[str]) -> dict[str, dict[str, A
             label = formula
         else:
             label = f"{model}: {formula}"
-        by_label[label] = {"model": name, "fixed": o.fixed(held)}
+        by_label[label] = {"model": name, "fixed": parsers.fixed(held)}
         if formula:
             by_label[label]["formula"] = formula.split(";")
     return by_label
 
 
-@with_flags(flag_groups.fitting, flag_groups.data, flag_groups.reading)
+@with_flags(flag_groups.fitting, flag_groups.data)
 def compare(
-    file: o.File,
+    file: options.File,
     model: Annotated[
         list[str] | None,
         Option(metavar="NAME", help="Such as gamma, or normal_mixture:k=3. Repeatable."),
@@ -49,13 +48,10 @@ def compare(
         Option(metavar="'Y ~ X'", help="Such as 'y ~ x' or 'y ~ x; scale ~ x'. Repeatable."),
     ] = None,
     estimate_contamination: Annotated[
-        bool,
-        Option(
-            help="Fit each model with a share of outliers.", rich_help_panel=o.CONTAMINATION_HEADING
-        ),
+        bool, Option(help="Fit each model with a share of outliers.")
     ] = True,
-    summary: o.Summary = None,
-    as_json: o.Json = False,
+    summary: options.Summary = None,
+    as_json: options.Json = False,
     **shared: Any,
 ) -> None:
     """Rank models and formulas by how well they fit held-out rows."""
@@ -88,12 +84,12 @@ def compare(
     note("The best is first. A difference under twice its error is too small to tell.")
 
 
-@with_flags(flag_groups.one_model, flag_groups.fitting, flag_groups.data, flag_groups.reading)
+@with_flags(flag_groups.one_model, flag_groups.fitting, flag_groups.data)
 def check(
-    file: o.File,
-    replicates: Annotated[int, Option(metavar="N", help="The least p-value is 1/(N+1).")] = 499,
-    as_json: o.Json = False,
-    plot: o.Plot = None,
+    file: options.File,
+    replicates: options.Resamples = 499,
+    as_json: options.Json = False,
+    plot: options.Plot = None,
     **shared: Any,
 ) -> None:
     """Test a model's goodness of fit, and say where a regression fails."""

@@ -7,36 +7,26 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from mmd_scale.cli import flag_groups, outputs
-from mmd_scale.cli import options as o
+from mmd_scale.cli import flag_groups, options, outputs, parsers, printing
 from mmd_scale.cli.flag_groups import with_flags
 from mmd_scale.cli.inputs import settings_of, sources_of, tell_count, with_source
 from mmd_scale.cli.terminal import note, show
 from mmd_scale.notes import Severity, warn_of
 
 
-@with_flags(flag_groups.one_model, flag_groups.fitting, flag_groups.data, flag_groups.reading)
+@with_flags(flag_groups.one_model, flag_groups.fitting, flag_groups.data, flag_groups.estimating)
 def fit(
-    file: o.File,
-    summary: o.Summary = None,
-    metric: o.Metric = None,
+    file: options.File,
     sensitivity: Annotated[
         float | None, Option(metavar="EPSILON", help="Also allow for this share of bad rows.")
     ] = None,
-    quantile: Annotated[
-        list[float] | None, Option(metavar="P", help="Also give this quantile. Repeatable.")
-    ] = None,
+    quantile: options.Quantiles = None,
     by: Annotated[
         list[str] | None, Option(metavar="KEY", help="Fit each group of this column. Repeatable.")
     ] = None,
     out: Annotated[
         str | None, Option(metavar="FILE", help="With --by: write .csv, .parquet or .zarr.")
     ] = None,
-    overwrite: o.Overwrite = False,
-    as_json: o.Json = False,
-    plot: o.Plot = None,
-    scores: o.Scores = None,
-    distances: o.Distances = None,
     save: Annotated[
         str | None, Option(metavar="FILE", help="Keep the fit as JSON, for predict.")
     ] = None,
@@ -71,7 +61,7 @@ def fit(
     from mmd_scale.results.sensitivity import check_epsilon
 
     settings = settings_of(flags)
-    levels = checked_probabilities(quantile or np.empty(0))
+    probabilities = checked_probabilities(quantile or np.empty(0))
     averages = means or average_effects
     if (within or plot_averages) and not averages:
         raise ValueError("--within and --plot-averages are for --means or --average-effects")
@@ -80,14 +70,12 @@ def fit(
     if by:
         from mmd_scale.cli import groups
 
-        return groups.fit(flags, settings, levels)
-    if out or overwrite:
+        return groups.fit(flags, settings, probabilities)
+    if out or flags["overwrite"]:
         raise ValueError("--out and --overwrite are for the table that --by makes")
-    written = {"--scores": scores, "--distances": distances, "--save": save}
-    outputs.check(
-        [file],
-        {"--plot": plot, "--plot-terms": plot_terms, "--plot-averages": plot_averages, **written},
-    )
+    plot, scores, distances = flags["plot"], flags["scores"], flags["distances"]
+    pictures = {"--plot": plot, "--plot-terms": plot_terms, "--plot-averages": plot_averages}
+    outputs.check([file], pictures | {"--scores": scores, "--distances": distances, "--save": save})
     check_epsilon(sensitivity or 0)
     with sources_of(flags, file) as (source,):
         problem = build_problem(source.data, with_source(source, settings))
@@ -96,7 +84,9 @@ def fit(
         warn_of(result._notes)
         if save:
             outputs.save_fit(result, source, save)
-        outputs.show_fit(result, source, flags, levels)
+        tables = printing.show_fit(result, source, flags, probabilities)
+        if plot_averages:
+            outputs.draw_averages(tables[0], plot_averages)
         outputs.write_by_row(result, source, scores, distances)
         if plot:
             outputs.draw_fit(result, source, plot)
@@ -104,11 +94,9 @@ def fit(
             outputs.draw_fit(result, source, plot_terms, terms=True)
 
 
-@with_flags(flag_groups.one_model, flag_groups.fitting, flag_groups.data, flag_groups.reading)
+@with_flags(flag_groups.one_model, flag_groups.fitting, flag_groups.data, flag_groups.estimating)
 def sample(
-    file: o.File,
-    summary: o.Summary = None,
-    metric: o.Metric = None,
+    file: options.File,
     prior: Annotated[
         list[str] | None, Option(metavar="NAME=LAW", help="Such as 'loc=norm(0,10)'. Repeatable.")
     ] = None,
@@ -118,11 +106,6 @@ def sample(
     chains: Annotated[int, Option(metavar="C", help="The number of chains.")] = 4,
     draws: Annotated[int, Option(metavar="D", help="Draws in each chain.")] = 1000,
     out: Annotated[str | None, Option(metavar="STORE", help="Store the draws in zarr.")] = None,
-    overwrite: o.Overwrite = False,
-    as_json: o.Json = False,
-    plot: o.Plot = None,
-    scores: o.Scores = None,
-    distances: o.Distances = None,
     predictive: Annotated[
         bool, Option("--predictive", help="Store the rows and new responses too, for ArviZ.")
     ] = False,
@@ -147,14 +130,15 @@ def sample(
     from mmd_scale.results.tree import as_tree
 
     settings = settings_of(flags)
-    sampling = settings_from(Sampling, flags | {"prior": o.priors(prior)})
+    sampling = settings_from(Sampling, flags | {"prior": parsers.priors(prior)})
     extras = Extras(predictive, log_likelihood, prior_predictive, log_prior or None)
     if any(extras) and not out:
         flag = next(name for name in extras._fields if getattr(extras, name)).replace("_", "-")
         raise ValueError(f"--{flag} is for the store that --out writes")
+    plot, scores, distances = flags["plot"], flags["scores"], flags["distances"]
     pictures = {"--plot": plot, "--plot's second picture": outputs.predictive_name(plot)}
     outputs.check([file], pictures | {"--scores": scores, "--distances": distances, "--out": out})
-    with outputs.storing(out, overwrite) as store, sources_of(flags, file) as (source,):
+    with outputs.storing(out, flags["overwrite"]) as store, sources_of(flags, file) as (source,):
         settings = with_source(source, settings)
         posterior = sampling.posterior(source.data, settings)
         tell_count(file, source, posterior.estimate.problem.data)
@@ -164,12 +148,12 @@ def sample(
             if each.severity == Severity.REMARK:
                 note(f"Note: {each.text}.")
         tree, result = as_tree(drawn, extras), as_fit(posterior.estimate)
-        if as_json:
+        if flags["as_json"]:
             facts = {key: tree.attrs.get(key) for key in ("method", "alpha", "r_hat", "ess_bulk")}
-            facts["posterior"] = outputs.posterior_summary(tree["posterior"])
+            facts["posterior"] = printing.posterior_summary(tree["posterior"])
             show(json.dumps(result.to_dict() | {"passes": tree.attrs["passes"]} | facts))
         else:
-            show(outputs.posterior_text(tree["posterior"], tree.attrs))
+            show(printing.posterior_text(tree["posterior"], tree.attrs))
         store(tree)
         outputs.write_by_row(result, source, scores, distances)
         if plot:

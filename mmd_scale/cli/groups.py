@@ -21,21 +21,17 @@ from mmd_scale.results.state import plain
 from mmd_scale.store.axes import encode_axis
 from mmd_scale.store.format import stamp
 
-_SHOWN = 30  # groups, where the whole table goes to a file
+_SHOWN = 30  # groups, about a screen of them, where the whole table goes to a file
+_LEVEL = 0.95  # of the intervals
+_FOR_ONE_FIT = (
+    *("plot", "scores", "distances", "sensitivity"),
+    *("save", "test_terms", "contrast", "plot_terms"),
+)
 
 
-def fit(flags: dict[str, Any], settings: Any, levels: Any) -> None:
-    """Fit each group, and print or write their table. ``levels`` are those of any quantiles."""
-    for name in (
-        "plot",
-        "scores",
-        "distances",
-        "sensitivity",
-        "save",
-        "test_terms",
-        "contrast",
-        "plot_terms",
-    ):
+def fit(flags: dict[str, Any], settings: Any, probabilities: Any) -> None:
+    """Fit each group, and print or write their table, with the quantiles at any probabilities."""
+    for name in _FOR_ONE_FIT:
         if flags[name] is not None and flags[name] is not False:
             raise ValueError(f"--{name.replace('_', '-')} is for one fit, and cannot go with --by")
     out, overwrite = flags["out"], flags["overwrite"]
@@ -47,7 +43,7 @@ def fit(flags: dict[str, Any], settings: Any, levels: Any) -> None:
         with sources_of(flags, flags["file"]) as (source,):
             settings = with_source(source, settings)
             groups = TableGroups(source.data, source.keys, settings)
-            fitter = dataset.fitter_for(groups, settings, levels, 0.95)
+            fitter = dataset.fitter_for(groups, settings, probabilities, _LEVEL)
             dataset.check_names(groups, fitter)
             if store:
                 check_storable(groups)
@@ -67,13 +63,22 @@ def fit(flags: dict[str, Any], settings: Any, levels: Any) -> None:
         note(f"Wrote {out}.")
     if flags["as_json"]:
         return show(json.dumps(plain(frame.reset_index().to_dict("records")), default=_json_key))
-    # The terminal gets no intervals, and no parameters that were held, whose errors are all 0.
-    held = [c.replace("_stderr", "") for c in frame if "_stderr" in c and not frame[c].any()]
-    hidden = [c for c in frame if re.search("_lower|_upper", c) or c.replace("_stderr", "") in held]
-    brief = frame.drop(columns=[*hidden, "note", "remark"])
+    brief = _for_the_terminal(frame)
     show(table(brief[:_SHOWN] if out else brief))
     if out and len(frame) > _SHOWN:
         note(f"{len(frame) - _SHOWN:,} more groups are in {out}.")
+
+
+def _for_the_terminal(frame: pd.DataFrame) -> pd.DataFrame:
+    """Return the table without intervals, notes and held parameters, whose errors are all 0."""
+    errors = [name for name in frame.columns if "_stderr" in name]
+    held = {name.replace("_stderr", "") for name in errors if not frame[name].any()}
+    hidden = [
+        name
+        for name in frame.columns
+        if re.search("_lower|_upper", name) or name.replace("_stderr", "") in held
+    ]
+    return frame.drop(columns=[*hidden, "note", "remark"])
 
 
 def _storable(groups: TableGroups, results: xr.Dataset) -> xr.Dataset:

@@ -7,8 +7,9 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from mmd_scale.cli import options as o
+from mmd_scale.cli import parsers
 from mmd_scale.cli.terminal import note, progress
+from mmd_scale.errors import abridged
 
 _MOST_NAMED = 12  # columns that a remark lists, so that it stays about a line long
 
@@ -31,12 +32,8 @@ def sources_of(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
             _stored_summary(file, request, len(files)) or stack.enter_context(opened(file, request))
             for file in files
         ]
-        flags_needing_rows = ["by", "scores", "distances", "sensitivity"]
-        if len(files) == 1:  # a test of two samples can be drawn from a summary
-            flags_needing_rows.append("plot")
-        for flag in flags_needing_rows:
-            if flags.get(flag) and isinstance(sources[0].data, Summarised):
-                raise ValueError(f"--{flag} needs the rows themselves, and {files[0]} is a summary")
+        if isinstance(sources[0].data, Summarised):
+            _refuse_flags_that_need_rows(flags, files)
         for source in sources:
             for remark in source.remarks:
                 note(f"Note: {remark}.")
@@ -46,18 +43,25 @@ def sources_of(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
         yield sources
 
 
+def _refuse_flags_that_need_rows(flags: dict[str, Any], files: tuple[str, ...]) -> None:
+    """Refuse the flags that the first file, which is a summary, cannot serve."""
+    needing_rows = ["by", "scores", "distances", "sensitivity"]
+    if len(files) == 1:  # a test of two samples can be drawn from a summary
+        needing_rows.append("plot")
+    for flag in needing_rows:
+        if flags.get(flag):
+            raise ValueError(f"--{flag} needs the rows themselves, and {files[0]} is a summary")
+
+
 def _request_of(flags: dict[str, Any]) -> Any:
     """Return the ``Request`` that says how to read a file, from a command's flags."""
-    from mmd_scale.files.columns import BY_ROW_OPTIONS, Request, cluster_columns
+    from mmd_scale.files.columns import Request, row_metadata_of
 
     given = {f.name: flags[f.name] for f in dataclasses.fields(Request) if f.name in flags}
     given |= {f"{name}s": flags.get(name) or [] for name in ("column", "covariate", "factor")}
     given["missing"] = flags["missing"] or []
-    given["row_metadata"] = {
-        name: flags[name] for name in BY_ROW_OPTIONS if flags.get(name) is not None
-    }
-    given["row_metadata"] |= o.truncated(flags.get("truncated"))
-    given["row_metadata"] |= cluster_columns(flags.get("clusters") or [])
+    truncated = parsers.truncated(flags.get("truncated"))
+    given["row_metadata"] = row_metadata_of(flags | {"truncated": truncated})
     given["absorb"] = flags.get("absorb") or []
     given["keys"] = flags.get("by") or []
     return Request(**given)
@@ -87,14 +91,17 @@ def _stored_summary(file: str, request: Any, file_count: int) -> Any:
         name = next(iter(value)) if option.name == "row_metadata" else option.name
         flag = "by" if name == "keys" else name
         raise ValueError(f"{file} is a summary, so {flag} cannot be chosen any more")
-    return Source(summary, None, {}, [])
+    return Source(summary)
 
 
 def settings_of(flags: dict[str, Any]) -> Any:
     """Return a fit's ``Settings`` from the flags. ``with_source`` adds what the file holds."""
     from mmd_scale.problems.settings import Settings, settings_from
 
-    parsed = {"fixed": o.fixed(flags["fixed"]), "bandwidth": o.bandwidth(flags["bandwidth"])}
+    parsed = {
+        "fixed": parsers.fixed(flags["fixed"]),
+        "bandwidth": parsers.bandwidth(flags["bandwidth"]),
+    }
     return settings_from(
         Settings, flags | parsed | {"nan_policy": "omit", "truncated": None, "clusters": None}
     )
@@ -105,6 +112,12 @@ def with_source(source: Any, settings: Any) -> Any:
     return dataclasses.replace(settings, covariates=source.covariates, **source.options)
 
 
+def with_column_names(fit: Any, source: Any) -> Any:
+    """Return the fit with the names of the source's columns that it was given as values."""
+    named = {option: text or source.named.get(option) for option, text in fit._named.items()}
+    return dataclasses.replace(fit, _named=named)
+
+
 def tell_count(file: str, source: Any, rows: Any) -> None:
     """Print how many of a source's surveyed ``rows`` were used and left out."""
     tell_counts(file, rows.columns and source.data.columns, rows.count, rows.left_out)
@@ -113,10 +126,8 @@ def tell_count(file: str, source: Any, rows: Any) -> None:
 def tell_counts(file: str, columns: Any, used: int, left_out: int) -> None:
     """Print how many of a file's rows were used and left out, and which columns were read."""
     names = () if columns is None else tuple(columns)
-    which = ", ".join(map(repr, names[:_MOST_NAMED])) + (
-        ", ..." if len(names) > _MOST_NAMED else ""
-    )
-    which = f" ({'columns' if len(names) > 1 else 'column'} {which})" if names else ""
+    noun = "columns" if len(names) > 1 else "column"
+    which = f" ({noun} {abridged(map(repr, names), _MOST_NAMED)})" if names else ""
     note(f"Used {used:,} rows of {file}{which}; left out {left_out:,} with a missing value.")
 
 

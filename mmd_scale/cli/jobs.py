@@ -15,13 +15,13 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from mmd_scale.cli import options as o
-from mmd_scale.cli import outputs
+from mmd_scale.cli import options, outputs, printing
 from mmd_scale.cli.terminal import note, progress, show, table
 
 # The start of a server and of workers, and Prefect's cost for one batch, as multiples of the time
 # that importing the flows takes. All three are plain Python, and so scale alike between machines.
 _START_IN_IMPORTS, _BATCH_IN_IMPORTS = 13, 0.2
+_MINUTE, _HOUR = 60, 3600  # seconds
 
 
 @contextlib.contextmanager
@@ -76,12 +76,10 @@ def _needs_flows(scheduler: str | None, cluster_table: Any) -> bool:
 
 
 def sweep(
-    config: o.Config,
-    out: Annotated[
-        str | None, Option(metavar="STORE", help="A zarr store: a path or a URL.")
-    ] = None,
-    scheduler: o.Scheduler = None,
-    overwrite: o.Overwrite = False,
+    config: options.Config,
+    out: options.OptionalOut = None,
+    scheduler: options.Scheduler = None,
+    overwrite: options.Overwrite = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the cells, the size and the time, and stop.")
     ] = False,
@@ -94,7 +92,7 @@ def sweep(
     from mmd_scale.sweeps.tables import Errors
 
     plan = Plan.of(Sweep.load(config, out))
-    left = total = math.prod(map(len, plan.layout.axes.values()))
+    left = total = plan.layout.cell_count
     if out and not overwrite:
         left = grid.remaining(locations.absolute(out), plan.layout)
     if dry_run:
@@ -114,7 +112,7 @@ def _forecast(plan: Any, total: int, left: int) -> str:
     from dask.system import CPU_COUNT
     from dask.utils import format_bytes
 
-    from mmd_scale.sweeps.cells import seconds_per_cell
+    from mmd_scale.sweeps.timing import seconds_per_cell
 
     config = plan.config
     cell_seconds = seconds_per_cell(plan) * left
@@ -136,11 +134,12 @@ def _forecast(plan: Any, total: int, left: int) -> str:
 
 
 def _format_duration(seconds: float) -> str:
-    if seconds < 120:
+    """Return a rough time, in the largest unit of which it has at least two."""
+    if seconds < 2 * _MINUTE:
         return f"{seconds:.0f} s"
-    if seconds < 7200:
-        return f"{seconds / 60:.0f} min"
-    return f"{seconds / 3600:,.0f} h"
+    if seconds < 2 * _HOUR:
+        return f"{seconds / _MINUTE:.0f} min"
+    return f"{seconds / _HOUR:,.0f} h"
 
 
 def report(
@@ -162,7 +161,10 @@ def report(
 
 
 def chains(
-    config: o.Config, out: o.Out, scheduler: o.Scheduler = None, overwrite: o.Overwrite = False
+    config: options.Config,
+    out: options.Out,
+    scheduler: options.Scheduler = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Sample one data set with many chains across a cluster."""
     from mmd_scale.jobs import running
@@ -181,14 +183,14 @@ def chains(
     tree = open_draws(out)
     posterior, mixing = stored_mixing(tree)
     _tell_row_counts(tree.attrs["n"], tree.attrs["left_out"])
-    show(outputs.posterior_text(posterior, {**tree.attrs, **mixing}))
+    show(printing.posterior_text(posterior, {**tree.attrs, **mixing}))
 
 
 def refit(
-    config: o.Config,
-    out: o.Out,
-    scheduler: o.Scheduler = None,
-    fail_on_drift: o.FailOnDrift = False,
+    config: options.Config,
+    out: options.Out,
+    scheduler: options.Scheduler = None,
+    fail_on_drift: options.FailOnDrift = False,
     accept_drift: Annotated[
         bool, Option("--accept-drift", help="Take in the files that have drifted so far.")
     ] = False,
@@ -216,12 +218,21 @@ def refit(
         with progress():
             refits.refit(running.Runner(), job, out, accept_drift)
     tree = open_draws(out).isel(time=-1)
-    facts = {
-        str(name): value.values.item()
-        for name, value in tree["sample_stats"].data_vars.items()
-        if not value.ndim
-    }
-    facts = {name: value for name, value in facts.items() if value == value}  # NaN is absent
+    facts = _facts_of_entry(tree)
+    _show_entry(job, tree, facts)
+    if fail_on_drift and facts["drift_in"]:
+        raise Exit(options.DRIFTED)
+
+
+def _facts_of_entry(tree: Any) -> dict[str, Any]:
+    """Return the single numbers and texts of one entry of a history, less those that are NaN."""
+    statistics = tree["sample_stats"].data_vars
+    facts = {str(name): value.values.item() for name, value in statistics.items() if not value.ndim}
+    return {name: value for name, value in facts.items() if value == value}
+
+
+def _show_entry(job: Any, tree: Any, facts: dict[str, Any]) -> None:
+    """Print an entry of a history: its rows, its files, its notes, its posterior and any drift."""
     if job.posterior:
         _tell_row_counts(int(facts["n"]), int(facts["left_out"]))
     if "files_read" in facts:
@@ -232,16 +243,14 @@ def refit(
     for line in facts["notes"].splitlines():
         note(f"Note: {line}.")
     if job.posterior:
-        facts |= {"n": int(facts["n"]), "model": job.model, "sampler": job.method}
-        show(outputs.posterior_text(tree["posterior"], facts))
+        heading = {"n": int(facts["n"]), "model": job.model, "sampler": job.method}
+        show(printing.posterior_text(tree["posterior"], facts | heading))
     if "drift_pvalue" in facts:
         show(_drift_text(facts))
     elif facts["drift_in"]:
         show(f"No files are new, and the drift in {facts['drift_in']} still stands.")
     elif job.drift:
         note("No test of drift: it needs both new rows and earlier ones.")
-    if fail_on_drift and facts["drift_in"]:
-        raise Exit(o.DRIFTED)
 
 
 def _drift_text(facts: dict[str, Any]) -> str:

@@ -1,15 +1,14 @@
-"""The flags that several commands share, and the parsers of their values."""
+"""Each flag that several commands share: its type, its help and any spelling of its own."""
 
 from __future__ import annotations
 
-import json
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 
 def _reading_flag(help: str, *names: str, **more: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel="Reading the file", show_default=False, **more)
+    return Option(*names, help=help, show_default=False, **more)
 
 
 def _column_flag(help: str) -> Any:
@@ -20,7 +19,14 @@ File = Annotated[
     str, Argument(help="CSV, Parquet, .xlsx, .npy or zarr: a path, glob, folder or URL.")
 ]
 Config = Annotated[str, Argument(help="A TOML file.")]
-Out = Annotated[str, Option(metavar="STORE", help="A zarr store: a path or a URL.")]
+_STORE = Option(metavar="STORE", help="A zarr store: a path or a URL.")
+Out = Annotated[str, _STORE]
+OptionalOut = Annotated[str | None, _STORE]
+Quantiles = Annotated[
+    list[float] | None, Option(metavar="P", help="Also give this quantile. Repeatable.")
+]
+#: The number of a test's resamples, under the name that its command gives it.
+Resamples = Annotated[int, Option(metavar="N", help="The least p-value is 1/(N+1).")]
 Columns = Annotated[list[str] | None, Option(metavar="NAME", help="A column to use. Repeatable.")]
 Covariates = Annotated[
     list[str] | None,
@@ -38,14 +44,11 @@ Kernel = Annotated[str, Option(help="gaussian, laplace or cauchy.")]
 Bandwidth = Annotated[
     str, Option(metavar="G", help="A number, one for each column (1,2.5), robust or median.")
 ]
-#: A heading that spells out two flags, whose names are cut short in a table of 80 columns.
-CONTAMINATION_HEADING = "--estimate-contamination, --no-estimate-contamination"
 Contamination = Annotated[
     bool | None,
     Option(
         "--estimate-contamination/--no-estimate-contamination",
         help="Make the share of outliers a parameter; or make no room for them in a law.",
-        rich_help_panel=CONTAMINATION_HEADING,
     ),
 ]
 Tails = Annotated[
@@ -145,69 +148,6 @@ Missing = Annotated[
     list[str] | None, _reading_flag("A code for a missing value. Repeatable.", metavar="CODE")
 ]
 Sheet = Annotated[str | None, _reading_flag("The sheet of a workbook.")]
-
-
-def numbers(text: str, flag: str) -> Any:
-    """Return the number, the list such as 1,2.5, or the nested lists in JSON that a text holds."""
-    try:
-        if text.lstrip().startswith("["):
-            return json.loads(text)
-        values = [float(part) for part in text.split(",")]
-    except ValueError:
-        raise ValueError(f"{flag}: {text!r} is not a number or a list of numbers") from None
-    return values if len(values) > 1 else values[0]
-
-
-def bandwidth(text: str) -> Any:
-    """Return the name of a rule as it is, and anything else as numbers."""
-    return text if text.isalpha() else numbers(text, "--bandwidth")
-
-
-def truncated(text: str | None) -> dict[str, str]:
-    """Return the text of each end that is given, by its option's name."""
-    if text is None:
-        return {}
-    ends = [end.strip() for end in text.split(",")]
-    if len(ends) != 2:
-        raise ValueError(f"--truncated takes LOW,HIGH, of which one may be empty, not {text!r}")
-    named = zip(("truncated_below", "truncated_above"), ends, strict=True)
-    return {name: end for name, end in named if end.lower().lstrip("+-") not in ("", "none", "inf")}
-
-
-def pairs(given: list[str] | None, flag: str) -> dict[str, str]:
-    """Return the value of each NAME=VALUE that was given to a flag, by name."""
-    by_name = {}
-    for each in given or ():
-        name, equals, value = (part.strip() for part in each.partition("="))
-        if not equals or name in by_name:
-            raise ValueError(f"{flag} takes NAME=VALUE, once for each name, not {each!r}")
-        by_name[name] = value
-    return by_name
-
-
-def fixed(given: list[str] | None) -> dict[str, Any]:
-    """Return the value at which each parameter is held, or None for one that is freed."""
-    return {
-        name: None if value.lower() in ("free", "none") else numbers(value, f"--fixed {name}")
-        for name, value in pairs(given, "--fixed").items()
-    }
-
-
-def priors(given: list[str] | None) -> dict[str, Any]:
-    """Return a frozen SciPy law for each NAME=LAW, such as loc=norm(0,10), by name."""
-    from mmd_scale.families.catalogue import scipy_family
-
-    laws = {}
-    for name, text in pairs(given, "--prior").items():
-        family, _, rest = text.removesuffix(")").partition("(")
-        arguments = numbers(f"[{rest}]", f"--prior {name}")
-        try:
-            laws[name] = scipy_family(family.strip(), "prior", ())(*arguments)
-        except TypeError:
-            raise ValueError(
-                f"--prior {name}: {family} does not take {len(arguments)} numbers"
-            ) from None
-    return laws
 
 
 DRIFTED = 3  # the exit status for drift, since 1 is for failed cells and 2 for a user's mistake

@@ -10,8 +10,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from mmd_scale.cli import flag_groups, outputs
-from mmd_scale.cli import options as o
+from mmd_scale.cli import options, outputs
 from mmd_scale.cli.flag_groups import with_flags
 from mmd_scale.cli.inputs import sources_of
 from mmd_scale.cli.terminal import note
@@ -20,10 +19,10 @@ _MOST_NAMED = 5  # reasons for an empty result that are printed, each with its f
 _MOST_THREADS = 8  # each holds a partition and its results in memory
 
 
-@with_flags(flag_groups.reading)
+@with_flags()
 def predict(
     fit: Annotated[str, Argument(help="A fit that --save or Fit.save wrote.")],
-    file: o.File,
+    file: options.File,
     out: Annotated[str, Option(metavar="FILE", help="The table to write: .csv or .parquet.")],
     id_columns: Annotated[
         list[str] | None, Option("--id", metavar="NAME", help="A column to keep. Repeatable.")
@@ -32,9 +31,7 @@ def predict(
         str | None, Option(help="response, mean or none. By default response, or for 0/1 the mean.")
     ] = None,
     level: Annotated[float, Option(help="Of the intervals.")] = 0.95,
-    quantile: Annotated[
-        list[float] | None, Option(metavar="P", help="Also give this quantile. Repeatable.")
-    ] = None,
+    quantile: options.Quantiles = None,
     column: Annotated[
         list[str] | None, Option(metavar="NAME", help="The response, if the fit does not name it.")
     ] = None,
@@ -89,12 +86,15 @@ def _scorer(
         raise ValueError("the fit's formula names the response: give no --column")
     if not regression and (interval or quantiles):
         raise ValueError("--interval and --quantile are for a regression, and this fit is of a law")
-    responses = tuple(columns)
-    if not responses and saved._response:
+    if columns:
+        responses = tuple(columns)
+    elif saved._response:
         responses = (saved._response,)
-    elif not responses and not regression:
-        responses = tuple(saved.columns or ())
-    if not responses and not regression:
+    elif regression:
+        responses = ()
+    elif saved.columns:
+        responses = tuple(saved.columns)
+    else:
         raise ValueError("the fit does not name its columns: give them with --column")
     for_classes = "none" if saved.model in ("ordinal", "multinomial") else "mean"
     interval = interval or (for_classes if saved._model.binary else "response")
@@ -121,6 +121,7 @@ def _scored_partitions(table: Any, scorer: Callable[[Any], Any], ids: list[str])
     report = execution.progress.get()
     threads = min(execution.threads(), _MOST_THREADS)
     with ThreadPoolExecutor(threads) as pool:
+        # Partition k is submitted as the one ``threads`` places before it is collected.
         for k in range(len(parts) + threads):
             if k < len(parts):
                 waiting.append(pool.submit(scored, parts[k]))

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-from mmd_scale.cli import flag_groups, outputs
-from mmd_scale.cli import options as o
+from mmd_scale.cli import flag_groups, options, outputs, parsers
 from mmd_scale.cli.flag_groups import with_flags
 from mmd_scale.cli.inputs import matched, sources_of, tell_count, tell_counts
 from mmd_scale.cli.terminal import note, show
@@ -26,66 +25,63 @@ def _as_named_samples(first: Any, second: Any, *files: str) -> list[Any]:
     ]
 
 
-@with_flags(flag_groups.data, flag_groups.reading)
+@with_flags(flag_groups.data)
 def mmd(
-    file: o.File,
-    other: o.File,
-    kernel: o.Kernel = "gaussian",
-    bandwidth: o.Bandwidth = "median",
+    file: options.File,
+    other: options.File,
+    kernel: options.Kernel = "gaussian",
+    bandwidth: options.Bandwidth = "median",
     unbiased: Annotated[bool, Option("--unbiased", help="Leave out each row's own pair.")] = False,
-    summary: o.Summary = None,
-    as_json: o.Json = False,
+    summary: options.Summary = None,
+    as_json: options.Json = False,
     **shared: Any,
 ) -> None:
     """Print the squared MMD between two samples."""
     flags = locals() | shared
+    import numpy as np
+
     from mmd_scale.data.bandwidth import reported
     from mmd_scale.hypothesis_tests.distance import TwoSampleDistance
 
-    parsed_bandwidth = o.bandwidth(bandwidth)
+    parsed_bandwidth = parsers.bandwidth(bandwidth)
     with sources_of(flags, file, other) as (first, second):
         x, y = _as_named_samples(first, second, file, other)
         distance = TwoSampleDistance.of(x, y, kernel, parsed_bandwidth, unbiased, summary)
         tell_count(file, first, distance.x)
         tell_count(other, second, distance.y)
         value = distance.value()
-    used_bandwidth = reported(distance.bandwidth)
     facts = {
         "mmd2": value,
         "kernel": kernel,
         "unbiased": unbiased,
         "n": [distance.x.count, distance.y.count],
+        "bandwidth": np.asarray(reported(distance.bandwidth)).tolist(),
+        "left_out": [distance.x.left_out, distance.y.left_out],
     }
-    facts |= {
-        "bandwidth": used_bandwidth
-        if isinstance(used_bandwidth, float)
-        else used_bandwidth.tolist()
-    }
-    facts |= {"left_out": [distance.x.left_out, distance.y.left_out]}
     note(f"Squared MMD, with the {kernel} kernel at bandwidth {facts['bandwidth']}:")
     show(json.dumps(facts) if as_json else repr(value))
 
 
-@with_flags(flag_groups.data, flag_groups.reading)
+@with_flags(flag_groups.data)
 def test(
-    file: o.File,
-    other: o.File,
-    kernel: o.Kernel = "gaussian",
+    file: options.File,
+    other: options.File,
+    kernel: options.Kernel = "gaussian",
     bandwidth: Annotated[
         str | None, Option(metavar="G", help="As for mmd. By default a ladder is tried.")
     ] = None,
-    permutations: Annotated[int, Option(metavar="N", help="The least p-value is 1/(N+1).")] = 999,
-    serial: o.Serial = None,
+    permutations: options.Resamples = 999,
+    serial: options.Serial = None,
     whole_table: Annotated[
         bool, Option("--whole-table", help="Test every column, with those of text and dates.")
     ] = False,
     nan_policy: Annotated[
         str, Option(metavar="omit|keep", help="Leave out rows with gaps, or test gaps as values.")
     ] = "omit",
-    fail_on_drift: o.FailOnDrift = False,
-    seed: o.Seed = 0,
-    as_json: o.Json = False,
-    plot: o.Plot = None,
+    fail_on_drift: options.FailOnDrift = False,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+    plot: options.Plot = None,
     **shared: Any,
 ) -> None:
     """Test whether two samples come from one law."""
@@ -96,7 +92,7 @@ def test(
     from mmd_scale.results.verdict import DRIFT_LEVEL, MIN_EFFECT
 
     one_of("--nan-policy", nan_policy, ("omit", "keep"))
-    parsed_bandwidth = None if bandwidth is None else o.bandwidth(bandwidth)
+    parsed_bandwidth = parsers.bandwidth(bandwidth)
     two_sample_test = TwoSampleTest(kernel, parsed_bandwidth, permutations, serial, seed)
     outputs.check([file, other], {"--plot": plot})
     with sources_of(flags | {"mixed": True}, file, other) as sources:
@@ -113,18 +109,18 @@ def test(
         outputs.save_figure(verdict.plot(names=(file, other)), plot)
         note(f"Drew {plot}.")
     if fail_on_drift and verdict._drifted(DRIFT_LEVEL, MIN_EFFECT):
-        raise Exit(o.DRIFTED)
+        raise Exit(options.DRIFTED)
 
 
-@with_flags(flag_groups.data, flag_groups.reading)
+@with_flags(flag_groups.data)
 def summarize(
-    file: o.File,
-    out: o.Out,
+    file: options.File,
+    out: options.Out,
     kernel: Annotated[str, Option(help="gaussian or cauchy.")] = "gaussian",
     bandwidth: Annotated[
         str | None, Option(metavar="G", help="The smallest one that the summary must serve.")
     ] = None,
-    overwrite: o.Overwrite = False,
+    overwrite: options.Overwrite = False,
     **shared: Any,
 ) -> None:
     """Store a summary of the rows, which fit, sample, mmd and test read in their place."""
@@ -133,7 +129,7 @@ def summarize(
     from mmd_scale.runtime import locations
     from mmd_scale.store import single
 
-    parsed_bandwidth = None if bandwidth is None else o.bandwidth(bandwidth)
+    parsed_bandwidth = parsers.bandwidth(bandwidth)
     outputs.check([file], {"--out": out})
     single.check_free(locations.absolute(out), overwrite)
     with sources_of(flags, file) as (source,):

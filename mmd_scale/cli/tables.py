@@ -8,9 +8,11 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
+from pyarrow.csv import CSVWriter
 
 from mmd_scale.runtime import locations
 
@@ -23,6 +25,23 @@ def write(parts: Iterable[pd.DataFrame], name: str) -> None:
     write_parts = _write_csv if name.lower().endswith(".csv") else _write_parquet
     with locations.replacing(name) as draft:
         write_parts(iter(parts), draft)
+
+
+def write_column(values: Any, heading: str, name: str) -> None:
+    """Write a NumPy or Dask array of floats, with each one's row number from 1.
+
+    There is no text to escape, so Arrow can write the CSV too, which is quicker than pandas.
+    """
+    blocks = [values] if isinstance(values, np.ndarray) else (b.compute() for b in values.blocks)
+    schema = pa.schema({"row": pa.int64(), heading: pa.float64()})
+    first_row = 1
+    open_writer = CSVWriter if name.lower().endswith(".csv") else parquet.ParquetWriter
+    with locations.replacing(name) as draft, open_writer(str(draft), schema) as writer:
+        for block in blocks:
+            row_numbers = np.arange(first_row, first_row + len(block))
+            with_nulls = pa.array(block, from_pandas=True)
+            writer.write_table(pa.table([row_numbers, with_nulls], schema=schema))
+            first_row += len(block)
 
 
 def _write_parquet(parts: Any, path: Any) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 # Seconds of work before progress is shown, so that a quick command prints none, and seconds
-# between the lines of progress in a log.
+# between the lines of progress in a log. Both are round numbers.
 _PATIENCE, _LOG_INTERVAL = 1.5, 10
 
 

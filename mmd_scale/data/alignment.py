@@ -15,6 +15,8 @@ import numpy as np
 from mmd_scale.data.fingerprints import SequenceHash, hash_values
 from mmd_scale.data.frames import POSITIONAL, is_a
 
+_TILE = 2**20  # row numbers that are hashed at a time, which take 8 MB
+
 
 class _Labels(NamedTuple):
     """The hash of an index, and whether it only counts rows, as the default one does."""
@@ -34,12 +36,12 @@ class _Labels(NamedTuple):
         import pandas as pd
 
         sequence = SequenceHash.joined([part.sequence for part in parts])
-        steps = range(0, sequence.length, 2**20)
-        ranges = (pd.RangeIndex(i, min(i + 2**20, sequence.length)) for i in steps)
-        counts_rows = all(part.counts_rows for part in parts) or sequence == SequenceHash.joined(
-            [cls.of(index).sequence for index in ranges]
-        )
-        return cls(sequence, counts_rows)
+        if all(part.counts_rows for part in parts):
+            return cls(sequence, True)
+        row_numbers = pd.RangeIndex(sequence.length)
+        tiles = (row_numbers[start : start + _TILE] for start in range(0, sequence.length, _TILE))
+        counting = SequenceHash.joined([cls.of(tile).sequence for tile in tiles])
+        return cls(sequence, sequence == counting)
 
     def agree(self, other: _Labels) -> bool:
         """Return whether rows with these two indexes may be paired by position.
@@ -114,20 +116,31 @@ def check_rows(sources: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     indexes = {name: index for name, index in index_or_none.items() if index is not None}
     sizes = {k: len(v) for k, v in indexes.items()} | {k: sum(v) for k, v in lengths.items()}
     check_lengths({name: sizes[name] for name in sources if name in sizes})
+    _check_labels(sources, indexes, partition_labels)
+    return lengths
+
+
+def _check_labels(
+    sources: Mapping[str, Any],
+    indexes: Mapping[str, Any],
+    partition_labels: Mapping[str, Sequence[_Labels]],
+) -> None:
+    """Refuse sources whose ``indexes`` in memory, or whose partitions' labels, disagree.
+
+    pandas tables are compared directly. The first of them then meets the rest by its hash.
+    """
     tables = [name for name in indexes if not is_a(sources[name], "xarray", "DataArray")]
     for name in tables[1:]:
         if not indexes[name].equals(indexes[tables[0]]):
             raise _disagreement(tables[0], name)
-    left_to_compare = {name: index for name, index in indexes.items() if name not in tables[1:]}
-    if len(left_to_compare) + len(partition_labels) > 1:
-        labels = {name: _Labels.of(index) for name, index in left_to_compare.items()}
-        labels |= {
-            name: _Labels.joined(partitions) for name, partitions in partition_labels.items()
-        }
-        for first, second in itertools.combinations([k for k in sources if k in labels], 2):
-            if not labels[first].agree(labels[second]):
-                raise _disagreement(first, second)
-    return lengths
+    to_hash = {name: index for name, index in indexes.items() if name not in tables[1:]}
+    if len(to_hash) + len(partition_labels) < 2:
+        return
+    labels = {name: _Labels.of(index) for name, index in to_hash.items()}
+    labels |= {name: _Labels.joined(partitions) for name, partitions in partition_labels.items()}
+    for first, second in itertools.combinations([name for name in sources if name in labels], 2):
+        if not labels[first].agree(labels[second]):
+            raise _disagreement(first, second)
 
 
 def _check_dimensions(sources: Mapping[str, Any]) -> None:

@@ -10,9 +10,9 @@ import numpy as np
 
 from mmd_scale.data import alignment
 from mmd_scale.data.convert import Labelled, as_matrix
-from mmd_scale.data.frames import as_pandas, as_series, is_a, is_frame
+from mmd_scale.data.frames import as_pandas, as_series, is_a, is_frame, only_column
 from mmd_scale.data.side_by_side import SideBySide
-from mmd_scale.types import Array
+from mmd_scale.types import EXACT_IN_A_FLOAT, Array
 
 
 class Columns(NamedTuple):
@@ -69,18 +69,17 @@ def _label_numbers(piece: Any) -> Array:
     """Return small numbers as they are, and 53 bits of a hash for any other label."""
     import pandas as pd
 
-    if piece.ndim == 2:
-        piece = piece.iloc[:, 0] if is_frame(piece) else piece[:, 0]
+    piece = only_column(piece)
     if isinstance(piece.dtype, np.dtype) and piece.dtype.kind in "biuf":
         values = np.asarray(piece)
-        if np.nanmax(np.abs(values.astype(float)), initial=0) < 2**53:
+        if np.nanmax(np.abs(values.astype(float)), initial=0) < EXACT_IN_A_FLOAT:
             return values.astype(float)[:, None]
     codes, distinct = pd.factorize(pd.Series(piece))
     texts = np.array([str(label) for label in distinct], object)
-    keys = (pd.util.hash_array(texts, categorize=False) >> np.uint64(11)).astype(float)
+    keys = (pd.util.hash_array(texts, categorize=False) >> np.uint64(64 - 53)).astype(float)
     if distinct.dtype.kind in "biuf":  # the same label may be a plain number in another piece
         as_numbers = distinct.to_numpy(float)
-        keys = np.where(np.abs(as_numbers) < 2**53, as_numbers, keys)
+        keys = np.where(np.abs(as_numbers) < EXACT_IN_A_FLOAT, as_numbers, keys)
     return np.r_[keys, np.nan][codes, None]
 
 
@@ -98,15 +97,9 @@ def paired(columns: Sequence[Columns]) -> tuple[Any, int]:
         return _matrix(columns[0]), 0
     partition_lengths = alignment.check_rows(_originals(columns))
     matrices = [_matrix(group) for group in columns]
-    unknown = [k for k, matrix in enumerate(matrices) if np.isnan(matrix.shape[0])]
-    to_count = [k for k in unknown if columns[k].name not in partition_lengths]
-    counted = dict(zip(to_count, _chunk_lengths([matrices[k] for k in to_count]), strict=True))
-    for k in unknown:
-        matrices[k] = matrices[k].copy()
-        matrices[k]._chunks = (
-            counted.get(k) or partition_lengths[columns[k].name],
-            matrices[k].chunks[1],
-        )
+    must_count = any(np.isnan(matrix.shape[0]) for matrix in matrices)
+    if must_count:
+        matrices = _with_known_chunks(matrices, [partition_lengths.get(c.name) for c in columns])
     alignment.check_lengths({c.name: len(m) for c, m in zip(columns, matrices, strict=True)})
     lazy = [matrix for matrix in matrices if not isinstance(matrix, np.ndarray)]
     if not lazy:
@@ -117,7 +110,7 @@ def paired(columns: Sequence[Columns]) -> tuple[Any, int]:
     matrices = [da.asarray(matrix).rechunk((row_chunks, -1)) for matrix in matrices]
     chunks = row_chunks, (sum(group.width for group in columns),)
     joined = da.map_blocks(_join_columns, *matrices, chunks=chunks, meta=np.empty((0, 0)))
-    return joined, int(bool(unknown))
+    return joined, int(must_count)
 
 
 def _originals(columns: Sequence[Columns]) -> dict[str, Any]:
@@ -125,14 +118,26 @@ def _originals(columns: Sequence[Columns]) -> dict[str, Any]:
     return {c.name: c.source if c.original is None else c.original for c in columns}
 
 
-def _chunk_lengths(matrices: list[Any]) -> list[tuple[int, ...]]:
-    """Return the number of rows in each chunk of each Dask matrix, by computing the chunks."""
+def _with_known_chunks(matrices: list[Any], known: list[tuple[int, ...] | None]) -> list[Any]:
+    """Return the matrices, with the rows of each chunk counted where Dask does not know them.
+
+    ``known`` has each matrix's lengths, or None if they are to be found by computing its chunks.
+    """
     import dask
 
-    blocks = (matrix.to_delayed(optimize_graph=False).ravel() for matrix in matrices)
-    return list(
-        map(tuple, dask.compute(*([dask.delayed(len)(b) for b in chunks] for chunks in blocks)))
-    )
+    lengths: dict[int, Any] = {}
+    for k, matrix in enumerate(matrices):
+        if np.isnan(matrix.shape[0]):
+            lengths[k] = known[k] or [
+                dask.delayed(len)(chunk)
+                for chunk in matrix.to_delayed(optimize_graph=False).ravel()
+            ]
+    matrices = list(matrices)
+    for k, counted in dask.compute(lengths)[0].items():
+        # Dask's own compute_chunk_sizes sets this too, but would read each matrix once more.
+        matrices[k] = matrices[k].copy()
+        matrices[k]._chunks = tuple(counted), matrices[k].chunks[1]
+    return matrices
 
 
 def _matrix(columns: Columns) -> Any:

@@ -10,18 +10,25 @@ import numpy as np
 from mmd_scale.arrays import sorted_quantiles
 from mmd_scale.data.alignment import in_column_order
 from mmd_scale.errors import Refusal
-from mmd_scale.types import Array
+from mmd_scale.types import SAFE_TO_SQUARE, Array
 
 # The names that ``bandwidth`` may take in place of a number.
 RULES = ("robust", "median")
-_MOST_ROWS = 2048  # with several columns, where every pair is listed
-# Even with 45% outliers, this share of the pairs lies within the bulk.
-_BULK_PAIRS = 0.3
-FEW_TIES = 0.02  # a share of tied pairs that cannot push the quartile out of the bulk
+_MOST_ROWS = 2048  # with several columns every pair is listed, and their distances take 16 MB
+# A bandwidth and its inverse must both be well within the range of floats, which ends at 1.8e308.
+_HUGE = 1e300
+# The rules allow for 45% of outliers. The bulk then holds 55% of the rows, and 0.55² of the pairs.
+_BULK_ROWS, _BULK_PAIRS = 0.55, 0.3
+_FEW_TIES = 0.02  # a share of tied pairs that cannot push the quartile, 0.25, past _BULK_PAIRS
 # Ties among ordinary rows, or among outliers, move the quartile by less than this factor.
 _TOO_FAR = 4.0
-_VOID = 8.0  # a row this many times further out than the next one is apart from the bulk
-
+# A void is a factor of _VOID between the distances of two successive rows, whose logarithm is also
+# _UNUSUAL_JUMP times the median one. Both are generous round numbers, and are not derived.
+_VOID, _UNUSUAL_JUMP = 8.0, 12
+# One column's bandwidth is 3.1 quartiles. With a quartile of 1/32 of the way to a lone neighbour,
+# that neighbour is 10 bandwidths away, and out of the kernel's reach.
+_OUT_OF_REACH = 32
+_ON_LATTICE = 1e-3  # the relative error that a multiple of a step may have from being rounded
 _FEW_NUMBERS = 256  # whose pairs are listed in less time than a compiled loop takes to load
 
 
@@ -37,7 +44,7 @@ def given(bandwidth: Any, d: int, columns: Any = None) -> Array | None:
     if values.dtype.kind not in "iuf":
         raise TypeError(problem)
     values = values.astype(float)
-    if values.shape not in ((), (d,)) or not ((values > 1e-300) & (values < 1e300)).all():
+    if values.shape not in ((), (d,)) or not ((values > 1 / _HUGE) & (values < _HUGE)).all():
         raise ValueError(problem)
     return np.broadcast_to(values, d).copy()
 
@@ -59,21 +66,33 @@ def by_rule(rule: str, sample: Array, pair_share: float = 1.0, counts: bool = Fa
     if rule == "median":
         return np.outer(_distance_quantiles(sample, 0.5), ones)
     quartile = _distance_quantiles(sample, 0.25 * pair_share)
-    tied = _tied_shares(sample)
-    # With ties, the non-zero distances may mostly be to outliers. These lie within the bulk.
-    near = np.where(tied > FEW_TIES, 1.0, np.inf)
-    some = (tied > FEW_TIES) & (tied < _BULK_PAIRS)
-    near[some] = _distance_quantiles(sample[some], (_BULK_PAIRS - tied[some]) / (1 - tied[some]))
-    for k in np.flatnonzero((tied >= _BULK_PAIRS) & (not counts)):
-        near[k] = _step_beside_a_pile(sample[k])
-    quartile = np.where(quartile > _TOO_FAR * near, near, quartile)
-    return np.outer(quartile * math.sqrt(d / chdtri(d, 0.75)), ones)
+    in_bulk = _distance_in_bulk(sample, counts)
+    quartile = np.where(quartile > _TOO_FAR * in_bulk, in_bulk, quartile)
+    # Between normal rows a squared distance is 2 sigma² chi²(d), whose lower quartile is this.
+    chi_squared = chdtri(d, 0.75)
+    return np.outer(quartile * math.sqrt(d / chi_squared), ones)
+
+
+def _distance_in_bulk(samples: Array, counts: bool) -> Array:
+    """Return a distance that lies within each sample's bulk, or infinity if it has few ties.
+
+    With ties, the non-zero distances may mostly be to outliers, and so may their quartile.
+    """
+    tied = _tied_shares(samples)
+    distance = np.where(tied > _FEW_TIES, 1.0, np.inf)  # 1 is the unit of counts
+    partly_tied = (tied > _FEW_TIES) & (tied < _BULK_PAIRS)
+    levels = (_BULK_PAIRS - tied[partly_tied]) / (1 - tied[partly_tied])
+    distance[partly_tied] = _distance_quantiles(samples[partly_tied], levels)
+    if not counts:
+        for k in np.flatnonzero(tied >= _BULK_PAIRS):
+            distance[k] = _step_beside_a_pile(samples[k])
+    return distance
 
 
 def has_ties(sample: Array) -> bool:
     """Return whether so many rows are equal that the robust rule takes note of it."""
     ordered = np.sort(sample, axis=0) if sample.shape[1] == 1 else sample
-    return bool(_tied_shares(ordered[None])[0] > FEW_TIES)
+    return bool(_tied_shares(ordered[None])[0] > _FEW_TIES)
 
 
 def _tied_shares(samples: Array) -> Array:
@@ -83,8 +102,9 @@ def _tied_shares(samples: Array) -> Array:
         counts = (np.unique(each, return_counts=True, axis=0)[1] for each in samples)
         return np.array([each @ (each - 1) for each in counts]) / (n * (n - 1))
     places = np.arange(n)
-    firsts = np.maximum.accumulate(places * (np.diff(samples[..., 0], prepend=np.nan) != 0), axis=1)
-    return (places - firsts).sum(axis=1) / (n * (n - 1) / 2)
+    is_new_value = np.diff(samples[..., 0], prepend=np.nan) != 0
+    first_equal = np.maximum.accumulate(np.where(is_new_value, places, 0), axis=1)
+    return (places - first_equal).sum(axis=1) / (n * (n - 1) / 2)
 
 
 def _step_beside_a_pile(sample: Array) -> float:
@@ -94,8 +114,8 @@ def _step_beside_a_pile(sample: Array) -> float:
     step, *others = np.sort(np.abs(values - middle).max(axis=1))[1:4]
     # Readings that are rounded to this step have a second neighbour, one or two steps away.
     # Without one, the nearest other value may be an outlier, and the kernel must not reach it.
-    lattice = any(np.isclose(other / step, (1, 2), rtol=1e-3).any() for other in others)
-    return float(step if lattice else step / 32)
+    lattice = any(np.isclose(other / step, (1, 2), rtol=_ON_LATTICE).any() for other in others)
+    return float(step if lattice else step / _OUT_OF_REACH)
 
 
 def _distance_quantiles(samples: Array, levels: Any) -> Array:
@@ -124,7 +144,7 @@ def _pairwise_quantile(sample: Array, level: float) -> float:
     sizes = np.abs(rows).max(axis=1)
     unit = 2.0 ** np.floor(np.log2(np.median(sizes[sizes > 0])))  # so squares do not underflow
     with np.errstate(over="ignore"):
-        distances = pdist(np.clip(rows / unit, -1e140, 1e140))
+        distances = pdist(np.clip(rows / unit, -SAFE_TO_SQUARE, SAFE_TO_SQUARE))
     return float(unit * np.quantile(distances[distances > 0], level, overwrite_input=True))
 
 
@@ -135,19 +155,26 @@ def bulk_distances(column: Array, unit: Any) -> tuple[Array, Array]:
     rows lie along the last axis.
     """
     distances = np.sort(np.abs(column - np.median(column, axis=-1, keepdims=True)))
-    outer = distances[..., math.ceil(0.55 * column.shape[-1]) - 1 :]
+    outer = distances[..., math.ceil(_BULK_ROWS * column.shape[-1]) - 1 :]
     floor = np.where(outer[..., :1] > 0, 0.0, np.expand_dims(unit, -1))
     outer = np.maximum(outer, floor)
-    jumps = np.diff(np.log(outer), append=np.inf)
+    jumps = np.diff(np.log(outer), append=np.inf)  # so that there is a void after the last row
     # In a very skewed law even neighbours differ by large factors.
-    above_floor = outer[..., 1:] > floor
-    ordered = (
-        np.sort(np.where(above_floor, jumps[..., :-1], 1e300)) if above_floor.shape[-1] else outer
-    )
-    count = above_floor.sum(axis=-1)
-    usual_jump = sorted_quantiles(ordered, 0.5, 0, np.maximum(count, 1)) * (count > 2)
-    void = (jumps > np.maximum(math.log(_VOID), 12 * usual_jump)[..., None]).argmax(axis=-1)
-    return distances, (distances <= np.take_along_axis(outer, void[..., None], -1)).sum(axis=-1)
+    usual_jump = _median_jump(jumps[..., :-1], outer[..., 1:] > floor)
+    least_void = np.maximum(math.log(_VOID), _UNUSUAL_JUMP * usual_jump)
+    before_void = (jumps > least_void[..., None]).argmax(axis=-1)
+    reach = np.take_along_axis(outer, before_void[..., None], -1)
+    return distances, (distances <= reach).sum(axis=-1)
+
+
+def _median_jump(jumps: Array, counted: Array) -> Array:
+    """Return the median of the ``counted`` jumps on the last axis, or 0 where they are under 3."""
+    if not jumps.shape[-1]:
+        return np.zeros(jumps.shape[:-1])
+    count = counted.sum(axis=-1)
+    counted_first = np.sort(np.where(counted, jumps, _HUGE))
+    median = sorted_quantiles(counted_first, 0.5, 0, np.maximum(count, 1))
+    return np.where(count > 2, median, 0.0)
 
 
 def reported(bandwidth: Array) -> float | Array:

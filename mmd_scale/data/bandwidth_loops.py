@@ -10,7 +10,7 @@ from mmd_scale.types import Array
 
 @helper
 def _within(x: Array, limit: float) -> tuple[int, float, float]:
-    """How many gaps are at most the limit, the largest of those, and the smallest other."""
+    """Return how many gaps are at most the limit, the largest of those, and the smallest other."""
     count, low, below, above = 0, 0, 0.0, np.inf
     for high in range(len(x)):
         while x[high] - x[low] > limit:
@@ -24,7 +24,7 @@ def _within(x: Array, limit: float) -> tuple[int, float, float]:
 
 @jit
 def gap_quantile(x: Array, level: float) -> float:
-    """``np.quantile`` of the non-zero gaps, by bisection."""
+    """Return ``np.quantile`` of the non-zero gaps between sorted numbers, found by bisection."""
     ties, _, low = _within(x, 0.0)
     position = level * (len(x) * (len(x) - 1) // 2 - ties - 1)
     rank, high = ties + int(position) + 1, x[-1] - x[0]
@@ -39,7 +39,7 @@ def gap_quantile(x: Array, level: float) -> float:
 
 @jit
 def gap_quantiles(x: Array, levels: Array) -> Array:
-    """Of each sorted set of rows, (set, row), at its own level. No set may be constant."""
+    """Return ``gap_quantile`` of each set in x, (set, row), at its level. None may be constant."""
     out = np.empty(len(x))
     for k in range(len(x)):
         out[k] = gap_quantile(x[k], levels[k])

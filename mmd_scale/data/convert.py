@@ -14,12 +14,14 @@ from mmd_scale.data.frames import as_floats, as_pandas, is_a, is_frame
 from mmd_scale.data.rows import SMALL, Cleaner, Passes, Rows
 from mmd_scale.data.side_by_side import SideBySide
 from mmd_scale.data.summarised import Summarised
-from mmd_scale.data.zarr_arrays import CHUNK_BYTES, from_zarr
+from mmd_scale.data.zarr_arrays import from_zarr
 from mmd_scale.errors import one_of
 from mmd_scale.types import Array
 
 # Small chunks are joined only up to 1/64 of the rows, so that there are tasks to share out.
 _LEAST_PARTS = 64
+# They are joined up to about a million numbers, ten times as many as cost a task's overhead.
+_FUSED_NUMBERS = 2**20
 
 
 class Labelled(NamedTuple):
@@ -58,11 +60,8 @@ def as_rows(
 
 
 def _fuse_lengths(lengths: Sequence[int], width: int) -> list[int]:
-    """Return the chunks' lengths with runs of small chunks joined.
-
-    A task's overhead costs as much as working on a hundred thousand numbers.
-    """
-    longest = min(CHUNK_BYTES // 16 // width, sum(lengths) // _LEAST_PARTS)
+    """Return the chunks' lengths with runs of small chunks joined."""
+    longest = min(_FUSED_NUMBERS // width, sum(lengths) // _LEAST_PARTS)
     fused = [0]
     for length in lengths:
         if fused[-1] and fused[-1] + length > longest:
@@ -85,18 +84,7 @@ def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
         raise TypeError(f"{name} is a summary, and this needs the rows themselves")
     if is_a(data, "xarray", "Dataset", "DataTree"):
         raise TypeError(f"{name} is a whole dataset: pass one of its variables")
-    if is_a(data, "xarray", "DataArray"):
-        data = data.data if data.chunks or data.variable._in_memory else data.chunk({}).data
-    if is_frame(data):
-        data = _frame_as_floats(data.to_frame() if data.ndim == 1 else data, name)
-    elif is_a(data, "zarr", "Array"):
-        data = from_zarr(data)
-    if is_a(data, "dask.array", "Array"):
-        if isinstance(data._meta, np.ma.MaskedArray):
-            data = sys.modules["dask.array"].ma.filled(data.astype(float), np.nan)
-    else:
-        data = _in_memory(data, name)
-
+    data = _as_array(data, name)
     if data.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, not {data.dtype}")
     if data.ndim not in (1, 2):
@@ -110,6 +98,21 @@ def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
     if not isinstance(data, np.ndarray) and data.numblocks[1] > 1:
         data = data.rechunk({1: -1})
     return data, columns
+
+
+def _as_array(data: Any, name: str) -> Any:
+    """Return data as a NumPy array, or as a Dask array if it is lazy. Masked values are NaN."""
+    if is_a(data, "xarray", "DataArray"):
+        data = data.data if data.chunks or data.variable._in_memory else data.chunk({}).data
+    if is_frame(data):
+        data = _frame_as_floats(data.to_frame() if data.ndim == 1 else data, name)
+    elif is_a(data, "zarr", "Array"):
+        data = from_zarr(data)
+    if not is_a(data, "dask.array", "Array"):
+        return _in_memory(data, name)
+    if isinstance(data._meta, np.ma.MaskedArray):
+        return sys.modules["dask.array"].ma.filled(data.astype(float), np.nan)
+    return data
 
 
 def column_labels(data: Any) -> tuple[str, ...] | None:

@@ -21,7 +21,12 @@ from mmd_scale.types import Array
 
 _ROWS = 512  # so many rows give a block's spread to within a fifth
 # A layer with more points is coarsened, since the narrow blocks of a sorted file would pile up.
-_MOST_POINTS = 2**15
+_MOST_POINTS = 2**15  # whose sums take 256 kB
+_COARSENING = 4  # the factor by which its cells then widen. Any power of two keeps them nested
+# A fit widens the bandwidth of a spike to the rung under a quarter of the distance that holds 90%
+# of the rows (see estimation/bandwidth.py), and so to an eighth of that distance at least.
+_TAIL_LEVEL, _TAIL_IN_BANDWIDTHS = 0.9, 8
+_TINY = 2.0**-20  # a constant column's bandwidth: about a millionth of its value, or of 1
 
 
 class Layer(NamedTuple):
@@ -32,7 +37,10 @@ class Layer(NamedTuple):
 
 
 class Layers(NamedTuple):
-    """The layers that cover a number of consecutive ``parts``, keyed by their cells' width."""
+    """The layers that cover a number of consecutive ``parts``, keyed by their cells' width.
+
+    The width is infinite for the parts that have no summary.
+    """
 
     parts: int
     by_width: dict[float, Layer]
@@ -40,14 +48,17 @@ class Layers(NamedTuple):
 
 def own_bandwidths(x: Array) -> Array:
     """Return roughly the default bandwidth of each column. That of a constant column is tiny."""
-    per_column = []
-    for column in x[:: max(len(x) // _ROWS, 1)].T:
-        bandwidth = math.sqrt(2) * bandwidths.sigma(column) if len(column) else 0.0
-        if bandwidth:  # a spike's bandwidth is widened later
-            distances, count = bandwidths.bulk_distances(column, bandwidth)
-            bandwidth = max(bandwidth, np.quantile(distances[:count], 0.9) / 8)
-        per_column.append(bandwidth or 2.0**-20 * min(np.abs(column).max(initial=0) or 1.0, 1.0))
-    return np.array(per_column)
+    thinned = x[:: max(len(x) // _ROWS, 1)]
+    return np.array([_rough_bandwidth(column) for column in thinned.T])
+
+
+def _rough_bandwidth(column: Array) -> float:
+    by_rule = math.sqrt(2) * bandwidths.sigma(column) if len(column) else 0.0
+    if not by_rule:
+        size = np.abs(column).max(initial=0) or 1.0
+        return _TINY * min(size, 1.0)
+    distances, count = bandwidths.bulk_distances(column, by_rule)
+    return max(by_rule, np.quantile(distances[:count], _TAIL_LEVEL) / _TAIL_IN_BANDWIDTHS)
 
 
 @dataclass(frozen=True)
@@ -85,7 +96,7 @@ class EarlySummary:
             parts = [k for layer in same_width for k in layer.parts]
             summary = Grid(np.array([width])).merge(summaries) if width < math.inf else None
             if width < math.inf and (summary is None or summary.sums.size > _MOST_POINTS):
-                wider = 4 * width if summary else math.inf
+                wider = _COARSENING * width if summary else math.inf
                 waiting.setdefault(wider, []).append(Layer(summary, parts))
             else:
                 merged[width] = Layer(summary, parts)

@@ -17,9 +17,10 @@ import numpy as np
 from mmd_scale.data.frames import as_pandas, as_series, is_a, is_frame
 from mmd_scale.data.hashing import hash_numbers
 from mmd_scale.runtime import execution
-from mmd_scale.types import Array
+from mmd_scale.types import EXACT_IN_A_FLOAT, Array
 
-#: A sequence's hash is a polynomial in this odd number, modulo 2**64, so that parts add up.
+#: A sequence's hash is a polynomial in this odd number, modulo 2**64, so that parts add up. Stores
+#: hold the result, so the number must never change.
 _BASE, _MODULUS = 0xD1342543DE82EF95, 2**64
 _TILE = 2**16  # values hashed at a time, few enough for their hashes to stay in the cache
 
@@ -126,7 +127,7 @@ def hash_values(values: Any) -> Array:
         floats = numbers.astype(float)
         hashes = hash_numbers(np.where(np.isnan(floats), np.nan, floats))
         if numbers.dtype.kind in "iu":  # of which a float keeps only the first 53 bits
-            hashes += np.where(np.abs(floats) >= 2**53, numbers, 0).astype(np.uint64)
+            hashes += np.where(np.abs(floats) >= EXACT_IN_A_FLOAT, numbers, 0).astype(np.uint64)
         return hashes
     codes, distinct = pd.factorize(as_series(values))
     distinct = pd.Series(np.asarray(distinct) if distinct.dtype == "category" else distinct)

@@ -9,15 +9,15 @@ import numpy as np
 from mmd_scale.kernels.simd import inline, jit
 from mmd_scale.types import Array
 
+#: The rounds of a multiplication, an addition and a shift that shuffle positions. Each has 2 keys.
+ROUNDS = 4
 _TILE = 1024  # positions hashed at a time, which bounds the scratch arrays
 
 
 @inline
-def _hash_numbers(
-    z: np.uint64, keys: tuple[Any, ...], mask: np.uint64, half: np.uint64
-) -> np.uint64:
+def _permuted(z: np.uint64, keys: tuple[Any, ...], mask: np.uint64, half: np.uint64) -> np.uint64:
     """Return ``z`` under a one-to-one map of 0 to ``mask``. The multipliers must be odd."""
-    for k in range(4):
+    for k in range(ROUNDS):
         z = (z * keys[2 * k] + keys[2 * k + 1]) & mask
         z ^= z >> half
     return z
@@ -44,7 +44,7 @@ def dealt(start: int, length: int, n: int, size: int, count: int, keys: tuple[An
         # A position that lands past n is hashed again, in rounds, to avoid a branch for each.
         while left:
             for i in range(left):
-                places[i] = _hash_numbers(places[i], keys, mask, half)
+                places[i] = _permuted(places[i], keys, mask, half)
             still = np.uint64(0)
             for i in range(left):
                 place, row = places[i], waiting[i]

@@ -35,14 +35,14 @@ class FoldAssignment:
 
     def folds(self, start: int, length: int) -> Array:
         """Return the fold of each of the ``length`` rows from position ``start`` on."""
-        from mmd_scale.data.fold_loops import dealt
+        from mmd_scale.data.fold_loops import ROUNDS, dealt
 
         if self.seed is None:
             edges = np.r_[np.arange(self.count + 1) * self.size, start + length]
             lengths = np.diff(np.clip(edges - start, 0, length))
             return np.repeat(np.arange(self.count + 1, dtype=np.int16), lengths)
-        keys = np.random.default_rng(self.seed).integers(2**64, size=8, dtype=np.uint64)
-        keys[::2] |= np.uint64(1)
+        keys = np.random.default_rng(self.seed).integers(2**64, size=2 * ROUNDS, dtype=np.uint64)
+        keys[::2] |= np.uint64(1)  # the multipliers, which must be odd
         return dealt(start, length, self.n, self.size, self.count, tuple(keys))
 
     def summarise(self, block: Block) -> Any:
@@ -81,10 +81,13 @@ class Folds(NamedTuple):
         nodes = ORDER ** given[0].cells.shape[1]
         ends = np.cumsum([0, *counts])
         x, labels = _rows_and_folds([side.sparse for side in given], counts)
+        all_sparse_rows = Block(x, None, {FOLD: labels})
+        # Each side gets zeros for the others' folds, and the first carries all the sparse rows.
         padded = []
         for k, side in enumerate(given):
-            sums = np.pad(side.sums, ((0, 0), (nodes * ends[k], nodes * (ends[-1] - ends[k + 1]))))
-            sparse_rows = Block(x, None, {FOLD: labels}).cut(slice(0 if k else None))
+            folds_before, folds_after = ends[k], ends[-1] - ends[k + 1]
+            sums = np.pad(side.sums, ((0, 0), (nodes * folds_before, nodes * folds_after)))
+            sparse_rows = all_sparse_rows.cut(slice(0)) if k else all_sparse_rows
             padded.append(replace(side, sums=sums, sparse=sparse_rows))
         merged = Summary.merge(padded)
         if merged is None:

@@ -12,13 +12,14 @@ from typing import Any
 import dask
 import numpy as np
 
-from mmd_scale.types import Array
+from mmd_scale.types import EXACT_IN_A_FLOAT, Array
 
 #: Marks a table whose index is only its rows' positions.
 POSITIONAL = "mmd_scale_positional"
 #: The words that stand for numbers where numbers are needed, in any case.
 ANSWERS = {"yes": 1, "no": 0, "true": 1, "false": 0}
 _DAY = 86_400  # seconds
+_FIRST_VALUES = 100  # a round number of values, by which a Dask column of objects is judged
 
 
 def is_a(value: Any, module: str, *names: str) -> bool:
@@ -30,6 +31,13 @@ def is_a(value: Any, module: str, *names: str) -> bool:
 def is_frame(value: Any) -> bool:
     """Return whether a value is a DataFrame or a Series, of pandas or of Dask."""
     return any(is_a(value, name, "DataFrame", "Series") for name in ("pandas", "dask.dataframe"))
+
+
+def only_column(data: Any) -> Any:
+    """Return a table or a matrix of one column as that column, and a column as it is."""
+    if data.ndim != 2:
+        return data
+    return data.iloc[:, 0] if is_frame(data) else data[:, 0]
 
 
 def as_pandas(data: Any) -> Any:
@@ -56,7 +64,8 @@ def _from_narwhals(frame: Any, library: str) -> Any:
 
     # pandas would hold dates as objects. The order of polars' categories is that of the rows.
     casts: dict[Any, Any] = {nw.Date: nw.Datetime, nw.Int128: nw.String, nw.UInt128: nw.String}
-    casts |= {nw.Categorical: nw.String} if library == "polars" else {}
+    if library == "polars":
+        casts[nw.Categorical] = nw.String
     cast_columns = [
         nw.col(k).cast(casts[type(v)]) for k, v in frame.schema.items() if type(v) in casts
     ]
@@ -118,11 +127,10 @@ def with_numbers(table: Any) -> Any:
             if _holds_numbers(column):
                 table = table.assign(**{name: _as_exact_numbers(column)})
             continue
-        first = column.dropna().head(100, npartitions=-1).astype(object)
+        first = column.dropna().head(_FIRST_VALUES, npartitions=-1).astype(object)
         if _holds_numbers(first):
-            needs_int64 = (
-                _as_exact_numbers(first).dtype.kind != "f" and first.map(abs).max() >= 2**53
-            )
+            all_whole = _as_exact_numbers(first).dtype.kind != "f"
+            needs_int64 = all_whole and first.map(abs).max() >= EXACT_IN_A_FLOAT
             table = table.assign(**{name: column.astype("Int64" if needs_int64 else float)})
     return table
 

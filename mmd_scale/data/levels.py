@@ -16,6 +16,7 @@ from mmd_scale.notes import note, warn_of
 
 #: A round limit on one factor's levels, and so on the columns that it adds to a design.
 MOST_LEVELS = 500
+_MOST_NAMED = 5  # sets of similar levels in a warning, which then stays about a line long
 # Patterns of the texts that stand for a number, a date and a duration.
 NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d.*)?")
@@ -29,11 +30,16 @@ def check_levels(levels: Sequence[str], name: str) -> None:
             f"the factor {name!r} has more than the limit of {MOST_LEVELS} levels. For any number, "
             f"give absorb={name!r} or the term (1 | {name})"
         )
-    if len(levels) < 2:
+    check_varies(len(levels), name)
+    warn_of_similar(levels, name)
+
+
+def check_varies(level_count: int, name: str) -> None:
+    """Refuse a factor that has a single level."""
+    if level_count < 2:
         raise ValueError(
             f"the factor {name!r} is constant, so it cannot be told from the intercept"
         )
-    warn_of_similar(levels, name)
 
 
 def warn_of_similar(levels: Sequence[str], name: str) -> None:
@@ -44,7 +50,7 @@ def warn_of_similar(levels: Sequence[str], name: str) -> None:
         alike.setdefault(key, []).append(level)
     groups = [" and ".join(map(_quote_level, names)) for names in alike.values() if len(names) > 1]
     if groups:
-        warn_of([note("similar-levels", name=name, levels="; ".join(groups[:5]))])
+        warn_of([note("similar-levels", name=name, levels="; ".join(groups[:_MOST_NAMED]))])
 
 
 def sorted_levels(levels: Sequence[Any], by_name: bool = False) -> list[Any]:
@@ -91,12 +97,13 @@ def places(values: Iterable[Any], levels: Sequence[str], of_text: bool = True) -
     by_meaning: dict[Any, int] = {}
     for k, level_meaning in enumerate(map(meaning, levels)):
         by_meaning[level_meaning] = -1 if level_meaning in by_meaning else k
-    return [
-        by_text.get(value, -1)
-        if isinstance(value, str) and (value in by_text or (of_text and not is_time(value)))
-        else by_meaning.get(meaning(str(value)), -1)
-        for value in values
-    ]
+
+    def place(value: Any) -> int:
+        if isinstance(value, str) and (value in by_text or (of_text and not is_time(value))):
+            return by_text.get(value, -1)
+        return by_meaning.get(meaning(str(value)), -1)
+
+    return [place(value) for value in values]
 
 
 def is_time(text: str) -> bool:

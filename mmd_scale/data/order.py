@@ -10,17 +10,21 @@ from mmd_scale.data.early_summary import own_bandwidths
 from mmd_scale.data.rows import Rows
 from mmd_scale.types import Array
 
-#: The fewest runs that can show dependence.
+#: A round number of runs, under which the test of their means is too noisy to be tried.
 LEAST_RUNS = 40
-#: How many coordinates are examined for it.
+#: How many coordinates are examined. Each further one adds to the chance of a false alarm.
 COORDINATES = 6
-#: An effect on a variance that still counts in the mean over the parts of a summary.
+#: An effect on a variance that still counts in the mean over the parts of a summary. It widens a
+#: standard error by a fifth.
 CLEAR_EFFECT = 1.5
 # A squared step between neighbouring runs counts up to this many times its expectation, so that
-# the one step after a file's leading outliers does not. For normal steps the mean is then 0.974.
-_CLIP = 6.0
+# the one step after a file's leading outliers does not. For normal runs the mean of the clipped
+# steps is then 0.974, and its variance is _CLIPPED_VARIANCE over the number of runs.
+_CLIP, _CLIPPED_VARIANCE = 6.0, 2.4
 _DEVIATIONS = 4.2  # of the statistic, which independent rows exceed about once in 1,000 times
-_SORTED = 0.9  # the share of the steps in one direction
+_SORTED = 0.9  # the share of the steps in one direction, which is a half for rows in no order
+_NO_INFLUENCE = 30  # bandwidths, where a row's influence is 1e-194, and does not yet underflow
+_TINY = 1e-300  # added to a variance, so that constant runs give 0 and not NaN
 
 
 def runs_are_telling(rows: Rows, columns: int) -> Array:
@@ -43,9 +47,10 @@ def between_runs(influence: Array) -> tuple[Array, Array]:
     """
     runs, length = influence.shape[-3:-1]
     within = influence.var(axis=-2, ddof=1).mean(axis=-2, keepdims=True)
-    steps = np.diff(influence.mean(axis=-2), axis=-2) ** 2 / (2 * within / length + 1e-300)
-    # Short runs give a noisy variance within them.
-    deviation = np.sqrt((2.4 + 2 / (length - 1)) / runs)
+    expected_square = 2 * within / length + _TINY
+    steps = np.diff(influence.mean(axis=-2), axis=-2) ** 2 / expected_square
+    # The second term is the noise of ``within``, which has length - 1 degrees of freedom a run.
+    deviation = np.sqrt((_CLIPPED_VARIANCE + 2 / (length - 1)) / runs)
     clipped = np.minimum(steps, _CLIP).mean(axis=-2)
     return steps.mean(axis=-2), clipped / (1 + _DEVIATIONS * deviation)
 
@@ -58,12 +63,10 @@ def clear_effect(influence: Array) -> Any:
 
 def order_effect(rows: Rows) -> float:
     """Return ``clear_effect`` with no model, for a robust location of the first columns."""
-    if not runs_are_telling(rows, rows.d):
-        return 1.0
     runs = rows.runs
-    if runs is None:
+    if runs is None or not runs_are_telling(rows, rows.d):
         return 1.0
     sample = rows.subsample[:, :COORDINATES]
     z = (runs[..., :COORDINATES] - np.median(sample, axis=0)) / own_bandwidths(sample)
-    z = np.clip(z, -30, 30)
+    z = np.clip(z, -_NO_INFLUENCE, _NO_INFLUENCE)
     return float(clear_effect(z * np.exp(-z * z / 2)))

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.types import Array
+from mmd_scale.types import SAFE_TO_SQUARE, Array
 
-#: From this many columns, a term with few entries in each row is packed.
+#: From this many columns, a term with few entries in each row is packed. It is a round number,
+#: under which dense columns cost little.
 WIDE = 32
 
 
@@ -62,7 +63,9 @@ class Packing:
         from scipy.sparse import csr_array
 
         columns, values = self._entries(x)
-        values = np.clip((values - centre[columns]) / scale[columns], -1e140, 1e140)
+        values = np.clip(
+            (values - centre[columns]) / scale[columns], -SAFE_TO_SQUARE, SAFE_TO_SQUARE
+        )
         starts = np.arange(len(x) + 1) * columns.shape[1]
         matrix = csr_array((values.ravel(), columns.ravel(), starts), (len(x), self.width))
         matrix.eliminate_zeros()  # as of narrow factors, which would slow every product

@@ -17,15 +17,13 @@ from mmd_scale.data.packing import Packing
 from mmd_scale.data.side_by_side import SideBySide
 from mmd_scale.errors import Refusal
 from mmd_scale.runtime import execution
-from mmd_scale.types import Array
+from mmd_scale.types import SAFE_TO_SQUARE, Array
 
-#: Data of at most this many numbers is one block, in memory.
+#: Data of at most this many numbers, which take 512 kB, is one block in memory.
 SMALL = 2**16
 # Blocks in memory are many enough to share out, and long enough to dwarf a task's cost.
 # Columns whose length is a power of two would compete for the same places in the cache.
 _MOST_BLOCKS, _LEAST_BLOCK = 256, 50_000
-# In standard units nothing is lost beyond this distance, and its square cannot overflow.
-_FAR = 1e140
 #: Keys of ``Block.extra``: a row's sampling weight, how many rows it stands for, and its cluster.
 WEIGHT, COUNT, CLUSTER = "weights", "counts", "clusters"
 #: A row may be in a cluster of each of two factors.
@@ -33,7 +31,7 @@ SECOND_CLUSTER = "second_clusters"
 CLUSTERS = (CLUSTER, SECOND_CLUSTER)
 #: With counts, the key of each point's position among the rows that the points stand for.
 _PLACE = "place"
-_DENSE_TILE = 2**11  # rows of a packed design that are spread out at a time
+_DENSE_TILE = 2**11  # rows of a packed design that are spread out at a time: 32 MB at most
 
 
 class Block(NamedTuple):
@@ -119,6 +117,8 @@ class ResponseRequirement(NamedTuple):
 class Cleaner:
     """Turns a raw part into a Block. The part's last columns are the ``row_metadata``, by name.
 
+    Rows with a NaN are left out if ``omit``, and else refused. Messages call the data by its
+    ``name``, and its columns by their ``labels``. ``centre`` and ``scale`` give the standard units.
     With a ``packing``, blocks stay packed and in the user's units until they are ``spread``.
     """
 
@@ -134,17 +134,16 @@ class Cleaner:
     counted_before: Mapping[Any, int] = field(default_factory=dict)
 
     def __call__(self, part: Any, start: int | None = None) -> Block:
+        """Return a part as a clean Block in standard units. ``start`` is its first row's index."""
         x, weight, extra, _ = part if isinstance(part, Block) else self._checked(part, start)
         block = Block(x if self.packing else self.standardise(x), weight, extra, start or 0)
         return block.placed(self.counted_before[start]) if start in self.counted_before else block
 
     def spread(self, block: Block) -> Block:
         """Return a packed block unpacked and standardised, and any other block as it is."""
-        return (
-            block._replace(x=self.standardise(self.packing.dense(block.x)))
-            if self.packing
-            else block
-        )
+        if not self.packing:
+            return block
+        return block._replace(x=self.standardise(self.packing.dense(block.x)))
 
     def missing(self, x: Array) -> Array:
         """Return a mask of a raw part's NaNs, in the rows whose weight and count are not 0."""
@@ -159,18 +158,16 @@ class Cleaner:
         """Return a raw part as a Block, without incomplete or weightless rows. Refuse bad ones."""
         x = np.asarray(part, dtype=np.float64)
         if self.requirement:
+            test, fault, advice = self.requirement
             response = x[:, :1]
-            self._refuse(
-                ~(self.requirement.test(response) | np.isnan(response)),
-                start,
-                *self.requirement[1:],
-            )
+            self._refuse(~(test(response) | np.isnan(response)), start, fault, advice)
         d = x.shape[1] - len(self.row_metadata)
         for k, name in enumerate(self.row_metadata, d):
+            column = x[:, k : k + 1]
             if name not in CLUSTERS:
-                self._refuse(x[:, k : k + 1] < 0, start, "a negative value", "correct it", k)
+                self._refuse(column < 0, start, "a negative value", "correct it", k)
             if name == COUNT:
-                fractional = x[:, k : k + 1] > np.floor(x[:, k : k + 1])
+                fractional = column > np.floor(column)
                 self._refuse(fractional, start, "a fraction", "sampling weights go in weights", k)
         if not np.isfinite(x).all():
             self._refuse(np.isinf(x), start, "an infinite value", "remove it")
@@ -183,13 +180,13 @@ class Cleaner:
         return block if block.weight is None or block.weight.all() else block.cut(block.weight > 0)
 
     def standardise(self, x: Array) -> Array:
-        """Return (x - centre) / scale, clipped to ±``_FAR``, or x itself if there is no centre."""
+        """Return (x - centre) / scale, safe to square, or x itself if there is no centre."""
         if self.centre is None:
             return x
         with np.errstate(over="ignore"):
             z = x - self.centre[..., None, :]
             z /= np.asarray(self.scale)[..., None, :]
-        return np.clip(z, -_FAR, _FAR, out=z)
+        return np.clip(z, -SAFE_TO_SQUARE, SAFE_TO_SQUARE, out=z)
 
     def _refuse(
         self, bad: Array, start: int | None, what: str, advice: str, first: int = 0
@@ -243,7 +240,8 @@ class Rows:
         """Return an array or a Block as Rows, cut into parts that depend on its shape alone."""
         n, width = (rows.x if isinstance(rows, Block) else rows).shape
         length = max(SMALL // width, math.ceil(n / _MOST_BLOCKS))
-        length = length if n * width <= SMALL else max(length, _LEAST_BLOCK)
+        if n * width > SMALL:
+            length = max(length, _LEAST_BLOCK)
         cuts = [slice(i, min(i + length, n)) for i in range(0, max(n, 1), length)]
         if isinstance(rows, Block):
             parts: list[Any] = [rows.cut(cut) for cut in cuts]
@@ -333,7 +331,8 @@ class Rows:
 
     def read(self, function: Callable[..., Any], label: str, combine: Callable[[Any], Any]) -> Any:
         """Return ``function`` of every raw part and its start, combined. This is one pass."""
-        self.passes.count += not self.copied
+        if not self.copied:
+            self.passes.count += 1
         arguments = list(zip(self.parts, self.starts, strict=True))
         return execution.map_reduce(label, function, arguments, combine)
 
@@ -357,7 +356,8 @@ class Rows:
         if not (self.lazy or remote) or not execution.fits_in_memory(8.0 * self.size * width):
             return self
         parts = self.parts if self.lazy else [execution.shared(part) for part in self.parts]
-        self.passes.count += not self.copied
+        if not self.copied:
+            self.passes.count += 1
         with execution.quiet_about_size():
             return replace(self, parts=dask.persist(*parts), copied=True)
 

@@ -14,7 +14,8 @@ from mmd_scale.data.rows import CLUSTER, COUNT, Block, Cleaner, Rows
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
-#: The number of parts, and so of the fits that cross-validation makes of each model.
+#: The number of parts, and so of the fits that cross-validation makes of each model. Five to
+#: ten are customary.
 PARTS = 6
 
 
@@ -32,15 +33,21 @@ class Splitter:
 
     def parts(self, block: Block) -> list[Block]:
         """Return a block's rows as one block for each part."""
-        places = block.start + np.arange(len(block.x))
-        if CLUSTER not in block.extra and self.stretch:
+        if CLUSTER in block.extra:
+            labels = self._random_parts(block.extra[CLUSTER])
+        elif self.stretch:
             labels = np.minimum(block.places // self.stretch, PARTS - 1)
-        else:
-            keys = hash_numbers(block.extra.get(CLUSTER, places.astype(np.uint64)))
-            labels = hash_numbers(keys + np.uint64(self.seed % 2**64)) % np.uint64(PARTS)
-        if COUNT in block.extra and CLUSTER not in block.extra and not self.stretch:
+        elif COUNT in block.extra:
             return self._split_counts(block)
+        else:
+            places = block.start + np.arange(len(block.x))
+            labels = self._random_parts(places.astype(np.uint64))
         return [block.cut(np.flatnonzero(labels == k)) for k in range(PARTS)]
+
+    def _random_parts(self, keys: Array) -> Array:
+        """Return a part for each key, which looks random and depends on the key and the seed."""
+        seeded = hash_numbers(keys) + np.uint64(self.seed % 2**64)
+        return hash_numbers(seeded) % np.uint64(PARTS)
 
     def _split_counts(self, block: Block) -> list[Block]:
         """Return the parts of rows that have counts, with each count divided at random."""

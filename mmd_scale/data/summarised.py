@@ -15,17 +15,24 @@ from mmd_scale.data.order import order_effect
 from mmd_scale.data.rows import Block, Rows, Totals
 from mmd_scale.data.summary import MOST_POINTS, ORDER, Grid, Summary, summarise
 from mmd_scale.data.summary_rule import SummaryRule
-from mmd_scale.data.survey import SUBSAMPLE, shuffled, survey
+from mmd_scale.data.survey import DIFFERING_ROWS, SUBSAMPLE, shuffled, survey
 from mmd_scale.kernels import Kernel
 from mmd_scale.types import Array
 
-#: Rows in the sample, which gives starts and checks. So few rows are kept whole, with no cells.
+#: Rows in the sample, which gives starts and checks: half a survey's subsample, to keep a stored
+#: summary small. So few rows are kept whole, with no cells.
 KEPT = 2048
 # By the number of columns: the bound in MMD, and how many times smaller than the rows' own a
 # bandwidth may be. A cell has 8, 64 or 512 numbers, so room to spare is cheap only on a line.
 _TOLERANCES, _MARGINS = (1e-8, 1e-7, 1e-6), (8.0, 2.0, 1.0)
 # Past this many points, added summaries are coarsened to the cells that their joint rows need.
-_LARGE = 2**16
+_LARGE = 2**16  # whose sums take 512 kB
+# A grid that is guessed from only some of the rows is made this much finer, as the guess may err.
+_CAUTION = 2.0
+# A bandwidth's rule is shown cells that give up this power of the margin. Any power from 0 to 1
+# lies between the cells that a summary has and those that its bandwidth needs.
+_MARGIN_GIVEN_UP = 0.7
+_FEW_TIES = 0.9  # a round share of distinct values, above which a column's ties are ignored
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,7 +64,7 @@ class Summarised:
         if finest is not None:
             early = Grid.within(tolerance, kernel, finest)
         elif rows.d == 1 and len(rows.parts) > 1:
-            early = EarlySummary(kernel, tolerance, 2 * margin)
+            early = EarlySummary(kernel, tolerance, _CAUTION * margin)
         rows, cells = survey(rows, early)
         if rows.count > KEPT and finest is None:
             grid = _grid(kernel, None, rows.subsample)
@@ -87,7 +94,7 @@ class Summarised:
         if n > KEPT:
             summaries = [part.cells for part in parts if part.cells]
             needs_new_grid = not summaries or sum(summary.size for summary in summaries) > _LARGE
-            grid = _grid(kernel, finest, sample, 2.0) if needs_new_grid else summaries[0].grid
+            grid = _grid(kernel, finest, sample, _CAUTION) if needs_new_grid else summaries[0].grid
             raw_rows = [part.sample for part in parts if not part.cells]
             raw_summaries = [grid.summarise(Block(np.concatenate(raw_rows)))] if raw_rows else []
             cells = _require_cells(grid.merge([*summaries, *raw_summaries]))
@@ -112,20 +119,23 @@ class Summarised:
         elif (sample == sample[0]).all():
             x = np.vstack([self.cells.sparse.x, _cell_means(self.cells)])
             apart = (np.abs(x - sample[0]) > self.cells.grid.widths).any(axis=1)
-            sample = np.vstack([x[apart][:16], sample])
+            sample = np.vstack([x[apart][:DIFFERING_ROWS], sample])
         facts = {"columns": self.columns, "left_out": self.left_out}
         return Rows.of(sample, subsample=sample, totals=Totals(self.n, self.n), **facts)
 
     def for_a_rule(self) -> Array:
         """Return rows to choose a bandwidth from, the same however the summary was added up.
 
-        Cells blur ties, which a bandwidth's rule must see, so the sample is used where there are
-        many. Among tied rows the rule gives one of only a few values.
+        To that end they are drawn from cells that are coarsened to a common grid. But cells blur
+        ties, which a bandwidth's rule must see, so the sample is used where there are many. Among
+        tied rows the rule gives one of only a few values.
         """
         if self.cells is None or bandwidths.has_ties(self.sample):
             return self.sampled().subsample
         rough_sample = _sort_and_shuffle(self.cells.even_sample(SUBSAMPLE))
-        usual_grid = _grid(self.kernel, None, rough_sample, _MARGINS[self.d - 1] ** -0.7)
+        usual_grid = _grid(
+            self.kernel, None, rough_sample, _MARGINS[self.d - 1] ** -_MARGIN_GIVEN_UP
+        )
         usual_cells = usual_grid.merge([self.cells])
         return _sort_and_shuffle(_require_cells(usual_cells).even_sample(SUBSAMPLE))
 
@@ -158,10 +168,11 @@ class TooCoarse(ValueError):
     def __init__(self, bandwidth: Array, bound: float, allowed: float) -> None:
         self.bandwidth = bandwidth
         factor = (bound / allowed) ** (1 / ORDER)
+        enough = 1.01 * factor * bandwidth.min()  # and still so when it is rounded to 3 digits
         super().__init__(
             f"the summary is too coarse for the bandwidth {bandwidth.min():.3g}: it may be off by "
             f"{bound:.1e} in MMD, and {allowed:.1e} is allowed. Give a bandwidth of "
-            f"{1.01 * factor * bandwidth.min():.3g} or more, or summarize the rows again "
+            f"{enough:.3g} or more, or summarize the rows again "
             "with a smaller one"
         )
 
@@ -177,22 +188,21 @@ def _grid(kernel: Kernel, finest: Array | None, sample: Array, finer: float = 1.
     """Return the grid for the bandwidth ``finest``, or else for one guessed from the sample."""
     d = sample.shape[1]
     if finest is None:
-        finest = (
-            np.array([_least_bandwidth(column) for column in sample.T])
-            * d**0.5
-            / _MARGINS[d - 1]
-            / finer
-        )
+        by_column = np.array([_least_bandwidth(column) for column in sample.T])
+        joint = by_column * d**0.5  # as the robust rule grows with the columns
+        finest = joint / _MARGINS[d - 1] / finer
     return Grid.within(_TOLERANCES[d - 1], kernel, finest)
 
 
 def _least_bandwidth(column: Array) -> float:
     """Return the least bandwidth that a sum of summaries may need, even if most rows are tied."""
     values = np.unique(column)
-    if len(values) > 0.9 * len(column):
+    if len(values) > _FEW_TIES * len(column):
         return float(own_bandwidths(column[:, None])[0])
     candidates = [own_bandwidths(x[:, None])[0] for x in (column, values)]
-    return float(min(*candidates, *np.abs(values[values != 0]) if len(values) <= ORDER else ()))
+    if len(values) <= ORDER:
+        candidates.extend(np.abs(values[values != 0]))
+    return float(min(candidates))
 
 
 def _require_cells(cells: Summary | None) -> Summary:

@@ -24,7 +24,8 @@ MOST_COLUMNS = 3  # a cell has ORDER**d nodes, which is already 512 for three co
 MOST_POINTS = 2**20  # a round limit on a summary's nodes and kept rows together
 #: The key in ``Block.extra`` of each row's fold.
 FOLD = "fold"
-#: From this cell on, floats are too sparse to hold nodes, and each value is its own cell.
+#: From this cell on, floats are too sparse to hold nodes, and each value is its own cell. A node
+#: takes 8 of a float's 53 bits, which leaves 45 for the cell.
 FAR_CELL = 2.0**44
 
 # Chebyshev nodes on [-1, 1], rounded to 7 bits so that their positions are exact in any cell.
@@ -36,6 +37,11 @@ _T = np.linspace(-1, 1, 4097)
 _NODE_POLYNOMIAL = 1.001 * np.abs(np.prod(_T[:, None] - NODES, axis=1)).max()
 _LEBESGUE = 1.001 * np.abs(np.vander(_T, ORDER, increasing=True) @ LAGRANGE.T).sum(axis=1).max()
 _ROUNDING = 1e-13  # the bound's allowance for rounding errors in one column, in MMD
+# A variance in a cell, in squared half-widths, that is taken for the rounding of equal rows.
+_NO_VARIANCE = 1e-7
+# The sizes of the hash tables that are tried, as powers of two. The last is twice ``MOST_POINTS``.
+# With folds each entry has many sums to clear, so the steps are smaller.
+_TABLE_BITS, _TABLE_BITS_WITH_FOLDS = (11, 15, 18, 21), (8, 10, 12, 14, 16, 21)
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,7 @@ class Grid:
         folds = {FOLD: block.extra[FOLD]} if FOLD in block.extra else {}
         labels = folds.get(FOLD, np.empty(0, np.int16))
         # The smallest hash table that suffices stays in the cache.
-        for bits in (8, 10, 12, 14, 16, 21) if folds else (11, 15, 18, 21):
+        for bits in _TABLE_BITS_WITH_FOLDS if folds else _TABLE_BITS:
             if len(cells) < 2 ** (bits - 1):
                 sufficed, full_cells, full_sums, sparse_indices = loop(
                     *rows, labels, 1 / self.widths, cells, sums, bits, MOST_POINTS, FAR_CELL
@@ -113,7 +119,11 @@ def _read_only(array: Array) -> Array:
 
 @dataclass(frozen=True)
 class Summary:
-    """The full cells' indices and power sums, and the rows of the ``sparse`` cells."""
+    """A summary of ``count`` rows on a grid.
+
+    ``cells`` has the full cells' indices, (cell, d), and ``sums`` their power sums,
+    (cell, ORDER**d). ``sparse`` has the rows of all the other cells.
+    """
 
     grid: Grid
     cells: Array
@@ -142,12 +152,8 @@ class Summary:
                 f"summaries of {min(dimensions)} and {max(dimensions)} columns cannot be merged"
             )
         grid = Grid(np.max([summary.grid.widths for summary in given], axis=0))
-        by_grid: dict[bytes, list[Summary]] = {}
-        for summary in given:
-            by_grid.setdefault(summary.grid.widths.tobytes(), []).append(summary)
-        if len(by_grid) > 1:  # coarsening is costly, so those on one grid are added first
-            sums_by_grid = [(Summary.merge(same), same) for same in by_grid.values()]
-            given = [s for merged, same in sums_by_grid for s in ([merged] if merged else same)]
+        if any((summary.grid.widths != grid.widths).any() for summary in given):
+            given = _merged_by_grid(given)  # since coarsening each one would be costly
         coarsened = [summary._coarsen(grid) for summary in given]
         cells, where = _unique_rows(np.concatenate([s.cells for s in coarsened]))
         sums = np.zeros((len(cells), coarsened[0].sums.shape[1]))
@@ -216,9 +222,10 @@ class Summary:
         strides = ORDER ** np.arange(d)[::-1]
         mean = self.sums[:, strides] / weight
         variance = self.sums[:, 2 * strides] / weight - mean**2
-        spread = np.sqrt(3 * variance * (variance > 1e-7))  # so that equal rows stay equal
+        # A cell's rows are spread uniformly, over the range that gives their variance.
+        spread = np.sqrt(3 * np.where(variance > _NO_VARIANCE, variance, 0.0))
         centres = np.vstack([node_positions(self.cells, mean, self.grid.widths), self.sparse.x])
-        spans = np.vstack([spread * self.grid.widths, 0 * self.sparse.x])
+        spans = np.vstack([spread * self.grid.widths, np.zeros_like(self.sparse.x)])
         order = np.lexsort(centres.T)
         weights = np.r_[weight[:, 0], self.sparse.weights][order]
         levels = (np.arange(size) + 0.5) / size * weights.sum()
@@ -232,6 +239,18 @@ class Summary:
         """Return the weighted points as Rows. Reading them counts as no pass over the data."""
         totals = Totals(self.count, float(self.sums[:, 0].sum() + self.sparse.weights.sum()))
         return Rows.of(self.points(), totals=totals, subsample=rows.subsample, columns=rows.columns)
+
+
+def _merged_by_grid(summaries: Sequence[Summary]) -> list[Summary]:
+    """Return the summaries with those on one grid merged, unless that would be too large."""
+    by_grid: dict[bytes, list[Summary]] = {}
+    for summary in summaries:
+        by_grid.setdefault(summary.grid.widths.tobytes(), []).append(summary)
+    fewer = []
+    for on_one_grid in by_grid.values():
+        merged = Summary.merge(on_one_grid)
+        fewer += [merged] if merged else on_one_grid
+    return fewer
 
 
 def _unique_rows(cells: Array) -> tuple[Array, Array]:

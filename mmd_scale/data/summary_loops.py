@@ -7,20 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.data.hashing import GOLDEN
 from mmd_scale.kernels.simd import LANES, fma, inline, item, jit, load, store
 from mmd_scale.types import Array
 
 # Row r picks the lanes whose power has bit r set; row r + 3 is its complement.
 _BITS = (np.arange(LANES) >> np.arange(3)[:, None] & 1).astype(float)
 _MASKS = np.concatenate([_BITS, 1 - _BITS]).ravel()
-_MIX = np.uint64(0x9E3779B97F4A7C15)  # the multiplier of the hash: 2**64 over the golden ratio
+_LAST_CELL = 1e300  # cells' indices are clipped to this, so that none overflows to infinity
 # Marks in the hash table: an unused entry, and a cell with too few rows for power sums.
 _EMPTY, _THIN = -2, -1
 
 
 @inline
 def _powers(t: float) -> Any:
-    """Return the vector 1, t, ..., t**7."""
+    """Return the vector 1, t, ..., t**7, as a product with a factor for each bit of the power."""
     t2 = t * t
     low = fma(load(_MASKS, 0), t, load(_MASKS, 24)) * fma(load(_MASKS, 8), t2, load(_MASKS, 32))
     return low * fma(load(_MASKS, 16), t2 * t2, load(_MASKS, 40))
@@ -28,25 +29,25 @@ def _powers(t: float) -> Any:
 
 @inline
 def _place(x: Array, i: int, k: int, d: int, inverse: Array, far: float) -> tuple[float, float]:
-    """Return a coordinate's cell, and its place in the cell on [-1, 1]."""
+    """Return the cell of row i in column k, and its place in that cell on [-1, 1]."""
     if k >= d:
         return 0.0, 0.0
     u = item(x, i * d + k) * item(inverse, k)
     cell = np.floor(u) + 0.0  # -0.0 must hash as 0.0
     if abs(cell) < far:
         return cell, 2 * (u - cell) - 1
-    return min(max(u, -1e300), 1e300), 0.0
+    return min(max(u, -_LAST_CELL), _LAST_CELL), 0.0
 
 
 @inline
 def _find(keys: Array, slots: Array, a: float, b: float, c: float, d: int, bits: int) -> Any:
     """Return the entry of the cell (a, b, c) in a hash table, or the empty one meant for it."""
     mixed = np.float64(a).view(np.uint64)
-    mixed = (mixed ^ (mixed >> np.uint64(32))) * _MIX
+    mixed = (mixed ^ (mixed >> np.uint64(32))) * GOLDEN
     if d > 1:
-        mixed = (mixed ^ (mixed >> np.uint64(32)) ^ np.float64(b).view(np.uint64)) * _MIX
+        mixed = (mixed ^ (mixed >> np.uint64(32)) ^ np.float64(b).view(np.uint64)) * GOLDEN
     if d > 2:
-        mixed = (mixed ^ (mixed >> np.uint64(32)) ^ np.float64(c).view(np.uint64)) * _MIX
+        mixed = (mixed ^ (mixed >> np.uint64(32)) ^ np.float64(c).view(np.uint64)) * GOLDEN
     at = mixed >> np.uint64(64 - bits)
     while slots[at] != _EMPTY and not (
         keys[at, 0] == a and (d < 2 or keys[at, 1] == b) and (d < 3 or keys[at, 2] == c)

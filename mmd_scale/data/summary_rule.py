@@ -12,7 +12,8 @@ from mmd_scale.errors import one_of
 from mmd_scale.kernels import Kernel
 
 # The rows from which a summary is quicker, by the number of columns. A fit scores its points
-# hundreds of times; one MMD squared scores them once, and needs far finer cells.
+# hundreds of times; one MMD squared scores them once, and needs far finer cells. These are
+# round numbers, which bear on the time and on nothing beyond the summary's bound.
 FOR_A_FIT = (2_000, 100_000, 1_000_000)
 FOR_A_DISTANCE = (20_000, 200_000, 5_000_000)
 

@@ -15,9 +15,14 @@ from mmd_scale.types import Array
 
 #: Rows enough for a bandwidth and starts within a few per cent, and few enough to cost nothing.
 SUBSAMPLE = 4096
-# The most runs of neighbouring rows that are kept, and the limits on the rows in each.
+#: So many rows that differ are added to a constant sample: a round number that gives it a scale.
+DIFFERING_ROWS = 16
+# The most runs of neighbouring rows that are kept, and the limits on the rows in each. They hold at
+# most twice the rows of the subsample.
 _RUNS, _LONGEST_RUN, _SHORTEST_RUN = 128, 64, 4
-_GATHERED = 2**23  # numbers, up to which rows of unknown length come back whole
+_GATHERED = 2**23  # numbers (64 MB), up to which rows of unknown length come back whole
+_NO_ROOM = -1  # as a limit on a part's numbers, it lets not even an empty part come back
+_MOST_COUNTED = 2**50  # rows in all, whose positions are then exact in a float, with bits to spare
 
 
 class Empty(Refusal):
@@ -35,7 +40,7 @@ class Summariser(Protocol):
     def merge(self, summaries: Any) -> Any: ...
 
 
-class _Seen(NamedTuple):
+class _Findings(NamedTuple):
     """What a pass found in some consecutive parts.
 
     ``lengths`` and ``counts`` are each part's size, in points and in the rows that they stand for.
@@ -62,36 +67,53 @@ def survey(rows: Rows, summariser: Summariser | None = None, pilot: Any = None) 
     has_counts = COUNT in rows.cleaner.row_metadata
     lengths_known = rows.lengths is not None
     places = _places(rows.size, pilot) if lengths_known and not has_counts else []
-    # Data that proves small comes back whole, which spares it every later pass.
-    room = _GATHERED if not lengths_known else SMALL * (len(rows.parts) == 1)
-    reading = _read(rows, places, {}, room // len(rows.parts) if room else -1, summariser)
-    _check(rows, reading)
-    picks_are_right = reading.lengths == rows.lengths and not has_counts
-    count = sum(reading.counts)
-    rows = replace(rows, lengths=reading.lengths, left_out=rows.left_out + reading.left_out)
+    findings = _read(rows, places, {}, _room_for_a_part(rows), summariser)
+    _check(rows, findings)
+    picks_are_right = findings.lengths == rows.lengths and not has_counts
+    count = sum(findings.counts)
+    rows = replace(rows, lengths=findings.lengths, left_out=rows.left_out + findings.left_out)
     if has_counts or WEIGHT in rows.cleaner.row_metadata:
-        rows = replace(rows, totals=Totals(count, reading.weight))
-    picked = reading.picked
+        rows = replace(rows, totals=Totals(count, findings.weight))
+    picked = findings.picked
     places = _places(count, pilot)
-    if reading.every_block is not None:
-        block = Block.joined(reading.every_block).placed(0)
+    if findings.every_block is not None:
+        block = Block.joined(findings.every_block).placed(0)
         in_memory = Rows.of(block)
         copied = rows.copied or rows.lazy
         rows = replace(rows, parts=in_memory.parts, lengths=in_memory.lengths, copied=copied)
         picked = _picked(block, places, 0)
     elif not picks_are_right:
-        before = dict(zip(rows.starts, np.cumsum([0, *reading.counts[:-1]]).tolist(), strict=True))
-        picked = _read(rows, places, before, -1, None).picked
+        before = dict(zip(rows.starts, np.cumsum([0, *findings.counts[:-1]]).tolist(), strict=True))
+        picked = _read(rows, places, before, _NO_ROOM, None).picked
         rows = replace(rows, cleaner=replace(rows.cleaner, counted_before=before))
-    sample, runs = (rows.cleaner.spread(block) for block in picked[:2])
-    x = sample.x[_in_proportion(sample.extra.get(WEIGHT))] if sample.extra else sample.x
+    return _with_samples(rows, count, *picked), findings.summary
+
+
+def _room_for_a_part(rows: Rows) -> int:
+    """Return the most numbers with which a part comes back whole from the first pass.
+
+    Data that proves small is then in memory, which spares it every later read.
+    """
+    if rows.lengths is None:
+        return _GATHERED // len(rows.parts)
+    return SMALL if len(rows.parts) == 1 else _NO_ROOM
+
+
+def _with_samples(rows: Rows, count: int, sample: Block, runs: Block, pilot: Block) -> Rows:
+    """Return ``count`` rows with their samples, from the rows that were picked for each."""
+    sample, runs = rows.cleaner.spread(sample), rows.cleaner.spread(runs)
+    x, unrepeated = sample.x, None
+    if WEIGHT in sample.extra:
+        x = sample.x[_in_proportion(sample.extra[WEIGHT])]
+        unrepeated = sample.x[:, 0].copy()
+    has_runs = len(runs.x) and COUNT not in rows.cleaner.row_metadata
     return replace(
         rows,
         subsample=x[shuffled(len(x))],
-        unrepeated=sample.x[:, 0].copy() if WEIGHT in sample.extra else None,
-        runs=runs.x.reshape(*_run_shape(count), rows.d) if len(runs.x) and not has_counts else None,
-        pilot=Block(picked[2].x, picked[2].extra.get(WEIGHT)) if len(picked[2].x) else None,
-    ), reading.summary
+        unrepeated=unrepeated,
+        runs=runs.x.reshape(*_run_shape(count), rows.d) if has_runs else None,
+        pilot=Block(pilot.x, pilot.extra.get(WEIGHT)) if len(pilot.x) else None,
+    )
 
 
 def stack_groups(x: Array, columns: tuple[str, ...] | None) -> Rows:
@@ -116,18 +138,18 @@ def run_places(n: int) -> Array:
     return (np.arange(count) * (n // max(count, 1)))[:, None] + np.arange(length)
 
 
-def _check(rows: Rows, reading: _Seen) -> None:
+def _check(rows: Rows, findings: _Findings) -> None:
     """Refuse data that has no rows left, or whose weights or counts add up to too much."""
     name = rows.cleaner.name
     weight_names = [r for r in rows.cleaner.row_metadata if r in (WEIGHT, COUNT)]
-    if not sum(reading.lengths):
-        if weight_names and not reading.left_out:
+    if not sum(findings.lengths):
+        if weight_names and not findings.left_out:
             raise Refusal(
                 f"{' or '.join(weight_names)} are all zero, so {name} has no rows", "empty"
             )
-        cause = "every row has a missing value" if reading.left_out else "it has no rows"
-        raise Empty(f"{name} is empty: {cause}", reading.left_out)
-    if sum(reading.counts) > 2**50 or not np.isfinite(reading.weight):
+        cause = "every row has a missing value" if findings.left_out else "it has no rows"
+        raise Empty(f"{name} is empty: {cause}", findings.left_out)
+    if sum(findings.counts) > _MOST_COUNTED or not np.isfinite(findings.weight):
         raise ValueError(f"{' and '.join(weight_names)} add up to more than can be counted")
 
 
@@ -138,14 +160,18 @@ def with_variation(rows: Rows) -> Rows:
     flat = (rows.subsample == rows.subsample[0]).all(axis=0)
     if not flat.any():
         return rows
-    look = functools.partial(_unusual, rows.subsample[0], flat)
-    differing = rows.reduce(look, "find-variation", lambda each: look(Block(np.concatenate(each))))
+    differing_in = functools.partial(_unusual, rows.subsample[0], flat)
+    differing = rows.reduce(
+        differing_in, "find-variation", lambda each: differing_in(Block(np.concatenate(each)))
+    )
     return replace(rows, subsample=np.concatenate([differing, rows.subsample]))
 
 
 def _unusual(usual: Array, flat: Array, block: Block) -> Array:
     """Return a block's first few rows that differ from ``usual`` in each ``flat`` column."""
-    first = [np.flatnonzero(block.x[:, k] != usual[k])[:16] for k in np.flatnonzero(flat)]
+    first = [
+        np.flatnonzero(block.x[:, k] != usual[k])[:DIFFERING_ROWS] for k in np.flatnonzero(flat)
+    ]
     return block.x[np.unique(np.concatenate(first))]
 
 
@@ -184,23 +210,21 @@ def _picked(block: Block, places: list[Array], before: int) -> list[Block]:
     ]
 
 
-def _in_proportion(weights: Array | None) -> Any:
+def _in_proportion(weights: Array) -> Array:
     """Return an index that resamples the rows systematically, in proportion to their weights."""
-    if weights is None:
-        return slice(None)
     levels = (np.arange(len(weights)) + 0.5) / len(weights)
     return np.searchsorted(np.cumsum(weights / weights.sum())[:-1], levels)
 
 
 def _read(
     rows: Rows, places: list[Array], before: Mapping[Any, int], keep: int, by: Summariser | None
-) -> _Seen:
-    """Return what one pass over all the parts finds. ``_look`` describes the arguments."""
-    look = functools.partial(_look, rows.cleaner, places, before, keep, by)
-    return rows.read(look, "summarise" if by else "subsample", functools.partial(_join, by))
+) -> _Findings:
+    """Return what one pass over all the parts finds. ``_survey_part`` describes the arguments."""
+    differing_in = functools.partial(_survey_part, rows.cleaner, places, before, keep, by)
+    return rows.read(differing_in, "summarise" if by else "subsample", functools.partial(_join, by))
 
 
-def _look(
+def _survey_part(
     cleaner: Cleaner,
     places: list[Array],
     before: Mapping[Any, int],
@@ -208,7 +232,7 @@ def _look(
     by: Summariser | None,
     part: Any,
     start: int | None,
-) -> _Seen:
+) -> _Findings:
     """Return what one part holds: its size, its rows at ``places``, and its summary ``by``.
 
     ``before`` maps a part's start to the number of rows of data that precede it. A block of at most
@@ -216,27 +240,30 @@ def _look(
     """
     block = cleaner(part, start)
     size = len(block.x)
-    lost_rows = not isinstance(part, Block) and len(block.x) < len(part)
-    return _Seen(
-        [size],
-        [int(block.extra[COUNT].sum()) if COUNT in block.extra else size],
-        int(cleaner.missing(np.asarray(part, float)).any(axis=1).sum()) if lost_rows else 0,
-        size if block.weight is None else float(block.weight.sum()),
-        _picked(block, places, before.get(start, start or 0)),
-        [block] if block.x.size <= keep else None,
-        by.summarise(block) if by else None,
+    left_out = 0
+    if not isinstance(part, Block) and size < len(part):
+        left_out = int(cleaner.missing(np.asarray(part, float)).any(axis=1).sum())
+    return _Findings(
+        lengths=[size],
+        counts=[int(block.extra[COUNT].sum()) if COUNT in block.extra else size],
+        left_out=left_out,
+        weight=size if block.weight is None else float(block.weight.sum()),
+        picked=_picked(block, places, before.get(start, start or 0)),
+        every_block=[block] if block.x.size <= keep else None,
+        summary=by.summarise(block) if by else None,
     )
 
 
-def _join(by: Summariser | None, group: list[_Seen]) -> _Seen:
+def _join(by: Summariser | None, group: list[_Findings]) -> _Findings:
     """Return the findings of consecutive parts as one."""
-    complete = all(reading.every_block is not None for reading in group)
-    return _Seen(
-        [length for reading in group for length in reading.lengths],
-        [count for reading in group for count in reading.counts],
-        sum(reading.left_out for reading in group),
-        sum(reading.weight for reading in group),
-        [Block.joined(each) for each in zip(*(reading.picked for reading in group), strict=True)],
-        [x for reading in group for x in reading.every_block or ()] if complete else None,
-        by.merge([reading.summary for reading in group]) if by else None,
+    complete = all(part.every_block is not None for part in group)
+    by_sample = zip(*(part.picked for part in group), strict=True)
+    return _Findings(
+        lengths=[length for part in group for length in part.lengths],
+        counts=[count for part in group for count in part.counts],
+        left_out=sum(part.left_out for part in group),
+        weight=sum(part.weight for part in group),
+        picked=[Block.joined(blocks) for blocks in by_sample],
+        every_block=[b for part in group for b in part.every_block or ()] if complete else None,
+        summary=by.merge([part.summary for part in group]) if by else None,
     )

@@ -11,7 +11,7 @@ import numpy as np
 from mmd_scale.errors import warn
 from mmd_scale.types import Array
 
-#: The size that a stored array's small chunks are joined to.
+#: The size that a stored array's small chunks are joined to: 16 MB, which dwarfs a task's cost.
 CHUNK_BYTES = 2**24
 
 
@@ -26,7 +26,7 @@ def from_zarr(stored: Any) -> Any:
     chunk_rows *= max(1, CHUNK_BYTES // (chunk_rows * 8 * int(np.prod(stored.shape[1:]))))
     lazy = da.from_array(stored, chunks=(chunk_rows, *stored.shape[1:]), name=False, asarray=True)
     if "_FillValue" not in coding:
-        lazy = without_unwritten_chunks(stored, lazy)
+        lazy = _without_unwritten_chunks(stored, lazy)
     if not coding:
         return lazy
     import xarray as xr
@@ -51,7 +51,7 @@ def zarr_coding(stored: Any) -> dict[str, Any]:
     return coding
 
 
-def without_unwritten_chunks(stored: Any, lazy: Any) -> Any:
+def _without_unwritten_chunks(stored: Any, lazy: Any) -> Any:
     """Return an array with NaN in the chunks that were never written, and say so.
 
     zarr also leaves out a chunk whose values all equal the fill value. Real counts can all be 0,

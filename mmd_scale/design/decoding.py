@@ -15,6 +15,8 @@ from mmd_scale.runtime.process import ignoring_warnings
 from mmd_scale.types import Array
 
 _FEW = 64  # the rows that ``first_rows`` returns, few enough to try a user's function on cheaply
+# They are the most complete among this round number of rows, from at most so many partitions.
+_CANDIDATES, _MOST_PARTITIONS = 16 * _FEW, 8
 
 
 @dataclass(frozen=True)
@@ -79,13 +81,11 @@ def first_rows(covariates: Any) -> Any:
         return few[:, 0] if few.shape[1] == 1 else few
     if not is_frame(covariates) or covariates.ndim == 1:
         return np.asarray(covariates.head(_FEW) if is_frame(covariates) else covariates[:_FEW])
-    head_options = (
-        {"npartitions": min(covariates.npartitions, 8)}
-        if hasattr(covariates, "npartitions")
-        else {}
-    )
+    head_options = {}
+    if hasattr(covariates, "npartitions"):
+        head_options["npartitions"] = min(covariates.npartitions, _MOST_PARTITIONS)
     with ignoring_warnings():
-        head = with_numbers(covariates.head(16 * _FEW, **head_options)).rename(columns=str)
+        head = with_numbers(covariates.head(_CANDIDATES, **head_options)).rename(columns=str)
     head = head.iloc[np.argsort(head.isna().sum(axis=1).to_numpy(), kind="stable")[:_FEW]]
     object_columns = {name: object for name, each in head.dtypes.items() if each.kind == "O"}
     return head.astype(object_columns).infer_objects().reset_index(drop=True)

@@ -14,9 +14,9 @@ from mmd_scale.data import assembly
 from mmd_scale.data import levels as level_rules
 from mmd_scale.data.assembly import Columns
 from mmd_scale.data.convert import as_matrix, column_labels
-from mmd_scale.data.frames import as_pandas, is_frame, with_numbers
+from mmd_scale.data.frames import as_pandas, is_frame, only_column, with_numbers
 from mmd_scale.data.packing import Packing
-from mmd_scale.design import evidence, formulas, variables
+from mmd_scale.design import evidence, parsing, variables
 from mmd_scale.design.encoding import (
     Encoder,
     Part,
@@ -27,7 +27,8 @@ from mmd_scale.design.encoding import (
     smooths_of,
 )
 from mmd_scale.design.expressions import Expression
-from mmd_scale.design.formulas import Formula, Parsed, Term
+from mmd_scale.design.formulas import Formula
+from mmd_scale.design.parsing import Parsed, Term
 from mmd_scale.design.r_rules import as_in_r
 from mmd_scale.design.variables import Variable
 from mmd_scale.errors import nearest
@@ -114,7 +115,7 @@ class Design:
                 parts.append(Part(name, 1))
                 names.append(name)
             else:
-                parts.append(Part(name, len(variable.levels) - 1, variable.coding(True)))
+                parts.append(Part(name, len(variable.levels) - 1, variable.coding(reduced=True)))
                 names += [f"{name}={level}" for level in variable.levels[1:]]
         encoder = Encoder(learnt, [Product((part,), term=part.variable) for part in parts])
         return cls(width=len(names), names=tuple(names), encoder=encoder, packing=encoder.packing())
@@ -125,7 +126,7 @@ class Design:
     ) -> Design:
         """Return a formula's design. An ``earlier`` one's means, knots and first levels stay."""
         text, context = formula if isinstance(formula, Formula) else (formula, {})
-        parsed = formulas.parse(text)
+        parsed = parsing.parse(text)
         table = table_of(data, "data")
         expressions = parsed.expressions(list(table.columns), context)
         check_size(parsed.terms, {k: each.least_width() for k, each in expressions.items()}, {})
@@ -238,25 +239,32 @@ class Design:
             if (variable.levels is None) != (before.levels is None):
                 raise ValueError(f"{variable.name!r} has changed between numbers and levels")
         products = self.encoder.products if self.encoder else ()
-        parts = (part for product in products for part in product.parts)
-        for text, _, coding in parts:
-            now, before = self.variables[text], earlier.variables[text]
-            if coding is None:
-                continue
-            old_levels, new_levels = (list(map(str, each.levels or ())) for each in (before, now))
-            indicators = np.isin(coding, (0, 1)).all() and coding.sum(axis=1).max() == 1
-            if old_levels != new_levels and not indicators:
-                raise ValueError(
-                    f"the levels of {now.name!r} have changed, and with them the meaning of its "
-                    "contrasts"
-                )
-            if indicators and not coding.any(axis=1).all():
-                baseline = old_levels[before.coding(True).any(axis=1).argmin()]
-                if baseline != new_levels[coding.any(axis=1).argmin()]:
-                    raise ValueError(
-                        f"no row has the level {baseline!r} of {now.name!r} any more, which is "
-                        "the baseline of the other levels' coefficients"
-                    )
+        for product in products:
+            for text, _, coding in product.parts:
+                if coding is not None:
+                    _check_same_contrasts(self.variables[text], earlier.variables[text], coding)
+
+
+def _check_same_contrasts(now: Variable, before: Variable, coding: Array) -> None:
+    """Refuse a factor whose levels have changed so that its columns mean something else.
+
+    Indicators keep their meaning as long as their baseline stays. Other contrasts need every level.
+    """
+    old_levels = list(map(str, before.levels or ()))
+    new_levels = list(map(str, now.levels or ()))
+    are_indicators = np.isin(coding, (0, 1)).all() and coding.sum(axis=1).max() == 1
+    if not are_indicators and old_levels != new_levels:
+        raise ValueError(
+            f"the levels of {now.name!r} have changed, and with them the meaning of its contrasts"
+        )
+    has_a_column = coding.any(axis=1)
+    if are_indicators and not has_a_column.all():
+        baseline = old_levels[before.coding(reduced=True).any(axis=1).argmin()]
+        if baseline != new_levels[has_a_column.argmin()]:
+            raise ValueError(
+                f"no row has the level {baseline!r} of {now.name!r} any more, which is "
+                "the baseline of the other levels' coefficients"
+            )
 
 
 def _learn(
@@ -267,7 +275,10 @@ def _learn(
     responses: Sequence[str] = (),
     by_name: bool = False,
 ) -> tuple[dict[str, Variable], Any, int]:
-    """Return each expression's variable, a few complete rows, and the reads that they took."""
+    """Return each expression's variable by its text, at most one example row, and the reads made.
+
+    The ``responses`` are the texts that stay numbers. ``by_name`` is as for ``learn_levels``.
+    """
     to_learn = []
     for text, each in expressions.items():
         may_have_levels = text not in responses and evidence.may_be_factor(each, table)
@@ -319,9 +330,7 @@ def _places_among(labels: list[str], piece: Any) -> Array:
     """Return each response's index among the class ``labels``, as one column. A gap is NaN."""
     import pandas as pd
 
-    if piece.ndim == 2:
-        piece = piece.iloc[:, 0] if is_frame(piece) else piece[:, 0]
-    codes, distinct = pd.factorize(piece)
+    codes, distinct = pd.factorize(only_column(piece))
     places = level_rules.places(distinct, labels)
     if -1 in places:
         unknown = str(distinct[places.index(-1)])

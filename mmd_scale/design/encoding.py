@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmd_scale.data.packing import WIDE, Packing
-from mmd_scale.design.formulas import MOST_PARAMETERS, Term, too_large
+from mmd_scale.design.parsing import MOST_PARAMETERS, Term, too_large
 from mmd_scale.design.smooths import is_smooth
 from mmd_scale.design.variables import Variable
 from mmd_scale.types import Array
@@ -117,17 +117,13 @@ class Encoder:
     def matrix(self, packing: Packing | None, lenient: bool, table: Any) -> Array:
         """Return the columns of a pandas table's rows. A row with a missing value is NaN."""
         present = table.notna().all(axis=1).to_numpy()
-        for variable in self.variables.values() if present.all() else ():
-            beyond = variable.beyond_range(table)
-            if beyond:
-                if not lenient:
-                    raise ValueError(f"{beyond[1]}. With unseen='nan', predict gives NaN for it")
-                present = present & ~beyond[0]
-        if not present.all():
-            out = np.full((len(table), self.width - (packing.saved if packing else 0)), np.nan)
-            out[present] = self.matrix(packing, lenient, table[present])
+        usable = self._within_range(table, lenient) if present.all() else present
+        shape = len(table), self.width - (packing.saved if packing else 0)
+        if not usable.all():
+            out = np.full(shape, np.nan)
+            out[usable] = self.matrix(packing, lenient, table[usable])
             return out
-        out = np.zeros((len(table), self.width - (packing.saved if packing else 0)))
+        out = np.zeros(shape)
         if not len(table):
             return out
         values = {}
@@ -143,6 +139,18 @@ class Encoder:
         out[unseen_level] = np.nan
         return out
 
+    def _within_range(self, table: Any, lenient: bool) -> Array:
+        """Return a mask of the rows within every spline's ends. Refuse others unless lenient."""
+        within = np.ones(len(table), bool)
+        for variable in self.variables.values():
+            beyond = variable.beyond_range(table)
+            if beyond:
+                outside, words = beyond
+                if not lenient:
+                    raise ValueError(f"{words}. With unseen='nan', predict gives NaN for it")
+                within &= ~outside
+        return within
+
 
 def faults(encoder: Encoder, table: Any) -> Array:
     """Return for each row why it cannot be encoded, or an empty text if it can."""
@@ -154,17 +162,14 @@ def faults(encoder: Encoder, table: Any) -> Array:
         rows = table.iloc[places]
         beyond = variable.beyond_range(rows)
         if beyond:
-            reasons[places[beyond[0]]] = (
-                f"{variable.expression.columns[0]} is beyond the spline's range"
-            )
+            outside, column = beyond[0], variable.expression.columns[0]
+            reasons[places[outside]] = f"{column} is beyond the spline's range"
         elif variable.levels is not None:
-            reasons[places[variable.codes(rows, True) < 0]] = (
-                f"the fit never saw this {variable.name}"
-            )
+            unseen = variable.codes(rows, lenient=True) < 0
+            reasons[places[unseen]] = f"the fit never saw this {variable.name}"
         elif len(rows):
-            reasons[places[~np.isfinite(variable.numbers(rows)).all(axis=1)]] = (
-                f"{variable.name} is not finite"
-            )
+            finite = np.isfinite(variable.numbers(rows)).all(axis=1)
+            reasons[places[~finite]] = f"{variable.name} is not finite"
     return reasons
 
 
@@ -200,6 +205,7 @@ def _write(out: Array, packing: Packing | None, start: int, columns: Array, valu
     """Put the entries of a product, whose first column is ``start``, into rows."""
     spans = packing.spans if packing else ()
     slots = np.array([k for k, (first, end) in enumerate(spans) if first <= start < end], int)
+    # A packed row ends with each slot's column, and then each slot's value, so these are negative.
     column_places, value_places = slots - 2 * len(spans), slots - len(spans)
     if len(slots) > 1:
         out[:, column_places] = start + columns
@@ -210,7 +216,8 @@ def _write(out: Array, packing: Packing | None, start: int, columns: Array, valu
         out[:, column_places[0]] = np.maximum(out[:, column_places[0]], in_use)
         out[:, value_places[0]] += values.sum(axis=1)
         return
-    target = out[:, start - sum(end - first for first, end in set(spans) if end <= start) :]
+    packed_before = sum(end - first for first, end in set(spans) if end <= start)
+    target = out[:, start - packed_before :]
     if len(columns) == 1:
         target[:, columns[0]] = values
     else:
@@ -252,11 +259,7 @@ def lay_out(
     formulaic names the columns, and chooses the contrasts that keep them independent. It is shown
     the variables' values on a few ``examples``, and never their text.
     """
-    import formulaic
     import pandas as pd
-    from formulaic.errors import FormulaicError
-    from formulaic.parser.types import Factor
-    from formulaic.parser.types import Term as TheirTerm
     from formulaic.transforms import C
 
     values, widths = {}, {}
@@ -270,31 +273,36 @@ def lay_out(
             options = variable.factor_options | {"levels": levels}
             values[text] = C(pd.Series(levels[:1] * len(examples), dtype=object), **options)
     check_size(terms, widths, {k: len(v.levels) for k, v in variables.items() if v.levels})
-    formulaic_terms = [
-        TheirTerm(
-            [Factor(text, eval_method="lookup") for text in term.factors]
-            or [Factor("1", eval_method="literal")]
-        )
-        for term in terms
-    ]
-    try:
-        spec = (
-            formulaic.SimpleFormula(formulaic_terms)
-            .get_model_matrix(
-                pd.DataFrame(index=range(len(examples))), values, output="numpy", na_action="ignore"
-            )
-            .model_spec
-        )
-    except (FormulaicError, LookupError, TypeError, ValueError) as error:
-        raise ValueError(f"formula: {error}") from None
     products, names = list[Product](), list[str]()
-    for term, structure in zip(terms, spec.structure, strict=True):
-        for scoped in structure.scoped_terms if term.factors else ():
+    for term, structure in zip(terms, _structures(terms, values, len(examples)), strict=True):
+        if not term.factors:  # the intercept
+            continue
+        for scoped in structure.scoped_terms:
             parts = [_part(variables, widths, f.factor.expr, f.reduced) for f in scoped.factors]
             products.append(Product(tuple(parts), term.multiplier, ":".join(term.factors)))
-        if term.factors:
-            names += structure.columns
+        names += structure.columns
     return Encoder(variables, products), names
+
+
+def _structures(terms: Sequence[Term], values: dict[str, Any], row_count: int) -> Any:
+    """Return formulaic's record of each term's products and columns, from the factors' values."""
+    import formulaic
+    import pandas as pd
+    from formulaic.errors import FormulaicError
+    from formulaic.parser import types
+
+    intercept = [types.Factor("1", eval_method="literal")]
+    formulaic_terms = [
+        types.Term([types.Factor(text, eval_method="lookup") for text in term.factors] or intercept)
+        for term in terms
+    ]
+    no_columns = pd.DataFrame(index=range(row_count))
+    try:
+        formula = formulaic.SimpleFormula(formulaic_terms)
+        matrix = formula.get_model_matrix(no_columns, values, output="numpy", na_action="ignore")
+    except (FormulaicError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"formula: {error}") from None
+    return matrix.model_spec.structure
 
 
 def _part(

@@ -27,6 +27,9 @@ from mmd_scale.types import Array
 MOST_SAMPLED = 2**19
 #: The column that says how many rows of the table a row of the sample stands for.
 TIMES = "\0times"
+# The most values of a factor that are noted, which bounds the memory. It is well over the limit on
+# levels, since those of incomplete rows do not count towards that.
+_MOST_NOTED = 20 * MOST_LEVELS
 _EXAMPLES = 64  # rows, spread over the table, on which a caller's function is tried
 
 
@@ -95,22 +98,22 @@ def gather(
     """
     if not dask.is_dask_collection(table):
         aligned = [each for each in others if not dask.is_dask_collection(each.source)]
-        return _look(expressions, (), aligned, table, *(each.source for each in aligned)), 0
+        return _evidence_of(expressions, (), aligned, table, *(each.source for each in aligned)), 0
     aligned = [each for each in others if alignment.of_one_table(table, each.source)]
     # Dask does not know these categories, so each partition has its own, in no chosen order.
     unordered = [k for k, t in table.dtypes.items() if t == "category" and not table[k].cat.known]
-    look = functools.partial(
-        _look, expressions, unordered, [c._replace(source=None) for c in aligned]
+    evidence_of = functools.partial(
+        _evidence_of, expressions, unordered, [c._replace(source=None) for c in aligned]
     )
-    parts = alignment.map_partitions(look, table, *(each.source for each in aligned))
-    return execution.map_reduce("levels", _same, [(p,) for p in parts], Evidence.merge), 1
+    parts = alignment.map_partitions(evidence_of, table, *(each.source for each in aligned))
+    return execution.map_reduce("levels", _unchanged, [(p,) for p in parts], Evidence.merge), 1
 
 
-def _same(evidence: Evidence) -> Evidence:
+def _unchanged(evidence: Evidence) -> Evidence:
     return evidence
 
 
-def _look(
+def _evidence_of(
     expressions: Sequence[Expression],
     unordered: Collection[str],
     others: Sequence[Columns],
@@ -127,7 +130,8 @@ def _look(
         if len(table) == len(piece) > 0:
             values = each.encode(piece)[:, 0]
             times = times * (values > 0 if each.name in (WEIGHT, COUNT) else ~np.isnan(values))
-            times = times * np.nan_to_num(values, posinf=1) if each.name == COUNT else times
+            if each.name == COUNT:
+                times = times * np.nan_to_num(values, posinf=1)
     complete = table if times.all() else table[times > 0]
     has_callers_names = any(each.context for each in expressions)
     evidence = Evidence(times.sum(), _examples(complete) if has_callers_names else complete[:1])
@@ -167,8 +171,9 @@ def _note_levels(
     if not (expression.factor_call or holds_labels(values.dtype)):
         return
     codes, distinct = pd.factorize(values)
+    # A missing value has the code -1, and is counted in a first bin that is dropped.
     in_complete_row = np.bincount(codes[complete[present]] + 1, minlength=len(distinct) + 1)[1:] > 0
-    kept = np.argsort(~in_complete_row, kind="stable")[: 20 * MOST_LEVELS]
+    kept = np.argsort(~in_complete_row, kind="stable")[:_MOST_NOTED]
     pairs = zip(distinct[kept].tolist(), in_complete_row[kept].tolist(), strict=True)
     evidence.levels[expression.text] = dict(pairs)
     if values.dtype == "category" and (values.dtype.ordered or expression.column not in unordered):
@@ -176,11 +181,8 @@ def _note_levels(
 
 
 def _few_enough(levels: dict[Any, bool]) -> dict[Any, bool]:
-    """Return at most 20 times the limit on levels, with those of complete rows first.
-
-    More than the limit is enough to refuse the factor.
-    """
-    return dict(sorted(levels.items(), key=lambda pair: not pair[1])[: 20 * MOST_LEVELS])
+    """Return at most ``_MOST_NOTED`` levels, with those of complete rows first."""
+    return dict(sorted(levels.items(), key=lambda pair: not pair[1])[:_MOST_NOTED])
 
 
 def _note_numbers(

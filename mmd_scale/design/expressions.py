@@ -74,7 +74,7 @@ def syntax_tree(text: str, argument: str) -> ast.expr:
         tree = ast.parse(_PIECE.sub(as_python, text).strip(), mode="eval").body
         for node in ast.walk(tree):
             if isinstance(node, ast.Name) and node.id.startswith(prefix):
-                node.id = _spelt(names[int(node.id.removeprefix(prefix))])
+                node.id = spelt(names[int(node.id.removeprefix(prefix))])
         ast.unparse(tree)  # which fails, as later walks would, where the nesting is too deep
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise ValueError(
@@ -83,7 +83,7 @@ def syntax_tree(text: str, argument: str) -> ast.expr:
     return tree
 
 
-def _spelt(name: str) -> str:
+def spelt(name: str) -> str:
     """Return a column's name as a formula writes it, in backticks unless it is an identifier."""
     return name if name.isidentifier() else f"`{name}`"
 
@@ -154,7 +154,7 @@ class Expression:
         """Return the expression of a tree, or refuse one that is more than arithmetic."""
         check = _Check(argument, available, context)
         check.visit(tree, top=True)
-        return cls(text, tree, argument, tuple(check.columns), check.borrowed)
+        return cls(text, tree, argument, tuple(check.columns), check.callers_names)
 
     @cached_property
     def factor_call(self) -> ast.Call | None:
@@ -212,7 +212,7 @@ class _Check:
     def __init__(self, argument: str, available: Collection[str], context: Mapping[str, Any]):
         self.argument, self.available, self.context = argument, available, context
         self.columns: dict[str, None] = {}
-        self.borrowed: dict[str, Any] = {}
+        self.callers_names: dict[str, Any] = {}
 
     def visit(self, node: ast.AST, top: bool = False, may_be_list: bool = False) -> None:
         """Check a node and its children, noting the columns and the caller's names they use."""
@@ -256,7 +256,7 @@ class _Check:
         root = name.partition(".")[0]
         if root not in self.context or functions.is_listed(name):
             return False
-        self.borrowed[root] = self.context[root]
+        self.callers_names[root] = self.context[root]
         return True
 
     def _call(self, call: ast.Call, top: bool) -> None:

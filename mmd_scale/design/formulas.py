@@ -1,24 +1,20 @@
-"""The one parser of formulas. formulaic supplies the grammar, and evaluates nothing."""
+"""Formulas as the user gives them, and what is done to their text before it is parsed.
+
+A '.' is spelt out, terms offset(...) are taken out, and the names of a Python caller are gathered.
+"""
 
 from __future__ import annotations
 
 import ast
-import functools
 import itertools
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mmd_scale.design import functions, smooths
-from mmd_scale.design.expressions import Expression, calls_in, name_of, names_in, syntax_tree
-from mmd_scale.design.r_rules import as_in_r, signs_and_depths
-
-#: The Hessian of so many parameters takes 32 MB, and seconds to decompose.
-MOST_PARAMETERS = 2_000
-#: So many products of terms take a few tenths of a second.
-_MOST_PRODUCTS = 30_000
+from mmd_scale.design import functions
+from mmd_scale.design.expressions import spelt
+from mmd_scale.design.parsing import Parsed, parse
 
 
 class Formula(NamedTuple):
@@ -74,8 +70,8 @@ def with_dot_as(text: str, columns: Sequence[str]) -> str:
             raise ValueError(
                 f"formula: '.' cannot stand for the column {with_backtick[0]!r}. Rename it"
             )
-        names = [name if name.isidentifier() else f"`{name}`" for name in columns]
-        text = f"{text[:place]}({' + '.join(names or ['1'])}){text[place + 1 :]}"
+        total = " + ".join(map(spelt, columns)) or "1"
+        text = f"{text[:place]}({total}){text[place + 1 :]}"
     return text
 
 
@@ -93,25 +89,31 @@ def without_offsets(formula: Any) -> tuple[Any, str | None]:
     if formula is None or not any("offset" in each.text for each in listed(formula)):
         return formula, None
     first, *further = listed(formula)
-    text = first.text
-    offsets = []
-    while start := re.search(r"([+~])\s*offset\s*\(", text):
-        depths = itertools.accumulate((c == "(") - (c == ")") for c in text[start.end() - 1 :])
-        end = start.end() + next((k for k, depth in enumerate(depths) if not depth), len(text))
-        offsets.append(text[start.end() : end - 1].strip())
-        text = text[: start.start()].rstrip() + (" ~ 1" if start[1] == "~" else "") + text[end:]
-    if any(
-        re.search(r"(?<![\w.`])offset\s*\(", each) for each in (text, *(f.text for f in further))
-    ):
+    text, offsets = _split_off_offsets(first.text)
+    remaining = [Formula(text, first.context), *further]
+    if any(re.search(r"(?<![\w.`])offset\s*\(", each.text) for each in remaining):
         raise ValueError(
             "formula: offset(...) must be added to the other terms of the first formula"
         )
     if not offsets:
         return formula, None
-    rest = [Formula(text, first.context) if first.context else text]
-    rest += [each if each.context else each.text for each in further]
+    as_given = [each if each.context else each.text for each in remaining]
     total = " + ".join(f"({each})" for each in offsets) if len(offsets) > 1 else offsets[0]
-    return rest if further else rest[0], total
+    return (as_given if further else as_given[0]), total
+
+
+def _split_off_offsets(text: str) -> tuple[str, list[str]]:
+    """Return a formula's text without its added terms offset(...), and what each of them holds."""
+    match = re.search(r"([+~])\s*offset\s*\(", text)
+    if not match:
+        return text, []
+    before, inside = text[: match.start()].rstrip(), text[match.end() :]
+    if match[1] == "~":
+        before += " ~ 1"
+    depths = itertools.accumulate((char == "(") - (char == ")") for char in inside)
+    closing = next((k for k, depth in enumerate(depths) if depth < 0), len(inside))
+    rest, others = _split_off_offsets(before + inside[closing + 1 :])
+    return rest, [inside[:closing].strip(), *others]
 
 
 def parameter_of(text: str) -> tuple[str, str]:
@@ -152,258 +154,6 @@ def _roots(parsed: Parsed) -> set[str]:
     return {node.id for node in nodes if isinstance(node, ast.Name)}
 
 
-class Term(NamedTuple):
-    """A product of factors, given by their texts, and of a number. The intercept has no factor."""
-
-    factors: tuple[str, ...]
-    multiplier: float = 1.0
-
-
-class Bar(NamedTuple):
-    """A term such as (1 + x | g): the text on its ``left``, and the columns that give the levels.
-
-    With two bars, the effects of one level are ``independent`` of each other.
-    """
-
-    left: str
-    columns: tuple[str, ...]
-    independent: bool
-
-
-@dataclass(frozen=True)
-class Parsed:
-    """The terms of a formula's two sides, and the syntax tree of each of their factors."""
-
-    response: tuple[Term, ...]
-    terms: tuple[Term, ...]
-    trees: Mapping[str, ast.expr]
-    bars: tuple[Bar, ...] = ()
-
-    @property
-    def names(self) -> list[str]:
-        """The names that the formula uses as values, which are columns as a rule."""
-        return list(dict.fromkeys(name for tree in self.trees.values() for name in names_in(tree)))
-
-    @property
-    def response_names(self) -> list[str]:
-        """The names that the formula's left side uses as values."""
-        factors = (factor for term in self.response for factor in term.factors)
-        return [name for factor in factors for name in names_in(self.trees[factor])]
-
-    def expressions(
-        self, columns: Collection[str], context: Mapping[str, Any]
-    ) -> dict[str, Expression]:
-        """Return each factor by its text, checked against a table's columns."""
-        by_text = {
-            text: Expression.checked(text, tree, "formula", columns, context)
-            for text, tree in self.trees.items()
-        }
-        for text, expression in by_text.items():
-            if not expression.columns:
-                raise ValueError(f"formula: {text} reads no column of the table")
-            free_spline = calls_in(expression.tree, ("cr", "cc")) and "constraints" not in text
-            if free_spline and {Term(()), Term((text,))} <= set(self.terms):
-                raise ValueError(
-                    f"formula: the columns of {text} add up to the intercept. Give the spline "
-                    "constraints='center'"
-                )
-        return by_text
-
-
-def too_large(count: str) -> ValueError:
-    """Return the error for a design that is too large. ``count`` gives its size in words."""
-    return ValueError(
-        f"the design would have {count}, and the limit is {MOST_PARAMETERS:,} free parameters"
-    )
-
-
-def parse(text: Any) -> Parsed:
-    """Return a formula's terms in the order of their columns. Too many are refused at once."""
-    if not isinstance(text, str):
-        raise TypeError(f"formula must be text, such as 'y ~ x + C(site)', not {text!r}")
-    return parse_as_stored(as_in_r(text))
-
-
-@functools.lru_cache(maxsize=16)
-def parse_as_stored(text: str) -> Parsed:
-    """Return the terms of a design's own formula, to which R's rules were applied already."""
-    from formulaic.errors import FormulaicError
-    from formulaic.parser.algos.tokens_to_ast import tokens_to_ast
-    from formulaic.parser.parser import DefaultOperatorResolver
-
-    trees: dict[str, ast.expr] = {}
-    try:
-        plain, bars = _without_bars(text)
-        root: Any = tokens_to_ast(_tokens(plain, trees), DefaultOperatorResolver())
-        if str(getattr(root, "operator", "")) != "~" or len(root.args) != 2:
-            raise _wrong_form(text)
-        response, terms = (_terms(_expanded(side, text)) for side in root.args)
-    except FormulaicError as error:
-        without_highlighting = re.sub(r"\x1b[^m]*m|[⧛⧚]", "", str(error))
-        raise ValueError(f"formula: {without_highlighting}") from None
-    used = (factor for term in (*response, *terms) for factor in term.factors)
-    return Parsed(response, terms, {factor: trees[factor] for factor in used}, bars)
-
-
-def _without_bars(text: str) -> tuple[str, tuple[Bar, ...]]:
-    """Return a formula's text without its terms of random effects, and those terms as Bars."""
-    from formulaic.parser.algos.tokenize import tokenize
-
-    tokens = list(tokenize(text))
-    signs, depths = signs_and_depths(tokens)
-    bar = next((k for k, sign in enumerate(signs) if sign in ("|", "||")), None)
-    if bar is None:
-        return text, ()
-    first = max((k for k in range(bar) if not depths[k]), default=0)
-    last = next((k for k in range(bar, len(signs)) if not depths[k]), bar)
-    after = signs[last + 1] if last + 1 < len(signs) else "+"
-    if depths[bar] != 1 or signs[first] not in ("+", "~") or after not in ("+", "-"):
-        raise ValueError(
-            "formula: random effects stand in brackets and are added to the other terms, as in "
-            f"'y ~ x + (1 | g)', and not as in {text!r}"
-        )
-    before, opening, middle, closing = (
-        tokens[k].source_start or 0 for k in (first, first + 1, bar, last)
-    )
-    left, right = text[opening + 1 : middle].strip(), text[middle:closing].lstrip("|")
-    if not (left and right.strip()):
-        raise ValueError(f"formula: {text[opening : closing + 1]} needs both sides, as (1 | g) has")
-    factors = parse_as_stored(f"y ~ 0 + {right}")
-    bars = [
-        Bar(left, tuple(_column_of(factors.trees[f]) for f in term.factors), signs[bar] == "||")
-        for term in factors.terms
-    ]
-    if factors.bars or not bars or not all(each.columns for each in bars):
-        raise ValueError(f"formula: {right.strip()!r} after a bar must be columns, as g or a/b are")
-    rest, others = _without_bars(
-        text[:before] + ("~ 1" if signs[first] == "~" else "") + text[closing + 1 :]
-    )
-    return rest, (*bars, *others)
-
-
-def _column_of(tree: ast.expr) -> str:
-    """Return the column that a factor after a bar names, with or without C()."""
-    is_factor = isinstance(tree, ast.Call) and name_of(tree.func) == "C" and len(tree.args) == 1
-    name = name_of(tree.args[0] if is_factor else tree)  # type: ignore[attr-defined]
-    if name is None:
-        raise ValueError(f"formula: {ast.unparse(tree)} after a bar is no column. Make it one")
-    return name
-
-
 def with_right_side(text: str, right: str) -> str:
     """Return a formula with the same response, and ``right`` as its right side."""
     return f"{text.partition('~')[0]}~ {right}"
-
-
-def _wrong_form(text: str) -> ValueError:
-    return ValueError(f"formula must have the form 'response ~ covariates', not {text!r}")
-
-
-def _tokens(text: str, trees: dict[str, ast.expr]) -> Iterable[Any]:
-    """Return the tokens with an intercept on the right, and keep each factor's tree in ``trees``.
-
-    formulaic's own parser is not used, since it evaluates parts of the left side as it reads.
-    """
-    from formulaic.parser import utils
-    from formulaic.parser.algos.tokenize import tokenize
-    from formulaic.parser.types import Token
-
-    kinds = Token.Kind
-    tokens: list[Any] = []
-
-    def factor(tree: ast.expr) -> Any:
-        text = name_of(tree) if isinstance(tree, ast.Name) else ast.unparse(tree)
-        trees[str(text)] = ast.Name(f"`{text}`") if isinstance(tree, ast.Name) else tree
-        return Token(str(text), kind=kinds.PYTHON)
-
-    for token in tokenize(text):
-        if token.token == ".":
-            raise ValueError("formula has a '.' that stands for no columns")
-        if token.kind is kinds.NAME:
-            trees.setdefault(token.token, ast.Name(f"`{token.token}`"))
-        if token.kind is not kinds.PYTHON:
-            tokens.append(token)
-            continue
-        tree = syntax_tree(token.token, "formula")
-        if any(map(smooths.is_smooth, list(ast.walk(tree))[1:])):
-            raise ValueError(f"formula: s() is a term, and cannot stand inside {token.token}")
-        by = smooths.without_by(tree) if smooths.is_smooth(tree) else None
-        if by:  # s(x, by=g) stands for (g + s(x):g)
-            plus, colon = (Token(sign, kind=kinds.OPERATOR) for sign in "+:")
-            opening, closing = (Token(sign, kind=kinds.CONTEXT) for sign in "()")
-            tokens += [opening, factor(by), plus, factor(tree), colon, factor(by), closing]
-        else:
-            tokens.append(factor(tree))
-    one, minus = Token("1", kind=kinds.VALUE), Token("-", kind=kinds.OPERATOR)
-    with_one = utils.insert_tokens_after(
-        utils.replace_tokens(tokens, "0", [minus, one], kind=kinds.VALUE),
-        "~",
-        [one],
-        kind=kinds.OPERATOR,
-        join_operator="+",
-        no_join_for_operators={"+", "-"},
-    )
-    return utils.merge_operator_tokens(with_one, symbols={"+", "-"})
-
-
-def _terms(side: Any) -> tuple[Term, ...]:
-    """Return formulaic's terms of one side as Terms, with those of fewer factors first."""
-    terms = []
-    for term in side:
-        numbers = [f.expr for f in term.factors if f.eval_method.value == "literal"]
-        factors = tuple(f.expr for f in term.factors if f.eval_method.value != "literal")
-        if not all(re.fullmatch(r"\d+\.?\d*|\.\d+" if factors else "1", each) for each in numbers):
-            raise ValueError(f"formula: {term} is no term. For arithmetic, use I(), as in I(2 * x)")
-        terms.append(Term(factors, functools.reduce(lambda a, b: a * float(b), numbers, 1.0)))
-    return tuple(sorted(terms, key=lambda term: len(term.factors)))
-
-
-def _expanded(side: Any, text: str) -> Any:
-    """Return the terms of one side's tree. It is walked without recursion, as it may be deep."""
-    nodes = [side]
-    for node in nodes:
-        nodes += getattr(node, "args", ())
-    terms = {}
-    for node in reversed(nodes):
-        if not hasattr(node, "operator"):
-            terms[id(node)] = node.to_terms()
-        elif node.operator.structural:
-            raise _wrong_form(text)
-        else:
-            terms[id(node)] = _applied(node.operator, [terms[id(each)] for each in node.args])
-    return terms[id(side)]
-
-
-def _applied(operator: Any, sides: list[Any]) -> Any:
-    """Return an operator's terms. They are counted first, so that too many are refused at once."""
-    if operator.symbol in ("*", "/", ":") and not all(sides):
-        raise ValueError(f"formula: no term is left on one side of a {operator.symbol}")
-    if operator.symbol in ("*", ":") and len(sides[0]) * len(sides[1]) > _MOST_PRODUCTS:
-        raise too_large(f"up to {len(sides[0]) * len(sides[1]):,} terms")
-    terms = _power(*sides) if operator.symbol in ("**", "^") else operator.to_terms(*sides)
-    if len(terms) > MOST_PARAMETERS:
-        raise too_large(f"{len(terms):,} terms or more")
-    return terms
-
-
-def _power(base: Any, exponent: Any) -> Any:
-    """Return the terms of ``base ** exponent``: the products of up to that many of its terms."""
-    from formulaic.parser.types import OrderedSet
-
-    text = str(next(iter(exponent), ""))
-    if len(exponent) != 1 or not text.isdecimal() or not int(text):
-        raise ValueError(f"formula: a power of terms must be a positive whole number, not {text}")
-    terms = base
-    for _ in range(min(int(text), len(base) + 1) - 1):
-        terms = OrderedSet(_distinct(left * right for left in terms for right in base))
-    return terms
-
-
-def _distinct(terms: Iterable[Any]) -> Iterator[Any]:
-    """Yield the terms, and refuse them as soon as too many different ones have come."""
-    earlier = set()
-    for term in terms:
-        earlier.add(term)
-        if len(earlier) > MOST_PARAMETERS:
-            raise too_large(f"over {MOST_PARAMETERS:,} terms")
-        yield term

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 from typing import Any
@@ -74,4 +75,5 @@ def least_width(name: str, arguments: Sequence[Any], options: Mapping[str, Any])
     """Return how many columns a stateful function makes at least, from its later arguments."""
     given = dict(zip(_SPLINE_OPTIONS.get(name, ()), arguments, strict=False)) | dict(options)
     sizes: list[Any] = [given.get("df"), given.get("degree"), np.size(given.get("knots", 1))]
-    return int(min(max(size for size in sizes if isinstance(size, int | float)), 10**18))
+    largest = max(size for size in sizes if isinstance(size, int | float))
+    return int(min(largest, sys.maxsize))  # since it may be infinite

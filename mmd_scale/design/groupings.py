@@ -18,7 +18,7 @@ from mmd_scale.data import alignment
 from mmd_scale.data import levels as level_rules
 from mmd_scale.data.assembly import Columns
 from mmd_scale.design.design import Design, table_of
-from mmd_scale.design.formulas import Bar
+from mmd_scale.design.parsing import Bar
 from mmd_scale.design.saving import design_state, restore_design
 from mmd_scale.errors import nearest
 from mmd_scale.runtime import execution
@@ -94,7 +94,7 @@ class Grouping:
         numbers = np.full(len(table), np.nan)
         present = table.notna().all(axis=1).to_numpy()
         labels = _labels(table if present.all() else table[present])
-        matched = _like(labels, self.levels)
+        matched = _in_type_of(labels, self.levels)
         numbers[present] = self.levels.get_indexer(matched)
         new = numbers == NEW
         if self.absorbed and new.any():
@@ -126,7 +126,7 @@ class Grouping:
         by_column = [self.levels.get_level_values(k) for k in range(self.levels.nlevels)]
         return {
             "columns": list(self.columns),
-            "levels": list(map(_stored, by_column)),
+            "levels": list(map(_for_json, by_column)),
             "sides": [[design_state(side.design), side.independent] for side in self.sides],
         }
 
@@ -188,10 +188,7 @@ def _with_columns(table: Any, names: Sequence[str], argument: str) -> Any:
 def _checked(grouping: Grouping) -> Grouping:
     """Return the grouping, or refuse a single level, a smooth, or repeated or too many effects."""
     terms, name = grouping.terms, grouping.name
-    if len(grouping.levels) < 2:
-        raise ValueError(
-            f"the factor {name!r} is constant, so it cannot be told from the intercept"
-        )
+    level_rules.check_varies(len(grouping.levels), name)
     if grouping.levels.inferred_type == "string":
         level_rules.warn_of_similar(grouping.levels.tolist(), name)
     if len(set(terms)) < len(terms):
@@ -224,13 +221,13 @@ def _labels(table: Any) -> Any:
     return indexes[0] if len(indexes) == 1 else pd.MultiIndex.from_arrays(indexes)
 
 
-def _like(labels: Any, levels: Any) -> Any:
+def _in_type_of(labels: Any, levels: Any) -> Any:
     """Return labels in the levels' own type, where the two differ, or None for a new one."""
     import pandas as pd
 
     if levels.nlevels > 1:
         pairs = ((labels.get_level_values(k), values) for k, values in enumerate(levels.levels))
-        return pd.MultiIndex.from_arrays([_like(*pair) for pair in pairs])
+        return pd.MultiIndex.from_arrays([_in_type_of(*pair) for pair in pairs])
     written_times = isinstance(levels[0], str) and level_rules.is_time(levels[0])
     if _type_of(labels) == _type_of(levels) and not written_times:
         return labels
@@ -252,7 +249,7 @@ def _texts(labels: Any) -> list[str]:
     return list(map(str, labels.to_numpy() if labels.dtype.kind == "f" else labels))
 
 
-def _stored(labels: Any) -> list[Any]:
+def _for_json(labels: Any) -> list[Any]:
     """Return labels as JSON holds them."""
     if labels.dtype.kind == "f":
         return list(map(float, _texts(labels)))

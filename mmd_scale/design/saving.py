@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.data.packing import Packing
-from mmd_scale.design import formulas
+from mmd_scale.design import parsing
 from mmd_scale.design.design import Design
 from mmd_scale.design.encoding import check_size
 from mmd_scale.design.expressions import Expression, Learnt
@@ -60,7 +60,7 @@ def _restore_formula(state: Mapping[str, Any]) -> Design:
     """Return the saved design of a formula, by parsing it again with what it had learnt."""
     import pandas as pd
 
-    parsed = formulas.parse_as_stored(state["formula"])
+    parsed = parsing.parse_as_stored(state["formula"])
     columns = {name for side in state["uses"] for name in side}
     expressions = parsed.expressions(columns, {})
     check_size(parsed.terms, {text: each.least_width() for text, each in expressions.items()}, {})
@@ -124,6 +124,8 @@ def _restored(value: Any) -> Any:
         return value
     if "pairs" in value:
         return {key: _restored(each) for key, each in value["pairs"]}
+    if "array" in value:
+        return np.array(value["array"])
     import pandas as pd
 
-    return np.array(value["array"]) if "array" in value else pd.Timestamp(value["time"])
+    return pd.Timestamp(value["time"])  # which only fits of earlier versions hold

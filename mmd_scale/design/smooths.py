@@ -19,6 +19,8 @@ SIZE = 20
 _LARGEST = 200  # the largest basis that ``k`` may ask for
 #: Counts of whole numbers that are one turn of a calendar or a dial, whose last is not its first.
 _TURNS = (7, 12, 24, 52, 53, 60, 360, 365, 366)
+_GRID_TO_A_KNOT = 50  # a round number of quantiles, which stand for the covariate's values
+_PHASE_DIGITS = 12  # of a place in a cycle, so that the same place in two cycles is one value
 _OPTIONS = ("k", "bs", "cyclic", "period", "by")  # the keywords that s() takes
 _CYCLIC, _OPEN = ("cc", "cp"), ("cr", "tp", "ps", "bs")  # mgcv's names for values of ``bs``
 
@@ -72,8 +74,6 @@ def _learnt(
     x: Array, k: Any = SIZE, bs: Any = "cr", cyclic: Any = False, period: Any = None
 ) -> dict[str, Any]:
     """Return the knots, at quantiles of the different values, and each column's values there."""
-    from scipy import linalg
-
     if not isinstance(k, int) or not 3 <= k <= _LARGEST:
         raise ValueError(f"k must be a whole number from 3 to {_LARGEST}")
     if bs not in (*_CYCLIC, *_OPEN):
@@ -85,24 +85,38 @@ def _learnt(
         period = _period(x) if period is None else period
         if not 0 < period < np.inf:
             raise ValueError("period must be a positive number")
-        x = np.r_[np.unique(x[0] + np.round((x - x[0]) / period, 12) % 1 * period), x[0] + period]
+        phases = np.round((x - x[0]) / period, _PHASE_DIGITS) % 1
+        x = np.r_[np.unique(x[0] + phases * period), x[0] + period]
     knots = np.quantile(x, np.linspace(0, 1, min(k, len(x))))
+    grid = np.quantile(x, np.linspace(0, 1, _GRID_TO_A_KNOT * len(knots)))
+    return {"knots": knots, "coefficients": _values_at_knots(knots, grid, cyclic), "cyclic": cyclic}
+
+
+def _values_at_knots(knots: Array, grid: Array, cyclic: bool) -> Array:
+    """Return each column's values at the knots, (knot, column): any line, then ever rougher curves.
+
+    This is Demmler and Reinsch's basis. On the ``grid`` the curves are orthogonal to each other and
+    to the line. They are scaled to have equal roughness.
+    """
+    from scipy import linalg
+
     identity = np.eye(len(knots) - 1 if cyclic else len(knots))  # a cycle's ends are one knot
-    gaps = np.diff(knots)
-    grid = np.quantile(x, np.linspace(0, 1, 50 * len(knots)))
     basis = _spline(knots, identity, cyclic, grid)
     gram = basis.T @ basis / len(grid)
-    # The second derivative is straight between knots, so two Gauss points integrate its square.
-    points = (knots[:-1] + gaps * (0.5 + np.array([[-1], [1]]) / 12**0.5)).ravel()
-    bends = _spline(knots, identity, cyclic, points, 2) * np.sqrt(np.tile(gaps, 2))[:, None]
     constant_and_line = np.c_[np.ones(len(identity)), knots[: len(identity)] - np.median(grid)]
     straight = constant_and_line[:, :1] if cyclic else constant_and_line
     curved = linalg.null_space((straight / np.abs(straight).max(axis=0)).T @ gram)
-    curved = curved @ np.linalg.inv(np.linalg.cholesky(curved.T @ gram @ curved)).T
-    _, roughness, axes = np.linalg.svd(bends @ curved, full_matrices=False)
-    curved = (curved @ axes.T * (roughness[-1] / roughness))[:, ::-1]
-    curved *= np.sign(curved[np.abs(curved).argmax(axis=0), np.arange(curved.shape[1])])
-    return {"knots": knots, "coefficients": np.c_[straight[:, 1:], curved], "cyclic": cyclic}
+    orthonormal = curved @ np.linalg.inv(np.linalg.cholesky(curved.T @ gram @ curved)).T
+
+    # The second derivative is straight between knots, so two Gauss points integrate its square.
+    gaps = np.diff(knots)
+    points = (knots[:-1] + gaps * (0.5 + np.array([[-1], [1]]) / 12**0.5)).ravel()
+    penalty_root = _spline(knots, identity, cyclic, points, 2) * np.sqrt(np.tile(gaps, 2))[:, None]
+    _, roughness, axes = np.linalg.svd(penalty_root @ orthonormal, full_matrices=False)
+    curves = (orthonormal @ axes.T * (roughness[-1] / roughness))[:, ::-1]
+    largest = curves[np.abs(curves).argmax(axis=0), np.arange(curves.shape[1])]
+    curves *= np.sign(largest)  # since the SVD leaves the signs open
+    return np.c_[straight[:, 1:], curves]
 
 
 def _period(x: Array) -> float:

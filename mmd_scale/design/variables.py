@@ -23,6 +23,9 @@ from mmd_scale.types import Array
 #: Far rows have set a standard deviation that is so many times the range of the middle 80%. A
 #: normal's is 0.4 times that range, and a lognormal's with s = 2 is 4 times.
 _INFLATED = 5.0
+_MOST_REPEATED = 4 * MOST_SAMPLED  # a round limit on the sample's rows with their repeats
+#: Two results of one function are equal within this, which is far above the rounding of floats.
+_SAME_WITHIN = {"rtol": 1e-9, "atol": 1e-12}
 
 
 @dataclass(frozen=True)
@@ -149,11 +152,9 @@ def learn_levels(
         levels = level_rules.sorted_levels(levels, by_name)
     if earlier and earlier.levels:
         earlier_places = level_rules.places(levels, list(map(str, earlier.levels)))
-        rank = {
-            level: k % (len(earlier.levels) + 1)
-            for level, k in zip(levels, earlier_places, strict=True)
-        }
-        levels = sorted(levels, key=rank.__getitem__)  # new ones, at -1, come last
+        # The earlier levels keep their order, and new ones, whose place is -1, follow them.
+        ranks = [k if k >= 0 else len(earlier.levels) for k in earlier_places]
+        levels = [levels[k] for k in np.argsort(ranks, kind="stable")]
     unused = frozenset(str(v) for v in completeness if not completeness[v])
     return Variable(expression, {}, levels, unused)
 
@@ -191,7 +192,7 @@ def _repeated(sample: Any) -> Any:
     """Return the sample with each row as often as the table has it, or in that proportion."""
     times = sample[TIMES].to_numpy()
     # Equal rows are many only where the different ones are few, and can then be thinned.
-    repeats = np.ceil(times * min(1, 4 * MOST_SAMPLED / times.sum())).astype(int)
+    repeats = np.ceil(times * min(1, _MOST_REPEATED / times.sum())).astype(int)
     if np.count_nonzero(times) >= MOST_SAMPLED:
         repeats[times == 0] = 1  # the extremes, which the sample may lack
     return sample.iloc[np.repeat(np.arange(len(sample)), repeats)]
@@ -252,5 +253,5 @@ def _same(first: Array, second: Array) -> bool:
     if first.shape != second.shape:
         return False
     if first.dtype.kind in "biuf" and second.dtype.kind in "biuf":
-        return bool(np.allclose(first, second, rtol=1e-9, atol=1e-12, equal_nan=True))
+        return bool(np.allclose(first, second, equal_nan=True, **_SAME_WITHIN))
     return bool((first.astype(str) == second.astype(str)).all())

@@ -17,7 +17,7 @@ from mmd_scale.data.summarised import Summarised, check_kernel
 from mmd_scale.data.summary import Grid, summarise
 from mmd_scale.data.summary_rule import Outcome, SummaryRule
 from mmd_scale.data.survey import SUBSAMPLE, stack_groups, survey
-from mmd_scale.design.formulas import MOST_PARAMETERS
+from mmd_scale.design.parsing import MOST_PARAMETERS
 from mmd_scale.estimation.bandwidth import select_bandwidth
 from mmd_scale.estimation.declaring import declare_regression
 from mmd_scale.estimation.solving import estimate

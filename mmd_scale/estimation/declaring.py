@@ -14,7 +14,7 @@ from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.alignment import in_column_order
 from mmd_scale.data.assembly import Columns
 from mmd_scale.data.frames import as_pandas, is_frame
-from mmd_scale.design import formulas, groupings
+from mmd_scale.design import formulas, groupings, parsing
 from mmd_scale.design.decoding import Decoder, first_rows
 from mmd_scale.design.design import Design, response_column, table_of
 from mmd_scale.design.formulas import Formula
@@ -228,7 +228,7 @@ def _designs(
         if name not in names or name in designs:
             raise _no_such_parameter(name, names, family)
         formula = Formula(f"{first.text.partition('~')[0]}~{right}", context)
-        if formulas.parse(formula.text).bars:
+        if parsing.parse(formula.text).bars:
             raise ValueError(f"random effects are for the first formula, and not that of {name!r}")
         design = Design.of_formula(formula, inputs.data, others, earlier.get(name))
         designs[name] = replace(design, packing=None)
@@ -238,7 +238,7 @@ def _designs(
 def _groupings(inputs: Inputs, settings: Settings, design: Design | None) -> tuple[Grouping, ...]:
     """Return the factors of the first formula's random effects, and the absorbed ones."""
     text = design and design.formula
-    bars = formulas.parse(text).bars if text else ()
+    bars = parsing.parse(text).bars if text else ()
     if not bars and not settings.absorb:
         return ()
     table = table_of(inputs.data if text else inputs.covariates, "data")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from mmd_scale.data.convert import as_matrix
 from mmd_scale.data.zarr_arrays import CHUNK_BYTES, from_zarr, zarr_coding
 from mmd_scale.errors import warn
-from mmd_scale.files.columns import Column, Request, by_default, check_width, find
+from mmd_scale.files.columns import HEAD_ROWS, Column, Request, by_default, check_width, find
 from mmd_scale.runtime import locations
 from mmd_scale.types import Array
 
@@ -25,8 +26,6 @@ def stacked(loaders: Sequence[Callable[[], Array]], lengths: Sequence[int], d: i
     """Return the loaders' blocks of rows as one matrix, which is lazy unless it is small."""
     if sum(lengths) * d <= IN_MEMORY:
         return np.concatenate([np.empty((0, d)), *(load() for load in loaders)])
-    import uuid
-
     import dask.array as da
 
     name = f"read-{uuid.uuid4().hex}"
@@ -56,7 +55,8 @@ def from_npy(path: str, label: str, request: Request) -> tuple[Any, list[str] | 
     step = max(1, CHUNK_BYTES // (8 * max(d, 1)))
     spans = [(start, min(step, n - start)) for start in range(0, n, step)]
     block = functools.partial(_npy_block, path, offset, dtype, n, d, by_column)
-    matrix = stacked([functools.partial(block, *s) for s in spans], [s[1] for s in spans], d)
+    loaders = [functools.partial(block, start, length) for start, length in spans]
+    matrix = stacked(loaders, [length for _, length in spans], d)
     return _by_position(matrix, label, request)
 
 
@@ -98,8 +98,8 @@ def from_store(path: str, label: str, request: Request) -> tuple[Any, list[str] 
 
     node = zarr.open(zarr_stores.at(path), mode="r")
     if isinstance(node, zarr.Array):
-        coded = zarr_coding(node) or node.metadata.zarr_format == 2
-        if not (coded and _in_a_dataset(path, node)):
+        may_need_decoding = zarr_coding(node) or node.metadata.zarr_format == 2
+        if not (may_need_decoding and _in_a_dataset(path, node)):
             return _by_position(as_matrix(from_zarr(node), label)[0], label, request)
         path, variable = path.rsplit("/", 1)
         return _read_variables(_open_dataset(path)[[variable]], label, request)
@@ -114,6 +114,7 @@ def _in_a_dataset(path: str, array: Any) -> bool:
 
 
 def _open_dataset(path: str) -> Any:
+    """Return a zarr group as a lazy xarray Dataset. Refuse a group that xarray did not write."""
     import xarray as xr
 
     from mmd_scale.runtime import zarr_stores
@@ -132,32 +133,9 @@ def _read_variables(dataset: Any, label: str, request: Request) -> tuple[Any, li
     """Return a dataset's chosen variables as one Dask matrix, and the names of its columns."""
     import dask.array as da
 
-    def as_column(name: str) -> Column:
-        variable = dataset[name]
-        if variable.dtype.kind not in "iuf" or variable.ndim not in (1, 2):
-            return Column(name, "text")
-        if " since " in str(variable.attrs.get("units")):
-            return Column(name, "date")
-        return Column(name, "index" if name in dataset.coords else "number")
-
-    columns = [as_column(name) for name in dataset.variables]
-    names = request.named
-    if not request.columns:
-        headed = [
-            c._replace(head=dataset[c.name][:1000].values.ravel()) if c.kind == "number" else c
-            for c in columns
-        ]
-        names = [columns[k].name for k in by_default(headed, request, label)] + names
-    chosen = [dataset[columns[find(name, columns, label)].name] for name in names]
-    if len({variable.dims[:1] for variable in chosen}) > 1:
-        raise ValueError(
-            f"{label}: {', '.join(names)} differ in their first dimension: give --column"
-        )
-    if request.covariates and chosen[0].ndim > 1:
-        raise ValueError(f"{label}: the response {names[0]!r} must have one dimension")
     matrices, labels = [], []
-    for variable in chosen:
-        if as_column(variable.name).kind == "date":
+    for variable in _chosen_variables(dataset, label, request):
+        if _as_column(dataset, variable.name).kind == "date":
             raise ValueError(f"{label}: the variable {variable.name!r} holds dates, not numbers")
         if variable.encoding.get("_FillValue") == 0:
             warn(
@@ -166,13 +144,42 @@ def _read_variables(dataset: Any, label: str, request: Request) -> tuple[Any, li
             )
         matrix, column_names = as_matrix(variable.chunk(variable.chunksizes), repr(variable.name))
         matrices.append(matrix)
-        column_names = column_names or tuple(map(str, range(1, 1 + matrix.shape[1])))
-        labels += (
-            [variable.name]
-            if variable.ndim == 1
-            else [f"{variable.name}[{k}]" for k in column_names]
-        )
+        if variable.ndim == 1:
+            labels.append(variable.name)
+        else:
+            labels += [
+                f"{variable.name}[{k}]" for k in column_names or range(1, 1 + matrix.shape[1])
+            ]
     joined = da.concatenate(matrices, axis=1)
     chunk_rows = max(joined.chunks[0][0], 1)
     chunks_to_join = max(1, CHUNK_BYTES // (8 * chunk_rows * len(labels)))
     return joined.rechunk((chunk_rows * chunks_to_join, -1)), labels
+
+
+def _chosen_variables(dataset: Any, label: str, request: Request) -> list[Any]:
+    """Return the variables that a request names, after the numeric ones if it names no data."""
+    columns = [_as_column(dataset, name) for name in dataset.variables]
+    names = request.named
+    if not request.columns:
+        for k, column in enumerate(columns):
+            if column.kind == "number":
+                columns[k] = column._replace(head=dataset[column.name][:HEAD_ROWS].values.ravel())
+        names = [columns[k].name for k in by_default(columns, request, label)] + names
+    chosen = [dataset[columns[find(name, columns, label)].name] for name in names]
+    if len({variable.dims[:1] for variable in chosen}) > 1:
+        raise ValueError(
+            f"{label}: {', '.join(names)} differ in their first dimension: give --column"
+        )
+    if request.covariates and chosen[0].ndim > 1:
+        raise ValueError(f"{label}: the response {names[0]!r} must have one dimension")
+    return chosen
+
+
+def _as_column(dataset: Any, name: str) -> Column:
+    """Return a dataset's variable as a Column. All that cannot be data counts as text."""
+    variable = dataset[name]
+    if variable.dtype.kind not in "iuf" or variable.ndim not in (1, 2):
+        return Column(name, "text")
+    if " since " in str(variable.attrs.get("units")):  # as the CF conventions write dates
+        return Column(name, "date")
+    return Column(name, "index" if name in dataset.coords else "number")

@@ -6,13 +6,13 @@ import functools
 from typing import Any
 
 from mmd_scale.data.frames import is_a
-from mmd_scale.files.columns import Request
+from mmd_scale.files.columns import SHOWN_CHARACTERS, Request
 
 # The side on which a response is censored, by the sign before its number.
 _SIDES = {"<": "left", "≤": "left", ">": "right", "≥": "right"}
 
 
-def taken_apart(frame: Any, name: str, request: Request) -> tuple[Any, Any]:
+def split_off_sides(frame: Any, name: str, request: Request) -> tuple[Any, Any]:
     """Return the table with numbers in its column ``name``, and each row's side of censoring."""
     cells = frame[name]
     if is_a(frame, "dask.dataframe", "DataFrame"):
@@ -38,8 +38,9 @@ def _numbers(request: Request, cells: Any) -> Any:
     numbers = pd.to_numeric(texts.str.replace("−", "-"), errors="coerce").astype(float)
     faulty = numbers.isna() & cells.notna()
     if faulty.any():
+        cell = cells[faulty].iloc[0][:SHOWN_CHARACTERS]
         raise ValueError(
-            f"column {cells.name!r} holds {cells[faulty].iloc[0][:80]!r}, which is neither a "
+            f"column {cells.name!r} holds {cell!r}, which is neither a "
             "number nor one after < or >. Give it its limit, or if it marks a missing value, give "
             "it to --missing"
         )

@@ -6,11 +6,11 @@ import ast
 import collections
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from mmd_scale.data.rows import CLUSTERS
-from mmd_scale.design import formulas
+from mmd_scale.design import formulas, parsing
 from mmd_scale.design.expressions import calls_in, later_arguments, name_of, names_in, syntax_tree
 from mmd_scale.design.offsets import is_expression, parse_offset
 from mmd_scale.files.columns import Column, Request, by_default, find, folded
@@ -28,19 +28,20 @@ _MIXED: dict[str, Role] = {"text": "level", "date": "key", "duration": "duration
 class Choice:
     """The columns to read from a table, and what each is used for.
 
-    ``roles`` says how to read each column. ``options`` holds the text of each option that has a
-    value for each row, and ``by`` names the columns that group the rows.
+    ``roles`` says how to read each column, by name. ``fitted`` names the columns that make up the
+    data, which with a formula are all of them. ``options`` holds the text of each option that has
+    a value for each row, and ``by`` names the columns that group the rows.
     """
 
     roles: dict[str, Role]
     fitted: list[str]
-    covariates: list[str]
-    options: dict[str, str]
-    by: list[str]
+    covariates: list[str] = field(default_factory=list)
+    options: dict[str, str] = field(default_factory=dict)
+    by: list[str] = field(default_factory=list)
     #: The request's formulas, with the columns in place of any '.'.
-    spelt_out: list[str] | None
+    spelt_out: list[str] | None = None
     #: The response, if it is read as text for the signs of censoring before its numbers.
-    censored: str
+    censored: str = ""
 
     @classmethod
     def of(
@@ -54,110 +55,12 @@ class Choice:
 
         ``with_heads`` gives the columns with their first numbers, for a choice by default.
         """
-
-        def column(name: str) -> Column:
-            return columns[find(name, columns, label)]
-
+        chooser = _Chooser(columns, label, request)
         if request.wanted or request.optional:
-            present = {folded(each.name) for each in columns}
-            asked = {n: role for n, role in request.optional.items() if folded(n) in present}
-            wanted_roles: Any = {
-                name: _role_of(column(name), role)
-                for name, role in (asked | dict(request.wanted)).items()
-            }
-            censored = next((name for name, role in wanted_roles.items() if role == "censored"), "")
-            if censored:
-                wanted_roles[censored] = "level"
-            if request.mixed:
-                mixed_columns = [
-                    each for each in columns if each.kind != "index" and request.whole_table
-                ]
-                mixed_columns += map(column, request.columns)
-                wanted_roles = {
-                    each.name: _MIXED.get(each.kind, "number") for each in mixed_columns
-                } | wanted_roles
-            return cls(
-                wanted_roles or {columns[0].name: "key"},
-                list(wanted_roles),
-                [],
-                {},
-                [],
-                None,
-                censored,
-            )
-        option_columns = _named_columns(request, columns)
-        only_levels: set[str] = set()
-        known = {each.name for each in columns}
-        grouping_columns = [
-            p for name in request.absorb for p in ([name] if name in known else name.split(":"))
-        ]
-        spelt_out = None
-        response = ""
-        if request.formula:
-            spelt_out, parsed = _formulas(
-                request, columns, [*option_columns.values(), *grouping_columns], label
-            )
-            grouping_columns += [
-                name for each in parsed for bar in each.bars for name in bar.columns
-            ]
-            by_spelling = _columns_by_spelling(
-                [n for each in parsed for n in each.names], columns, label
-            )
-            terms = (term for each in parsed for term in each.expressions(by_spelling, {}).values())
-            fitted = [
-                by_spelling[name] for name in dict.fromkeys(n for t in terms for n in t.columns)
-            ]
-            only_levels = _only_levels(tree for each in parsed for tree in each.trees.values())
-            response = str(name_of(parsed[0].trees[parsed[0].response[0].factors[0]]) or "")
-        elif request.whole_table:
-            fitted = [each for each in columns if each.kind != "index"]
-        elif request.columns:
-            fitted = list(map(column, request.columns))
-        else:
-            plain = replace(request, row_metadata=option_columns)
-            fitted = [columns[k] for k in by_default(with_heads(), plain, label)]
-        covariates, factors, by = (
-            list(map(column, names))
-            for names in (request.covariates, request.factors, request.keys)
-        )
-        used = [c.name for c in [*fitted, *covariates, *factors]]
-        if len(set(used)) < len(used):
-            raise ValueError(f"a column is named twice among {', '.join(map(repr, used))}")
-        only_levels |= {c.name for c in fitted if request.formula and c.kind == "text"}
-        only_levels |= {c.name for c in covariates if c.kind == "text"} | {c.name for c in factors}
-        roles: dict[str, Role] = {n: "level" if n in only_levels else "number" for n in used}
-        roles |= {c.name: _role_of(c, roles[c.name]) for c in [*fitted, *covariates]}
-        if request.mixed:
-            roles |= {c.name: _MIXED[c.kind] for c in fitted if c.kind in _MIXED}
-        if request.censored_cells:
-            if not request.formula and len(fitted) == 1:
-                response = fitted[0].name
-            if not response:
-                raise ValueError(
-                    "--censored-cells needs a response that is one column as it stands"
-                )
-            roles[response] = "level"
-        options = dict(request.row_metadata) | {
-            key: column(name).name for key, name in option_columns.items()
-        }
-        for key, text in options.items():
-            if key in option_columns:
-                roles.setdefault(text, _role_of(column(text), _ROLES.get(key, "number")))
-            elif not _is_number(text):
-                by_spelling = _columns_by_spelling(names_in(syntax_tree(text, key)), columns, label)
-                for name in parse_offset(text, by_spelling).columns:
-                    roles.setdefault(name, _role_of(by_spelling[name], "any"))
-        for name in grouping_columns:
-            column(name)  # which says what is near a name that is wrong
-            roles.setdefault(name, "key")
-        for key_column in by:
-            roles.setdefault(key_column.name, "key")
-        data = list(roles) if request.formula else [c.name for c in fitted]
-        key_names = [c.name for c in by]
-        censored = response if request.censored_cells else ""
-        return cls(roles, data, used[len(fitted) :], options, key_names, spelt_out, censored)
+            return chooser.as_wanted()
+        return chooser.for_a_fit(with_heads)
 
-    def taken_apart(self, frame: Any) -> tuple[Any, Any]:
+    def data_and_covariates(self, frame: Any) -> tuple[Any, Any]:
         """Return the data and the covariates. An expression's columns stay with the covariates."""
         aside = {*self.fitted, *self.covariates, *self.options.values(), *self.by}
         covariates = [*self.covariates, *(name for name in self.roles if name not in aside)]
@@ -178,6 +81,211 @@ class Choice:
         return frame[self.by] if self.by else None
 
 
+@dataclass(frozen=True)
+class _FormulaUses:
+    """What a request's formulas ask of a table. The default is that of a request without any."""
+
+    #: The formulas, with the columns in place of any '.'.
+    texts: list[str] | None = None
+    #: The columns that the terms read, and the names of those that stand after a bar.
+    columns: list[Column] = field(default_factory=list)
+    after_bars: list[str] = field(default_factory=list)
+    #: The columns that are read as levels: those of text, and those that stand only in C().
+    levels: set[str] = field(default_factory=set)
+    #: The response's column, or "" if the response is arithmetic on columns.
+    response: str = ""
+
+
+@dataclass(frozen=True)
+class _Chooser:
+    """Makes a request's ``Choice`` among a file's columns. ``label`` names the file in messages."""
+
+    columns: list[Column]
+    label: str
+    request: Request
+
+    def column(self, name: str) -> Column:
+        """Return the column of a name, or refuse a name that the file lacks."""
+        return self.columns[find(name, self.columns, self.label)]
+
+    def as_wanted(self) -> Choice:
+        """Return the choice of a request that lists its ``wanted`` and ``optional`` columns."""
+        request = self.request
+        present = {folded(column.name) for column in self.columns}
+        asked = {name: role for name, role in request.optional.items() if folded(name) in present}
+        asked.update(request.wanted)
+        roles = {name: _role_of(self.column(name), role) for name, role in asked.items()}
+        censored = next((name for name, role in roles.items() if role == "censored"), "")
+        if censored:
+            roles[censored] = "level"
+        if request.mixed:
+            further = self._all_but_indexes() if request.whole_table else []
+            further += map(self.column, request.columns)
+            roles = {column.name: _MIXED.get(column.kind, "number") for column in further} | roles
+        # If nothing is asked for, one column is still read, so that the table has its rows.
+        return Choice(roles or {self.columns[0].name: "key"}, list(roles), censored=censored)
+
+    def for_a_fit(self, with_heads: Callable[[], list[Column]]) -> Choice:
+        """Return the choice of data, covariates, options for each row, and keys of groups."""
+        request = self.request
+        option_columns = self._option_columns()
+        absorbed = self._absorbed_names()
+        if request.formula:
+            formula = self._formula_uses([*option_columns.values(), *absorbed])
+            fitted = formula.columns
+        else:
+            formula = _FormulaUses()
+            fitted = self._data_without_formula(with_heads, option_columns)
+        covariates = [self.column(name) for name in request.covariates]
+        factors = [self.column(name) for name in request.factors]
+        by = [self.column(name).name for name in request.keys]
+
+        roles = self._data_roles(fitted, covariates, factors, formula.levels)
+        censored = self._censored_response(fitted, formula)
+        if censored:
+            roles[censored] = "level"
+        options = dict(request.row_metadata)
+        options |= {option: self.column(name).name for option, name in option_columns.items()}
+        # A column with several uses is read as its first use needs.
+        for name, role in self._option_roles(options, option_columns):
+            roles.setdefault(name, role)
+        for name in [*absorbed, *formula.after_bars, *by]:
+            self.column(name)  # which refuses a wrong name, with a hint
+            roles.setdefault(name, "key")
+        return Choice(
+            roles,
+            fitted=list(roles) if request.formula else [column.name for column in fitted],
+            covariates=[column.name for column in [*covariates, *factors]],
+            options=options,
+            by=by,
+            spelt_out=formula.texts,
+            censored=censored,
+        )
+
+    def _all_but_indexes(self) -> list[Column]:
+        return [column for column in self.columns if column.kind != "index"]
+
+    def _option_columns(self) -> dict[str, str]:
+        """Return the column of each by-row option that is no expression and no single number."""
+        names = {column.name for column in self.columns}
+        by_option = {}
+        for option, text in self.request.row_metadata.items():
+            is_arithmetic = option in ("offset", "trials") and is_expression(text)
+            is_constant = option.startswith(("offset", "trials", "truncated")) and _is_number(text)
+            if text in names or not (is_arithmetic or is_constant):
+                by_option[option] = text
+        return by_option
+
+    def _absorbed_names(self) -> list[str]:
+        """Return the names of the absorbed factors' columns, which are a and b for a:b."""
+        known = {column.name for column in self.columns}
+        names = []
+        for factor in self.request.absorb:
+            names += [factor] if factor in known else factor.split(":")
+        return names
+
+    def _data_without_formula(
+        self, with_heads: Callable[[], list[Column]], option_columns: dict[str, str]
+    ) -> list[Column]:
+        """Return the data's columns: all, those that are named, or the numeric ones by default."""
+        if self.request.whole_table:
+            return self._all_but_indexes()
+        if self.request.columns:
+            return [self.column(name) for name in self.request.columns]
+        request = replace(self.request, row_metadata=option_columns)
+        return [self.columns[k] for k in by_default(with_heads(), request, self.label)]
+
+    def _formula_uses(self, used_elsewhere: list[str]) -> _FormulaUses:
+        """Return what the formulas read. A '.' leaves out the columns ``used_elsewhere``."""
+        texts = self._spelt_out(used_elsewhere)
+        parsed = _parse_with_response(texts)
+        by_spelling = self._by_spelling(name for formula in parsed for name in formula.names)
+        names = dict.fromkeys(
+            name
+            for formula in parsed
+            for expression in formula.expressions(by_spelling, {}).values()
+            for name in expression.columns
+        )
+        columns = [by_spelling[name] for name in names]
+        after_bars = [name for formula in parsed for bar in formula.bars for name in bar.columns]
+        levels = _only_levels(tree for formula in parsed for tree in formula.trees.values())
+        levels |= {column.name for column in columns if column.kind == "text"}
+        response_tree = parsed[0].trees[parsed[0].response[0].factors[0]]
+        return _FormulaUses(texts, columns, after_bars, levels, name_of(response_tree) or "")
+
+    def _spelt_out(self, used_elsewhere: list[str]) -> list[str]:
+        """Return the formulas' texts, with the columns that have no other use in place of a '.'."""
+        aside = [self.column(name).name for name in (*used_elsewhere, *self.request.keys)]
+        offset = self.request.row_metadata.get("offset")
+        if offset and offset not in used_elsewhere and is_expression(offset):
+            aside += names_in(syntax_tree(offset, "offset"))
+        names = [each.name for each in self.columns if each.kind != "index" or each.in_folder]
+        return [formula.text for formula in formulas.spelt_out(self.request.formula, names, aside)]
+
+    def _by_spelling(self, spellings: Iterable[str]) -> dict[str, Column]:
+        """Return the columns by name, and again under each of the spellings that matches one."""
+        known = {folded(column.name) for column in self.columns}
+        respelt = [
+            self.column(name)._replace(name=name) for name in spellings if folded(name) in known
+        ]
+        return {column.name: column for column in [*self.columns, *respelt]}
+
+    def _data_roles(
+        self,
+        fitted: list[Column],
+        covariates: list[Column],
+        factors: list[Column],
+        formula_levels: set[str],
+    ) -> dict[str, Role]:
+        """Return how to read the data, the covariates and the factors. Refuse a repeated column."""
+        names = [column.name for column in [*fitted, *covariates, *factors]]
+        if len(set(names)) < len(names):
+            raise ValueError(f"a column is named twice among {', '.join(map(repr, names))}")
+        levels = formula_levels | {column.name for column in covariates if column.kind == "text"}
+        roles: dict[str, Role] = {
+            column.name: _role_of(column, "level" if column.name in levels else "number")
+            for column in [*fitted, *covariates]
+        }
+        roles |= {column.name: "level" for column in factors}
+        if self.request.mixed:
+            roles |= {each.name: _MIXED[each.kind] for each in fitted if each.kind in _MIXED}
+        return roles
+
+    def _censored_response(self, fitted: list[Column], formula: _FormulaUses) -> str:
+        """Return the column whose cells may be such as <0.5, or "" if that is not asked for."""
+        if not self.request.censored_cells:
+            return ""
+        if formula.response:
+            return formula.response
+        if self.request.formula or len(fitted) != 1:
+            raise ValueError("--censored-cells needs a response that is one column as it stands")
+        return fitted[0].name
+
+    def _option_roles(
+        self, options: dict[str, str], option_columns: dict[str, str]
+    ) -> list[tuple[str, Role]]:
+        """Return the name and the role of each column that a by-row option reads."""
+        roles = []
+        for option, text in options.items():
+            if option in option_columns:
+                roles.append((text, _role_of(self.column(text), _ROLES.get(option, "number"))))
+            elif not _is_number(text):
+                by_spelling = self._by_spelling(names_in(syntax_tree(text, option)))
+                for name in parse_offset(text, by_spelling).columns:
+                    roles.append((name, _role_of(by_spelling[name], "any")))
+        return roles
+
+
+def _parse_with_response(texts: list[str]) -> list[parsing.Parsed]:
+    """Return each formula parsed, and then the left side of each bar, with the first's response."""
+    first, *further = texts
+    right_sides = [formulas.parameter_of(text)[1] for text in further]
+    texts = [first, *(formulas.with_right_side(first, right) for right in right_sides)]
+    parsed = [parsing.parse(text) for text in texts]
+    bar_sides = [bar.left for formula in parsed for bar in formula.bars]
+    return parsed + [parsing.parse(formulas.with_right_side(first, left)) for left in bar_sides]
+
+
 def _role_of(column: Column, wanted: str) -> Any:
     """Return how to read a column. "any" goes by what it holds, and times serve as numbers."""
     if wanted in ("any", "number") and column.kind in ("date", "duration"):
@@ -189,53 +297,6 @@ def _role_of(column: Column, wanted: str) -> Any:
 
 def _is_number(text: str) -> bool:
     return bool(re.fullmatch(r"-?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", text))
-
-
-def _formulas(
-    request: Request, columns: list[Column], named: list[str], label: str
-) -> tuple[list[str], list[formulas.Parsed]]:
-    """Return the formulas' texts with any '.' spelt out, and their parsed forms.
-
-    Further formulas, and the left side of each bar, are parsed with the first one's response.
-    """
-    aside = [columns[find(name, columns, label)].name for name in (*named, *request.keys)]
-    offset = request.row_metadata.get("offset")
-    if offset and offset not in named and is_expression(offset):
-        aside += names_in(syntax_tree(offset, "offset"))
-    names = [column.name for column in columns if column.kind != "index" or column.in_folder]
-    first, *further = (each.text for each in formulas.spelt_out(request.formula, names, aside))
-    left = first.partition("~")[0]
-    with_responses = [first, *(f"{left}~{formulas.parameter_of(text)[1]}" for text in further)]
-    with_responses += [
-        formulas.with_right_side(first, bar.left)
-        for bar in [bar for each in with_responses for bar in formulas.parse(each).bars]
-    ]
-    return [first, *further], list(map(formulas.parse, with_responses))
-
-
-def _named_columns(request: Request, columns: list[Column]) -> dict[str, str]:
-    """Return the by-row options, less an offset that is an expression and any single number."""
-    names = {column.name for column in columns}
-    return {
-        option: text
-        for option, text in request.row_metadata.items()
-        if text in names
-        or (
-            not (option in ("offset", "trials") and is_expression(text))
-            and not (option.startswith(("offset", "trials", "truncated")) and _is_number(text))
-        )
-    }
-
-
-def _columns_by_spelling(
-    names: Iterable[str], columns: list[Column], label: str
-) -> dict[str, Column]:
-    """Return the columns by name, and again under any other spelling that an expression uses."""
-    known = {folded(column.name) for column in columns}
-    respelt = (
-        columns[find(n, columns, label)]._replace(name=n) for n in names if folded(n) in known
-    )
-    return {column.name: column for column in [*columns, *respelt]}
 
 
 def _only_levels(trees: Iterable[ast.expr]) -> set[str]:

@@ -13,14 +13,18 @@ import numpy as np
 
 from mmd_scale.data.rows import CLUSTERS
 from mmd_scale.design.formulas import without_offsets
-from mmd_scale.errors import nearest
-from mmd_scale.types import LONG_INTEGER, Array
+from mmd_scale.errors import abridged, nearest
+from mmd_scale.types import EXACT_IN_A_FLOAT, LONG_INTEGER, Array
 
 #: The options that have a value for each row, and that name their column by themselves.
 #: ``clusters`` and ``truncated`` are not among them, since each may name two.
 BY_ROW_OPTIONS = ("offset", "trials", "censored", "censored_to", "se", "event", "weights", "counts")
 #: A round limit on the width of a file. A wider one is refused.
 MOST_COLUMNS = 20_000
+#: A column is judged by so many of its first rows. It is a round number that is quick to read.
+HEAD_ROWS = 1000
+#: The most characters of a faulty cell that a message repeats: one line of a terminal.
+SHOWN_CHARACTERS = 80
 # The names of columns that look like an id, in the form that ``folded`` gives.
 _ID = re.compile(r"(.* )?(id|idx|index|key)|row( ?(number|no|name)s?)?|no\.?|#")
 
@@ -83,15 +87,21 @@ class Request(ReadingOptions):
         for name in ("censored", "event"):
             if self.censored_cells and name in self.row_metadata:
                 raise ValueError(f"give --{name} or --censored-cells, not both")
-        formula, offset = without_offsets(self.formula)
-        if offset and "offset" in self.row_metadata:
-            raise ValueError("give --offset or offset(...) in the formula, not both")
-        if offset:
-            vars(self).update(formula=formula, row_metadata={"offset": offset, **self.row_metadata})
+        self._move_offset_out_of_formula()
         if self.whole_table and (self.columns or self.all_columns):
             raise ValueError("--whole-table takes every column: give no --column or --all-columns")
         if self.all_columns and self.columns:
             raise ValueError("give --column or --all-columns, not both")
+
+    def _move_offset_out_of_formula(self) -> None:
+        """Turn any terms offset(...) of the formula into the option ``offset``."""
+        formula, offset = without_offsets(self.formula)
+        if not offset:
+            return
+        if "offset" in self.row_metadata:
+            raise ValueError("give --offset or offset(...) in the formula, not both")
+        object.__setattr__(self, "formula", formula)
+        object.__setattr__(self, "row_metadata", {"offset": offset, **self.row_metadata})
 
     @property
     def missing_numbers(self) -> list[float]:
@@ -103,7 +113,7 @@ class Request(ReadingOptions):
         for code in self.missing:
             with contextlib.suppress(ValueError), np.errstate(over="ignore"):
                 value = float(code.replace(self.decimal, "."))
-                is_integer = value.is_integer() and abs(value) < 2**53
+                is_integer = value.is_integer() and abs(value) < EXACT_IN_A_FLOAT
                 numbers += [value] if is_integer else [value, float(np.float32(value))]
         return numbers
 
@@ -147,7 +157,8 @@ class Column(NamedTuple):
     def pooled(cls, each_file: Sequence[Column]) -> Column:
         """Return the column of several files, of the kind that one file of all their rows has."""
         informative = [column for column in each_file if column.kind not in ("unknown", "empty")]
-        first = (informative or sorted(each_file, key=lambda column: column.kind == "empty"))[0]
+        unknown = [column for column in each_file if column.kind == "unknown"]
+        first = (informative or unknown or each_file)[0]
         kinds = {column.kind for column in informative}
         kind = first.kind
         if len(kinds) > 1:
@@ -185,8 +196,8 @@ def folded(name: str) -> str:
 
 
 def listed(columns: Sequence[Column]) -> str:
-    """Return the names of the first 40 columns, quoted, for a message."""
-    return ", ".join(repr(c.name) for c in columns[:40]) + (", ..." if len(columns) > 40 else "")
+    """Return the names of the first columns, quoted, for a message."""
+    return abridged((repr(column.name) for column in columns), most=40)
 
 
 def check_width(count: int, path: str) -> None:
@@ -224,8 +235,10 @@ def by_default(columns: Sequence[Column], request: Request, path: str) -> list[i
             f"{path} has no column of numbers; it has {listed(columns)}. If spaces part the "
             "columns, give --delimiter space"
         )
-    if request.all_columns or len(columns) == 1 + len(set(request.aside)):
+    is_the_only_choice = len(columns) == 1 + len(set(request.aside))
+    if request.all_columns or is_the_only_choice:
         return unused
+    # One column with decimal commas reads as two columns of whole numbers.
     may_be_decimals = len(columns) == 2 and all(
         len(c.head) and (c.head % 1 == 0).all() for c in columns
     )
@@ -244,7 +257,8 @@ def _doubt(column: Column, among_others: bool) -> str | None:
     """Return why a column may not be data, or None if there is no reason to doubt it."""
     head = column.head
     words = re.sub(r"(?<=[a-z])(?=I[dD]$)", " ", column.name)  # userId becomes user Id
-    if _ID.fullmatch(folded(words)) or (len(head) > 2 and (np.diff(head) == 1).all()):
+    counts_up = len(head) > 2 and (np.diff(head) == 1).all()
+    if _ID.fullmatch(folded(words)) or counts_up:
         return "looks like an id"
     if among_others and not len(head):
         return "starts empty"
@@ -253,9 +267,22 @@ def _doubt(column: Column, among_others: bool) -> str | None:
     return None
 
 
-def cluster_columns(names: str | Sequence[str]) -> dict[str, str]:
-    """Return the one or two columns of clusters, by their options' names."""
-    names = [names] if isinstance(names, str) else names
-    if len(names) > len(CLUSTERS):
-        raise ValueError(f"clusters takes one factor or two, and not {', '.join(names)}")
-    return dict(zip(CLUSTERS, names, strict=False))
+def row_metadata_of(options: Mapping[str, Any]) -> dict[str, str]:
+    """Return ``Request.row_metadata`` from a command's flags or from a configuration's keys.
+
+    ``clusters`` is one name or a list of up to two, and ``truncated`` is a pair of ends.
+    """
+    metadata = {
+        name: str(options[name]) for name in BY_ROW_OPTIONS if options.get(name) is not None
+    }
+    clusters = options.get("clusters") or []
+    clusters = [clusters] if isinstance(clusters, str) else clusters
+    if len(clusters) > len(CLUSTERS):
+        raise ValueError(f"clusters takes one factor or two, and not {', '.join(clusters)}")
+    metadata.update(zip(CLUSTERS, clusters, strict=False))
+    ends = map(str, options.get("truncated") or ())
+    for name, end in zip(("truncated_below", "truncated_above"), ends, strict=False):
+        is_open = end.lower().lstrip("+-") in ("", "none", "inf")
+        if not is_open:
+            metadata[name] = end
+    return metadata

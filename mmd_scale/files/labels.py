@@ -15,6 +15,7 @@ from mmd_scale.files.parquet import Piece
 
 # Arrow's units of time, from the coarsest to the finest.
 _UNITS = ("s", "ms", "us", "ns")
+_MOST_DIGITS = 76  # of Arrow's widest decimal type
 
 
 class Labels(NamedTuple):
@@ -42,16 +43,17 @@ class Labels(NamedTuple):
         if types and all(map(pa.types.is_integer, types)):
             return cls(pa.uint64() if pa.uint64() in types else pa.int64(), typed)
         if types and all(pa.types.is_integer(t) or pa.types.is_floating(t) for t in types):
-            mixed = not all(map(pa.types.is_floating, types))
-            if mixed and all(_all_whole(piece, k) for piece in pieces):
+            has_integers = not all(map(pa.types.is_floating, types))
+            if has_integers and all(_all_whole(piece, k) for piece in pieces):
                 return cls(pa.int64(), typed)
             return cls(types.pop() if len(types) == 1 else pa.float64(), typed)
         if types == {pa.bool_()} or (types and all(map(pa.types.is_date, types))):
             return cls(types.pop(), typed)
-        if types and all(map(pa.types.is_timestamp, types)) and len({not t.tz for t in types}) == 1:
-            return cls(max(types, key=lambda t: (_UNITS.index(t.unit), t.tz or "")), typed)
+        if all(map(pa.types.is_timestamp, types)) and len({bool(t.tz) for t in types}) == 1:
+            finest = max(types, key=lambda t: (_UNITS.index(t.unit), t.tz or ""))
+            return cls(finest, typed)
         if len(types) > 1 and all(map(pa.types.is_decimal, types)):
-            return cls(pa.decimal256(76, max(each.scale for each in types)))
+            return cls(pa.decimal256(_MOST_DIGITS, max(each.scale for each in types)))
         untyped = len(types) > 1 or any(piece.parsed or piece.constants for piece in pieces)
         return cls(pa.string(), drops_point_zero=untyped and _spelt_two_ways(pieces, k))
 
@@ -133,9 +135,8 @@ def _all_whole(piece: Piece, k: int) -> bool:
     if not pa.types.is_floating(piece.types[k]):
         return True
     values = piece.numbers(piece.read([k])[0], k)
-    return bool(
-        np.all(np.isnan(values) | ((values == np.round(values)) & (np.abs(values) < 2**63)))
-    )
+    fits_int64 = (values == np.round(values)) & (np.abs(values) < 2**63)
+    return bool(np.all(np.isnan(values) | fits_int64))
 
 
 def _spelt_two_ways(pieces: Sequence[Piece], k: int) -> bool:
@@ -146,12 +147,12 @@ def _spelt_two_ways(pieces: Sequence[Piece], k: int) -> bool:
     without_point = with_point_zero = False
     for piece in pieces:
         distinct = _as_text(piece.present(piece.read([k])[0])).unique().drop_null()
-
-        def count_matches(pattern: str, among: Any = distinct) -> int:
-            return pc.sum(pc.match_substring_regex(among, pattern)).as_py() or 0
-
-        if count_matches(r"^-?\d+(\.\d+)?$") < len(distinct):
+        if _count_matches(distinct, r"^-?\d+(\.\d+)?$") < len(distinct):
             return False
-        without_point = without_point or count_matches(r"^-?\d+$") > 0
-        with_point_zero = with_point_zero or count_matches(r"\.0$") > 0
+        without_point = without_point or _count_matches(distinct, r"^-?\d+$") > 0
+        with_point_zero = with_point_zero or _count_matches(distinct, r"\.0$") > 0
     return without_point and with_point_zero
+
+
+def _count_matches(texts: Any, pattern: str) -> int:
+    return pc.sum(pc.match_substring_regex(texts, pattern)).as_py() or 0

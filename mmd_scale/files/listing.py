@@ -11,13 +11,13 @@ from urllib.parse import unquote
 
 from dask.utils import natural_sort_key
 
-from mmd_scale.errors import warn
+from mmd_scale.errors import abridged, warn
 from mmd_scale.runtime import locations
 
 # The suffixes of Parquet files, of delimited text, and of compression.
 PARQUET = (".parquet", ".parq", ".pq")
 TEXT = (".csv", ".tsv", ".txt", ".dat")
-_PACKED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".zip", ".snappy", ".lz4", ".br")
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".zip", ".snappy", ".lz4", ".br")
 # Such a table's folder still holds the files of rows that were removed or rewritten.
 _LOGGED_TABLES = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 # The names of the files that mark an Iceberg table.
@@ -27,7 +27,7 @@ _ICEBERG = re.compile(r"\.metadata\.json(\.gz)?$|version-hint\.text$")
 def suffix(path: str) -> str:
     """Return a file's suffix in lower case, ignoring any for compression: .csv for a.csv.gz."""
     name, last = os.path.splitext(path.lower())
-    return os.path.splitext(name)[1] if last in _PACKED else last
+    return os.path.splitext(name)[1] if last in _COMPRESSED else last
 
 
 def files(path: str, label: str) -> list[str]:
@@ -43,10 +43,10 @@ def files(path: str, label: str) -> list[str]:
         ]
     elif _is_folder(path):
         paths = _table_files(path)
-        kinds = {suffix(name) in PARQUET for name in paths}
-        if len(kinds) != 1:
-            kind = "both Parquet and text files: give a glob" if kinds else "no Parquet or CSV file"
-            raise ValueError(f"the folder {label} holds {kind}")
+        if not paths:
+            raise ValueError(f"the folder {label} holds no Parquet or CSV file")
+        if len({suffix(name) in PARQUET for name in paths}) > 1:
+            raise ValueError(f"the folder {label} holds both Parquet and text files: give a glob")
     else:
         return [path]
     if not paths:
@@ -123,7 +123,7 @@ def _table_files(folder: str) -> list[str]:
     readable = [name for name in visible if suffix(name) in (*PARQUET, *TEXT)]
     others = [name for name in visible if suffix(name) not in (*PARQUET, *TEXT, ".md", ".crc")]
     if readable and others:
-        shown = ", ".join(sorted(others)[:3]) + (", ..." if len(others) > 3 else "")
+        shown = abridged(sorted(others), most=3)
         warn(f"{folder} also holds files that are not read: {shown}. A glob chooses the files")
     return [f"{folder}/{name}" for name in readable]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,7 +25,9 @@ def check_apart(outputs: Mapping[str, Any], inputs: Iterable[Any]) -> None:
         for option, name in outputs.items()
         if name is not None
     }
-    for name in filter(None, inputs) if targets else ():
+    if not targets:
+        return
+    for name in filter(None, inputs):
         location = locations.absolute(name)
         places = set(_places(location))
         for option, target in targets.items():
@@ -35,10 +38,9 @@ def check_apart(outputs: Mapping[str, Any], inputs: Iterable[Any]) -> None:
                     f"{option} would land inside the data, {name}, where a later run could read "
                     f"it: write {outputs[option]} somewhere else"
                 )
-    for option, target in targets.items():
-        others = [o for o in targets if o != option and _is_within(target, targets[o])]
-        if others:
-            raise ValueError(f"{option} and {others[0]} overlap: give each a place of its own")
+    for option, other in itertools.permutations(targets, 2):
+        if _is_within(targets[option], targets[other]):
+            raise ValueError(f"{option} and {other} overlap: give each a place of its own")
 
 
 def _places(location: str) -> Iterator[str]:

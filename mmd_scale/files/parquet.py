@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from mmd_scale.data.frames import as_floats
 from mmd_scale.data.zarr_arrays import CHUNK_BYTES
-from mmd_scale.files.columns import Column, Request, check_width, masked
+from mmd_scale.files.columns import HEAD_ROWS, Column, Request, check_width, masked
 from mmd_scale.runtime import locations
 from mmd_scale.types import Array
 
@@ -31,10 +31,10 @@ def _open_file(path: str, label: str) -> Iterator[Any]:
 
 
 class Piece(NamedTuple):
-    """Some row groups of some fields, with their Arrow ``types``.
+    """Some row groups of one file, ``length`` rows long, with the chosen fields and their types.
 
-    ``constants`` are the fields that the file does not hold. A piece is ``parsed`` if it came
-    from text, whose labels have no type.
+    ``constants`` holds the value of each field that comes from a folder's name and not from the
+    file. A piece is ``parsed`` if it came from text, whose labels have no type.
     """
 
     path: str
@@ -114,6 +114,7 @@ def _is_text(kind: Any) -> bool:
 
 
 def _floats(values: Any) -> Array:
+    """Return a numeric Arrow column as a NumPy array of floats, with NaN for a null."""
     if pa.types.is_decimal(values.type):  # through text, which rounds correctly
         values = values.cast(pa.string())
     if values.type != pa.float64():
@@ -160,25 +161,24 @@ class ParquetTable:
         return self.columns[k]
 
     def with_heads(self) -> list[Column]:
-        """Return the columns, each numeric one with the numbers in its first 1,000 rows."""
+        """Return the columns, each numeric one with the numbers in its first rows."""
         names = [column.name for column in self.columns if column.kind == "number"]
         with _open_file(self.path, self.label) as file:
-            batch = next(file.iter_batches(1000, columns=names), None)
+            batch = next(file.iter_batches(HEAD_ROWS, columns=names), None)
         heads = {name: _floats(batch[name]) for name in names} if batch else {}
         return [
             c._replace(head=heads[c.name][~np.isnan(heads[c.name])]) if c.name in heads else c
             for c in self.columns
         ]
 
-    def pieces(self, chosen: Sequence[int], factors: Sequence[bool]) -> list[Piece]:
+    def pieces(self, chosen: Sequence[int], as_labels: Sequence[bool]) -> list[Piece]:
         """Return the chosen columns as pieces of whole row groups, of about ``CHUNK_BYTES`` each.
 
-        ``factors`` says which of them are read as labels.
+        ``as_labels`` says which of them are read as labels.
         """
-        for k, factor in zip(chosen, factors, strict=True):
-            if self.columns[k].kind in ("text", "date", "duration") and not (
-                factor or _is_text(self.schema[k].type)
-            ):
+        for k, is_label in zip(chosen, as_labels, strict=True):
+            may_be_numbers = self.columns[k].kind not in ("text", "date", "duration")
+            if not (is_label or may_be_numbers or _is_text(self.schema[k].type)):
                 name, kind = self.schema[k].name, self.schema[k].type
                 raise ValueError(f"{self.label}: column {name!r} holds {kind}, not numbers")
         fields = [self.columns[k].name for k in chosen]

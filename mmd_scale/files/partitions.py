@@ -34,21 +34,24 @@ class Partitioned:
         """Return the file's columns with their first numbers, and then the keys' columns."""
         return [*self.table.with_heads(), *self.added]
 
-    def pieces(self, chosen: Sequence[int], factors: Sequence[bool]) -> list[Piece]:
+    def pieces(self, chosen: Sequence[int], as_labels: Sequence[bool]) -> list[Piece]:
         """Return the chosen columns as pieces, which hold the keys as constants."""
         file_width = len(self.table.columns)
-        stored = [pair for pair in zip(chosen, factors, strict=True) if pair[0] < file_width]
-        for k, factor in zip(chosen, factors, strict=True):
-            if k >= file_width and self.columns[k].kind == "text" and not factor:
+        stored = [pair for pair in zip(chosen, as_labels, strict=True) if pair[0] < file_width]
+        for k, is_label in zip(chosen, as_labels, strict=True):
+            if k >= file_width and self.columns[k].kind == "text" and not is_label:
                 raise ValueError(f"{self.label}: column {self.columns[k].name!r} holds text")
+        # If only keys are chosen, one column is still read, so that the pieces have their rows.
+        file_columns, file_as_labels = zip(*(stored or [(0, True)]), strict=True)
+        # The slash keeps a key's field apart from those of a scratch file, such as v0.
+        constants = {f"/{name}": value for name, value in self.keys.items()}
         pieces = []
-        for piece in self.table.pieces(*zip(*stored or [(0, True)], strict=True)):
+        for piece in self.table.pieces(file_columns, file_as_labels):
             file_fields, file_types = iter(piece.fields), iter(piece.types)
             types = [next(file_types) if k < file_width else pa.string() for k in chosen]
             fields = [
                 next(file_fields) if k < file_width else f"/{self.columns[k].name}" for k in chosen
             ]
-            constants = {f"/{name}": value for name, value in self.keys.items()}
             pieces.append(piece._replace(fields=fields, types=types, constants=constants))
         return pieces
 

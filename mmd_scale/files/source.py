@@ -23,24 +23,10 @@ from mmd_scale.runtime import locations
 
 # The suffixes of formats that are not read, and would otherwise be taken for text.
 _REFUSED = (
-    ".pkl",
-    ".pickle",
-    ".npz",
-    ".xls",
-    ".ods",
-    ".json",
-    ".jsonl",
-    ".h5",
-    ".nc",
-    ".feather",
-    ".tar",
-    ".tgz",
-    ".7z",
-    ".rar",
-    ".orc",
-    ".avro",
-    ".arrow",
+    *(".pkl", ".pickle", ".npz", ".xls", ".ods", ".json", ".jsonl", ".h5", ".nc"),
+    *(".feather", ".orc", ".avro", ".arrow", ".tar", ".tgz", ".7z", ".rar"),
 )
+_MOST_REMARKS = 3  # on the layouts of single files, since a folder's files tend to be alike
 
 
 @dataclass(frozen=True)
@@ -53,13 +39,22 @@ class Source:
     """
 
     data: Any
-    covariates: Any
-    needs: dict[str, list[str]]
-    remarks: list[str]
+    covariates: Any = None
+    needs: dict[str, list[str]] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
     keys: Any = None
     #: The column or the expression that each of the options came from.
     named: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def row_options(self) -> dict[str, Any]:
+        """The options without any single number or formula, which a fit keeps for itself."""
+        return {
+            name: value
+            for name, value in self.options.items()
+            if not isinstance(value, float) and name != "formula"
+        }
 
 
 @contextlib.contextmanager
@@ -84,12 +79,13 @@ def opened(location: Any, request: Request, only: Sequence[str] = ()) -> Iterato
         yield replace(source, named=request.row_metadata)
 
 
-def _needs(values: Any, files: list[str], scratch: str = "\0") -> dict[str, list[str]]:
+def _needs(values: Any, files: list[str], scratch: str | None = None) -> dict[str, list[str]]:
     """Return ``Source.needs``: the files that workers must read, or none for data in memory."""
-    advice = "put the data where every worker can read it"
-    if files and files[0].startswith(scratch):
-        advice = "a large text file is parsed into TMPDIR, so set that to a shared folder"
-    return {advice: files} if dask.is_dask_collection(values) else {}
+    if not dask.is_dask_collection(values):
+        return {}
+    if scratch and files[0].startswith(scratch):
+        return {"a large text file is parsed into TMPDIR, so set that to a shared folder": files}
+    return {"put the data where every worker can read it": files}
 
 
 def _split_matrix(label: str, request: Request, matrix: Any, names: Any) -> Source:
@@ -103,14 +99,9 @@ def _split_matrix(label: str, request: Request, matrix: Any, names: Any) -> Sour
     matrix = matrix[:, :data_width] if options else matrix
     columns = tuple(names[:data_width]) if names else None
     if (request.covariates or request.factors) and columns:
-        return Source(
-            Labelled(matrix[:, :1], columns[:1]),
-            Labelled(matrix[:, 1:], columns[1:]),
-            {},
-            [],
-            options,
-        )
-    return Source(Labelled(matrix, columns), None, {}, [], options)
+        response = Labelled(matrix[:, :1], columns[:1])
+        return Source(response, Labelled(matrix[:, 1:], columns[1:]), options=options)
+    return Source(Labelled(matrix, columns), options=options)
 
 
 def _read_array(reader: Any, path: str, label: str, request: Request) -> Source:
@@ -189,8 +180,10 @@ def _open_tables(
             if len(files) == 1:
                 raise
             continue
-        partitioned = file_keys and [locations.absolute(label)] != files
-        tables.append(Partitioned(table, file_keys, texts) if partitioned else table)
+        named_directly = [locations.absolute(label)] == files
+        if file_keys and not named_directly:
+            table = Partitioned(table, file_keys, texts)
+        tables.append(table)
     if not tables:
         raise NoRows(f"{label} has no rows: all its files are empty")
     empty_count = len(files) - len(tables)
@@ -201,38 +194,21 @@ def _open_tables(
 def _read_tables(files: Sequence[str], label: str, request: Request, scratch: str) -> Source:
     """Return the Source of some files of tables, which must all have the same columns."""
     tables, remarks = _open_tables(files, label, request, scratch)
-    remarks += [table.remark for table in tables if table.remark][:3]
-    first = tables[0]
-    for table in tables[1:]:
-        if _column_names(table) != _column_names(first):
-            raise ValueError(
-                f"the files' columns differ: {first.label} has {listed(first.columns)}, and "
-                f"{table.label} has {listed(table.columns)}"
-            )
+    remarks += [table.remark for table in tables if table.remark][:_MOST_REMARKS]
+    _check_same_columns(tables)
     choice = _choose_columns(tables, request)
-    labelled = [role != "number" for role in choice.roles.values()]
-    pieces = [
-        piece
-        for table in tables
-        for piece in table.pieces(
-            [find(n, table.columns, table.label) for n in choice.roles], labelled
-        )
-    ]
+    as_labels = [role != "number" for role in choice.roles.values()]
+    pieces = []
+    for table in tables:
+        chosen = [find(name, table.columns, table.label) for name in choice.roles]
+        pieces += table.pieces(chosen, as_labels)
     if not pieces:
         raise NoRows(f"{label} has no rows")
     if request.mixed:
         choice = _with_long_integers(choice, tables, pieces)
     if request.formula or request.aside or set(choice.roles.values()) != {"number"}:
         values = _frame(pieces, choice)
-        options = choice.option_values(values) | (
-            {"formula": choice.spelt_out} if formulas.has_dot(request.formula) else {}
-        )
-        if choice.censored:
-            values, options["censored"] = censored_cells.taken_apart(
-                values, choice.censored, request
-            )
-        keys = choice.keys(values)
-        source = Source(*choice.taken_apart(values), {}, [], options, keys)
+        source = _split_frame(values, choice, request)
     else:
         lengths = [piece.length for piece in pieces]
         names = list(choice.roles)
@@ -241,6 +217,28 @@ def _read_tables(files: Sequence[str], label: str, request: Request, scratch: st
         values = source.data.values
     needs = _needs(values, [piece.path for piece in pieces], scratch)
     return replace(source, needs=needs, remarks=remarks)
+
+
+def _check_same_columns(tables: Sequence[Any]) -> None:
+    """Refuse tables whose columns differ, other than in their order or in an index."""
+    first, *others = tables
+    for table in others:
+        if _column_names(table) != _column_names(first):
+            raise ValueError(
+                f"the files' columns differ: {first.label} has {listed(first.columns)}, and "
+                f"{table.label} has {listed(table.columns)}"
+            )
+
+
+def _split_frame(frame: Any, choice: Choice, request: Request) -> Source:
+    """Return the Source of a dataframe, whose columns have the uses that the choice gives them."""
+    options = choice.option_values(frame)
+    if formulas.has_dot(request.formula):
+        options["formula"] = choice.spelt_out
+    if choice.censored:
+        frame, options["censored"] = censored_cells.split_off_sides(frame, choice.censored, request)
+    data, covariates = choice.data_and_covariates(frame)
+    return Source(data, covariates, options=options, keys=choice.keys(frame))
 
 
 def _choose_columns(tables: Sequence[Any], request: Request) -> Choice:
@@ -274,8 +272,10 @@ def _with_long_integers(choice: Choice, tables: Sequence[Any], pieces: Sequence[
         for k, (name, role) in enumerate(choice.roles.items())
         if role == "number" and {piece.types[k] for piece in pieces} <= {pa.int64(), pa.uint64()}
     ]
+    if not integer_columns:
+        return choice
     roles = dict(choice.roles)
-    for table in tables if integer_columns else ():
+    for table in tables:
         columns = table.with_heads()
         for name in integer_columns:
             if columns[find(name, columns, table.label)].starts_large:
@@ -285,16 +285,14 @@ def _with_long_integers(choice: Choice, tables: Sequence[Any], pieces: Sequence[
 
 def _pool_columns(each_file: Sequence[list[Column]]) -> list[Column]:
     """Return the first file's columns, each pooled with its namesakes in the others."""
-    others = [
-        {folded(c.name): c for c in columns} | {c.name: c for c in columns}
-        for columns in each_file[1:]
-    ]
-    return [
-        Column.pooled(
-            [c, *(by_name.get(c.name) or by_name.get(folded(c.name), c) for by_name in others)]
-        )
-        for c in each_file[0]
-    ]
+    namesakes = [[column] for column in each_file[0]]
+    for columns in each_file[1:]:
+        by_name = {folded(column.name): column for column in columns}
+        by_name |= {column.name: column for column in columns}
+        for group in namesakes:
+            first = group[0]
+            group.append(by_name.get(first.name) or by_name.get(folded(first.name), first))
+    return [Column.pooled(group) for group in namesakes]
 
 
 def _frame(pieces: Sequence[Any], choice: Choice) -> Any:

@@ -16,7 +16,7 @@ import duckdb
 
 from mmd_scale.data.frames import ANSWERS
 from mmd_scale.errors import warn
-from mmd_scale.files.columns import Column, NotNumbers, Request
+from mmd_scale.files.columns import HEAD_ROWS, SHOWN_CHARACTERS, Column, NotNumbers, Request
 from mmd_scale.files.parquet import ParquetTable, Piece
 from mmd_scale.files.text_layout import (
     LONGEST_LINE,
@@ -26,12 +26,15 @@ from mmd_scale.files.text_layout import (
     Layout,
     column_of,
 )
-from mmd_scale.files.text_stream import decoded, lines, packing, tidied
+from mmd_scale.files.text_stream import compression_of, decoded, lines, tidied
 from mmd_scale.runtime import execution, locations
 
-# The layout is taken from 1,000 lines, or fewer if they are long: each counts as _LEAST_LINE
-# characters or more. Comments above the table count only towards _MOST_HEAD_LINES.
-_HEAD_CHARACTERS, _LEAST_LINE, _MOST_HEAD_LINES = 2**21, 2**21 // 1000, 20_000
+# The layout is taken from ``HEAD_ROWS`` lines, or from fewer if they hold over _HEAD_CHARACTERS.
+# To that end, a short line counts as _LEAST_LINE characters.
+_HEAD_CHARACTERS = LONGEST_LINE
+_LEAST_LINE = _HEAD_CHARACTERS // HEAD_ROWS
+_MOST_HEAD_LINES = 20_000  # a round limit, which also counts the comments above the table
+_PROGRESS_SECONDS = 0.25  # between two reports, which is often enough for a bar to look smooth
 _NO_LEVEL = tuple(word for word in MISSING if word != "none")  # "none" is a common level
 # A cell that marks a row of totals.
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
@@ -51,15 +54,17 @@ class TextTable:
             rest = lines(text, label)
             for line in rest:
                 head.append(line.removeprefix("\ufeff"))
-                # Comments above the table do not count.
-                size += 0 if line.startswith("#") and not size else max(len(line), _LEAST_LINE)
+                is_leading_comment = line.startswith("#") and not size
+                if not is_leading_comment:
+                    size += max(len(line), _LEAST_LINE)
                 if size > _HEAD_CHARACTERS or len(head) > _MOST_HEAD_LINES:
                     break
             if any("\0" in line for line in head):
                 raise ValueError(
                     f"{label} is binary, or text that needs --encoding, such as utf-16"
                 )
-            self.layout = Layout.of(head, next(rest, None) is None, request, label)
+            is_whole_file = next(rest, None) is None
+            self.layout = Layout.of(head, is_whole_file, request, label)
         self.columns, self.remark = self.layout.columns, self.layout.remark
 
     def with_heads(self) -> list[Column]:
@@ -118,7 +123,9 @@ class TextTable:
 
     def _body(self) -> str:
         """Return a glob for the file as tidy UTF-8. A file that is so already is not copied."""
-        plain = locations.is_local(self.path) and not (packing(self.path) or self.request.encoding)
+        plain = locations.is_local(self.path) and not (
+            compression_of(self.path) or self.request.encoding
+        )
         if plain and self.layout.skip <= 1 and self._copy(None):
             return glob.escape(self.path)
         with (self.scratch / "body.csv").open("w", encoding="utf-8", newline="") as out:
@@ -143,7 +150,10 @@ class TextTable:
         return True
 
     def _rows(self) -> tuple[str, dict[str, Any]]:
-        """Return SQL for the cells as text, and its values. No text of the user's is in the SQL."""
+        """Return SQL for the table's cells as text, named c0, c1 and so on, and its parameters.
+
+        The user's text is only ever in the parameters, and never in the SQL.
+        """
         layout = self.layout
         types = ", ".join(f"c{k}: 'VARCHAR'" for k in range(len(self.columns)))
         rows = (
@@ -163,30 +173,26 @@ class TextTable:
             return column
         rows, values = self._rows()
         with self._database() as db:
-            query = f"SELECT trim(c{k}) FROM {rows} WHERE NOT {_missing(k)} LIMIT 1000"
+            query = f"SELECT trim(c{k}) FROM {rows} WHERE NOT {_missing(k)} LIMIT {HEAD_ROWS}"
             cells = [cell for (cell,) in db.execute(query, values).fetchall()]
         return column_of(column.name, cells, self.request, self.label) if cells else column
 
-    def pieces(self, chosen: Sequence[int], factors: Sequence[bool]) -> list[Piece]:
+    def pieces(self, chosen: Sequence[int], as_labels: Sequence[bool]) -> list[Piece]:
         """Return the chosen columns as pieces, after parsing them into a scratch Parquet file.
 
-        ``factors`` says which of them are read as labels.
+        ``as_labels`` says which of them are read as labels.
         """
         rows, values = self._rows()
         out = self.scratch / "table.parquet"
         with self._database() as db, _report_progress(db):
-            cells = []
-            for i, (k, factor) in enumerate(zip(chosen, factors, strict=True)):
-                if factor:
-                    cell = f"CASE WHEN {_missing(k, _NO_LEVEL)} THEN NULL ELSE trim(c{k}) END"
-                else:
-                    number = self._number(k, self._number_type(db, rows, values, k))
-                    gap = f"CASE WHEN {_missing(k)} THEN NULL ELSE error('no number in c{k}.') END"
-                    cell = f"coalesce({number}, {gap})"
-                cells.append(f"{cell} AS v{i}")
+            cells = [
+                _label(k) if is_label else self._checked_number(db, rows, values, k)
+                for k, is_label in zip(chosen, as_labels, strict=True)
+            ]
+            selection = ", ".join(f"{cell} AS v{i}" for i, cell in enumerate(cells))
             try:
                 db.execute(
-                    f"COPY (SELECT {', '.join(cells)} FROM {rows}) TO $out "
+                    f"COPY (SELECT {selection} FROM {rows}) TO $out "
                     "(FORMAT parquet, COMPRESSION uncompressed)",
                     values | {"out": str(out)},
                 )
@@ -196,10 +202,15 @@ class TextTable:
                     raise
                 raise self._first_text(db, rows, values, int(failed[1])) from None
         (self.scratch / "body.csv").unlink(missing_ok=True)
-        pieces = ParquetTable(str(out), self.label, self.request).pieces(
-            range(len(chosen)), factors
-        )
+        table = ParquetTable(str(out), self.label, self.request)
+        pieces = table.pieces(range(len(chosen)), as_labels)
         return [piece._replace(parsed=True) for piece in pieces]
+
+    def _checked_number(self, db: Any, rows: str, values: dict[str, Any], k: int) -> str:
+        """Return SQL for the number in column k, which is NULL for a gap and fails on any text."""
+        number = self._number(k, self._number_type(db, rows, values, k))
+        gap = f"CASE WHEN {_missing(k)} THEN NULL ELSE error('no number in c{k}.') END"
+        return f"coalesce({number}, {gap})"
 
     def _number_type(self, db: Any, rows: str, values: dict[str, Any], k: int) -> str:
         """Return the SQL type in which column k's numbers are read.
@@ -208,13 +219,12 @@ class TextTable:
         """
         if not (self.request.mixed and self.columns[k].starts_large):
             return "DOUBLE"
+        values = values | {"fraction": f"[{self.request.decimal}eE]"}
         for integer in ("BIGINT", "UBIGINT"):
             has_fraction = f"regexp_matches(c{k}, $fraction)"
             misfit = f"{has_fraction} OR {self._number(k, integer)} IS NULL"
             query = f"SELECT 1 FROM {rows} WHERE NOT {_missing(k)} AND ({misfit}) LIMIT 1"
-            if not db.execute(
-                query, values | {"fraction": f"[{self.request.decimal}eE]"}
-            ).fetchall():
+            if not db.execute(query, values).fetchall():
                 return integer
         return "DOUBLE"
 
@@ -233,9 +243,8 @@ class TextTable:
             answers = " ".join(f"WHEN '{word}' THEN {value}" for word, value in ANSWERS.items())
             return f"CASE lower(trim({cell})) {answers} ELSE try_cast({cell} AS DOUBLE) END"
         if request.thousands:
-            mark = {" ": r"[ \x{a0}\x{202f}]", "'": "[''’]"}.get(
-                request.thousands, f"[{request.thousands}]"
-            )
+            with_lookalikes = {" ": r"[ \x{a0}\x{202f}]", "'": "[''’]"}
+            mark = with_lookalikes.get(request.thousands, f"[{request.thousands}]")
             pattern = rf"[-+]?\d{{1,3}}({mark}\d{{3}})+([{request.decimal}]\d*)?"
             cell = (
                 f"CASE WHEN regexp_full_match(trim({cell}), '{pattern}') "
@@ -268,9 +277,10 @@ class TextTable:
             hint = "Recode the column as numbers, such as 0 and 1; a covariate may be a --factor"
         elif row == 1:
             hint += ". If it is the header or a line of units, give the lines above it with --skip"
+        name = self.columns[k].name
         return NotNumbers(
-            self.columns[k].name,
-            f"{self.label}: column {self.columns[k].name!r} holds {cell[:80]!r} in row {row} "
+            name,
+            f"{self.label}: column {name!r} holds {cell[:SHOWN_CHARACTERS]!r} in row {row} "
             f"(line {row + self.layout.skip} if none is empty), which is not a number. {hint}",
         )
 
@@ -281,7 +291,7 @@ def _report_progress(db: Any) -> Iterator[None]:
     report, stop = execution.progress.get(), threading.Event()
 
     def watch() -> None:
-        while report and not stop.wait(0.25):
+        while report and not stop.wait(_PROGRESS_SECONDS):
             report("parsing, %", max(round(db.query_progress()), 0), 100)
 
     thread = threading.Thread(target=watch, daemon=True)
@@ -297,3 +307,8 @@ def _missing(k: int, words: tuple[str, ...] = MISSING) -> str:
     """Return SQL for whether the cell in column k is missing."""
     cell = f"lower(trim(c{k}))"
     return f"(c{k} IS NULL OR {cell} IN {words} OR list_contains($codes::VARCHAR[], {cell}))"
+
+
+def _label(k: int) -> str:
+    """Return SQL for the trimmed text in column k, which is NULL for a gap."""
+    return f"CASE WHEN {_missing(k, _NO_LEVEL)} THEN NULL ELSE trim(c{k}) END"

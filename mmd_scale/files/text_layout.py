@@ -7,7 +7,7 @@ import csv
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,10 @@ _TIMES = {
 _FROM_R = re.compile(r'"[^"]*"( ("(\\.|[^"\\])*"|[^\s",;|]+))+\s*')
 _ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")  # a spreadsheet's error, such as #DIV/0!
 _REMARK = re.compile(r"#( |#|$)")  # a start that marks a comment, and not a cell such as #12
+# Round numbers of rows: those that show whether a column is numeric, those among which the header
+# of a table without numbers is sought, and the fewest in which a first row of whole numbers is odd.
+_ROWS_JUDGED, _MOST_ABOVE_HEADER, _LEAST_TO_DOUBT = 50, 10, 9
+_QUOTE = '"'
 _WHOLE = re.compile(r"\d+")
 _NO_DELIMITER = "\x1f"  # stands for the delimiter of a single column whose numbers hold commas
 
@@ -69,13 +73,14 @@ class Layout:
     """How a text file holds its table. ``skip`` counts the header and all other leading lines."""
 
     delimiter: str
-    quote: str
+    #: What stands before a quote within a quoted cell: another quote, or a backslash.
     escape: str
     skip: int
     columns: list[Column]
     remark: str | None
     #: Whether cells are parted by runs of spaces.
     spaced: bool = False
+    quote: ClassVar[str] = _QUOTE
 
     def tidy(self, line: str) -> str:
         """Return a line under the header, tidied. A comment or a short blank row becomes empty."""
@@ -99,67 +104,40 @@ class Layout:
         if request.delimiter is None and any(map(_FROM_R.fullmatch, lines[first : first + 2])):
             request = replace(request, delimiter="space")
         spaced = request.delimiter == "space"
-        lines = [" ".join(line.split()) + "\n" for line in lines] if spaced else lines
+        if spaced:
+            lines = [" ".join(line.split()) + "\n" for line in lines]
         lines, last_comment = _without_comments(lines, first)
         if not "".join(lines[first:]).strip():
             raise NoRows(f"{path} is empty")
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
         delimiter = _delimiter(lines[first:], request)
-        quote = '"'
         escape = _escape(lines[first:], delimiter)
-        reader = csv.reader(
-            lines[first:],
-            delimiter=delimiter,
-            quotechar=quote,
-            escapechar=None if escape == quote else escape,
-            skipinitialspace=True,
-        )
-        rows = [_Row(first + reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        if not is_whole_file and len(rows) > 1:
-            rows.pop()  # which may be cut off inside a quoted cell
-        rows = [row for row in rows if any(row.cells)]
-        rows = [row._replace(absent=(*MISSING, *request.missing_words)) for row in rows]
+        rows = _filled_rows(lines, delimiter, escape, is_whole_file, request)
         if not rows:
             raise NoRows(f"{path} is empty")
         check_width(max(row.width for row in rows), path)
+
         header, body = _split_header(rows, request, path)
         if header is None and last_comment and request.header is None:
-            names = [
-                cell.strip() for cell in next(csv.reader([last_comment[1]], delimiter=delimiter))
-            ]
-            fits = len(names) == len(body[0].cells) and (len(names) > 1 or " " not in names[0])
-            header = _Row(last_comment[0], names) if fits else None
+            header = _header_in_comment(*last_comment, delimiter, len(body[0].cells))
         if header and body and _has_row_names(header, body, lines[body[0].line - 1], delimiter):
             header = header._replace(cells=["", *header.cells])
-        units = body[0] if header and _are_units(header, body) else None
-        if units:
-            body = body[1:]
+        units = None
+        if header and _are_units(header, body):
+            units, *body = body
         if not body and is_whole_file:
             raise NoRows(f"{path} has no rows under its header")
         if spaced and body:
             count = len((header or body[0]).cells)
             body = [row._replace(cells=_without_remark(row.cells, count)) for row in body]
+
         width = _width(header, body, path)
         if request.delimiter is None and delimiter == "," and body:
             _check_delimiter(body, path)
-        names = [*(header.cells if header else []), *[""] * width][:width]
-        columns = [
-            _column(name, k, body, header is not None, is_whole_file, request, path)
-            for k, name in enumerate(names)
-        ]
-        remark = None if header else f"{path} has no header, so its columns are numbered from 1"
-        if header and header.line > rows[0].line:
-            remark = (
-                f"{path}: the header is line {header.line}, and the lines above are passed over"
-            )
-        if units:
-            remark = (
-                f"{path}: line {units.line} is taken for units under the header, and passed over"
-            )
-        above = units or header
-        return cls(
-            delimiter, quote, escape, above.line if above else first, columns, remark, spaced
-        )
+        columns = [_column(k, header, body, is_whole_file, request, path) for k in range(width)]
+        last_above_body = units or header
+        skip = last_above_body.line if last_above_body else first
+        return cls(delimiter, escape, skip, columns, _remark(header, units, rows[0], path), spaced)
 
     def second_table(self, lines: Iterable[tuple[int, str]], path: str) -> ValueError | None:
         """Return the refusal of a second table, if one starts among some numbered lines."""
@@ -171,6 +149,45 @@ class Layout:
         return _second_table(
             [r for r in rows if any(r.cells)], [c.name for c in self.columns], path
         )
+
+
+def _filled_rows(
+    lines: list[str], delimiter: str, escape: str, is_whole_file: bool, request: Request
+) -> list[_Row]:
+    """Return the rows that have any cell filled, from under the lines that the request skips."""
+    first = request.skip or 0
+    reader = csv.reader(
+        lines[first:],
+        delimiter=delimiter,
+        quotechar=_QUOTE,
+        escapechar=None if escape == _QUOTE else escape,
+        skipinitialspace=True,
+    )
+    absent = (*MISSING, *request.missing_words)
+    rows = [
+        _Row(first + reader.line_num, [cell.strip() for cell in cells], absent) for cells in reader
+    ]
+    if not is_whole_file and len(rows) > 1:
+        rows.pop()  # which may be cut off inside a quoted cell
+    return [row for row in rows if any(row.cells)]
+
+
+def _header_in_comment(line: int, comment: str, delimiter: str, width: int) -> _Row | None:
+    """Return a comment as the header if it has a name for each column, and else None."""
+    names = [cell.strip() for cell in next(csv.reader([comment], delimiter=delimiter))]
+    is_a_sentence = len(names) == 1 and " " in names[0]
+    return _Row(line, names) if len(names) == width and not is_a_sentence else None
+
+
+def _remark(header: _Row | None, units: _Row | None, first_row: _Row, path: str) -> str | None:
+    """Return what to tell the user of a layout, or None if it simply starts with its header."""
+    if not header:
+        return f"{path} has no header, so its columns are numbered from 1"
+    if units:
+        return f"{path}: line {units.line} is taken for units under the header, and passed over"
+    if header.line > first_row.line:
+        return f"{path}: the header is line {header.line}, and the lines above are passed over"
+    return None
 
 
 def _has_row_names(header: _Row, body: list[_Row], first_line: str, delimiter: str) -> bool:
@@ -197,21 +214,27 @@ def _are_units(header: _Row, body: list[_Row]) -> bool:
     """
     if len(body) < 2 or header.width < 2:
         return False
-    numeric = [
-        k for k in range(header.width) if _is_mostly_numeric([row.at(k) for row in body[1:50]])
-    ]
-    words = [body[0].at(k) for k in numeric if body[0].at(k)]
-    worded = all(
-        _is_text(cell) and not re.match(r"[<>≤≥]|[-+]?[\d.,]+(?![\d.,/^])", cell) for cell in words
-    )
-    labels = [k for k in range(header.width) if k not in numeric and body[0].at(k)]
+    first, *later = body
+    numeric = _numeric_columns(body[1:_ROWS_JUDGED], header.width)
+    words = [first.at(k) for k in numeric if first.at(k)]
+    if not words or not all(map(_may_be_a_unit, words)):
+        return False
+    if any(words[0] in row.cells for row in later):
+        return False
     # One word in a row that is otherwise like the others is a code, such as n.d.
-    like_a_row = len(words) == 1 and any(
-        body[0].at(k) == row.at(k) for k in labels for row in body[1:]
-    )
-    return (
-        bool(words) and worded and not like_a_row and not any(words[0] in r.cells for r in body[1:])
-    )
+    labels = [k for k in range(header.width) if k not in numeric and first.at(k)]
+    shares_a_label = any(first.at(k) == row.at(k) for k in labels for row in later)
+    return len(words) > 1 or not shares_a_label
+
+
+def _may_be_a_unit(cell: str) -> bool:
+    """Return whether a cell is text such as kg or 1/s, and no reading such as <5 or 12 kg."""
+    return _is_text(cell) and not re.match(r"[<>≤≥]|[-+]?[\d.,]+(?![\d.,/^])", cell)
+
+
+def _numeric_columns(rows: list[_Row], width: int) -> list[int]:
+    """Return the indices of the columns in which some rows hold mostly numbers."""
+    return [k for k in range(width) if _is_mostly_numeric([row.at(k) for row in rows])]
 
 
 def _second_table(rows: list[_Row], names: Sequence[str], path: str) -> ValueError | None:
@@ -320,42 +343,44 @@ def _split_header(rows: list[_Row], request: Request, path: str) -> tuple[_Row |
     """
     if request.header is not None:
         return (rows[0], rows[1:]) if request.header else (None, rows)
-    later = rows[max(len(rows) // 2, min(len(rows) - 1, 1)) :][:50]
+    later = rows[len(rows) // 2 :][:_ROWS_JUDGED]  # which lie under any titles
     width = int(np.median([row.width for row in later]))
-    numeric = [k for k in range(width) if _is_mostly_numeric([row.at(k) for row in later])]
-    if not numeric:
-        top = max(range(min(len(rows), 10)), key=lambda i: min(rows[i].width, width))
+    numeric = _numeric_columns(later, width)
+    if not numeric:  # the header is then the first row of the full width
+        widths = [min(row.width, width) for row in rows[:_MOST_ABOVE_HEADER]]
+        top = widths.index(max(widths))
         return rows[top], rows[top + 1 :]
 
     def is_data(row: _Row) -> bool:
         cells = [row.at(k) for k in numeric]
         return any(cells) and not any(map(_is_text, cells))
 
-    lead = rows[: next((i for i, row in enumerate(rows) if is_data(row)), len(rows))]
+    first_data = next((i for i, row in enumerate(rows) if is_data(row)), len(rows))
+    leading, rest = rows[:first_data], rows[first_data:]
     asked = set(map(folded, [*request.named, *request.aside]))
+
+    def word_count(row: _Row) -> int:
+        return sum(_is_text(row.at(k)) for k in numeric)
 
     def merit(i: int) -> tuple[bool, int, bool]:
         """Return how well row i suits a header: (has a name asked for, words, is no title)."""
         row = rows[i]
-        gap = i + 1 < len(lead) and rows[i + 1].line > rows[i].line + 1
-        title = i + 1 < len(lead) and (
-            gap or (row.width == 1 and bool(re.search("[ =]", row.cells[0])))
-        )
-        words = sum(_is_text(row.at(k)) for k in numeric)
-        return bool(asked & set(map(folded, row.cells))), words, not title
+        is_title = i + 1 < len(leading) and _looks_like_a_title(row, rows[i + 1])
+        return bool(asked & set(map(folded, row.cells))), word_count(row), not is_title
 
-    top = max(range(len(lead) if request.skip is None else min(len(lead), 1)), key=merit, default=0)
-    rest = rows[len(lead) :]
-    if lead and 2 * merit(top)[1] < len(numeric) and rest[1:] and _names_by_number(rest, numeric):
+    candidates = leading if request.skip is None else leading[:1]
+    top = max(range(len(candidates)), key=merit, default=0)
+    names_few_columns = 2 * word_count(rows[top]) < len(numeric)
+    if leading and names_few_columns and len(rest) > 1 and _names_by_number(rest, numeric):
         raise ValueError(
             f"{path}: line {rest[0].line} may be a header of numbers, or data: give "
             f"--skip {rest[0].line - 1} with --header or --no-header"
         )
-    if lead and merit(top)[1]:
+    if leading and word_count(rows[top]):
         return rows[top], rows[top + 1 :]
     if rows[0].cells == ["", *map(str, range(width - 1))] and width > 1:  # as pandas writes
         return rows[0], rows[1:]
-    if len(rows) > 8 and _names_by_number(rows, numeric):
+    if len(rows) >= _LEAST_TO_DOUBT and _names_by_number(rows, numeric):
         raise ValueError(
             f"{path}: line {rows[0].line} may be a header of numbers, or data: "
             "give --header or --no-header"
@@ -363,12 +388,19 @@ def _split_header(rows: list[_Row], request: Request, path: str) -> tuple[_Row |
     return None, rows
 
 
+def _looks_like_a_title(row: _Row, next_row: _Row) -> bool:
+    """Return whether a row has an empty line under it, or is one cell with a phrase in it."""
+    is_a_phrase = row.width == 1 and bool(re.search("[ =]", row.cells[0]))
+    return is_a_phrase or next_row.line > row.line + 1
+
+
 def _names_by_number(rows: list[_Row], numeric: list[int]) -> bool:
     """Return whether the first row's whole numbers may be the columns' names."""
     if len(numeric) > 2 and rows[0].cells == list(map(str, range(len(numeric)))):
         return True
     is_integer = [
-        [bool(_WHOLE.fullmatch(row.at(k).lstrip("-"))) for k in numeric] for row in rows[:50]
+        [bool(_WHOLE.fullmatch(row.at(k).lstrip("-"))) for k in numeric]
+        for row in rows[:_ROWS_JUDGED]
     ]
     return all(is_integer[0]) and not np.any(is_integer[1:], axis=0).all()
 
@@ -399,21 +431,16 @@ def _check_delimiter(body: list[_Row], path: str) -> None:
 
 
 def _column(
-    name: str,
-    k: int,
-    body: list[_Row],
-    headed: bool,
-    is_whole_file: bool,
-    request: Request,
-    path: str,
+    k: int, header: _Row | None, body: list[_Row], is_whole_file: bool, request: Request, path: str
 ) -> Column:
     """Return the k-th column as the ``body`` shows it. One without a name gets its number."""
-    cells = list(filter(None, (row.at(k) for row in body)))
+    name = header.cells[k] if header else ""
     label = name or str(k + 1)
-    if (headed and k == 0 and re.fullmatch(r"(Unnamed: \d+)?", name)) or name.startswith(
-        "Unnamed: 0"
-    ):
+    # pandas writes its index without a name, and calls it "Unnamed: 0" when it reads that again.
+    is_unnamed_first = header and k == 0 and re.fullmatch(r"(Unnamed: \d+)?", name)
+    if is_unnamed_first or name.startswith("Unnamed: 0"):
         return Column(label, "index")
+    cells = list(filter(None, (row.at(k) for row in body)))
     if not cells:
         return Column(label, "empty" if is_whole_file else "unknown")
     return column_of(label, cells, request, path)

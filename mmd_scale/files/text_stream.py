@@ -15,24 +15,25 @@ import numpy as np
 import pyarrow as pa
 from fsspec.utils import infer_compression
 
+from mmd_scale.errors import abridged
 from mmd_scale.files.text_layout import LONGEST_LINE, Layout
 from mmd_scale.runtime import locations
 
 _BLOCK = 2**18  # characters read at a time, few enough to stay in a cache
 # Compressions by suffix, which are tried before fsspec's own guess.
-_PACKINGS = {"zst": "zstd", "zstd": "zstd", "gzip": "gzip"}
+_COMPRESSIONS = {"zst": "zstd", "zstd": "zstd", "gzip": "gzip"}
 
 
-def packing(path: str) -> str | None:
+def compression_of(path: str) -> str | None:
     """Return the compression that a file's name implies, or None."""
-    return _PACKINGS.get(path.lower().rpartition(".")[2]) or infer_compression(path.lower())
+    return _COMPRESSIONS.get(path.lower().rpartition(".")[2]) or infer_compression(path.lower())
 
 
 @contextlib.contextmanager
 def decoded(path: str, label: str, encoding: str | None) -> Iterator[io.TextIOWrapper]:
     """Yield a file as a stream of text, decompressed, with every line ending as a line feed."""
     system, inner = locations.filesystem(path)
-    compression = packing(path)
+    compression = compression_of(path)
     encoding = encoding or "utf-8"
     try:
         for_fsspec = None if compression in ("zip", "zstd") else compression
@@ -60,7 +61,7 @@ def _only_member(archive: zipfile.ZipFile, label: str) -> Any:
     """Return the one visible file of a zip archive, opened. Refuse any other number of them."""
     names = [n for n in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX/|$)", n)]
     if len(names) != 1:
-        shown = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
+        shown = abridged(names, most=10)
         raise ValueError(
             f"{label} holds {len(names)} files ({shown}), and not one: unpack it, and give a "
             "file, the folder or a glob"
@@ -70,7 +71,7 @@ def _only_member(archive: zipfile.ZipFile, label: str) -> Any:
 
 def lines(text: io.TextIOWrapper, label: str) -> Iterator[str]:
     """Yield the lines of a stream, and refuse one that reaches ``LONGEST_LINE`` characters."""
-    while line := text.readline(LONGEST_LINE):
+    for line in iter(lambda: text.readline(LONGEST_LINE), ""):
         if len(line) >= LONGEST_LINE - 1:
             raise ValueError(f"{label} has a line over the limit of {LONGEST_LINE:,} characters")
         yield line
@@ -85,19 +86,22 @@ def tidied(text: io.TextIOWrapper, label: str, layout: Layout) -> Iterator[tuple
     quoted = False  # whether the next line starts inside a quoted cell
     for _ in zip(range(layout.skip), rest, strict=False):
         pass
-    doubtful = np.zeros(256, bool)  # as the first byte of a line
+    # Only a line that starts with one of these bytes can need tidying.
+    doubtful = np.zeros(256, bool)
     doubtful[[mark.encode()[0] for mark in ("#", " ", "\t", "\ufeff", layout.delimiter)]] = True
-    while block := text.read(_BLOCK):
-        block += next(rest, "")
+    for block in iter(lambda: text.read(_BLOCK), ""):
+        block += next(rest, "")  # so that it ends with a whole line
         raw_bytes = np.frombuffer(block.encode(), np.uint8)
         first_bytes = raw_bytes[1:][raw_bytes[:-1] == ord("\n")]
         if not (layout.spaced or doubtful[raw_bytes[0]] or doubtful[first_bytes].any()):
-            quoted ^= layout.quote in block and block.count(layout.quote) % 2 == 1
+            if layout.quote in block and block.count(layout.quote) % 2:
+                quoted = not quoted
             yield block, False
             continue
         kept = []
         for line in block.split("\n"):
             kept.append(line if quoted else layout.tidy(line))
-            quoted ^= kept[-1].count(layout.quote) % 2 == 1 and layout.may_span(line, quoted)
+            if kept[-1].count(layout.quote) % 2 and layout.may_span(line, quoted):
+                quoted = not quoted
         tidy = "\n".join(kept)
         yield tidy, tidy != block

@@ -6,6 +6,7 @@ import csv
 import zipfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import openpyxl
 
@@ -26,15 +27,7 @@ def sheet_table(path: str, label: str, request: Request, scratch: Path) -> TextT
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
             for worksheet in book.worksheets:
                 worksheet.reset_dimensions()  # writers often record a wrong size
-            filled = [
-                s.title for s in book.worksheets if any(set(row) - {None} for row in s.values)
-            ]
-            if request.sheet not in filled and (request.sheet or len(filled) != 1):
-                names = ", ".join(map(repr, filled)) or "none"
-                raise ValueError(
-                    f"{label}: choose a sheet with --sheet; those with data are {names}"
-                )
-            sheet = book[request.sheet or filled[0]]
+            sheet = _chosen_sheet(book, request.sheet, label)
             width = max(map(len, sheet.values))
             writer = csv.writer(out)
             for row in sheet.values:
@@ -46,3 +39,16 @@ def sheet_table(path: str, label: str, request: Request, scratch: Path) -> TextT
     except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
         raise ValueError(f"{label} is truncated, or no .xlsx workbook: {error}") from None
     return TextTable(str(csv_path), label, replace(request, delimiter=",", encoding=None), scratch)
+
+
+def _chosen_sheet(book: Any, name: str | None, label: str) -> Any:
+    """Return the sheet of a name, or without a name the only sheet that has data."""
+    filled = [
+        sheet.title for sheet in book.worksheets if any(set(row) - {None} for row in sheet.values)
+    ]
+    if name in filled:
+        return book[name]
+    if not name and len(filled) == 1:
+        return book[filled[0]]
+    names = ", ".join(map(repr, filled)) or "none"
+    raise ValueError(f"{label}: choose a sheet with --sheet; those with data are {names}")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
@@ -24,26 +25,24 @@ from mmd_scale.notes import Note, doubts
 from mmd_scale.runtime import cluster, execution
 from mmd_scale.store.grid import Batch, Grid
 
-# Seconds to wait by default for a running cluster's first worker, and for one from SLURM's queue.
-_WORKER_WAIT, _QUEUE_WAIT = 20, 600
+_QUEUE_WAIT = 600  # seconds to wait by default for the first worker from SLURM's queue
+# A few batches are under way for each thread, so that none idles and the scheduler stays small.
+_BATCHES_TO_A_THREAD = 4
 _DASK_SETTINGS = {
     # Its sampling thread competes with cells for the GIL.
     "distributed.worker.profile.enabled": False,
-    # Dask has glibc return freed memory at once, so each temporary array would be paged in anew.
-    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**27,
-    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 2**25,
     # Dask keeps recent messages for its developers, and each holds a whole Prefect context.
     "distributed.admin.low-level-log-length": 10,
 }
 
 
 @contextlib.contextmanager
-def connected(table: Cluster, scheduler: str | None) -> Iterator[Any]:
+def _connected(table: Cluster, scheduler: str | None) -> Iterator[Any]:
     """Yield a client of the given scheduler, of the configured cluster, or the caller's own."""
     address = scheduler or table.scheduler
     current_client = None if address or table.slurm is not None else execution.client()
     if address:
-        context = cluster.running(address, table.wait or _WORKER_WAIT, table.wait or 0)
+        context = cluster.running(address, table.wait or cluster.WORKER_WAIT, table.wait or 0)
     elif table.slurm is not None:
         jobs = table.minimum, table.maximum
         context = cluster.slurm(table.slurm, *jobs, table.wait or _QUEUE_WAIT, table.dashboard)
@@ -66,67 +65,63 @@ def _batch(label: str, work: bytes) -> int:
     return int(pickle.loads(function)(batch))
 
 
-def run(
-    client: Any,
-    function: Callable[[Batch], int],
-    grid: Grid,
-    batches: Iterator[Batch],
-    cells: int,
-    needs: Mapping[str, Sequence[str]],
-) -> None:
-    """Run ``function``, which computes and stores one batch, on every batch, a few at a time.
+@dataclass
+class _Dispatcher:
+    """Submits batches to Prefect's ``runner`` a few at a time, and counts the ``finished`` cells.
 
-    ``cells`` is the total for the progress bar. ``needs`` has the paths that workers must reach,
-    under the advice to give if they cannot. A batch that kills its worker is retried cell by cell,
-    and a cell is blamed only if that happens to it twice.
+    A batch that kills its worker is retried cell by cell, and a cell is blamed only if that
+    happens to it twice.
     """
-    url = get_current_settings().api.url or str(FlowRunContext.get().client.api_url).rstrip("/")
-    shared = {"put the store where every worker can write to it": [grid.lease.location]}
-    cluster.check(client, {**needs, **shared}, server.api_at(url))
-    client.register_plugin(cluster.NoTelemetry())
-    pickled_function = cloudpickle.dumps(function)
-    report = execution.progress.get()
-    finished = 0
-    suspects = set[str]()  # the single cells whose worker has died once
-    # By Dask's future: Prefect's future, and the running batch with any that must follow it.
-    in_flight: dict[Any, tuple[Any, list[Batch]]] = {}
-    runner = DaskTaskRunner(
-        address=client.scheduler.address, client_kwargs={"security": client.security}
-    )
 
-    def submit(queue: list[Batch]) -> None:
-        work = pickle.dumps((pickled_function, queue[0]))
-        future = runner.submit(_batch, {"label": _task_name(grid, queue[0]), "work": work})
-        in_flight[future.wrapped_future] = future, queue
+    runner: DaskTaskRunner
+    grid: Grid
+    pickled_function: bytes
+    finished: int = 0
+    #: The names of the single cells whose worker has died once.
+    suspects: set[str] = field(default_factory=set)
+    #: By Dask's future: Prefect's future, and the running batch with any that must follow it.
+    in_flight: dict[Any, tuple[Any, list[Batch]]] = field(default_factory=dict)
 
-    # Without a URL in their settings, the workers would each start a server of their own.
-    with temporary_settings({PREFECT_API_URL: url}), runner, execution.quiet_about_size():
+    def run(self, batches: Iterator[Batch], cells: int) -> None:
+        """Run every batch. ``cells`` is the total for the progress bar."""
+        report = execution.progress.get()
         while True:
-            # A few batches wait for each thread, so none idles, and the scheduler stays small.
-            room = 4 * execution.threads() + 4 - len(in_flight)
-            for _, batch in zip(range(room), batches, strict=False):
-                submit([batch])
+            room = _BATCHES_TO_A_THREAD * (execution.threads() + 1) - len(self.in_flight)
+            for batch in itertools.islice(batches, max(room, 0)):
+                self._submit([batch])
             if report:
-                report("cells", finished, cells)
-            if not in_flight:
+                report("cells", self.finished, cells)
+            if not self.in_flight:
                 return
-            for key in wait(list(in_flight), return_when="FIRST_COMPLETED").done:
-                future, (batch, *rest) = in_flight.pop(key)
+            for key in wait(list(self.in_flight), return_when="FIRST_COMPLETED").done:
+                future, (batch, *following) = self.in_flight.pop(key)
                 try:
                     future.result()  # waiting alone would swallow a failure
-                    finished += len(batch.last)
+                    self.finished += len(batch.last)
                 except KilledWorker:
-                    if len(batch.last) > 1:  # one after another, since they share a chunk
-                        pairs = zip(batch.last, batch.last_values, strict=True)
-                        rest = [batch._replace(last=[i], last_values=[v]) for i, v in pairs]
-                    elif _task_name(grid, batch) not in suspects:  # another may have killed it
-                        suspects.add(_task_name(grid, batch))
-                        rest = [batch, *rest]
-                    else:
-                        grid.write(batch, {}, ["it killed its worker each time: out of memory?"])
-                        finished += 1
-                if rest:
-                    submit(rest)
+                    following = self._retries_after_a_kill(batch) + following
+                if following:
+                    self._submit(following)
+
+    def _submit(self, queue: list[Batch]) -> None:
+        """Submit the first of some batches that must run one after another."""
+        work = pickle.dumps((self.pickled_function, queue[0]))
+        label = _task_name(self.grid, queue[0])
+        future = self.runner.submit(_batch, {"label": label, "work": work})
+        self.in_flight[future.wrapped_future] = future, queue
+
+    def _retries_after_a_kill(self, batch: Batch) -> list[Batch]:
+        """Return what to run in place of a batch whose worker died, or else record its failure."""
+        if len(batch.last) > 1:  # its cells share a chunk, and so must run one after another
+            pairs = zip(batch.last, batch.last_values, strict=True)
+            return [batch._replace(last=[i], last_values=[value]) for i, value in pairs]
+        name = _task_name(self.grid, batch)
+        if name not in self.suspects:  # another task may have killed the worker
+            self.suspects.add(name)
+            return [batch]
+        self.grid.write(batch, {}, ["it killed its worker each time: out of memory?"])
+        self.finished += 1
+        return []
 
 
 def _task_name(grid: Grid, batch: Batch) -> str:
@@ -151,7 +146,7 @@ class OnACluster(Runner):
 
     def connect(self, stack: contextlib.ExitStack, needs: Needs) -> None:
         if self.scheduler or self.table != Cluster() or not self.optional:
-            self.client = self.client or stack.enter_context(connected(self.table, self.scheduler))
+            self.client = self.client or stack.enter_context(_connected(self.table, self.scheduler))
             cluster.check(self.client, needs)
 
     def run(
@@ -162,7 +157,18 @@ class OnACluster(Runner):
         cells: int,
         needs: Needs,
     ) -> None:
-        run(self.client, work, grid, batches, cells, needs)
+        """Run ``work`` on every batch, as Prefect tasks on the cluster that ``connect`` joined."""
+        client = self.client
+        url = get_current_settings().api.url or str(FlowRunContext.get().client.api_url).rstrip("/")
+        store = {"put the store where every worker can write to it": [grid.lease.location]}
+        cluster.check(client, {**needs, **store}, server.api_at(url))
+        client.register_plugin(cluster.NoTelemetry())
+        runner = DaskTaskRunner(
+            address=client.scheduler.address, client_kwargs={"security": client.security}
+        )
+        # Without a URL in their settings, the workers would each start a server of their own.
+        with temporary_settings({PREFECT_API_URL: url}), runner, execution.quiet_about_size():
+            _Dispatcher(runner, grid, cloudpickle.dumps(work)).run(batches, cells)
 
     def log(self, notes: list[Note]) -> None:
         for each in doubts(notes):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 from collections.abc import Callable
@@ -20,6 +21,8 @@ from mmd_scale.runtime import locations
 from mmd_scale.store import grid as grids
 from mmd_scale.sweeps import cells
 from mmd_scale.sweeps.plan import Plan
+
+_MOST_ARTIFACT_ROWS = 1000  # a round limit, which keeps a table small for Prefect's database
 
 
 class _CheckedFlow(Flow[..., str]):
@@ -45,17 +48,15 @@ def sweep(config: str, out: str, scheduler: str | None = None, overwrite: bool =
         grid = grids.Grid.prepared(lease, layout)
         missing_cells = grids.remaining(lease.store, layout)
         if missing_cells:
-            running.warn_of_mixed_revisions(
-                batches.OnACluster(plan.config.cluster, scheduler), lease.store
-            )
+            runner = batches.OnACluster(plan.config.cluster, scheduler)
+            running.warn_of_mixed_revisions(runner, lease.store)
             data = plan.config.data
             paths = [data.path] if data and locations.exists(data.path) else []  # no glob
             needs = {"put the data where every worker can read it": paths}
-            with batches.connected(plan.config.cluster, scheduler) as client:
-                work = functools.partial(cells.run_batch, plan, grid)
-                batches.run(
-                    client, work, grid, grids.pending(lease.store, layout), missing_cells, needs
-                )
+            work = functools.partial(cells.run_batch, plan, grid)
+            with contextlib.ExitStack() as stack:
+                runner.connect(stack, needs)
+                runner.run(work, grid, grids.pending(lease.store, layout), missing_cells, needs)
         failed_cells = grids.remaining(lease.store, layout)
     _conclude(locations.absolute(out), failed_cells)
     return locations.absolute(out)
@@ -66,7 +67,7 @@ def _conclude(store: str, failed_cells: int) -> None:
     from mmd_scale.sweeps.tables import Errors
 
     tables = Errors(store)
-    main = tables.main_table().reset_index().head(1000).astype(object)
+    main = tables.main_table().reset_index().head(_MOST_ARTIFACT_ROWS).astype(object)
     rows = main.where(main.notna(), None).to_dict("records")
     create_table_artifact(rows, "mmd-scale-rmse", "Root-mean-square error of each estimator")
     if failed_cells:

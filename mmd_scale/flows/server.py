@@ -16,6 +16,10 @@ from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_se
 
 from mmd_scale.runtime.cluster import Api
 
+# Round numbers of seconds: for the server to start, which is ample for a new database's migrations
+# on a busy machine, for one answer, between two tries, and for Prefect to send what it has queued.
+_START_WAIT, _ANSWER_WAIT, _PAUSE, _FLUSH_WAIT = 300, 2, 0.2, 5
+_LOG_TAIL = 500  # characters of the server's log in a message, which hold its last error
 # The server ends when its standard input closes, which the death of its parent also does.
 _SERVE = """
 import os, shutil, sys, threading
@@ -86,13 +90,14 @@ def api_at(url: str) -> Api:
 
 
 def _wait_until_healthy(url: str, server: subprocess.Popen[bytes], log: Path) -> None:
-    deadline = time.monotonic() + 300  # ample for a new database's migrations on a busy machine
+    deadline = time.monotonic() + _START_WAIT
     while server.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(httpx.HTTPError):
-            if httpx.get(f"{url}/health", timeout=2, trust_env=False).is_success:
+            if httpx.get(f"{url}/health", timeout=_ANSWER_WAIT, trust_env=False).is_success:
                 return
-        time.sleep(0.2)
-    raise ConnectionError(f"the temporary Prefect server did not start: {log.read_text()[-500:]}")
+        time.sleep(_PAUSE)
+    last_words = log.read_text()[-_LOG_TAIL:]
+    raise ConnectionError(f"the temporary Prefect server did not start: {last_words}")
 
 
 def _flush() -> None:
@@ -100,5 +105,5 @@ def _flush() -> None:
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
-    APILogWorker.drain_all(timeout=5)
-    EventsWorker.drain_all(timeout=5)
+    APILogWorker.drain_all(timeout=_FLUSH_WAIT)
+    EventsWorker.drain_all(timeout=_FLUSH_WAIT)

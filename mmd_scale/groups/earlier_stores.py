@@ -12,7 +12,7 @@ from mmd_scale.groups.base import Groups
 from mmd_scale.groups.dataset import tabulated
 from mmd_scale.groups.fitting import NOTE_CODES, Fitter
 from mmd_scale.store import format, grid, migrations
-from mmd_scale.store.losses import DONE
+from mmd_scale.store.format import DONE
 
 _CHECKED_GROUPS = 16  # a round limit on those whose stored draws are read and checked
 

@@ -27,13 +27,19 @@ from mmd_scale.types import Array
 # The most chains and drawn numbers (32 MB) of one task. Larger tasks cost less to schedule, and
 # lose more work to a kill.
 _CHAINS_TO_A_BATCH, _NUMBERS_TO_A_BATCH = 16, 2**22
+# The pilot has the four chains that R-hat customarily takes, at half their default length.
+_PILOT_CHAINS, _PILOT_DRAWS = 4, 500
+# How far a stored estimate of the same rows may be from today's: by rounding, relative to its size,
+# and by a round share of a standard error if an earlier revision made it.
+_ROUNDING, _REVISED = 1e-9, 0.25
 
 
 def pilot(job: DataJob, source: Source) -> Draws:
     """Return a few short chains that tune the sampler, so that any worker can run any chain."""
     with borrowed_settings(), execution.streaming():
-        posterior = job.sampling(4).posterior(source.data, job.settings(job.seed, source))
-        return Draws.of(posterior, 4, min(job.draws, 500))
+        settings = job.settings(job.seed, source)
+        posterior = job.sampling(_PILOT_CHAINS).posterior(source.data, settings)
+        return Draws.of(posterior, _PILOT_CHAINS, min(job.draws, _PILOT_DRAWS))
 
 
 def _outdated_attributes(location: str) -> dict[str, Any] | None:
@@ -101,17 +107,16 @@ def chains_layout(job: DataJob, drawn: Draws, source: Source) -> Layout:
     facts = {key: value for key, value in attributes(drawn).items() if key not in pilot_only}
     chains_that_fit = max(1, _NUMBERS_TO_A_BATCH // (job.draws * problem.space.size))
     batch_size = min(_CHAINS_TO_A_BATCH, chains_that_fit)
-    axes = {"chain": np.arange(job.chains)}
     coordinates["draw"] = np.arange(job.draws)
     return Layout(
-        "chains",
-        axes,
-        coordinates,
-        batch_size,
-        variables,
-        settings,
-        {"chain": "chains"},
-        facts,
+        kind="chains",
+        axes={"chain": np.arange(job.chains)},
+        others=coordinates,
+        batch_size=batch_size,
+        variables=variables,
+        settings=settings,
+        growing={"chain": "chains"},
+        attributes=facts,
         fingerprint=fingerprint(source.data, source.covariates, source.options),
         had_this_data=functools.partial(_had_this_estimate, drawn),
     )
@@ -122,9 +127,9 @@ def _had_this_estimate(drawn: Draws, location: str, attributes: dict[str, Any]) 
     estimate, stored = drawn.posterior.estimate, json.loads(attributes["estimate"])
     model = estimate.problem.model
     current = np.r_[estimate.theta, model.units.centre, model.units.bandwidth]
-    tolerance = 1e-9 * (1 + np.abs(current))
+    tolerance = _ROUNDING * (1 + np.abs(current))
     if _outdated_attributes(location):  # its numerics differ a little, and a regression's units too
-        tolerance[: len(estimate.theta)] += 0.25 * np.sqrt(np.diag(estimate.covariance))
+        tolerance[: len(estimate.theta)] += _REVISED * np.sqrt(np.diag(estimate.covariance))
         if model.coefficients:
             tolerance[: len(estimate.theta)] += np.abs(estimate.theta)
     return len(stored) == len(current) and bool((np.abs(stored - current) <= tolerance).all())
@@ -149,7 +154,7 @@ def stored_mixing(tree: Any) -> tuple[Any, dict[str, float]]:
     posterior = tree["posterior"].to_dataset()
     values_per_chain = sum(variable[0].size for variable in posterior.values())
     # A tenth of the limit leaves room for the copies that the diagnostics make.
-    chain_count = max(MOST_DRAWS // 10 // values_per_chain, 4)
+    chain_count = max(MOST_DRAWS // 10 // values_per_chain, _PILOT_CHAINS)
     posterior = posterior.isel(chain=slice(chain_count)).compute()
     if "acceptance_rate" not in tree.get("sample_stats", ()):
         return posterior, {}

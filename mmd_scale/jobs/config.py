@@ -3,7 +3,6 @@
 # ruff: noqa: RUF012 (pydantic copies a default for each instance)
 from __future__ import annotations
 
-import difflib
 import os
 import tomllib
 from dataclasses import replace
@@ -17,8 +16,8 @@ from pydantic import (
     model_validator,
 )
 
-from mmd_scale.errors import one_of
-from mmd_scale.files.columns import BY_ROW_OPTIONS, Request, cluster_columns
+from mmd_scale.errors import nearest, one_of
+from mmd_scale.files.columns import BY_ROW_OPTIONS, Request, row_metadata_of
 from mmd_scale.files.overlap import check_apart
 from mmd_scale.jobs.config_tables import (
     Censoring,
@@ -35,12 +34,17 @@ from mmd_scale.kernels import kernel_named
 from mmd_scale.posterior.methods import METHODS
 from mmd_scale.posterior.sampling import Sampling
 from mmd_scale.problems.settings import Settings, settings_from
-from mmd_scale.regression.model import HIGH, LOW
 from mmd_scale.results.verdict import DRIFT_LEVEL, MIN_EFFECT
 from mmd_scale.runtime import locations
 
 MOST_CELLS = 10_000_000  # a round limit on a sweep's epsilon x n x seeds
 MOST_TABLE_ROWS = 10_000_000  # of a regression's cell, which one worker holds
+#: Values of epsilon that agree to so many decimals are one, in a sweep's axis and in its seeds.
+EPSILON_DIGITS = 12
+# Round limits on a sweep's columns and rows, and on a job's chains, so that a slip is refused.
+_MOST_DIMENSIONS, _MOST_ROWS, _MOST_CHAINS = 2000, 10**10, 1_000_000
+_LEAST_DRIFT_LEVEL = 0.001  # the least p-value of a test with the default 999 permutations
+_MOST_FAULTS = 5  # that one message lists
 POINT_ESTIMATORS = ("mle", "median", "huber", "moments", "yatracos", "rho", "mmd", "mmd_serial")
 
 
@@ -52,6 +56,13 @@ def posterior_estimators() -> dict[str, str]:
 def _check_estimator(name: str) -> str:
     one_of("estimator", name, (*POINT_ESTIMATORS, "bayes", *posterior_estimators()))
     return name
+
+
+def _make_paths_absolute(table: dict[str, Any], folder: str) -> None:
+    """Rewrite the paths in a TOML file's table in place. A relative one starts from ``folder``."""
+    for owner, key in ((table.get("data"), "path"), (table, "reference"), (table, "residuals")):
+        if isinstance(owner, dict) and isinstance(owner.get(key), str):
+            owner[key] = locations.absolute(owner[key], folder)
 
 
 Estimator = Annotated[str, AfterValidator(_check_estimator)]
@@ -100,17 +111,12 @@ class Job(Table):
         try:
             table = tomllib.loads(system.cat_file(inner).decode("utf-8-sig"))
             folder = os.path.dirname(location) if locations.is_local(location) else "."
-            for owner, key in (
-                (table.get("data"), "path"),
-                (table, "reference"),
-                (table, "residuals"),
-            ):
-                if isinstance(owner, dict) and isinstance(owner.get(key), str):
-                    owner[key] = locations.absolute(owner[key], folder)
+            _make_paths_absolute(table, folder)
             return cls.model_validate(table)
         except ValidationError as error:
             faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-            raise ValueError(f"{path}: " + "; ".join(map(cls._explain_fault, faults[:5]))) from None
+            phrases = map(cls._explain_fault, faults[:_MOST_FAULTS])
+            raise ValueError(f"{path}: {'; '.join(phrases)}") from None
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
@@ -121,8 +127,7 @@ class Job(Table):
         if fault["type"] == "extra_forbidden":
             tables: dict[Any, Any] = {"data": Data, "cluster": Cluster, "grid": FiniteGrid}
             owner = tables.get(fault["loc"][0], cls) if len(fault["loc"]) > 1 else cls
-            close = difflib.get_close_matches(fault["loc"][-1], owner.model_fields, 1)
-            return f"unknown key {key!r}" + (f" (did you mean {close[0]!r}?)" if close else "")
+            return f"unknown key {key!r}{nearest(fault['loc'][-1], owner.model_fields)}"
         if fault["type"] == "missing":
             return f"the key {key!r} is missing"
         if fault["type"] in ("sequence_str", "is_instance_of"):
@@ -163,10 +168,10 @@ class Sweep(Job):
     """A contamination sweep, which runs each estimator for every epsilon, n and seed."""
 
     truth: dict[str, Any] | None = None
-    dimension: Annotated[int, Field(ge=1, le=2000)] | None = None
+    dimension: Annotated[int, Field(ge=1, le=_MOST_DIMENSIONS)] | None = None
     data: Data | None = None
     epsilon: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=1)]
-    n: Annotated[list[Annotated[int, Field(ge=2, le=10**10)]], Field(min_length=1)]
+    n: Annotated[list[Annotated[int, Field(ge=2, le=_MOST_ROWS)]], Field(min_length=1)]
     seeds: Count
     estimators: Annotated[list[Estimator], Field(min_length=1)] = [
         "mle",
@@ -212,7 +217,7 @@ class Sweep(Job):
     @classmethod
     def _check_distinct(cls, values: list[Any]) -> list[Any]:
         # Floats that differ only by rounding are one value, and adding 0.0 turns -0.0 into 0.0.
-        values = [round(v, 12) + 0.0 if isinstance(v, float) else v for v in values]
+        values = [round(v, EPSILON_DIGITS) + 0.0 if isinstance(v, float) else v for v in values]
         if len(set(values)) < len(values):
             raise ValueError("a value is repeated")
         return values
@@ -283,7 +288,7 @@ class DataJob(Job):
     data: Data
     method: str = "mcmc"
     seed: Annotated[int, Field(ge=0)] = 0
-    chains: Annotated[int, Field(ge=1, le=1_000_000)] = 4
+    chains: Annotated[int, Field(ge=1, le=_MOST_CHAINS)] = 4
     weights: str | None = None
     counts: str | None = None
     clusters: str | list[str] | None = None
@@ -320,11 +325,7 @@ class DataJob(Job):
     @property
     def request(self) -> Request:
         """Return how to read the data, with the formula and the columns of row metadata."""
-        given = {name: getattr(self, name) for name in BY_ROW_OPTIONS}
-        row_metadata = {name: str(value) for name, value in given.items() if value is not None}
-        row_metadata |= cluster_columns(self.clusters or [])
-        ends = zip((LOW, HIGH), map(str, self.truncated or ()), strict=False)
-        row_metadata |= {name: end for name, end in ends if end.lstrip("-") not in ("", "inf")}
+        row_metadata = row_metadata_of(dict(self))
         absorb = [self.absorb] if isinstance(self.absorb, str) else self.absorb or []
         return replace(
             self.data.request, row_metadata=row_metadata, formula=self.formula, absorb=absorb
@@ -368,7 +369,7 @@ class RefitJob(DataJob):
     ignore: list[str] = []
     residuals: str | None = None
     nan_policy: Literal["keep", "omit"] = "keep"
-    drift_level: Annotated[float, Field(ge=0.001, lt=1)] = DRIFT_LEVEL
+    drift_level: Annotated[float, Field(ge=_LEAST_DRIFT_LEVEL, lt=1)] = DRIFT_LEVEL
     min_effect: Annotated[float, Field(ge=0, le=1)] = MIN_EFFECT
 
     @model_validator(mode="after")

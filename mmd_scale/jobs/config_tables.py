@@ -19,6 +19,7 @@ from mmd_scale.families.catalogue import scipy_family
 from mmd_scale.files.columns import ReadingOptions, Request
 
 Count = Annotated[int, Field(ge=1)]
+_MOST_GRID_POINTS = 301  # a round limit, since the estimators compare every pair of points
 
 
 class Table(BaseModel):
@@ -111,11 +112,8 @@ class Factor(Table):
 
 def _kind_of_column(table: Any) -> str:
     """Return "law" for a column of a design that has a ``dist``, and else "factor"."""
-    return (
-        "law"
-        if isinstance(table, Law) or (isinstance(table, dict) and "dist" in table)
-        else "factor"
-    )
+    is_law = isinstance(table, Law) or (isinstance(table, dict) and "dist" in table)
+    return "law" if is_law else "factor"
 
 
 DesignColumn = Annotated[
@@ -136,6 +134,7 @@ class Data(Table, ReadingOptions):  # type: ignore[misc]  # mypy misses that a T
     @property
     def request(self) -> Request:
         """Return the table's reading options as a ``Request``, with missing-value codes as text."""
+        # Any float is written exactly in 17 digits.
         codes = [code if isinstance(code, str) else f"{code:.17g}" for code in self.missing]
         return replace(
             Request(**self.model_dump(exclude={"path"}, exclude_none=True)), missing=codes
@@ -169,7 +168,7 @@ class FiniteGrid(Table):
 
     low: float
     high: float
-    points: Annotated[int, Field(ge=2, le=301)] = 101
+    points: Annotated[int, Field(ge=2, le=_MOST_GRID_POINTS)] = 101
 
     @property
     def values(self) -> Any:

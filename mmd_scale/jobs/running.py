@@ -42,7 +42,10 @@ class Runner:
         cells: int,
         needs: Needs,
     ) -> None:
-        """Run ``work``, which computes and stores one batch, on every batch."""
+        """Run ``work``, which computes and stores one batch, on every batch.
+
+        ``cells`` is the total for a progress bar, and ``needs`` is as for ``connect``.
+        """
         jobs = [(batch,) for batch in batches]
         if jobs:
             execution.map_reduce("batches", work, jobs, sum)

@@ -28,8 +28,9 @@ from mmd_scale.runtime import execution, locations
 from mmd_scale.store import summaries
 from mmd_scale.types import Array
 
+_KEY_LENGTH = 24  # hexadecimal digits of a file's key: 96 bits, so that no two files share one
 # The only names that ``tidy`` may remove: summaries, and unfinished writes.
-_OURS = re.compile(r"[0-9a-f]{24}\.json|.*\.partial")
+_OURS = re.compile(rf"[0-9a-f]{{{_KEY_LENGTH}}}\.json|.*\.partial")
 
 #: A history of format 2 knew its files by these keys, so they stay as they were then.
 _KEY_VERSION = 2
@@ -133,7 +134,7 @@ class FileSummaries:
 
     def refine(self, bandwidth: Array) -> bool:
         """Reread the files whose cells are too wide for a bandwidth. Return whether any were."""
-        finest = bandwidth / 2
+        finest = bandwidth / 2  # so that a slightly smaller one next time needs no further read
         any_read = False
         for file, summary in list(self.held.items()):
             if not isinstance(summary, int) and summary.coarser_than(finest):
@@ -160,7 +161,10 @@ def file_keys(job: RefitJob) -> dict[str, str]:
     path = job.data.path
     if is_one_array(job):
         raise ValueError("incremental and drift need CSV, Parquet or .xlsx files, not one array")
-    return {file: _file_key(file, job) for file in listing.files(path, path)[-(job.window or 0) :]}
+    files = listing.files(path, path)
+    if job.window:
+        files = files[-job.window :]
+    return {file: _file_key(file, job) for file in files}
 
 
 def _file_key(file: str, job: RefitJob) -> str:
@@ -168,4 +172,6 @@ def _file_key(file: str, job: RefitJob) -> str:
     system, path = locations.filesystem(file)
     reading = job.data.model_dump(mode="json", exclude={"path"})
     options = reading, job.kernel, job.bandwidth, _KEY_VERSION
-    return hashlib.sha256(repr((file, system.ukey(path), options)).encode()).hexdigest()[:24]
+    return hashlib.sha256(repr((file, system.ukey(path), options)).encode()).hexdigest()[
+        :_KEY_LENGTH
+    ]

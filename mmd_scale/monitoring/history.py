@@ -15,6 +15,7 @@ import numpy as np
 from mmd_scale import __version__
 from mmd_scale.data.summarised import TooCoarse
 from mmd_scale.design.saving import restore_design
+from mmd_scale.errors import abridged
 from mmd_scale.files.source import Source
 from mmd_scale.jobs.chains import parameter_variables, stored_settings
 from mmd_scale.jobs.config import RefitJob
@@ -27,8 +28,8 @@ from mmd_scale.results.verdict import Verdict
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.store import format
 from mmd_scale.store.axes import encode_axis
+from mmd_scale.store.format import DONE
 from mmd_scale.store.grid import Layout, Variable
-from mmd_scale.store.losses import DONE
 from mmd_scale.types import Array
 
 #: The names of an entry's statistics on files and on drift. Each is NaN in an entry that lacks it.
@@ -55,7 +56,10 @@ class Entry:
     drifted: tuple[str, ...] = ()
 
     def with_inputs(self, only: Sequence[str]) -> Entry:
-        """Return the entry with a digest of its job and of some files, or of all. None is read."""
+        """Return the entry with a digest of its job and of the files in ``only``, or else of all.
+
+        The digest rests on the files' names, sizes and times, so no file is read.
+        """
         # A web server's file may change without any sign but its content.
         if is_one_array(self.job) or re.search("https?://", self.job.data.path):
             return self
@@ -97,7 +101,7 @@ class Entry:
             total = files.total(self.files_to_fit(files))
             if total is None:
                 raise ValueError(f"{self.job.data.path} has no rows: all its files are empty")
-            return self.with_posterior(Source(total, None, {}, []))
+            return self.with_posterior(Source(total))
 
         try:
             entry = sampled()
@@ -117,13 +121,22 @@ class Entry:
 
         A file is new if the last finished entry lacks it, even if a killed refit has read it.
         """
-        job, digests = self.job, files.fingerprints
         fresh, changed, gone = files.changes(json.loads(_last_text(store, "files") or "{}"))
-        counts = len(files.keys if job.posterior else fresh), len(fresh) - changed, changed, gone
-        facts: dict[str, Any] = dict(zip(FILES, counts, strict=True))
-        facts["files"] = json.dumps(digests)
-        if not job.drift:
-            return replace(self, facts=facts)
+        facts = {
+            "files_read": len(files.keys if self.job.posterior else fresh),
+            "files_new": len(fresh) - changed,
+            "files_changed": changed,
+            "files_removed": gone,
+            "files": json.dumps(files.fingerprints),
+        }
+        entry = replace(self, facts=facts)
+        return entry._with_drift(store, files, fresh, accept_drift) if self.job.drift else entry
+
+    def _with_drift(
+        self, store: str, files: FileSummaries, fresh: list[str], accept_drift: bool
+    ) -> Entry:
+        """Return the entry with the test of the ``fresh`` files, and any drift that stands."""
+        job, digests, facts = self.job, files.fingerprints, dict(self.facts)
         drifted = []
         if not (accept_drift or accepted(job, store)):
             earlier = json.loads(_last_text(store, "drifted_files") or "{}").values()
@@ -138,9 +151,7 @@ class Entry:
         facts["drifted_files"] = json.dumps({file: digests[file] for file in drifted})
         notes = list(verdict._notes if verdict else ())
         if job.posterior and 0 < len(drifted) < len(files.keys):
-            names = ", ".join(map(os.path.basename, drifted[:3]))
-            if len(drifted) > 3:
-                names += ", ..."
+            names = abridged(map(os.path.basename, drifted), most=3)
             notes.append(note("drifted-files", count=len(drifted), names=names))
         return replace(self, facts=facts, drift_notes=tuple(notes), drifted=tuple(drifted))
 
@@ -172,7 +183,7 @@ class Entry:
         """Return the layout, without its times, and the values of the posterior alone."""
         drawn = self.drawn
         if not drawn:
-            return Layout("history", {}, {}, 1, {}, self.job.recorded()), {}
+            return _layout({}, {}, self.job.recorded()), {}
         job, bandwidth = self.job, drawn.posterior.estimate.problem.model.reported_bandwidth
         variables, coordinates = parameter_variables(drawn, ("time",))
         values = {f"posterior/{name}": value[None] for name, value in drawn.values().items()}
@@ -183,7 +194,16 @@ class Entry:
         settings = stored_settings(job, drawn)
         if "covariate" in coordinates and _last_text(store, "design"):
             settings["data"] = _keep_coefficients(store, coordinates, values)
-        return Layout("history", {}, coordinates, 1, variables, settings), values
+        return _layout(variables, coordinates, settings), values
+
+
+def _layout(
+    variables: dict[str, Variable], coordinates: dict[str, Array], settings: dict[str, Any]
+) -> Layout:
+    """Return the layout of a history, in which each entry is a batch. Its times come later."""
+    return Layout(
+        "history", axes={}, others=coordinates, batch_size=1, variables=variables, settings=settings
+    )
 
 
 def _last_posterior(store: str) -> tuple[Layout, dict[str, Array], dict[str, Any]]:
@@ -202,7 +222,7 @@ def _last_posterior(store: str) -> tuple[Layout, dict[str, Array], dict[str, Any
                 coordinates[dim] = labels if labels.dtype.kind in "iuf" else labels.astype(object)
     facts = {name: group[f"sample_stats/{name}"][last][0] for name in _OF_THE_POSTERIOR}
     settings = json.loads(group.attrs["configuration"])
-    return Layout("history", {}, coordinates, 1, variables, settings), values, facts
+    return _layout(variables, coordinates, settings), values, facts
 
 
 def _keep_coefficients(store: str, axes: dict[str, Array], values: dict[str, Array]) -> Any:

@@ -16,7 +16,13 @@ from mmd_scale.results.figure import BLUE, ORANGE, panels
 
 # The most parameter entries shown, and the customary level under which a p-value is highlighted.
 _MOST_PANELS, _LEVEL = 12, 0.05
-_MOST_COLUMNS, _MOST_TESTS, _MOST_LISTED = 40, 120, 200  # on the map of drift, and in its table
+# Round limits that keep the map of drift, its labels and its table readable.
+_MOST_COLUMNS, _MOST_TESTS, _LONGEST_LABEL, _MOST_LISTED = 40, 120, 40, 200
+_P_VALUE_AXIS = (6e-4, 1.5)  # a little beyond the least p-value, 0.001, and the greatest
+# The map's colours go up to a multiple of the largest effect, or of this one if all are smaller.
+# So small effects look pale, and a black cross shows on the darkest cell.
+_PALE_EFFECT, _HEADROOM = 0.2, 1.3
+_TIME = "%Y-%m-%d %H:%M:%S"
 _DRIFT_COLUMNS = ("drift_pvalue", "drift_rows", "drift_in", "drift_statistic")
 
 
@@ -59,7 +65,7 @@ class HistoryReport:
         means = {label: values[0] for label, values in self.parameters().items()}
         names = [name for name in (*_DRIFT_COLUMNS, *FILES, "notes") if name in self.stats]
         columns = {"n": self.stats["n"], **means, **{name: self.stats[name] for name in names}}
-        times = self.stats.indexes["time"].strftime("%Y-%m-%d %H:%M:%S").rename("time")
+        times = self.stats.indexes["time"].strftime(_TIME).rename("time")
         table = pd.DataFrame({name: np.asarray(x) for name, x in columns.items()}, times)
         return table.dropna(axis=1, how="all")
 
@@ -80,7 +86,7 @@ class HistoryReport:
             .query("drift == True")
             .sort_values("time", ascending=False, kind="stable")
         )
-        times = pd.DatetimeIndex(drifted.pop("time")).strftime("%Y-%m-%d %H:%M:%S")
+        times = pd.DatetimeIndex(drifted.pop("time")).strftime(_TIME)
         return drifted.set_index(times).drop(columns="drift").head(_MOST_LISTED)
 
     def plot_columns(self) -> Any:
@@ -93,10 +99,11 @@ class HistoryReport:
         order = np.lexsort((-effects.max(axis=1), -drift.sum(axis=1)))[:_MOST_COLUMNS]
         effects, drift = effects.iloc[order], drift.iloc[order]
         figure, ((axes,),) = panels(None, (1, 1), (9, 1.6 + 0.26 * len(order)))
-        most = max(float(effects.max(axis=None)), 0.2)
-        image = axes.imshow(effects, cmap="Oranges", vmin=0, vmax=1.3 * most, aspect="auto")
+        darkest = _HEADROOM * max(float(effects.max(axis=None)), _PALE_EFFECT)
+        image = axes.imshow(effects, cmap="Oranges", vmin=0, vmax=darkest, aspect="auto")
         axes.scatter(*np.nonzero(drift.to_numpy() == 1)[::-1], s=24, c="black", marker="x")
-        axes.set_yticks(range(len(order)), [name[:40] for name in effects.index], parse_math=False)
+        labels = [name[:_LONGEST_LABEL] for name in effects.index]
+        axes.set_yticks(range(len(order)), labels, parse_math=False)
         ticks = np.unique(np.linspace(0, effects.shape[1] - 1, 6).round().astype(int))
         axes.set_xticks(
             ticks, pd.DatetimeIndex(effects.columns[ticks]).strftime("%Y-%m-%d\n%H:%M:%S")
@@ -121,7 +128,7 @@ class HistoryReport:
             p_values = self.stats["drift_pvalue"].values
             bottom.scatter(time, p_values, 18, np.where(p_values < _LEVEL, ORANGE, BLUE))
             bottom.axhline(_LEVEL, color="black", linewidth=0.7, linestyle=":")
-            bottom.set(yscale="log", ylim=(6e-4, 1.5), ylabel="drift: p-value")
+            bottom.set(yscale="log", ylim=_P_VALUE_AXIS, ylabel="drift: p-value")
         bottom.xaxis.set_major_formatter(
             dates.ConciseDateFormatter(bottom.xaxis.get_major_locator())
         )

@@ -28,6 +28,10 @@ MOST_ROWS = 20_000
 #: The sample's own two columns: the digest of each row's file, and the row's fixed number.
 _FILE, _NUMBER = "mmd_scale: file", "mmd_scale: number"
 _RUN = 4  # neighbouring rows share a number, so that the sample still shows any serial dependence
+# A thinned sample is drawn again once it has lost all but this share of its rows, and so has twice
+# its usual error.
+_LEAST_LEFT = 0.25
+_KEY_BYTES = 12  # which base 64 writes as the 16 characters that a key of pandas' hash must have
 
 
 def location_beside(store: str) -> str:
@@ -48,7 +52,7 @@ class ReferenceRows:
     rows: pd.DataFrame = field(default_factory=lambda: pd.DataFrame({_FILE: [], _NUMBER: []}))
     files: list[str] = field(default_factory=list)
     share: float = 1.0
-    hash_key: str = field(default_factory=lambda: secrets.token_urlsafe(12))
+    hash_key: str = field(default_factory=lambda: secrets.token_urlsafe(_KEY_BYTES))
 
     @classmethod
     def of(cls, store: str, recipe: str, keys: Mapping[str, str]) -> ReferenceRows:
@@ -60,7 +64,7 @@ class ReferenceRows:
             made_by, files, share, hash_key = json.loads(rows.attrs.pop("mmd_scale"))
             files = sorted(set(files) & set(keys.values()))
             rows = rows[rows[_FILE].isin(files)]
-            if made_by == recipe and (share == 1 or len(rows) > MOST_ROWS / 4):
+            if made_by == recipe and (share == 1 or len(rows) > _LEAST_LEFT * MOST_ROWS):
                 return cls(empty.location, recipe, rows, files, share, hash_key)
         return empty
 
@@ -92,5 +96,7 @@ class ReferenceRows:
 def _thinned(key: str, share: float, part: pd.DataFrame, start: int) -> pd.DataFrame:
     """Return the rows of a part whose fixed number is under ``share``, with file and number."""
     runs = (start + np.arange(len(part))) // _RUN - start // _RUN
-    numbers = spread_evenly(int(key[:6], 16) + start // _RUN, len(part) // _RUN + 2)[runs]
+    first_run = int(key[:6], 16) + start // _RUN  # each file starts elsewhere in the sequence
+    most_runs = len(part) // _RUN + 2  # with a broken one at each end
+    numbers = spread_evenly(first_run, most_runs)[runs]
     return part.assign(**{_FILE: key, _NUMBER: numbers})[numbers < share]

@@ -21,7 +21,7 @@ def refit(runner: Runner, job: RefitJob, out: str, accept_drift: bool = False) -
     """
     with contextlib.ExitStack() as stack:
         lease = stack.enter_context(leased(out))
-        now = time.time_ns() // 1000
+        microseconds = time.time_ns() // 1000
         runner.connect(stack, {})
         entry = Entry(job, None)
         files = None
@@ -39,7 +39,7 @@ def refit(runner: Runner, job: RefitJob, out: str, accept_drift: bool = False) -
                 runner.connect(stack, source.needs)
                 entry = entry.with_posterior(source, lease.store)
         runner.log(entry.notes)
-        layout, values = entry.stored(now, lease.store)
+        layout, values = entry.stored(microseconds, lease.store)
         grid = Grid.prepared(lease, layout)
         warn_of_mixed_revisions(runner, lease.store, once=True)
         for batch in grids.pending(lease.store, layout):

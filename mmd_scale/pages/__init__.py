@@ -60,7 +60,8 @@ def _cell(value: Any) -> str:
         return f"{value:,}" if isinstance(value, int) else str(value)
     if np.isnan(value):
         return "–"
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+    is_best_in_full = 1e3 <= abs(value) < 1e9  # from four digits to nine
+    return f"{value:,.0f}" if is_best_in_full else f"{value:.4g}"
 
 
 def _picture(figure: Figure) -> str:

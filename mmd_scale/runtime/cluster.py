@@ -23,9 +23,16 @@ from mmd_scale.runtime import locations
 
 LOOPBACK = "127.0.0.1"
 _ANY_PORT = f"{LOOPBACK}:0"
+#: Seconds to wait for a running cluster's first worker, unless the user says otherwise.
+WORKER_WAIT = 20
+# Seconds for a scheduler and for Prefect's API to answer. All three are round numbers, short
+# enough that a wrong address is soon reported.
+_CONNECT_WAIT, _API_WAIT = 5, 10
+_PROBED_FILES = 3  # a few files show whether their folder can be reached
 # Ctrl-C reaches every process of a terminal, and it is the parent that closes the cluster.
 _IGNORE_INTERRUPTS = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
 # Under Dask's own setting glibc maps every temporary array anew, which triples a batch's time.
+# These are the highest values that glibc's own tuning reaches on 64 bits: see mallopt(3).
 _MALLOC = {
     f"distributed.nanny.pre-spawn-environ.MALLOC_{name}_THRESHOLD_": size
     for name, size in (("TRIM", 2**26), ("MMAP", 2**25))
@@ -47,17 +54,19 @@ class Api(NamedTuple):
         configured = os.environ.get("PREFECT_API_SSL_CERT_FILE")
         file = self.trust if isinstance(self.trust, str) else configured
         verify = self.trust and (ssl.create_default_context(cafile=file) if file else True)
-        httpx.get(f"{self.url}/health", timeout=10, verify=verify)
+        httpx.get(f"{self.url}/health", timeout=_API_WAIT, verify=verify)
 
 
 @contextlib.contextmanager
-def running(address: str, wait: float | None = 20, patience: float = 0) -> Iterator[Client]:
+def running(
+    address: str, wait: float | None = WORKER_WAIT, patience: float = 0
+) -> Iterator[Client]:
     """Yield a client of a cluster that is already running. Dask's configuration supplies any TLS.
 
     Its scheduler may take ``patience`` seconds to appear, and a worker ``wait`` seconds more.
     """
     configured = os.environ.get("DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT")
-    timeout = max(patience, parse_timedelta(configured or 5))
+    timeout = max(patience, parse_timedelta(configured or _CONNECT_WAIT))
     try:
         client = Client(address, timeout=timeout)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
@@ -179,7 +188,7 @@ def check(client: Client, needs: Mapping[str, Sequence[str]], api: Api | None = 
 def _unreachable(needs: Mapping[str, Sequence[str]], api: Api | None) -> str | None:
     """Return what this worker cannot reach, with advice, or None if it reaches everything."""
     for advice, places in needs.items():
-        for place in places[:3]:  # a few files show whether their folder can be reached
+        for place in places[:_PROBED_FILES]:
             try:
                 if not locations.exists(place):
                     return f"{place}: {advice}"

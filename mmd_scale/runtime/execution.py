@@ -22,10 +22,17 @@ from mmd_scale.errors import warn
 from mmd_scale.runtime.process import borrowed_settings, ignoring_warnings
 
 #: How many results one task combines. It fixes the tree's shape, and so the rounding of sums.
+#: It is Dask's own default for a bag's reductions.
 FAN_IN = 8
+# Rows that are kept between passes may take this share of a worker's memory, and so many bytes.
+# Both are round numbers, which leave most of the memory to the work itself.
+_KEPT_SHARE, _MOST_KEPT = 0.25, 1e9
+_HOUR = 3600  # seconds
 
-#: Called with a label, the tasks finished and the tasks in all.
-progress: ContextVar[Callable[[str, int, int], None] | None] = ContextVar("progress", default=None)
+#: Called with a label, the tasks finished and the tasks in all. A total of 0 marks a plain remark.
+Report = Callable[[str, int, int], None]
+#: Where progress is reported, if anywhere.
+progress: ContextVar[Report | None] = ContextVar("progress", default=None)
 _serial: ContextVar[bool] = ContextVar("serial", default=False)
 _streaming: ContextVar[bool] = ContextVar("streaming", default=False)
 
@@ -69,10 +76,7 @@ def threads() -> int:
 
 
 def fits_in_memory(nbytes: float) -> bool:
-    """Return whether so many bytes may be kept between passes.
-
-    The limit is a quarter of the memory, and at most 1 GB for each worker.
-    """
+    """Return whether so many bytes may be kept between passes, over all the workers."""
     if _streaming.get() or _serial.get():
         return False
     cluster = client()
@@ -81,14 +85,14 @@ def fits_in_memory(nbytes: float) -> bool:
         limits = [worker["memory_limit"] or math.inf for worker in workers]
     else:
         limits = [psutil.virtual_memory().available]
-    return bool(nbytes <= sum(min(limit / 4, 1e9) for limit in limits))
+    return bool(nbytes <= sum(min(_KEPT_SHARE * limit, _MOST_KEPT) for limit in limits))
 
 
 def announce(core_seconds: float, work: str, advice: str) -> None:
     """Warn before work that will take over an hour on the threads that are available."""
-    if core_seconds <= 3600:  # which spares asking a cluster for its threads
+    if core_seconds <= _HOUR:  # which spares asking a cluster for its threads
         return
-    hours = core_seconds / 3600 / threads()
+    hours = core_seconds / _HOUR / threads()
     if hours > 1:
         warn(f"{work} will take roughly {hours:,.0f} hours on {threads()} threads. {advice}")
 
@@ -139,18 +143,25 @@ def map_reduce(
     report, cluster = progress.get(), client()
     with quiet_about_size():
         if report and cluster:
-            from distributed import as_completed
-
-            result, *futures = cluster.compute([root, *leaves])
-            waiting = as_completed(futures)
-            del futures  # so that each partial result is released once it has been combined
-            for done, _ in enumerate(waiting, 1):
-                report(label, done, len(leaves))
-                if result.status == "error":
-                    break
-            return result.result()
+            return _compute_with_progress(cluster, root, leaves, label, report)
         with _progress_callback(label, leaves, report) if report else contextlib.nullcontext():
-            return root.compute(**({"scheduler": "synchronous"} if _serial.get() else {}))
+            return root.compute(scheduler="synchronous" if _serial.get() else None)
+
+
+def _compute_with_progress(
+    cluster: Any, root: Delayed, leaves: list[Delayed], label: str, report: Report
+) -> Any:
+    """Return the root's value from a cluster, and meanwhile report how many leaves are done."""
+    from distributed import as_completed
+
+    result, *futures = cluster.compute([root, *leaves])
+    waiting = as_completed(futures)
+    del futures  # so that each partial result is released once it has been combined
+    for done, _ in enumerate(waiting, 1):
+        report(label, done, len(leaves))
+        if result.status == "error":
+            break
+    return result.result()
 
 
 def quiet_about_size() -> contextlib.AbstractContextManager[None]:
@@ -171,9 +182,7 @@ class _Call:
         return self.function(*args)
 
 
-def _progress_callback(
-    label: str, leaves: list[Delayed], report: Callable[[str, int, int], None]
-) -> Any:
+def _progress_callback(label: str, leaves: list[Delayed], report: Report) -> Any:
     """Return a callback for Dask's local schedulers, which reports how many leaves are done."""
     waiting = {leaf.key for leaf in leaves}
 

@@ -11,6 +11,7 @@ import time
 import uuid
 import zlib
 from collections.abc import Iterator
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -23,7 +24,10 @@ from mmd_scale.errors import require
 
 # A draft's name has its writer's host and process. Those of other hosts are stale after a day.
 _DRAFT = re.compile(r"\.(?:(\d+)-(\d+)-)?[0-9a-f]{32}\.partial")
-_HOST, _DAY = zlib.crc32(socket.gethostname().encode()), 86_400
+_HOST = zlib.crc32(socket.gethostname().encode())
+_DAY = 86_400  # seconds
+# A password before a host, a token before a web server's, or a query.
+_SECRET = re.compile(r"://[^/]*:[^/]*@|(?i:https?)://[^/]*@|\?[^/]*=")
 
 
 def is_local(location: str) -> bool:
@@ -47,9 +51,7 @@ def absolute(location: Any, folder: str = ".") -> str:
 
 def refuse_secrets(address: str) -> None:
     """Refuse an address that holds credentials, without repeating it."""
-    if not is_local(address) and re.search(
-        r"://[^/]*:[^/]*@|(?i:https?)://[^/]*@|\?[^/]*=", address
-    ):
+    if not is_local(address) and _SECRET.search(address):
         raise ValueError(
             "a URL with a password, a token or a query is refused, as it would be logged and "
             "stored. Give credentials through the environment or fsspec's configuration"
@@ -72,7 +74,7 @@ def exists(location: str) -> bool:
         system.info(path)
     except (FileNotFoundError, NotADirectoryError) as error:
         cause = error.__cause__
-        if _is_http_error(cause) and getattr(cause, "status", None) != 404:
+        if _is_http_error(cause) and getattr(cause, "status", None) != HTTPStatus.NOT_FOUND:
             raise OSError(f"cannot reach {location}: {cause}") from None
         return False
     except Exception as error:  # each back end has errors of its own

@@ -24,7 +24,8 @@ class _Borrowers:
     """The first call to enter records the settings, and the last to leave restores them."""
 
     def __init__(self) -> None:
-        self.lock, self.count = threading.Lock(), 0
+        self.lock = threading.Lock()
+        self.count = 0  # of the calls that have entered and not yet left
 
     def enter(self) -> None:
         with self.lock:

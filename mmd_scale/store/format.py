@@ -19,6 +19,11 @@ from mmd_scale.runtime.process import ignoring_warnings
 FORMAT_VERSION = 3
 #: It is increased whenever the same settings and rows give other numbers, as under a new default.
 REVISION = 4
+#: The arrays of each cell's status: whether it is done, why it failed, and its code's revision.
+DONE, ERROR, CELL_REVISION = "status/done", "status/error", "status/revision"
+#: A round number of requests to have under way at once, since each mostly waits for the network.
+REMOTE_THREADS = 16
+_LONGEST_NAME = 255  # bytes in the name of a file, on the usual filesystems
 
 
 def stamp(kind: str) -> dict[str, Any]:
@@ -45,9 +50,9 @@ def root(location: str) -> dict[str, Any] | None:
         raise ValueError(f"{location} exists and is not a store of mmd-scale")
     try:
         metadata = json.loads(system.cat_file(f"{path}/zarr.json"))
-        version, _ = (
-            metadata["attributes"][key] for key in ("format_version", "mmd_scale_version")
-        )
+        version = metadata["attributes"]["format_version"]
+        if "mmd_scale_version" not in metadata["attributes"]:
+            raise KeyError("mmd_scale_version")
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"{location} exists and is not a store of mmd-scale") from None
     if not isinstance(version, int) or version > FORMAT_VERSION:
@@ -108,7 +113,7 @@ def clear(location: str) -> None:
                 os.unlink(entry)
     else:
         names = set(locations.contents(location)) - {"zarr.json"}
-        with ThreadPoolExecutor(16) as pool:
+        with ThreadPoolExecutor(REMOTE_THREADS) as pool:
             list(pool.map(locations.remove, (f"{location}/{name}" for name in names)))
     locations.remove(f"{location}/zarr.json")
 
@@ -124,5 +129,5 @@ def check_names(names: Iterable[Any], reserved_names: Collection[str] = ()) -> N
         reserved = (
             name in (*reserved_names, "zarr.json") or name.startswith("__") or not name.strip(". ")
         )
-        if reserved or re.search(r"[/\\\0]", name) or len(name.encode()) > 255:
+        if reserved or re.search(r"[/\\\0]", name) or len(name.encode()) > _LONGEST_NAME:
             raise ValueError(f"a store cannot hold the name {name!r}: rename that key or parameter")

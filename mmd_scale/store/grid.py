@@ -17,13 +17,16 @@ import numpy as np
 import zarr
 
 from mmd_scale.store import format
+from mmd_scale.store.format import CELL_REVISION, DONE, ERROR
 from mmd_scale.store.lease import Lease
-from mmd_scale.store.losses import DONE, ERROR, REVISION, lost_cells
+from mmd_scale.store.lost_chunks import lost_cells
 from mmd_scale.store.migrations import stored_settings
 from mmd_scale.types import Array
 
 #: Up to format 2, the configuration held a digest of the data under one of these keys.
 _EARLIER_DIGESTS = ("data", "data.rows_digest")
+_ADVICE = "Use another store, or give --overwrite to discard this one"
+_AXIS_CHUNK = 2**16  # labels in a chunk of an axis, which take 512 kB, so that most axes have one
 
 
 class Variable(NamedTuple):
@@ -61,14 +64,21 @@ class Layout:
     def __post_init__(self) -> None:
         names = [path.partition("/")[2] for path in self.variables]
         format.check_names([*names, *self.others])
-        format.check_names(self.axes, [path.partition("/")[2] for path in (DONE, ERROR, REVISION)])
+        format.check_names(
+            self.axes, [path.partition("/")[2] for path in (DONE, ERROR, CELL_REVISION)]
+        )
 
     @property
     def all_variables(self) -> dict[str, Variable]:
         """Return the variables, together with those that record each cell's status."""
         cells = tuple(self.axes)
-        kinds = {ERROR: str, REVISION: int, DONE: bool}
+        kinds = {ERROR: str, CELL_REVISION: int, DONE: bool}
         return self.variables | {name: Variable(cells, kind) for name, kind in kinds.items()}
+
+    @property
+    def cell_count(self) -> int:
+        """Return the number of cells on the axes."""
+        return math.prod(map(len, self.axes.values()))
 
     @property
     def nbytes(self) -> int:
@@ -91,19 +101,31 @@ def check(location: str, layout: Layout) -> bool:
     metadata = format.root(location)
     if metadata is None or not format.committed(metadata):
         return False
-    attributes = metadata["attributes"]
-    advice = "Use another store, or give --overwrite to discard this one"
+    _check_settings(location, metadata["attributes"], layout)
+    _check_data(location, metadata["attributes"], layout)
+    _check_axes(location, layout)
+    return True
+
+
+def _check_settings(location: str, attributes: dict[str, Any], layout: Layout) -> None:
+    """Refuse a store of another kind, or one that was made with other settings."""
     if attributes["kind"] != layout.kind:
-        raise ValueError(f"{location} is a {attributes['kind']} store, not {layout.kind}. {advice}")
+        raise ValueError(
+            f"{location} is a {attributes['kind']} store, not {layout.kind}. {_ADVICE}"
+        )
     stored = _flatten(stored_settings(attributes, layout.settings))
-    wanted = _flatten(json.loads(json.dumps(layout.settings)))
+    wanted = _flatten(json.loads(json.dumps(layout.settings)))  # in the types that JSON has
     may_differ = {*layout.growing.values(), *_EARLIER_DIGESTS}
     for key in sorted((stored.keys() | wanted.keys()) - may_differ):
         if stored.get(key) != wanted.get(key):
             raise ValueError(
                 f"{location} was made with {key} = {stored.get(key)!r}, and the configuration "
-                f"has {wanted.get(key)!r}. {advice}"
+                f"has {wanted.get(key)!r}. {_ADVICE}"
             )
+
+
+def _check_data(location: str, attributes: dict[str, Any], layout: Layout) -> None:
+    """Refuse a store that was made from other data."""
     if "fingerprint" in attributes or not layout.had_this_data:
         same = attributes.get("fingerprint") == layout.fingerprint
     else:
@@ -111,22 +133,27 @@ def check(location: str, layout: Layout) -> bool:
     if not same:
         raise ValueError(
             f"{location} was made with other data: the rows, their order, their names or their "
-            f"labels have changed. {advice}"
+            f"labels have changed. {_ADVICE}"
         )
-    dims = format.group(location)[DONE].metadata.dimension_names
+
+
+def _check_axes(location: str, layout: Layout) -> None:
+    """Refuse a store with other dimensions, or with a label that a growing axis has dropped."""
+    group = format.group(location)
+    dims = group[DONE].metadata.dimension_names
     if dims != tuple(layout.axes):
         raise ValueError(
-            f"{location} has the dimensions {dims}, and the data has {tuple(layout.axes)}. {advice}"
+            f"{location} has the dimensions {dims}, and the data has {tuple(layout.axes)}. "
+            f"{_ADVICE}"
         )
     for dim, key in layout.growing.items():
-        known = format.group(location)[f"status/{dim}"][:]
-        lost = known[~np.isin(known, layout.axes[dim])]
-        if len(lost):
+        known = group[f"status/{dim}"][:]
+        dropped = known[~np.isin(known, layout.axes[dim])]
+        if len(dropped):
             raise ValueError(
-                f"{key} may only grow: {location} has {dim} {lost[-1]}, and the configuration "
-                f"does not. {advice}"
+                f"{key} may only grow: {location} has {dim} {dropped[-1]}, and the configuration "
+                f"does not. {_ADVICE}"
             )
-    return True
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -150,35 +177,18 @@ class Grid:
     def prepared(cls, lease: Lease, layout: Layout) -> Grid:
         """Return the handle, after creating the store or adding missing cells and variables."""
         location = lease.store
-        axes = dict(layout.axes)
-        batch_size = layout.batch_size
         attributes = format.stamp(layout.kind) | layout.attributes
-        attributes |= {"configuration": json.dumps(layout.settings)}
+        attributes["configuration"] = json.dumps(layout.settings)
         if layout.fingerprint:
             attributes["fingerprint"] = layout.fingerprint
         with format.quiet():
             if check(location, layout):
-                old = format.group(location)
-                batch_size = old[DONE].chunks[-1]
-                for dim, values in layout.axes.items():
-                    known = old[f"status/{dim}"][:]
-                    axes[dim] = np.r_[known, values[~np.isin(values, known)]]
-                lost = lost_cells(location)[0]
-                if lost.any():
-                    format.group(location, "r+")[DONE][...] = old[DONE][...] & ~lost
-                # What the first cells were computed from stays on record.
-                attributes |= {key: old.attrs[key] for key in layout.attributes if key in old.attrs}
-                attributes["revision"] = old.attrs.get("revision", 1)
-                added = [name for name in layout.all_variables if name not in old]
-                if not added and old[DONE].shape == tuple(map(len, axes.values())):
-                    return cls(lease, tuple(axes))
+                _grow(location, layout, attributes)
             else:
                 format.begin(location, attributes)
-                added = []
-            _lay_out(location, layout, axes, batch_size)
-            _fill_in(location, added)
-            format.commit(location, attributes)
-        return cls(lease, tuple(axes))
+                _lay_out(location, layout, layout.axes, layout.batch_size)
+                format.commit(location, attributes)
+        return cls(lease, tuple(layout.axes))
 
     def write(self, batch: Batch, values: Mapping[str, Array], errors: list[str]) -> None:
         """Write a batch's results, and mark each cell that has no error as done.
@@ -189,7 +199,7 @@ class Grid:
         group = format.group(self.lease.store, "r+")
         done = np.array([not error for error in errors])
         revisions = np.where(done, format.REVISION, 0)
-        status = {ERROR: np.array(errors, object), REVISION: revisions, DONE: done}
+        status = {ERROR: np.array(errors, object), CELL_REVISION: revisions, DONE: done}
         first = batch.last[0]
         count = len(batch.last)
         contiguous = batch.last == list(range(first, first + count))
@@ -213,24 +223,47 @@ def pending(location: str, layout: Layout) -> Iterator[Batch]:
     for place in itertools.product(*(np.flatnonzero(mask).tolist() for mask in wanted[:-1])):
         todo = np.flatnonzero(wanted[-1] & ~done[place])
         values = tuple(axis[i].item() for axis, i in zip(leading, place, strict=True))
-        for indices in np.split(todo, np.flatnonzero(np.diff(todo // done.chunks[-1])) + 1):
+        chunk_of_cell = todo // done.chunks[-1]
+        for indices in np.split(todo, np.flatnonzero(np.diff(chunk_of_cell)) + 1):
             if len(indices):
                 yield Batch(place, indices.tolist(), values, last[indices].tolist())
 
 
 def remaining(location: str, layout: Layout) -> int:
     """Return how many of the layout's cells are not done, or have lost a chunk."""
-    total = math.prod(map(len, layout.axes.values()))
     if not check(location, layout):
-        return total
-    return total - int(format.group(location)[DONE][...].sum() - lost_cells(location)[0].sum())
+        return layout.cell_count
+    done = format.group(location)[DONE][...]
+    lost = lost_cells(location)[0]
+    return layout.cell_count - int(done.sum() - lost.sum())
 
 
 def revisions(location: str) -> tuple[int, int]:
     """Return how many finished cells are from earlier revisions, and how many from this one."""
     group = format.group(location)
-    by_cell = group[REVISION][...][group[DONE][...]]
+    by_cell = group[CELL_REVISION][...][group[DONE][...]]
     return int((by_cell < format.REVISION).sum()), int((by_cell == format.REVISION).sum())
+
+
+def _grow(location: str, layout: Layout, attributes: dict[str, Any]) -> None:
+    """Mark a store's lost cells as not done, and add the cells and variables that it lacks."""
+    old = format.group(location)
+    lost = lost_cells(location)[0]
+    if lost.any():
+        format.group(location, "r+")[DONE][...] = old[DONE][...] & ~lost
+    axes = {}
+    for dim, values in layout.axes.items():
+        known = old[f"status/{dim}"][:]
+        axes[dim] = np.r_[known, values[~np.isin(values, known)]]
+    added = [name for name in layout.all_variables if name not in old]
+    if not added and old[DONE].shape == tuple(map(len, axes.values())):
+        return
+    # What the first cells were computed from stays on record.
+    first_attributes = {key: old.attrs[key] for key in layout.attributes if key in old.attrs}
+    first_attributes["revision"] = old.attrs.get("revision", 1)
+    _lay_out(location, layout, axes, batch_size=old[DONE].chunks[-1])
+    _fill_in(location, added)
+    format.commit(location, attributes | first_attributes)
 
 
 def _keep_empty_chunks(array: Any) -> Any:
@@ -244,7 +277,7 @@ def _fill_in(location: str, names: list[str]) -> None:
     root = format.group(location, "r+", use_consolidated=False)
     for name in names:
         array = _keep_empty_chunks(root[name])
-        array[...] = root[DONE][...].astype(int) if name == REVISION else array.fill_value
+        array[...] = root[DONE][...].astype(int) if name == CELL_REVISION else array.fill_value
 
 
 def _lay_out(location: str, layout: Layout, axes: dict[str, Array], batch_size: int) -> None:
@@ -269,7 +302,7 @@ def _lay_out(location: str, layout: Layout, axes: dict[str, Array], batch_size: 
             values = coords[dim]
             variable = Variable((dim,), str if values.dtype.kind in "OU" else values.dtype)
             array = _keep_empty_chunks(
-                _require_array(root[group], dim, variable, [len(values)], [2**16])
+                _require_array(root[group], dim, variable, [len(values)], [_AXIS_CHUNK])
             )
             array[:] = values
             array.attrs.update(layout.axis_attributes.get(dim, {}))

@@ -27,6 +27,7 @@ from mmd_scale.store import replacement
 # Seconds between renewals, and seconds without one after which a lease counts as abandoned. Ten
 # renewals must be missed, so that a busy writer does not lose its lease.
 _RENEWAL, _PATIENCE = 2.0, 20.0
+_POLL = 0.1  # seconds between looks at another's lease, a small part of the time between renewals
 #: The lease that the current context holds, so that its holder may ask for it again.
 _held: ContextVar[Lease | None] = ContextVar("lease", default=None)
 
@@ -81,7 +82,7 @@ class Lease:
         if holder.get("host") == _host() and not _is_running(holder["pid"]):
             return True
         while time.monotonic() < deadline:
-            time.sleep(0.1)
+            time.sleep(_POLL)
             latest_record = _read(location)
             if latest_record is None:
                 return False
@@ -158,5 +159,6 @@ def _host() -> str:
     """
     scope: tuple[int, ...] = ()
     with contextlib.suppress(OSError):
-        scope = os.stat("/proc/self/ns/pid").st_ino, os.getuid(), round(psutil.boot_time() / 60)
+        boot_minute = round(psutil.boot_time() / 60)  # its seconds move as the clock is adjusted
+        scope = os.stat("/proc/self/ns/pid").st_ino, os.getuid(), boot_minute
     return "/".join(map(str, [socket.gethostname(), *scope]))

@@ -7,12 +7,13 @@ from typing import Any
 
 import xarray as xr
 
+from mmd_scale.errors import abridged
 from mmd_scale.notes import note, warn_of
 from mmd_scale.runtime import locations
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.store import format, replacement
 from mmd_scale.store.axes import restore_axes
-from mmd_scale.store.losses import check_whole, lost_cells
+from mmd_scale.store.lost_chunks import check_whole, lost_cells
 
 # Bytes above which even a finished store is opened as Dask arrays, which ArviZ refuses.
 _DASK_FROM = 2**30
@@ -48,7 +49,7 @@ def open_draws(path_or_url: Any) -> xr.DataTree:
         lost, names = lost_cells(location)
         done = tree["status"].dataset["done"].compute() & ~lost
         if names:
-            warn_of([note("lost-chunks", count=lost.sum(), names=", ".join(names[:5]))])
+            warn_of([note("lost-chunks", count=lost.sum(), names=abridged(names, most=5))])
     if tree.nbytes > _DASK_FROM or not (done is None or done.all()):
         tree = xr.open_datatree(store, engine="zarr", consolidated=consolidated, chunks={})
     groups = {node.path: _make_portable(node.to_dataset()) for node in tree.subtree}

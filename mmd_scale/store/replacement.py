@@ -82,6 +82,6 @@ def _move(draft: str, store: str) -> None:
         system.cp_file(f"{source}/{name}", f"{target}/{name}")
 
     format.begin(store, format.stamp("replacement"))
-    with ThreadPoolExecutor(16) as pool:
+    with ThreadPoolExecutor(format.REMOTE_THREADS) as pool:
         list(pool.map(copy, set(locations.contents(draft)) - {"zarr.json"}))
     copy("zarr.json")

@@ -19,12 +19,15 @@ from mmd_scale.types import Array
 
 #: The ``kind`` in the root attributes of a stored summary.
 KIND = "summary"
+_ROUNDING = 1e-9  # far above the relative error of a sum of weights, and far under real damage
 S = TypeVar("S", bound=Summarised)
 
 
 def _encode_array(array: Array, dtype: str = "<f8") -> str:
     """Return an array's bytes as text, compressed and in base 64."""
-    return base64.b64encode(zlib.compress(array.astype(dtype).tobytes(), 1)).decode()
+    return base64.b64encode(
+        zlib.compress(array.astype(dtype).tobytes(), zlib.Z_BEST_SPEED)
+    ).decode()
 
 
 def _decode_array(text: str, width: int, dtype: str = "<f8") -> Array:
@@ -32,20 +35,20 @@ def _decode_array(text: str, width: int, dtype: str = "<f8") -> Array:
     return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype).reshape(-1, width).copy()
 
 
-def encoded(kept: Summarised) -> bytes:
+def encoded(summary: Summarised) -> bytes:
     """Return the bytes of a zarr group's root file, whose attributes hold the whole summary."""
     facts = format.stamp(KIND) | {
-        "n": int(kept.n),
-        "left_out": int(kept.left_out),
-        "d": kept.d,
-        "columns": kept.columns,
-        "kernel": kept.kernel.name,
-        "bandwidth": None if kept.finest is None else kept.finest.tolist(),
-        "order_effect": kept.order_effect,
-        "sample": _encode_array(kept.sample),
-        "priorities": _encode_array(kept.priorities, "<f4"),
+        "n": int(summary.n),
+        "left_out": int(summary.left_out),
+        "d": summary.d,
+        "columns": summary.columns,
+        "kernel": summary.kernel.name,
+        "bandwidth": None if summary.finest is None else summary.finest.tolist(),
+        "order_effect": summary.order_effect,
+        "sample": _encode_array(summary.sample),
+        "priorities": _encode_array(summary.priorities, "<f4"),
     }
-    cells = kept.cells
+    cells = summary.cells
     if cells:
         arrays = {"cells": cells.cells, "sums": cells.sums, "sparse": cells.sparse.x}
         facts |= {name: _encode_array(array) for name, array in arrays.items()}
@@ -64,7 +67,7 @@ def decoded(metadata: dict[str, Any], kind: type[S], label: Any) -> S:
             sparse = Block(_decode_array(facts["sparse"], d))
             cells = Summary(Grid(np.array(facts["widths"])), full, sums, sparse, n)
         rows_held = cells.sums[:, 0].sum() + len(cells.sparse.x) if cells else len(sample)
-        if abs(rows_held / n - 1) > 1e-9:
+        if abs(rows_held / n - 1) > _ROUNDING:
             raise ValueError(f"it holds {rows_held:,.0f} rows of {n:,}")
         return kind(
             n,
@@ -81,14 +84,14 @@ def decoded(metadata: dict[str, Any], kind: type[S], label: Any) -> S:
         raise ValueError(f"the summary {label} is damaged ({error}): make it again") from None
 
 
-def write(kept: Summarised, location: str, overwrite: bool) -> None:
+def write(summary: Summarised, location: str, overwrite: bool) -> None:
     """Write a summary as a store. An existing store is replaced only with ``overwrite``."""
     single.check_free(location, overwrite)
     with lease.writing(location) as held, held.anew(not is_summary(location)) as new:
         if not is_summary(new.store):
             format.clear(new.store)
         locations.make_folder(new.store)
-        locations.overwrite(f"{new.store}/zarr.json", encoded(kept))
+        locations.overwrite(f"{new.store}/zarr.json", encoded(summary))
 
 
 def is_summary(location: str) -> bool:

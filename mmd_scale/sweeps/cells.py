@@ -26,8 +26,9 @@ from mmd_scale.runtime import execution
 from mmd_scale.runtime.process import ignoring_warnings
 from mmd_scale.store.grid import Batch, Grid
 from mmd_scale.sweeps import regression_estimators
+from mmd_scale.sweeps.distances import DistanceFromP0
 from mmd_scale.sweeps.plan import CELL, Plan, variances_of
-from mmd_scale.sweeps.population import DistanceFromP0
+from mmd_scale.sweeps.population import FIT, cell_key
 from mmd_scale.types import Array
 
 _TRIES = 2  # a failed cell is tried again, since the fault may have been the machine's
@@ -67,14 +68,11 @@ def compute(
 
 def _blank(plan: Plan) -> dict[str, Array]:
     """Return one cell's variables, filled with NaN or with empty text."""
-    layout = plan.layout
-    return {
-        name: np.full(
-            [len(layout.others[dim]) for dim in variable.dims if dim not in CELL],
-            *((np.nan, float) if variable.dtype is float else ("", object)),
-        )
-        for name, variable in layout.variables.items()
-    }
+    blank = {}
+    for name, (dims, dtype) in plan.layout.variables.items():
+        shape = [len(plan.layout.others[dim]) for dim in dims if dim not in CELL]
+        blank[name] = np.full(shape, np.nan) if dtype is float else np.full(shape, "", object)
+    return blank
 
 
 class _Cell:
@@ -83,7 +81,7 @@ class _Cell:
     def __init__(self, plan: Plan, skeleton: Any, epsilon: float, n: int, seed: int) -> None:
         self.began = time.perf_counter()
         self.plan, self.config, self.skeleton, self.epsilon = plan, plan.config, skeleton, epsilon
-        entropy = np.random.SeedSequence([seed, n, round(epsilon * 10**12), 2])
+        entropy = np.random.SeedSequence([*cell_key(epsilon, n, seed), FIT])
         self.seed = int(entropy.generate_state(1)[0])
         settings = replace(self.config.settings(self.seed), fixed=plan.model.given)
         if self.config.formula:
@@ -92,15 +90,16 @@ class _Cell:
             settings = replace(settings, serial=bool(settings.serial))  # no order needs checking
         self.data = plan.population.rows(epsilon, n, seed)
         self.problem = build_problem(self.data, settings, self.config.alpha)
-        self.out = _blank(plan)
+        self.variables = _blank(plan)
         self.warnings: list[str] = []
 
     @functools.cached_property
     def fitted(self) -> Estimate:
+        """The MMD estimate, which the estimator "mmd" and all the MMD posteriors share."""
         return estimate(replace(self.problem, all_minima=True))
 
     def _set_statistic(self, name: str, value: Any, place: Any = ...) -> None:
-        self.out[f"sample_stats/{name}"][place] = value
+        self.variables[f"sample_stats/{name}"][place] = value
 
     def _record_warnings(self, estimator: str, notes: Sequence[Note]) -> None:
         """Keep the doubtful ones of an estimator's notes, for the cell's warnings."""
@@ -108,40 +107,40 @@ class _Cell:
 
     def run(self) -> dict[str, Array]:
         """Run every estimator, and return the cell's variables by their paths in the store."""
-        out = self.out
+        variables = self.variables
         points, thinned_draws = [], {}
         for i, name in enumerate(self.config.estimators):
             began = time.perf_counter()
             if name in self.plan.groups:
-                draws = self._aligned(self._draws(name))
-                pooled = {
-                    k: v.reshape(v.shape[0] * v.shape[1], *v.shape[2:]) for k, v in draws.items()
-                }
-                values = {k: v.mean(axis=0) for k, v in pooled.items()}
-                ends = {
-                    k: np.quantile(v, _ENDS, axis=0, method="weibull") for k, v in pooled.items()
-                }
-                thinned_draws[i] = {
-                    k: v[:: math.ceil(len(v) / _MEASURED_DRAWS)] for k, v in pooled.items()
-                }
-                for key, value in draws.items():
-                    out[f"{self.plan.groups[name]}/{key}"] = value.astype(float)
+                values, ends, thinned_draws[i] = self._run_posterior(name)
             else:
                 values, ends = map(self._aligned, self._point(name))
             self._set_statistic("estimator_seconds", time.perf_counter() - began, i)
             for key in self.plan.dims:
-                out[f"estimates/{key}"][i] = values.get(key, np.nan)
-                out[f"intervals/{key}"][i] = ends.get(key, np.nan)
-            points.append({key: out[f"estimates/{key}"][i : i + 1] for key in self.plan.dims})
+                variables[f"estimates/{key}"][i] = values.get(key, np.nan)
+                variables[f"intervals/{key}"][i] = ends.get(key, np.nan)
+            points.append({key: variables[f"estimates/{key}"][i : i + 1] for key in self.plan.dims})
         if not self.config.formula:
             self._record_distances(points, thinned_draws)
         elif "fitted" in vars(self):  # only if some estimator has needed that fit
             self._set_statistic("bandwidth", self.fitted.problem.model.bandwidth[0])
         self._set_statistic("warnings", "\n".join(self.warnings))
         self._set_statistic("seconds", time.perf_counter() - self.began)
-        return out
+        return variables
+
+    def _run_posterior(self, name: str) -> tuple[Values, Values, Values]:
+        """Keep a posterior's draws, and return their means, 95% intervals and a thinned few."""
+        means, ends, thinned = {}, {}, {}
+        for key, draws in self._aligned(self._draws(name)).items():
+            self.variables[f"{self.plan.groups[name]}/{key}"] = draws.astype(float)
+            pooled = draws.reshape(draws.shape[0] * draws.shape[1], *draws.shape[2:])
+            means[key] = pooled.mean(axis=0)
+            ends[key] = np.quantile(pooled, _ENDS, axis=0, method="weibull")
+            thinned[key] = pooled[:: math.ceil(len(pooled) / _MEASURED_DRAWS)]
+        return means, ends, thinned
 
     def _aligned(self, values: Values) -> Values:
+        """Return values under the labels of the sweep's coefficients, which a cell may lack."""
         return regression_estimators.aligned(values, self.problem.model, self.plan.model)
 
     def _record_distances(self, points: list[Values], thinned_draws: dict[int, Values]) -> None:
@@ -155,7 +154,7 @@ class _Cell:
             self._set_statistic("distance", distance.of_values(model, point)[0], i)
         for i, draws in thinned_draws.items():
             self._set_statistic("posterior_distance", distance.of_values(model, draws).mean(), i)
-        by_column = self.out["sample_stats/bandwidth"].ndim
+        by_column = self.variables["sample_stats/bandwidth"].ndim
         self._set_statistic("bandwidth", model.bandwidth if by_column else model.bandwidth[0])
         self._set_statistic("truth_distance", distance.of_truth())
 
@@ -202,27 +201,3 @@ class _Cell:
             self._set_statistic("r_hat", drawn.mixing.r_hat)
             self._set_statistic("ess_bulk", drawn.mixing.ess_bulk)
         return drawn.values()
-
-
-def seconds_per_cell(plan: Plan) -> float:
-    """Return a cell's seconds, averaged over the grid's n, as timed on trial cells.
-
-    Beyond a million numbers the time is extrapolated as linear in n.
-    """
-    epsilon, largest_trial = max(plan.config.epsilon), max(10**6 // plan.model.d, 100)
-    compute(plan, epsilon, min(*plan.config.n, largest_trial), [0])  # compiles and imports
-
-    @functools.cache
-    def trial(n: int) -> float:
-        began = time.perf_counter()
-        seeds = range(3 if n < 10**5 else 1)
-        compute(plan, epsilon, n, seeds)
-        return (time.perf_counter() - began) / len(seeds)
-
-    def cost(n: int) -> float:
-        if n <= largest_trial:
-            return trial(n)
-        rise = max(trial(largest_trial) - trial(largest_trial // 10), 0)
-        return trial(largest_trial) + rise / (0.9 * largest_trial) * (n - largest_trial)
-
-    return float(np.mean([cost(n) for n in plan.config.n]))

@@ -22,10 +22,11 @@ from mmd_scale.jobs.config import POINT_ESTIMATORS, Sweep, posterior_estimators
 from mmd_scale.kernels import kernel_named
 from mmd_scale.models import priors
 from mmd_scale.models.base import Law, Model
-from mmd_scale.models.parameters import Space
+from mmd_scale.models.parameters import Space, Values
 from mmd_scale.objectives.contamination import contamination
 from mmd_scale.posterior import variances
 from mmd_scale.posterior.sampling import Sampling
+from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.model import Regression
 from mmd_scale.results.fit import Fit, fit_problem
 from mmd_scale.results.tree import drawn_layout
@@ -33,14 +34,17 @@ from mmd_scale.runtime import execution
 from mmd_scale.store import migrations
 from mmd_scale.store.grid import Layout, Variable
 from mmd_scale.sweeps import regression_estimators
-from mmd_scale.sweeps.population import Population, file_rows
-from mmd_scale.sweeps.regression_rows import RegressionRows
+from mmd_scale.sweeps.population import Population, check_enough_rows, file_rows
+from mmd_scale.sweeps.regression_rows import RegressionRows, declaring_table
 
 #: The axes of a sweep's grid, on which each cell has one place.
 CELL = ("epsilon", "n", "seed")
 # Limits on a batch: the bytes of its draws, which are one chunk (32 MiB), and the numbers in its
 # data sets, which then take seconds to make.
 _CHUNK_BYTES, _BATCH_NUMBERS = 2**25, 2 * 10**8
+# A batch has the most of these seeds, which divide the usual round numbers of them, that still
+# leaves so many batches to share among workers.
+_BATCH_SIZES, _LEAST_BATCHES = (10, 20, 25, 50, 100), 48
 
 
 @dataclass(frozen=True)
@@ -59,28 +63,37 @@ class Plan:
             plan = _plan_from_formula(config)
         else:
             plan = _plan_from_file(config) if config.data else _plan_from_truth(config)
-        model = plan.model
-        d = 1 if config.formula else plan.model.d
+        plan._check_options()
+        plan._check_estimators()
+        return plan
+
+    def _check_options(self) -> None:
+        """Refuse a bandwidth, a summary, priors, draws or outliers that do not suit the model."""
+        config = self.config
+        d = 1 if config.formula else self.model.d
         # These calls are made only for what they refuse.
         bandwidth.given(config.bandwidth, d)
         SummaryRule.of(config.summary, kernel_named(config.kernel), d)
-        priors.check(config.laws, [*plan.dims, *model.labels(plan.columns)])
-        if plan.groups:
-            Sampling(chains=config.chains, draws=config.draws).check_size(plan.space.size)
+        priors.check(config.laws, [*self.dims, *self.model.labels(self.columns)])
+        if self.groups:
+            Sampling(chains=config.chains, draws=config.draws).check_size(self.space.size)
         for key, value in config.outliers.arguments.items() if config.outliers else ():
             if np.shape(value) not in ((), (d,)):
                 raise ValueError(f"outliers.{key} must be a number, or one for each of {d} columns")
+
+    def _check_estimators(self) -> None:
+        """Refuse an estimator that cannot fit the model, and a grid that misses the truth."""
+        config, model = self.config, self.model
         for name in config.estimators:
             if name in posterior_estimators():
-                config.sampling(name).check(plan.space, plan.model, plan.columns)
+                config.sampling(name).check(self.space, model, self.columns)
             why = _obstacle(name, config, model)
             if why:
                 raise ValueError(f"estimators: {name!r} is impossible here, as {why}")
         if config.grid and {"yatracos", "rho"} & set(config.estimators):
-            true = plan.population.values[Skeleton(model, config.grid.values).name]
+            true = self.population.values[Skeleton(model, config.grid.values).name]
             if not config.grid.low <= true <= config.grid.high:
                 raise ValueError(f"grid must span the truth, {true:g}")
-        return plan
 
     @property
     def space(self) -> Space:
@@ -102,59 +115,64 @@ class Plan:
     def layout(self) -> Layout:
         """Return the axes, variables and recorded settings of the sweep's store."""
         config = self.config
-        per_estimator = ("estimator", *CELL)
+        settings = config.recorded()
+        if config.data:  # the file may move, but its rows must stay
+            settings["data"] = {"columns": self.columns}
+        truth = {name: value.tolist() for name, value in self.population.values.items()}
+        axes = np.sort(config.epsilon), np.sort(config.n), np.arange(config.seeds)
+        return Layout(
+            kind="sweep",
+            axes=dict(zip(CELL, axes, strict=True)),
+            others=self._coordinates(),
+            batch_size=self._batch_size(),
+            variables=self._variables(),
+            settings=settings,
+            growing={"epsilon": "epsilon", "n": "n", "seed": "seeds"},
+            attributes={
+                "truth": json.dumps(truth),
+                "dimension": self.model.d,
+                "posteriors": self.groups,
+            },
+            fingerprint=self.population.digest or None,
+            had_this_data=functools.partial(_had_rows, self.population) if config.data else None,
+        )
+
+    def _coordinates(self) -> dict[str, Any]:
+        """Return the labels of each dimension of the store, other than those of the cells."""
+        config = self.config
         coordinates = drawn_layout(self.space, self.model, self.columns)[1] | {
-            "estimator": np.array(config.estimators)
+            "estimator": np.array(config.estimators),
+            "end": np.array(["lower", "upper"]),
+            "column": np.array(self.columns, object) if self.columns else np.arange(self.model.d),
         }
-        coordinates |= {"end": np.array(["lower", "upper"]), "column": self._column_axis}
         if self.groups:
             coordinates |= {"chain": np.arange(config.chains), "draw": np.arange(config.draws)}
+        return coordinates
+
+    def _variables(self) -> dict[str, Variable]:
+        """Return the store's variables by their paths: estimates, intervals, draws, statistics."""
+        per_estimator = ("estimator", *CELL)
         variables = {}
         for name, dims in self.dims.items():
             variables[f"estimates/{name}"] = Variable((*per_estimator, *dims))
             variables[f"intervals/{name}"] = Variable((*per_estimator, "end", *dims))
             for group in self.groups.values():
                 variables[f"{group}/{name}"] = Variable((*CELL, "chain", "draw", *dims))
-        by_column = self.model.bandwidth_by_column or np.ndim(config.bandwidth) > 0
-        stats = dict.fromkeys(
-            ["alpha", "r_hat", "ess_bulk", "seconds", "truth_distance"], Variable(CELL)
-        )
-        stats |= dict.fromkeys(
-            ["estimator_seconds", "distance", "posterior_distance"], Variable(per_estimator)
-        )
-        stats["bandwidth"] = Variable((*CELL, "column") if by_column else CELL)
-        stats["warnings"] = Variable(CELL, str)
-        variables |= {f"sample_stats/{name}": variable for name, variable in stats.items()}
-        settings = config.recorded()
-        if config.data:  # the file may move, but its rows must stay
-            settings["data"] = {"columns": self.columns}
-        truth = {name: value.tolist() for name, value in self.population.values.items()}
-        return Layout(
-            "sweep",
-            {
-                "epsilon": np.sort(config.epsilon),
-                "n": np.sort(config.n),
-                "seed": np.arange(config.seeds),
-            },
-            coordinates,
-            self._batch_size(),
-            variables,
-            settings,
-            {"epsilon": "epsilon", "n": "n", "seed": "seeds"},
-            {"truth": json.dumps(truth), "dimension": self.model.d, "posteriors": self.groups},
-            fingerprint=self.population.digest or None,
-            had_this_data=functools.partial(_had_rows, self.population) if config.data else None,
-        )
-
-    @property
-    def _column_axis(self) -> Any:
-        return np.array(self.columns, object) if self.columns else np.arange(self.model.d)
+        for name in ("alpha", "r_hat", "ess_bulk", "seconds", "truth_distance"):
+            variables[f"sample_stats/{name}"] = Variable(CELL)
+        for name in ("estimator_seconds", "distance", "posterior_distance"):
+            variables[f"sample_stats/{name}"] = Variable(per_estimator)
+        by_column = self.model.bandwidth_by_column or np.ndim(self.config.bandwidth) > 0
+        variables["sample_stats/bandwidth"] = Variable((*CELL, "column") if by_column else CELL)
+        variables["sample_stats/warnings"] = Variable(CELL, str)
+        return variables
 
     def _batch_size(self) -> int:
         """Return the seeds in a batch: enough to dwarf a task's cost, yet keep all workers busy."""
         config = self.config
         cells = len(config.epsilon) * len(config.n) * config.seeds
-        preferred = max(size for size in (10, 20, 25, 50, 100) if size <= max(cells / 48, 10))
+        small_enough = [size for size in _BATCH_SIZES if size <= cells / _LEAST_BATCHES]
+        preferred = max(small_enough, default=_BATCH_SIZES[0])
         draw_bytes = 8 * config.chains * config.draws * self.space.size if self.groups else 1
         limit = min(_CHUNK_BYTES // draw_bytes, _BATCH_NUMBERS // (max(config.n) * self.model.d))
         return max(1, min(preferred, limit))
@@ -192,12 +210,8 @@ def _plan_from_file(config: Sweep) -> Plan:
     """Return the plan of a sweep that draws its rows from a file, whose fit is the truth."""
     assert config.data
     x, columns = file_rows(config.data)
-    if max(config.n) > len(x):
-        raise ValueError(f"n = {max(config.n):,} exceeds the {len(x):,} complete rows of data.path")
-    with execution.serial():
-        full_fit = fit_problem(build_problem(x, config.settings(0)))
-    if not full_fit.converged:
-        raise ValueError(f"the fit to all of data.path cannot be the truth: {full_fit.notes[0]}")
+    check_enough_rows(config, len(x))
+    full_fit = _fit_to_the_file(x, config.settings(0))
     model = resolve(config.model, config.held, x.shape[1])
     truth = {p.name: full_fit.params[p.name] for p, _ in model.space.free}
     true_model = resolve(config.model, model.given | truth, model.d)
@@ -208,16 +222,29 @@ def _plan_from_file(config: Sweep) -> Plan:
 
 def _plan_from_formula(config: Sweep) -> Plan:
     """Return the plan of a regression's sweep. Without a truth, the fit to its file is that."""
-    source = RegressionRows.of(config)
-    model = source.model
-    truth = dict(config.truth or {})
-    if not config.truth:
-        with execution.serial():
-            fitted = fit_problem(build_problem(source.file(), source.settings(0)))
-        if not fitted.converged:
-            raise ValueError(f"the fit to all of data.path cannot be the truth: {fitted.notes[0]}")
-        truth = {name: value for name, value in fitted.params.items() if name != "contamination"}
-        truth |= {name: ends[0] for name, ends in variances_of(fitted).items()}
+    table = declaring_table(config)
+    source = RegressionRows.of(config, table)
+    if config.truth:
+        truth = dict(config.truth)
+    else:
+        full_fit = _fit_to_the_file(table, source.settings(0))
+        truth = {name: value for name, value in full_fit.params.items() if name != "contamination"}
+        truth |= {name: estimates for name, (estimates, _, _) in variances_of(full_fit).items()}
+    values = _true_values(truth, source.model, is_simulated=bool(config.truth))
+    return Plan(config, source.model, replace(source, values=values), source.model.design.names)
+
+
+def _fit_to_the_file(rows: Any, settings: Settings) -> Fit:
+    """Return the fit to all of a file's rows, as the truth. Refuse one that has not converged."""
+    with execution.serial():
+        fit = fit_problem(build_problem(rows, settings))
+    if not fit.converged:
+        raise ValueError(f"the fit to all of data.path cannot be the truth: {fit.notes[0]}")
+    return fit
+
+
+def _true_values(truth: dict[str, Any], model: Regression, is_simulated: bool) -> Values:
+    """Return an array for each of a regression's parameters. Refuse a truth that does not suit."""
     dims, axes = drawn_layout(model.space, model, model.design.names)
     unknown = truth.keys() - dims.keys() - model.fixed.keys()
     if unknown:
@@ -226,17 +253,16 @@ def _plan_from_formula(config: Sweep) -> Plan:
             f"truth names {name!r}{nearest(name, list(dims))}; the model has {', '.join(dims)}"
         )
     values = model.space.values_at(np.zeros(model.space.size))
-    if config.truth and "correlation" in dims and np.any(truth.setdefault("correlation", 0.0)):
+    if is_simulated and "correlation" in dims and np.any(truth.setdefault("correlation", 0.0)):
         raise ValueError("a sweep's random effects are independent: leave out truth.correlation")
     for name, further_dims in dims.items():
-        values[name] = _true_value(
-            name, truth.get(name), axes[further_dims[0]].tolist() if further_dims else None
-        )
+        labels = axes[further_dims[0]].tolist() if further_dims else None
+        values[name] = _true_value(name, truth.get(name), labels)
     for p, _ in model.space.free:
         fault = p.fault(values[p.name])
         if fault:
             raise ValueError(f"truth.{p.name} must be {fault}")
-    return Plan(config, model, replace(source, values=values), model.design.names)
+    return values
 
 
 def variances_of(fit: Fit) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""P0 = (1 - epsilon) clean + epsilon outliers: its samples, and a model's distance from it."""
+"""The law of a sweep's rows, P0 = (1 - epsilon) clean + epsilon outliers, and samples from it."""
 
 from __future__ import annotations
 
@@ -10,21 +10,29 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.data.fingerprints import fingerprint
-from mmd_scale.data.rows import Cleaner, Rows
+from mmd_scale.data.rows import Rows
 from mmd_scale.files.source import opened
+from mmd_scale.jobs.config import EPSILON_DIGITS, Sweep
 from mmd_scale.jobs.config_tables import Data, Outliers
 from mmd_scale.models.base import Law
 from mmd_scale.models.parameters import Values
-from mmd_scale.models.units import Standardization
-from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.objectives.criterion import NO_THETA
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
 MOST_NUMBERS = 200_000_000  # the most in a file, since every worker holds them all: 1.6 GB
 _BLOCK = 2**21  # numbers that are generated at a time, which take 16 MB
-#: How many points stand for the outliers' law, and for a file's rows, in a distance.
+#: How many points stand for the outliers' law, and for a file's rows, in a distance. They are round
+#: numbers, whose pairs take milliseconds.
 _STAND_INS, _FILE_STAND_INS = 512, 2048
+#: The streams of a cell's random numbers: for the choice among a file's rows, for a block of rows,
+#: for the fit, and for a regression's table. Stores resume with the same numbers, so these stay.
+PICKS, BLOCK, FIT, TABLE = range(4)
+
+
+def cell_key(epsilon: float, n: int, seed: int) -> list[int]:
+    """Return the whole numbers from which all of a cell's random streams are seeded."""
+    return [seed, n, round(epsilon * 10**EPSILON_DIGITS)]
 
 
 def file_rows(data: Data) -> tuple[Array, tuple[str, ...] | None]:
@@ -43,9 +51,20 @@ def file_rows(data: Data) -> tuple[Array, tuple[str, ...] | None]:
 def _cached_rows(data: str, digest: str) -> Array:
     """Return a file's rows, read once in each process, or refuse a file that has changed."""
     x = file_rows(Data.model_validate_json(data))[0]
-    if fingerprint(x) != digest:
-        raise OSError("data.path has changed since the sweep began")
+    check_unchanged(x, digest)
     return x
+
+
+def check_unchanged(rows: Any, digest: str) -> None:
+    """Refuse a file's rows if their fingerprint is not the one that the sweep began with."""
+    if fingerprint(rows) != digest:
+        raise OSError("data.path has changed since the sweep began")
+
+
+def check_enough_rows(config: Sweep, count: int) -> None:
+    """Refuse a sweep whose largest n exceeds its file's ``count`` of complete rows."""
+    if max(config.n) > count:
+        raise ValueError(f"n = {max(config.n):,} exceeds the {count:,} complete rows of data.path")
 
 
 @dataclass(frozen=True)
@@ -64,6 +83,7 @@ class Population:
 
     @functools.cached_property
     def values(self) -> Values:
+        """The true value of each parameter, by name."""
         return self.truth.space.values_at(NO_THETA[0])
 
     @functools.cached_property
@@ -83,11 +103,11 @@ class Population:
         """
         step = max(1, _BLOCK // self.truth.d)
         file = self.file()
-        key = [seed, n, round(epsilon * 10**12)]
+        key = cell_key(epsilon, n, seed)
         spans = [(start, min(start + step, n)) for start in range(0, n, step)]
         picks = None
         if file is not None:
-            picks = np.random.default_rng([*key, 0]).choice(len(file), n, replace=False)
+            picks = np.random.default_rng([*key, PICKS]).choice(len(file), n, replace=False)
         make = functools.partial(self._block, key, epsilon, picks)
         if len(spans) == 1:
             return Rows.of(make(0, n))
@@ -96,7 +116,7 @@ class Population:
 
     def _block(self, key: list[int], epsilon: float, picks: Any, start: int, end: int) -> Array:
         """Return a cell's rows from start to end, with outliers in place of some of them."""
-        rng = np.random.default_rng([*key, 1, start])
+        rng = np.random.default_rng([*key, BLOCK, start])
         size = end - start
         file = self.file()
         x = self._clean(size, rng) if file is None else file[picks[start:end]]
@@ -155,55 +175,3 @@ def outlying_places(size: int, count: int, burst: int, rng: np.random.Generator)
     slots = np.sort(rng.choice(size - count + runs, runs, replace=False))
     starts = slots + np.arange(runs) * (burst - 1)
     return (starts[:, None] + np.arange(burst)).ravel()[:count]
-
-
-class DistanceFromP0:
-    """The MMD from P0, under one cell's kernel. P0 is points, plus a share of the truth."""
-
-    def __init__(self, population: Population, epsilon: float, units: Standardization) -> None:
-        self.truth = population.truth.bound(units).tuned(NO_THETA, 0)
-        parts = [(population.outlier_points, epsilon)]
-        self.truth_share = 1 - epsilon
-        if population.file_points is not None:  # the clean rows are then points too
-            parts.append((population.file_points, 1 - epsilon))
-            self.truth_share = 0.0
-        cleaner = Cleaner(centre=units.centre, scale=units.bandwidth)
-        self.x = cleaner.standardise(np.concatenate([x for x, _ in parts]))
-        self.weights = np.concatenate([np.full(len(x), share / len(x)) for x, share in parts])
-        _, with_points, with_truth = self._products(self.truth, NO_THETA)
-        self.squared_norm = float(
-            self.weights @ units.kernel.field(self.x, self.x, self.weights)[:, 0]
-        )
-        self.squared_norm += self.truth_share * float(2 * with_points[0] + with_truth[0])
-
-    def _products(self, model: Law, thetas: Array) -> tuple[Array, Array, Array]:
-        """Return the kernel's inner products of each P_theta with three measures.
-
-        They are itself, P0's points, and P0's share of the truth.
-        """
-        criterion = criterion_for(model)
-        between_draws = criterion.sums(thetas, self.x[:1], None, False)[0, :, 0]
-        with_points = criterion.sums(thetas, self.x, self.weights, False)[1, :, 0]
-        return between_draws, with_points, self.truth_share * criterion.against(thetas, self.truth)
-
-    def of_truth(self) -> float:
-        """Return the true model's MMD from P0."""
-        return float(self._distances(self.truth, NO_THETA)[0])
-
-    def of_values(self, model: Law, values: Values) -> Array:
-        """Return the MMD from P0 of a batch of values in the user's units, or NaN if invalid."""
-        with np.errstate(all="ignore"):
-            try:
-                thetas = model.space.from_user(values)
-            except np.linalg.LinAlgError:  # a singular covariance
-                return np.full(1, np.nan)
-            if np.isnan(thetas).any():
-                return np.full(1, np.nan)
-            thetas = np.nan_to_num(thetas, posinf=700.0, neginf=-700.0)  # a value on its bound
-            return self._distances(model.tuned(thetas[:2], 0), thetas)
-
-    def _distances(self, model: Law, thetas: Array) -> Array:
-        between_draws, with_points, with_truth = self._products(model, thetas)
-        return np.sqrt(
-            np.maximum(between_draws - 2 * (with_points + with_truth) + self.squared_norm, 0)
-        )

@@ -19,6 +19,7 @@ from mmd_scale.types import Array
 
 #: The estimators, other than the MMD's, that can fit a regression.
 BASELINES = ("mle", "median", "huber")
+_Z = 1.96  # the normal law's 97.5% quantile
 
 
 def obstacle(name: str, model: Regression) -> str | None:
@@ -29,18 +30,14 @@ def obstacle(name: str, model: Regression) -> str | None:
     if name not in BASELINES:
         return "it is for one law, and this is a regression"
     families = ("normal",) if name == "mle" else ("normal", "t", "laplace", "logistic", "lognorm")
-    if (
-        model.name not in families
-        or specification.link
-        or specification.others
-        or specification.tail
-    ):
+    is_plain = not (specification.link or specification.others or specification.tail)
+    if model.name not in families or not is_plain:
         return (
             f"here it is for one formula of uncensored rows, and the {' or '.join(families)} model"
         )
-    if any(key != "intercept" or model.design.intercept for key in model.fixed) and (
-        name == "mle" or not model.moving[0].all()
-    ):
+    # A formula without an intercept holds it at 0, which is no value of the user's.
+    has_fixed_values = any(key != "intercept" or model.design.intercept for key in model.fixed)
+    if has_fixed_values and (name == "mle" or not model.moving[0].all()):
         return "it takes no fixed values"
     return None
 
@@ -50,20 +47,15 @@ def baseline(name: str, problem: Problem, table: pd.DataFrame, start: Any) -> tu
     model = problem.model
     assert isinstance(model, Regression)
     if name == "mle" and not model.groupings:
-        x = problem.rows.reduce(lambda block: block.x, "rows", np.concatenate)
-        theta, covariance = baselines.maximum_likelihood(model, model.split(x), start())
-        entries = Entries(model, contamination(False), theta, covariance, covariance, np.inf, None)
-        values = entries.values(theta[None])[0]
-        ends = entries.ends(values, np.zeros(len(values)), 0.95)
-        return entries.by_name(values), entries.by_name(ends)
+        return _maximum_likelihood(problem, model, start())
     rows = without_effects(model, table)[1]
     intercepts = int(model.design.intercept)
-    x = np.c_[
-        np.ones((len(table), intercepts)), rows.x.toarray() if sparse.issparse(rows.x) else rows.x
-    ]
+    covariates = rows.x.toarray() if sparse.issparse(rows.x) else rows.x
+    x = np.c_[np.ones((len(table), intercepts)), covariates]
 
     def named(values: Array) -> Values:
-        return {"intercept": values[..., 0] * intercepts, "coef": values[..., intercepts:]}
+        intercept = values[..., 0] if intercepts else np.zeros(values.shape[:-1])
+        return {"intercept": intercept, "coef": values[..., intercepts:]}
 
     if name != "mle":
         inside = model.family.inside(rows.y)
@@ -76,8 +68,18 @@ def baseline(name: str, problem: Problem, table: pd.DataFrame, start: Any) -> tu
     coefficients, errors, scale, spreads = baselines.restricted_maximum_likelihood(
         x, rows.y, factors
     )
-    ends = coefficients + np.outer([-1.96, 1.96], errors)
+    ends = coefficients + np.outer([-_Z, _Z], errors)
     return named(coefficients) | {"scale": np.array(scale), "sd": spreads}, named(ends)
+
+
+def _maximum_likelihood(problem: Problem, model: Regression, start: Array) -> tuple[Values, Values]:
+    """Return the estimate of a regression without random effects, and its 95% intervals."""
+    x = problem.rows.reduce(lambda block: block.x, "rows", np.concatenate)
+    theta, covariance = baselines.maximum_likelihood(model, model.split(x), start)
+    entries = Entries(model, contamination(False), theta, covariance, covariance, np.inf, None)
+    values = entries.values(theta[None])[0]
+    ends = entries.ends(values, np.zeros(len(values)), 0.95)
+    return entries.by_name(values), entries.by_name(ends)
 
 
 def aligned(values: Values, cell_model: Any, wanted_model: Any) -> Values:

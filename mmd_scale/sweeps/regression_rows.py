@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 import numpy as np
@@ -19,11 +19,17 @@ from mmd_scale.estimation.building import declare
 from mmd_scale.files.source import opened
 from mmd_scale.hypothesis_tests.tables import as_table
 from mmd_scale.jobs.config import MOST_TABLE_ROWS, Sweep
-from mmd_scale.jobs.config_tables import Data, Factor
+from mmd_scale.jobs.config_tables import Censoring, Data, Factor
 from mmd_scale.models.parameters import Values
 from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.model import Regression, Split
-from mmd_scale.sweeps.population import outlying_places
+from mmd_scale.sweeps.population import (
+    TABLE,
+    cell_key,
+    check_enough_rows,
+    check_unchanged,
+    outlying_places,
+)
 from mmd_scale.types import Array
 
 SIDE = "censored on"  # the column that says on which side each row is censored
@@ -45,30 +51,8 @@ class RegressionRows:
     digest: str = ""
 
     @classmethod
-    def of(cls, config: Sweep) -> RegressionRows:
-        """Return the source, whose values are still to be set."""
-        if config.data:
-            table = _file_table(
-                config.data.model_dump_json(), _formulas(config), bool(config.truth)
-            )
-            if max(config.n) > len(table):
-                raise ValueError(
-                    f"n = {max(config.n):,} exceeds the {len(table):,} complete rows of data.path"
-                )
-        else:
-            levels = (
-                column.levels
-                for column in (config.design or {}).values()
-                if isinstance(column, Factor)
-            )
-            pilot_rows = max(
-                [
-                    _PILOT,
-                    *(column_levels for column_levels in levels if isinstance(column_levels, int)),
-                ]
-            )
-            table = _simulated(config, pilot_rows, np.random.default_rng(0))
-        table = table.assign(**{SIDE: "none"} if config.censoring else {})
+    def of(cls, config: Sweep, table: pd.DataFrame) -> RegressionRows:
+        """Return the source for the sweep's ``declaring_table``. Its values are still to be set."""
         with_a_response = table.assign(**{response_of(config): 1.0} if config.truth else {})
         model = declare(with_a_response, settings_of(config, 0))[2]
         assert isinstance(model, Regression)
@@ -80,22 +64,7 @@ class RegressionRows:
 
     def file(self) -> pd.DataFrame | None:
         """Return the file's table, or None for a simulated design. Refuse a changed file."""
-        data = self.config.data
-        if not data:
-            return None
-        table = _file_table(data.model_dump_json(), _formulas(self.config), bool(self.config.truth))
-        table = table.assign(**{SIDE: "none"} if self.config.censoring else {})
-        if fingerprint(table) != self.digest:
-            raise OSError("data.path has changed since the sweep began")
-        return table
-
-    @functools.cached_property
-    def _file(self) -> pd.DataFrame | None:
-        return self.file()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Return the state to pickle, without the file's rows, which each worker reads itself."""
-        return {name: value for name, value in vars(self).items() if name != "_file"}
+        return _cached_table(_File.of(self.config), self.digest) if self.config.data else None
 
     def settings(self, seed: int) -> Settings:
         """Return a cell's settings, in which each coefficient means what it does in the truth."""
@@ -108,8 +77,8 @@ class RegressionRows:
     def rows(self, epsilon: float, n: int, seed: int) -> pd.DataFrame:
         """Return a cell's table, which is a function of the arguments alone."""
         config = self.config
-        rng = np.random.default_rng([seed, n, round(epsilon * 10**12), 3])
-        file = self._file
+        rng = np.random.default_rng([*cell_key(epsilon, n, seed), TABLE])
+        file = self.file()
         if file is None:
             table = _simulated(config, n, rng)
         else:
@@ -117,25 +86,12 @@ class RegressionRows:
         outliers = config.outliers
         response = response_of(config)
         where = (outliers.where or "response") if outliers and epsilon else None
-        shifts = np.zeros(n)
-        if outliers and where == "group":
-            codes = table.groupby(self._spoilt_columns(table), sort=False).ngroup().to_numpy()
-            by_level = np.zeros(codes.max() + 1)
-            bad = self._places(len(by_level), epsilon, rng)
-            by_level[bad] = outliers.draw(len(bad), rng)
-            shifts = by_level[codes]
-        y = (
-            self._responses(table, shifts, rng)
-            if config.truth
-            else table[response].to_numpy() + shifts
-        )
-        sides = np.full(n, "none", object)
-        censoring = config.censoring
-        if censoring:
-            limits = censoring.draw(n, rng)
-            hidden = y > limits if censoring.side == "right" else y < limits
-            y = np.where(hidden, limits, y)
-            sides[hidden] = censoring.side
+        shifts = self._group_shifts(table, epsilon, rng) if where == "group" else np.zeros(n)
+        if config.truth:
+            y = self._responses(table, shifts, rng)
+        else:
+            y = table[response].to_numpy() + shifts
+        y, sides = _censored(y, config.censoring, rng)
         if outliers and where in ("response", "covariates"):
             bad = self._places(n, epsilon, rng)
             if where == "response":
@@ -144,7 +100,16 @@ class RegressionRows:
             for name in self._spoilt_columns(table):
                 table[name] = table[name].astype(float)
                 table.loc[bad, name] = outliers.draw(len(bad), rng)
-        return table.assign(**{response: y}, **{SIDE: sides} if censoring else {})
+        return table.assign(**{response: y}, **{SIDE: sides} if config.censoring else {})
+
+    def _group_shifts(self, table: pd.DataFrame, epsilon: float, rng: np.random.Generator) -> Array:
+        """Return each row's shift, which is one draw for all rows of an outlying group, or 0."""
+        assert self.config.outliers
+        codes = table.groupby(self._spoilt_columns(table), sort=False).ngroup().to_numpy()
+        by_level = np.zeros(codes.max() + 1)
+        bad = self._places(len(by_level), epsilon, rng)
+        by_level[bad] = self.config.outliers.draw(len(bad), rng)
+        return by_level[codes]
 
     def _places(self, size: int, epsilon: float, rng: np.random.Generator) -> Array:
         """Return the indices of the outliers among so many rows or levels."""
@@ -207,6 +172,31 @@ class RegressionRows:
         ).ravel()
 
 
+def declaring_table(config: Sweep) -> pd.DataFrame:
+    """Return the table on which a sweep's model is declared: its file's, or a pilot design."""
+    if config.data:
+        table = _File.of(config).read()
+        check_enough_rows(config, len(table))
+        return table
+    factors = [each for each in (config.design or {}).values() if isinstance(each, Factor)]
+    level_counts = [factor.levels for factor in factors if isinstance(factor.levels, int)]
+    table = _simulated(config, max([_PILOT, *level_counts]), np.random.default_rng(0))
+    return table.assign(**{SIDE: "none"}) if config.censoring else table
+
+
+def _censored(
+    y: Array, censoring: Censoring | None, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Return the responses as random limits leave them, and the side on which each is censored."""
+    sides = np.full(len(y), "none", object)
+    if not censoring:
+        return y, sides
+    limits = censoring.draw(len(y), rng)
+    hidden = y > limits if censoring.side == "right" else y < limits
+    sides[hidden] = censoring.side
+    return np.where(hidden, limits, y), sides
+
+
 def without_effects(model: Regression, table: pd.DataFrame) -> tuple[Regression, Split]:
     """Return the model in the user's units, without random effects or censoring, and its rows."""
     bare = Regression(replace(model.specification, groupings=(), tail=()), model.given)
@@ -266,22 +256,45 @@ def _simulated(config: Sweep, n: int, rng: np.random.Generator) -> pd.DataFrame:
     return pd.DataFrame(columns, pd.RangeIndex(n))
 
 
+class _File(NamedTuple):
+    """All that settles the table of a sweep's file, in a form that can be the key of a cache."""
+
+    data_json: str
+    formulas: tuple[str, ...]
+    #: Whether the responses are simulated, so that the file needs none.
+    simulated: bool
+    censored: bool
+
+    @classmethod
+    def of(cls, config: Sweep) -> _File:
+        assert config.data
+        data_json = config.data.model_dump_json()
+        return cls(data_json, _formulas(config), bool(config.truth), bool(config.censoring))
+
+    def read(self) -> pd.DataFrame:
+        """Return the complete rows of the columns that the formulas use."""
+        data = Data.model_validate_json(self.data_json)
+        if self.simulated:
+            request = replace(data.request, whole_table=True, mixed=True)
+        else:
+            request = replace(data.request, formula=list(self.formulas))
+        words = {word for text in self.formulas for pair in _WORD.findall(text) for word in pair}
+        with opened(data.path, request) as source:
+            table = as_table(source.data)
+            if len(table) > MOST_TABLE_ROWS:
+                raise ValueError(
+                    f"data.path has {len(table):,} rows, and a formula's limit is "
+                    f"{MOST_TABLE_ROWS:,}"
+                )
+            used = [name for name in table.columns if not self.simulated or words & {name, "."}]
+            (table,) = dask.compute(table[used], scheduler="synchronous")
+        table = table.dropna().reset_index(drop=True)
+        return table.assign(**{SIDE: "none"}) if self.censored else table
+
+
 @functools.lru_cache(maxsize=1)
-def _file_table(data_json: str, formula_texts: tuple[str, ...], simulated: bool) -> pd.DataFrame:
-    """Return a file's complete rows. It needs no response if that is ``simulated``."""
-    data = Data.model_validate_json(data_json)
-    first, *others = formula_texts
-    request = (
-        replace(data.request, whole_table=True, mixed=True)
-        if simulated
-        else replace(data.request, formula=[first, *others])
-    )
-    with opened(data.path, request) as source:
-        table = as_table(source.data)
-        words = {word for each in formula_texts for pair in _WORD.findall(each) for word in pair}
-        used = [name for name in table.columns if not simulated or words & {name, "."}]
-        if len(table) > MOST_TABLE_ROWS:
-            raise ValueError(
-                f"data.path has {len(table):,} rows, and a formula's limit is {MOST_TABLE_ROWS:,}"
-            )
-        return dask.compute(table[used], scheduler="synchronous")[0].dropna().reset_index(drop=True)
+def _cached_table(file: _File, digest: str) -> pd.DataFrame:
+    """Return a file's table, read once in each process, or refuse a file that has changed."""
+    table = file.read()
+    check_unchanged(table, digest)
+    return table

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,6 +28,10 @@ _COLOURS = {
     "mmd_vi": "#56b4e9",
     "mmd_bootstrap": "#000000",
 }
+_MARKERS, _LINE_STYLES = "osD^v", ("-", "--")  # which tell curves apart without their colours
+_AXIS_LABELS = {"epsilon": "share of outliers, ε", "n": "rows, n"}
+# A band reaches down to this share of its value at most, since a logarithmic axis has no 0.
+_LOWEST_BAND = 0.25
 _MOST_PANELS = 4  # side by side in a figure; of more values, evenly spaced ones are shown
 
 
@@ -45,7 +50,7 @@ class Report(Tables):
         table = self.errors()
         value = table["rmse"]
         band = 2 * table["rmse_error"].fillna(0)
-        ends = {"lower": np.maximum(value - band, value / 4), "upper": value + band}
+        ends = {"lower": np.maximum(value - band, _LOWEST_BAND * value), "upper": value + band}
         return self._plot(table.assign(**ends), "rmse", against)
 
     def plot_coverage(self, against: str = "epsilon") -> Figure:
@@ -60,34 +65,22 @@ class Report(Tables):
         one_of("against", against, ("epsilon", "n"))
         other = "n" if against == "epsilon" else "epsilon"
         levels = self._done[other].values
-        levels = levels[
-            np.unique(np.linspace(0, len(levels) - 1, _MOST_PANELS).round().astype(int))
-        ]
+        shown = np.linspace(0, len(levels) - 1, _MOST_PANELS).round().astype(int)
+        levels = levels[np.unique(shown)]
         size = 2 + 3.2 * max(len(levels), 1.5), 0.4 + 3 * len(self.parameters)
         figure = Figure(size)
         panels = figure.subplots(len(self.parameters), len(levels), sharey="row", squeeze=False)
         table = table.reset_index().dropna(subset=value)
-        lines = {}
+        lines: dict[str, Any] = {}
         for (i, j), axes in np.ndenumerate(panels):
             rows = table[(table["parameter"] == self.parameters[i]) & (table[other] == levels[j])]
-            for k, (name, curve) in enumerate(rows.groupby("estimator", sort=False)):
-                x = curve[against]
-                y = curve[value]
-                band = (curve["lower"], curve["upper"])
-                colour = _COLOURS.get(name, f"C{k}")
-                style = {
-                    "marker": "osD^v"[k % 5],
-                    "markersize": 3.5,
-                    "linestyle": ("-", "--")[k % 2],
-                }
-                (lines[name],) = axes.plot(x, y, color=colour, **style)
-                axes.fill_between(x, *band, color=colour, alpha=0.15, linewidth=0)
+            lines |= _draw_curves(axes, rows, against, value)
             if value == "coverage":
                 axes.axhline(0.95, color="black", linewidth=0.6)
                 axes.set_ylim(min(0.8, table["lower"].min() - 0.02) if len(table) else 0, 1.02)
             elif (rows[value] > 0).any():
                 axes.set_yscale("log", nonpositive="mask")
-            axes.set(xlabel="share of outliers, ε" if against == "epsilon" else "rows, n")
+            axes.set(xlabel=_AXIS_LABELS[against])
             axes.set_title(
                 f"n = {levels[j]:,}" if other == "n" else f"ε = {levels[j]:g}", fontsize=10
             )
@@ -97,7 +90,7 @@ class Report(Tables):
             axes.spines[["top", "right"]].set_visible(False)
             axes.grid(alpha=0.2)
         if lines:
-            figure.legend(lines.values(), lines, loc="outside right upper", frameon=False)
+            figure.legend(lines.values(), lines.keys(), loc="outside right upper", frameon=False)
         return figure
 
     def html(self) -> str:
@@ -107,3 +100,21 @@ class Report(Tables):
         return rendered(
             "sweep", self.tree.attrs, report=self, truth=json.dumps(self._truth), **facts
         )
+
+
+def _draw_curves(axes: Any, rows: pd.DataFrame, x: str, y: str) -> dict[Any, Any]:
+    """Draw each estimator's curve of one column against another, and return the lines by name."""
+    lines = {}
+    for k, (name, curve) in enumerate(rows.groupby("estimator", sort=False)):
+        colour = _COLOURS.get(str(name), f"C{k}")
+        (lines[name],) = axes.plot(
+            curve[x],
+            curve[y],
+            color=colour,
+            marker=_MARKERS[k % len(_MARKERS)],
+            markersize=3.5,
+            linestyle=_LINE_STYLES[k % len(_LINE_STYLES)],
+        )
+        band = curve["lower"], curve["upper"]
+        axes.fill_between(curve[x], *band, color=colour, alpha=0.15, linewidth=0)
+    return lines

@@ -35,7 +35,8 @@ class Errors:
         return self.tree[group].to_dataset().compute()
 
     def _true_value(self, name: Any) -> xr.DataArray:
-        return xr.DataArray(self._truth[name], dims=self._estimates[name].dims[4:])
+        own_dims = self._estimates[name].dims[4:]  # those after estimator, epsilon, n and seed
+        return xr.DataArray(self._truth[name], dims=own_dims)
 
     def _squared_error(self, name: Any) -> xr.DataArray:
         """Return a parameter's squared distance from the truth, by estimator and cell."""
@@ -105,53 +106,57 @@ class Tables(Errors):
 
         The truth's own distance from P0 stands for the infimum over the model.
         """
-        stats, config = self._stats, self.configuration
-        rows = {}
-        if "formula" in config:
+        if "formula" in self.configuration:
             return pd.DataFrame()
+        tables = {}
+        for name, (measured, bound) in self._risks().items():
+            mean, error = _mean_and_error(measured.drop_vars("estimator"))
+            bound = bound.broadcast_like(mean).where(np.isfinite(mean))
+            tables[name] = _to_dataframe({"measured": mean, "error": error, "bound": bound})
+        if not tables:
+            return pd.DataFrame()
+        return pd.concat(tables, names=["risk"]).dropna(subset="measured")
+
+    def _risks(self) -> dict[str, tuple[Any, Any]]:
+        """Return each risk by name: its value in every cell, and its bound by epsilon and n.
+
+        The bounds are Chérief-Abdellatif and Alquier's (arXiv 1909.13339 and 1912.05737).
+        """
+        stats, config = self._stats, self.configuration
         epsilon, n = stats["epsilon"], stats["n"]
         truth_distance = _mean_and_error(stats["truth_distance"])[0]
-
-        def add(name: str, measured: xr.DataArray, bound: Any) -> None:
-            mean, error = _mean_and_error(measured.drop_vars("estimator", errors="ignore"))
-            rows[name] = _to_dataframe(
-                {"measured": mean, "error": error, "bound": bound + 0 * mean}
-            )
-
+        risks: dict[str, tuple[Any, Any]] = {}
         if "mmd" in config["estimators"]:
             distance = stats["distance"].sel(estimator="mmd")
-            add("any P0: E D", distance, truth_distance + 2 / n**0.5)
+            risks["any P0: E D"] = distance, truth_distance + 2 / n**0.5
             if "truth" in config:
-                add("Huber: E D", distance, 2 * epsilon + 2 / n**0.5)
-            normal = config["model"] in ("normal", "norm") and config["kernel"] == "gaussian"
-            if (
-                normal
-                and "truth" in config
-                and self.parameters == ["loc"]
-                and stats["bandwidth"].ndim == 3
-            ):
-                d = self.tree.attrs["dimension"]
-                variance = self._truth["scale"] ** 2
-                squared = self._squared_error("loc").sel(estimator="mmd")
-                rate = 1 / n + epsilon**2
-                gamma = _mean_and_error(stats["bandwidth"])[0]
-                width = 4 * variance + gamma**2
-                bracket = 1 - 4 * rate * (width / gamma**2) ** (d / 2)
-                add(
-                    "normal mean: E squared error",
-                    squared,
-                    -width * np.log(bracket.where(bracket > 0)),
-                )
-                add("normal mean: order, up to a constant", squared, d * variance * rate)
+                risks["Huber: E D"] = distance, 2 * epsilon + 2 / n**0.5
+                risks |= self._risks_of_a_normal_mean()
         for name in ("mmd_bayes", "mmd_vi"):
             if name in config["estimators"]:
                 distance = stats["posterior_distance"].sel(estimator=name)
-                add(
-                    f"{name}: E of the posterior's mean D",
-                    distance,
-                    4 * truth_distance + 4 / n**0.5,
-                )
-        return pd.concat(rows, names=["risk"]).dropna(subset="measured") if rows else pd.DataFrame()
+                bound = 4 * truth_distance + 4 / n**0.5
+                risks[f"{name}: E of the posterior's mean D"] = distance, bound
+        return risks
+
+    def _risks_of_a_normal_mean(self) -> dict[str, tuple[Any, Any]]:
+        """Return the risks that need a normal law of known scale and one Gaussian kernel, if so."""
+        stats, config = self._stats, self.configuration
+        is_normal = config["model"] in ("normal", "norm") and config["kernel"] == "gaussian"
+        if not is_normal or self.parameters != ["loc"] or "column" in stats["bandwidth"].dims:
+            return {}
+        d = self.tree.attrs["dimension"]
+        variance = self._truth["scale"] ** 2
+        squared_error = self._squared_error("loc").sel(estimator="mmd")
+        rate = 1 / stats["n"] + stats["epsilon"] ** 2
+        bandwidth = _mean_and_error(stats["bandwidth"])[0]
+        width = 4 * variance + bandwidth**2
+        bracket = 1 - 4 * rate * (width / bandwidth**2) ** (d / 2)
+        bound = -width * np.log(bracket.where(bracket > 0))
+        return {
+            "normal mean: E squared error": (squared_error, bound),
+            "normal mean: order, up to a constant": (squared_error, d * variance * rate),
+        }
 
     def diagnostics(self) -> pd.DataFrame:
         """Return the cells' states, the worst mixing and the cost, for each (epsilon, n)."""

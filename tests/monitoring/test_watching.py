@@ -11,7 +11,7 @@ from reference import ROOT, mixed_table
 
 import mmd_scale as ms
 from mmd_scale.files import arrays
-from mmd_scale.monitoring import reference_rows, watching
+from mmd_scale.monitoring import reference_rows, watched_columns
 from mmd_scale.monitoring.history_report import HistoryReport
 
 
@@ -56,8 +56,10 @@ def test_only_new_files_are_read_and_a_spoilt_column_is_named(folder, suffix, mo
     for _ in range(2):
         folder.arrive(suffix=suffix)
     assert not folder.drifted()
-    read, opened = [], watching.opened
-    monkeypatch.setattr(watching, "opened", lambda *each: read.extend(each[2]) or opened(*each))
+    read, opened = [], watched_columns.opened
+    monkeypatch.setattr(
+        watched_columns, "opened", lambda *each: read.extend(each[2]) or opened(*each)
+    )
     folder.arrive(suffix=suffix)
     assert not folder.drifted() and [file[-len(suffix) - 2] for file in read] == ["3"]
     folder.arrive(
@@ -96,7 +98,7 @@ def test_a_watch_with_no_new_file_reads_nothing(folder, keys, monkeypatch):
     for _ in range(2):
         folder.arrive()
         assert not folder.drifted(keys, 'columns = ["size"]')
-    for module in ("watching", "refits", "file_summaries"):
+    for module in ("watching", "watched_columns", "refits", "file_summaries"):
         monkeypatch.setattr(f"mmd_scale.monitoring.{module}.opened", None)
     assert not folder.drifted(keys, 'columns = ["size"]')
 
@@ -105,7 +107,7 @@ def test_a_watch_against_a_table_with_no_new_file_reads_nothing(folder, monkeypa
     folder.arrive().to_parquet(folder.path / "usual.parquet")
     keys = 'posterior = false\nreference = "usual.parquet"'
     assert not folder.drifted(keys)
-    monkeypatch.setattr(watching, "opened", None)
+    monkeypatch.setattr(watched_columns, "opened", None)
     assert not folder.drifted(keys)
 
 

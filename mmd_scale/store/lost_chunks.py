@@ -10,10 +10,8 @@ import numpy as np
 
 from mmd_scale.runtime import locations
 from mmd_scale.store import format
+from mmd_scale.store.format import CELL_REVISION, DONE
 from mmd_scale.types import Array
-
-#: The arrays of each cell's status: whether it is done, why it failed, and its code's revision.
-DONE, ERROR, REVISION = "status/done", "status/error", "status/revision"
 
 
 def lost_cells(location: str) -> tuple[Array, list[str]]:
@@ -21,26 +19,25 @@ def lost_cells(location: str) -> tuple[Array, list[str]]:
     root = format.group(location)
     files = set(locations.contents(location))
     done, dims = root[DONE][...], root[DONE].metadata.dimension_names
+    batch_size = root[DONE].chunks[-1]
+    batch_starts = np.arange(0, done.shape[-1], batch_size)
+    # Format 1 left out every chunk that held only NaN, so only some variables must have theirs.
+    all_chunks_written = np.zeros_like(done)
+    if CELL_REVISION in root:
+        all_chunks_written = done & (root[CELL_REVISION][...] != 1)
     lost = np.zeros(done.shape, bool)
     names = []
-    batch_size = root[DONE].chunks[-1]
-    # Format 1 left out every chunk that held only NaN, so only some variables must have theirs.
-    all_chunks_written = (
-        done & (root[REVISION][...] != 1) if REVISION in root else np.zeros_like(done)
-    )
     for name, array in _arrays(root):
-        array_dims = array.metadata.dimension_names
-        if array_dims == (name.split("/")[-1],):
+        if _is_axis(name, array):
             continue
-        expected = done if _never_empty(name, root) else all_chunks_written
-        starts = np.arange(0, done.shape[-1], batch_size)
-        for batch in np.argwhere(np.logical_or.reduceat(expected, starts, axis=-1)).tolist():
-            place = dict(zip(dims, batch, strict=True))
-            key = array.metadata.encode_chunk_key(tuple(place.get(dim, 0) for dim in array_dims))
-            if f"{name}/{key}" not in files:
-                lost[tuple(batch[:-1])][batch[-1] * batch_size : (batch[-1] + 1) * batch_size] = (
-                    True
-                )
+        needs_chunk = done if _never_empty(name, root) else all_chunks_written
+        batch_needs_chunk = np.logical_or.reduceat(needs_chunk, batch_starts, axis=-1)
+        for *leading, batch in np.argwhere(batch_needs_chunk).tolist():
+            place = dict(zip(dims, [*leading, batch], strict=True))
+            chunk = tuple(place.get(dim, 0) for dim in array.metadata.dimension_names)
+            if f"{name}/{array.metadata.encode_chunk_key(chunk)}" not in files:
+                cells = slice(batch * batch_size, (batch + 1) * batch_size)
+                lost[tuple(leading)][cells] = True
                 names.append(name)
     return lost & done, list(dict.fromkeys(names))
 
@@ -51,9 +48,8 @@ def check_whole(location: str) -> None:
     files = set(locations.contents(location))
     has_cells = DONE in root
     for name, array in _arrays(root):
-        is_axis = array.metadata.dimension_names == (name.split("/")[-1],)
         is_draws = not has_cells and name.startswith("posterior/") and array.dtype.kind == "f"
-        if not (is_draws or (is_axis and array.size > 1)):
+        if not (is_draws or (_is_axis(name, array) and array.size > 1)):
             continue
         sizes = zip(array.shape, array.shards or array.chunks, strict=True)
         for place in itertools.product(*(range(math.ceil(n / size)) for n, size in sizes)):
@@ -70,6 +66,11 @@ def _arrays(root: Any) -> list[tuple[str, Any]]:
     with format.quiet():
         members = root.members(max_depth=None)
     return [(name, member) for name, member in members if hasattr(member, "chunks")]
+
+
+def _is_axis(path: str, array: Any) -> bool:
+    """Return whether an array holds the labels of a dimension, whose name it then has."""
+    return bool(array.metadata.dimension_names == (path.split("/")[-1],))
 
 
 def _never_empty(name: str, root: Any) -> bool:

@@ -1,0 +1,68 @@
+"""From the text that a flag was given to the value that the package takes."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+
+def _numbers(text: str, flag: str) -> Any:
+    """Return the number, the list such as 1,2.5, or the nested lists in JSON that a text holds."""
+    try:
+        if text.lstrip().startswith("["):
+            return json.loads(text)
+        values = [float(part) for part in text.split(",")]
+    except ValueError:
+        raise ValueError(f"{flag}: {text!r} is not a number or a list of numbers") from None
+    return values if len(values) > 1 else values[0]
+
+
+def bandwidth(text: str | None) -> Any:
+    """Return None or the name of a rule as it is, and anything else as numbers."""
+    return text if text is None or text.isalpha() else _numbers(text, "--bandwidth")
+
+
+def truncated(text: str | None) -> list[str] | None:
+    """Return the texts of the two ends in LOW,HIGH, or None if there is no text."""
+    if text is None:
+        return None
+    ends = [end.strip() for end in text.split(",")]
+    if len(ends) != 2:
+        raise ValueError(f"--truncated takes LOW,HIGH, of which one may be empty, not {text!r}")
+    return ends
+
+
+def _pairs(given: list[str] | None, flag: str) -> dict[str, str]:
+    """Return the value of each NAME=VALUE that was given to a flag, by name."""
+    by_name = {}
+    for each in given or ():
+        name, equals, value = (part.strip() for part in each.partition("="))
+        if not equals or name in by_name:
+            raise ValueError(f"{flag} takes NAME=VALUE, once for each name, not {each!r}")
+        by_name[name] = value
+    return by_name
+
+
+def fixed(given: list[str] | None) -> dict[str, Any]:
+    """Return the value at which each parameter is held, or None for one that is freed."""
+    return {
+        name: None if value.lower() in ("free", "none") else _numbers(value, f"--fixed {name}")
+        for name, value in _pairs(given, "--fixed").items()
+    }
+
+
+def priors(given: list[str] | None) -> dict[str, Any]:
+    """Return a frozen SciPy law for each NAME=LAW, such as loc=norm(0,10), by name."""
+    from mmd_scale.families.catalogue import scipy_family
+
+    laws = {}
+    for name, text in _pairs(given, "--prior").items():
+        family, _, rest = text.removesuffix(")").partition("(")
+        arguments = _numbers(f"[{rest}]", f"--prior {name}")
+        try:
+            laws[name] = scipy_family(family.strip(), "prior", ())(*arguments)
+        except TypeError:
+            raise ValueError(
+                f"--prior {name}: {family} does not take {len(arguments)} numbers"
+            ) from None
+    return laws

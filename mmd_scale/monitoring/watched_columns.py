@@ -1,0 +1,211 @@
+"""Reading the columns that a refit watches, in one form for every file.
+
+Each column is numbers or text throughout, whatever a single file's cells look like.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import dask
+import numpy as np
+import pandas as pd
+
+from mmd_scale.data.fingerprints import fingerprint
+from mmd_scale.data.frames import in_days
+from mmd_scale.errors import nearest
+from mmd_scale.files.columns import HEAD_ROWS, NoRows, NotNumbers, Request, folded
+from mmd_scale.files.source import opened
+from mmd_scale.hypothesis_tests.cells import ISO_DATE, kind_of
+from mmd_scale.hypothesis_tests.tables import as_table
+from mmd_scale.jobs.config import RefitJob
+from mmd_scale.results.fit import open_fit
+from mmd_scale.results.scoring import Scorer
+from mmd_scale.runtime import locations
+
+#: The name of the watched column that holds a saved regression's normal scores.
+RESIDUAL = "(residual)"
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads the columns of a file that a job watches, as numbers or as text.
+
+    With a ``hash_key``, labels are replaced by their keyed hashes.
+    """
+
+    job: RefitJob
+    hash_key: str = ""
+
+    @cached_property
+    def _named(self) -> list[str] | None:
+        """The columns to watch, or None for all."""
+        job, data = self.job, self.job.data
+        if job.watch is not None:
+            return None if job.watch == "all" else list(job.watch)
+        return [*data.columns, *data.covariates, *data.factors] if data.columns else None
+
+    @cached_property
+    def _scorer(self) -> Scorer | None:
+        """The saved regression whose residuals are watched, or None."""
+        if not self.job.residuals:
+            return None
+        fit = open_fit(self.job.residuals)
+        responses = (fit._response,) if fit._response else tuple(fit.columns or ())[:1]
+        scorer = Scorer(fit, responses, interval=None, quantiles=[], level=0.95)
+        if not (scorer.regression and scorer.for_scores):
+            raise ValueError("residuals needs a saved regression whose columns have names")
+        return scorer
+
+    @cached_property
+    def _request(self) -> Request:
+        """The request that reads the watched columns, and those that the residuals need."""
+        wanted = self._scorer.for_scores | self._scorer.needed if self._scorer else {}
+        chosen: dict[str, Any] = {"columns": self._named or [], "whole_table": self._named is None}
+        unused: dict[str, Any] = {"covariates": [], "factors": [], "all_columns": False}
+        return replace(self.job.data.request, mixed=True, wanted=wanted, **chosen, **unused)
+
+    @property
+    def recipe(self) -> str:
+        """A digest of the settings that the watched rows depend on, beside their files."""
+        fit = self._scorer and json.dumps(self._scorer.fit.to_dict())
+        return fingerprint([self._named, self.job.ignore, fit])
+
+    def read_like(
+        self, stack: contextlib.ExitStack, reference: Any, files: list[str]
+    ) -> dict[str, Any]:
+        """Return the table of each of the job's ``files``, with the columns of a reference."""
+        template = _head(reference)
+        return {file: self.read(stack, self.job.data.path, file, template) for file in files}
+
+    def read(
+        self, stack: contextlib.ExitStack, path: str, file: str = "", template: Any = None
+    ) -> Any:
+        """Return a table that is open as long as the stack, or None if it has no rows.
+
+        It is that of a whole path, or of one ``file`` under it. Given a ``template``, it gets that
+        table's columns, and their kinds.
+        """
+        system, inner_path = locations.filesystem(file or path)
+        if file and not system.size(inner_path):
+            return None
+        try:
+            table, with_stray_words = self._open(stack, path, file)
+        except NoRows:
+            return None
+        absent = set(self.job.ignore) - set(table.columns)
+        if absent and template is None:
+            name = min(absent)
+            hint = nearest(name, list(table.columns))
+            raise ValueError(f"ignore names {name!r}{hint}, which {file or path} lacks")
+        head = _head(table)
+        is_text, dates = self._watched(head, with_stray_words)
+        if template is not None:
+            is_text = _as_in_template(is_text, template)
+        if not is_text:
+            raise ValueError("watch and ignore leave no column to test")
+        tidy = functools.partial(_tidied, is_text, dates, self._scorer, self.hash_key)
+        if not dask.is_dask_collection(table):
+            return tidy(table)
+        types = {
+            name: object if text else _number_type(head.get(name)) for name, text in is_text.items()
+        }
+        return table.map_partitions(tidy, meta=types)
+
+    def _open(self, stack: contextlib.ExitStack, path: str, file: str) -> tuple[Any, list[str]]:
+        """Return a table, and its columns of numbers that were read as text for a stray word.
+
+        Such a word becomes a gap later, since it must not stop the watch.
+        """
+        request, with_stray_words = self._request, list[str]()
+        while True:
+            try:
+                source = stack.enter_context(opened(path, request, [file] if file else []))
+                return as_table(source.data), with_stray_words
+            except NotNumbers as error:
+                if error.column in request.wanted:
+                    raise
+                with_stray_words.append(error.column)
+                request = replace(request, wanted={**request.wanted, error.column: "level"})
+
+    def _watched(
+        self, head: pd.DataFrame, with_stray_words: list[str]
+    ) -> tuple[dict[str, bool], list[str]]:
+        """Return whether each watched column is text, and the dates that count only by gaps."""
+        kinds = {
+            name: kind_of(column.dropna()) for name, column in head.items() if column.notna().any()
+        }
+        kinds |= dict.fromkeys(with_stray_words, "numbers")
+        watched = [name for name in head.columns if name not in self.job.ignore]
+        if self._named is None:  # new rows always have new dates
+            dates = [name for name in watched if kinds.get(name) == "dates"]
+        else:
+            named = set(map(folded, self._named))
+            watched = [name for name in watched if folded(name) in named]
+            dates = []
+        is_text = {
+            name: kinds.get(name, "numbers") != "numbers" for name in watched if name not in dates
+        }
+        is_text |= dict.fromkeys(dates, False)
+        if self._scorer:
+            is_text[RESIDUAL] = False
+        return is_text, dates
+
+
+def _as_in_template(is_text: dict[str, bool], template: pd.DataFrame) -> dict[str, bool]:
+    """Return whether each of a template's columns is text. For an empty one ``is_text`` decides."""
+    return {
+        str(name): column.dtype.kind not in "fiu"
+        if column.notna().any()
+        else is_text.get(str(name), False)
+        for name, column in template.items()
+    }
+
+
+def _head(table: Any) -> pd.DataFrame:
+    """Return the first rows of a Dask table, or all of one in memory, to judge its columns by."""
+    return table.head(HEAD_ROWS) if dask.is_dask_collection(table) else table
+
+
+def _number_type(column: Any) -> str:
+    """Return the type in which numbers are watched. Integers stay, as floats merge long ones."""
+    kind = "f" if column is None else column.dtype.kind
+    return {"i": "Int64", "u": "UInt64"}.get(kind, "float64")
+
+
+def _tidied(
+    is_text: dict[str, bool],
+    dates: list[str],
+    scorer: Scorer | None,
+    hash_key: str,
+    part: pd.DataFrame,
+) -> pd.DataFrame:
+    """Return each column as text or as numbers. One that is absent, or is no number, is gaps."""
+    residuals = {RESIDUAL: scorer.residuals(part)} if scorer else {}
+    part = part.assign(**residuals).reindex(columns=list(is_text))
+    columns = {}
+    for name, column in part.items():
+        if name in dates:
+            columns[name] = pd.Series(np.where(column.isna(), np.nan, 1.0), column.index)
+        elif not is_text[str(name)]:
+            numbers = pd.to_numeric(in_days(column), errors="coerce")
+            columns[name] = numbers.astype(pd.api.types.pandas_dtype(_number_type(column)))
+        else:
+            text = column.map("{:.15g}".format) if column.dtype.kind == "f" else column.astype(str)
+            text = _hashed(text, hash_key) if hash_key else text
+            columns[name] = text.astype(object).where(column.notna(), None)
+    return pd.DataFrame(columns)
+
+
+def _hashed(texts: pd.Series, key: str) -> pd.Series:
+    """Return labels as their keyed hashes. Dates stay, since the test needs their order."""
+    places, distinct = pd.factorize(texts.fillna(""))
+    labels = pd.Series(distinct, dtype=object)
+    hashes = pd.util.hash_array(labels.to_numpy(), hash_key=key, categorize=False)
+    shown = np.where(labels.str.match(ISO_DATE), labels, [f"#{each:x}" for each in hashes])
+    return pd.Series(shown[places], texts.index, dtype=object)

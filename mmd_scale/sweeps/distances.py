@@ -1,0 +1,69 @@
+"""The MMD between a model and P0, the law of a sweep's rows with their outliers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mmd_scale.data.rows import Cleaner
+from mmd_scale.models.base import Law
+from mmd_scale.models.parameters import Values
+from mmd_scale.models.units import Standardization
+from mmd_scale.objectives.choice import criterion_for
+from mmd_scale.objectives.criterion import NO_THETA
+from mmd_scale.sweeps.population import Population
+from mmd_scale.types import Array
+
+_LARGEST_THETA = 700.0  # whose exponential is still a float, since they end at exp(709.8)
+
+
+class DistanceFromP0:
+    """The MMD from P0, under one cell's kernel. P0 is points, plus a share of the truth."""
+
+    def __init__(self, population: Population, epsilon: float, units: Standardization) -> None:
+        self.truth = population.truth.bound(units).tuned(NO_THETA, 0)
+        parts = [(population.outlier_points, epsilon)]
+        self.truth_share = 1 - epsilon
+        if population.file_points is not None:  # the clean rows are then points too
+            parts.append((population.file_points, 1 - epsilon))
+            self.truth_share = 0.0
+        cleaner = Cleaner(centre=units.centre, scale=units.bandwidth)
+        self.x = cleaner.standardise(np.concatenate([x for x, _ in parts]))
+        self.weights = np.concatenate([np.full(len(x), share / len(x)) for x, share in parts])
+        _, with_points, with_truth = self._products(self.truth, NO_THETA)
+        self.squared_norm = float(
+            self.weights @ units.kernel.field(self.x, self.x, self.weights)[:, 0]
+        )
+        self.squared_norm += self.truth_share * float(2 * with_points[0] + with_truth[0])
+
+    def _products(self, model: Law, thetas: Array) -> tuple[Array, Array, Array]:
+        """Return the kernel's inner products of each P_theta with three measures.
+
+        They are itself, P0's points, and P0's share of the truth.
+        """
+        criterion = criterion_for(model)
+        between_draws = criterion.sums(thetas, self.x[:1], None, False)[0, :, 0]
+        with_points = criterion.sums(thetas, self.x, self.weights, False)[1, :, 0]
+        return between_draws, with_points, self.truth_share * criterion.against(thetas, self.truth)
+
+    def of_truth(self) -> float:
+        """Return the true model's MMD from P0."""
+        return float(self._distances(self.truth, NO_THETA)[0])
+
+    def of_values(self, model: Law, values: Values) -> Array:
+        """Return the MMD from P0 of a batch of values in the user's units, or NaN if invalid."""
+        with np.errstate(all="ignore"):
+            try:
+                thetas = model.space.from_user(values)
+            except np.linalg.LinAlgError:  # a singular covariance
+                return np.full(1, np.nan)
+            if np.isnan(thetas).any():
+                return np.full(1, np.nan)
+            # A value on its bound, such as a scale of 0, has an infinite theta.
+            thetas = np.nan_to_num(thetas, posinf=_LARGEST_THETA, neginf=-_LARGEST_THETA)
+            return self._distances(model.tuned(thetas[:2], 0), thetas)
+
+    def _distances(self, model: Law, thetas: Array) -> Array:
+        between_draws, with_points, with_truth = self._products(model, thetas)
+        return np.sqrt(
+            np.maximum(between_draws - 2 * (with_points + with_truth) + self.squared_norm, 0)
+        )
