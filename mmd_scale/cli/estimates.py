@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import Annotated, Any
 
 from typer import Option
@@ -10,7 +9,7 @@ from typer import Option
 from mmd_scale.cli import flag_groups, options, outputs, parsers, printing
 from mmd_scale.cli.flag_groups import with_flags
 from mmd_scale.cli.inputs import settings_of, sources_of, tell_count, with_source
-from mmd_scale.cli.terminal import note, show
+from mmd_scale.cli.terminal import note
 from mmd_scale.notes import Severity, warn_of
 
 
@@ -148,12 +147,7 @@ def sample(
             if each.severity == Severity.REMARK:
                 note(f"Note: {each.text}.")
         tree, result = as_tree(drawn, extras), as_fit(posterior.estimate)
-        if flags["as_json"]:
-            facts = {key: tree.attrs.get(key) for key in ("method", "alpha", "r_hat", "ess_bulk")}
-            facts["posterior"] = printing.posterior_summary(tree["posterior"])
-            show(json.dumps(result.to_dict() | {"passes": tree.attrs["passes"]} | facts))
-        else:
-            show(printing.posterior_text(tree["posterior"], tree.attrs))
+        printing.show_posterior(tree, result, flags["as_json"])
         store(tree)
         outputs.write_by_row(result, source, scores, distances)
         if plot:

@@ -92,7 +92,17 @@ def _averages(fit: Any, source: Any, flags: Mapping[str, Any]) -> Iterator[tuple
             yield key, name, getattr(named, key)(source.data, name, by=flags["within"])
 
 
-def posterior_summary(posterior: Any) -> dict[str, dict[str, float]]:
+def show_posterior(tree: Any, fit: Any, as_json: bool) -> None:
+    """Print a posterior's table, or as JSON its summary and the ``fit`` that it started from."""
+    if not as_json:
+        return show(posterior_text(tree["posterior"], tree.attrs))
+    facts = fit.to_dict() | {"passes": tree.attrs["passes"]}
+    facts |= {key: tree.attrs.get(key) for key in ("method", "alpha", "r_hat", "ess_bulk")}
+    facts["posterior"] = _posterior_summary(tree["posterior"])
+    show(json.dumps(facts))
+
+
+def _posterior_summary(posterior: Any) -> dict[str, dict[str, float]]:
     """Return the mean, the standard deviation and the 95% interval of each entry, by label."""
     import numpy as np
 
@@ -116,7 +126,7 @@ def posterior_text(posterior: Any, facts: Mapping[Any, Any]) -> str:
             label,
             *(f"{v:.3g}" if key == "sd" else shown(v, summary["sd"]) for key, v in summary.items()),
         )
-        for label, summary in posterior_summary(posterior).items()
+        for label, summary in _posterior_summary(posterior).items()
     ]
     templates = {"alpha": "alpha {:.4g}", "r_hat": "R-hat {:.3f}", "ess_bulk": "bulk ESS {:,.0f}"}
     details = [template.format(facts[key]) for key, template in templates.items() if key in facts]

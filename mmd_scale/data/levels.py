@@ -16,6 +16,7 @@ from mmd_scale.notes import note, warn_of
 
 #: A round limit on one factor's levels, and so on the columns that it adds to a design.
 MOST_LEVELS = 500
+_REMEMBERED = 2**17  # texts whose meaning is cached, since each block of rows meets the same levels
 _MOST_NAMED = 5  # sets of similar levels in a warning, which then stays about a line long
 # Patterns of the texts that stand for a number, a date and a duration.
 NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
@@ -111,7 +112,7 @@ def is_time(text: str) -> bool:
     return bool(_DATE.fullmatch(text) or _DURATION.fullmatch(text))
 
 
-@functools.lru_cache(maxsize=2**17)  # since each block of rows meets the same levels
+@functools.lru_cache(maxsize=_REMEMBERED)
 def meaning(text: str) -> Any:
     """Return the number or time that a level's text stands for, or else the text in lower case."""
     import pandas as pd

@@ -32,6 +32,8 @@ _PILOT_CHAINS, _PILOT_DRAWS = 4, 500
 # How far a stored estimate of the same rows may be from today's: by rounding, relative to its size,
 # and by a round share of a standard error if an earlier revision made it.
 _ROUNDING, _REVISED = 1e-9, 0.25
+# The draws that are diagnosed: a tenth of the limit leaves room for the diagnostics' copies.
+_MOST_DIAGNOSED = MOST_DRAWS // 10
 
 
 def pilot(job: DataJob, source: Source) -> Draws:
@@ -153,8 +155,7 @@ def stored_mixing(tree: Any) -> tuple[Any, dict[str, float]]:
     """
     posterior = tree["posterior"].to_dataset()
     values_per_chain = sum(variable[0].size for variable in posterior.values())
-    # A tenth of the limit leaves room for the copies that the diagnostics make.
-    chain_count = max(MOST_DRAWS // 10 // values_per_chain, _PILOT_CHAINS)
+    chain_count = max(_MOST_DIAGNOSED // values_per_chain, _PILOT_CHAINS)
     posterior = posterior.isel(chain=slice(chain_count)).compute()
     if "acceptance_rate" not in tree.get("sample_stats", ()):
         return posterior, {}

@@ -104,6 +104,12 @@ def test_a_mistake_is_one_message_and_status_2(cli, arguments, message):
     assert message in result.err and result.err.count("\n") == 1
 
 
+def test_the_help_shows_long_flags_whole(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    text = cli("fit", "--help").out
+    assert "--no-estimate-contamination" in text and "…" not in text
+
+
 def imported_by(*arguments, **environment):
     script = (
         "import atexit, sys; atexit.register(lambda: print(*sys.modules));"

@@ -103,6 +103,15 @@ def test_a_design_from_a_file(tmp_path, simulated):
     np.testing.assert_allclose(plan.population.values["coef"], [2, -1], atol=0.13)
 
 
+def test_a_second_sweep_reads_a_file_that_has_changed(tmp_path):
+    from_file = LINE | {"design": None, "data": {"path": "a.csv"}}
+    table = planned(tmp_path, **LINE).population.rows(0.0, 300, 0)
+    for shift in (0, 100):
+        table.assign(x=table["x"] + shift).to_csv(tmp_path / "a.csv", index=False)
+        rows = planned(tmp_path, **from_file).population.rows(0.0, 300, 0)
+        assert rows["x"].mean() == pytest.approx(table["x"].mean() + shift)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
