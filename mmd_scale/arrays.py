@@ -12,6 +12,8 @@ from mmd_scale.types import Array
 
 #: The most numbers that a temporary array should hold: 4 MB, which stays in a cache.
 BUDGET = 2**19
+#: A normal law's standard deviation over its median absolute deviation.
+MAD_TO_DEVIATION = 1.4826
 _LEAST_HALF = 32  # columns, under which a call costs more than the arithmetic that it spares
 _ROUNDING = 1e-14  # of an eigenvalue of a correlation matrix
 

@@ -15,6 +15,7 @@ from mmd_scale.diagnostics import (
     convergence,
     covariates,
     dependence,
+    dispersion,
     residuals,
     support,
     ties,
@@ -74,52 +75,67 @@ def _as_of_the_law(cause: Note) -> Note:
 
 
 def notes_by_group(estimate: Estimate) -> list[list[Note]]:
-    """Return each group's notes. The general checks speak only where no known cause has."""
-    faults: list[list[Note]] = [[] for _ in estimate.theta]
-    causes = [list(estimate.problem.notes) for _ in faults]
-    remarks = [[*each] for each in faults]
-
-    def run(into: list[list[Note]], wanted: Iterable[bool], *checks: Check) -> None:
-        """Run checks on the ``wanted`` groups, and add their notes to those groups' lists."""
-        groups = np.flatnonzero(list(wanted))
-        if len(groups):
-            of_groups = estimate if len(groups) == len(into) else estimate.take(groups)
-            for check in checks:
-                for k, each in check(of_groups):
-                    into[groups[k]].append(each)
-
-    def without(code: str, lists: list[list[Note]]) -> list[bool]:
-        """Return for each group whether it has no note with a code."""
-        return [all(each.code != code for each in group_notes) for group_notes in lists]
-
-    everywhere = [True] * len(faults)
-    metric = estimate.problem.model.metric
-    all_findings = () if estimate.findings is None else estimate.findings
-    for notes_of_group, findings in zip(causes, all_findings, strict=False):
-        notes_of_group += findings.notes
+    """Return each group's notes, with a cause before the fault that it led to."""
+    faults, causes, remarks = _Notes(estimate), _Notes(estimate), _Notes(estimate)
+    for k, of_group in enumerate(causes.by_group):
+        of_group += estimate.problem.notes
+        if estimate.findings is not None:
+            of_group += estimate.findings[k].notes
     with np.errstate(all="ignore"):
-        run(faults, everywhere, convergence.faults)
-        run(causes, everywhere, convergence.too_few, ties.notes, support.notes)
-        sound = np.array(
-            [all(each.severity < Severity.FAULT for each in group_notes) for group_notes in faults]
-        )
-        if metric == "response":  # whose kernel does not follow the law, or leave out leverage
-            run(causes, without("plateau", faults), covariates.leverage, adequacy.overdispersion)
-        run(causes, sound, dependence.notes)
-        if metric == "response":
-            run(causes, sound & without("leverage", causes), covariates.remote_rows)
-        if metric == "scores":
-            run(causes, without("tied-rows", causes), residuals.notes)
-        elif metric == "response":
-            without_doubts = [not doubts(group_notes) for group_notes in causes]
-            run(causes, sound & without_doubts, convergence.shape, adequacy.notes)
-        run(remarks, everywhere, convergence.remarks)
+        faults.add(convergence.faults)
+        _add_causes(causes, faults)
+        remarks.add(convergence.remarks)
     if _keeps_tails(estimate):
-        causes = [[_as_of_the_law(each) for each in group_notes] for group_notes in causes]
-    # A cause comes before the fault that it led to.
-    by_group = []
-    for group_causes, group_faults, group_remarks in zip(causes, faults, remarks, strict=True):
-        serious_causes = doubts(group_causes)
-        slight_causes = [each for each in group_causes if not each.severity]
-        by_group.append([*serious_causes, *ranked([*group_faults, *slight_causes, *group_remarks])])
-    return by_group
+        causes.by_group = [list(map(_as_of_the_law, each)) for each in causes.by_group]
+    return list(map(_in_order, causes.by_group, faults.by_group, remarks.by_group))
+
+
+class _Notes:
+    """Some notes on each group of an estimate, to which checks add."""
+
+    def __init__(self, estimate: Estimate) -> None:
+        self.estimate = estimate
+        self.by_group: list[list[Note]] = [[] for _ in estimate.theta]
+
+    def add(self, *checks: Check, where: Array | bool = True) -> None:
+        """Run checks on the groups in a mask, and add their notes."""
+        groups = np.flatnonzero(np.broadcast_to(where, len(self.by_group)))
+        if not len(groups):
+            return
+        every_group = len(groups) == len(self.by_group)
+        estimate = self.estimate if every_group else self.estimate.take(groups)
+        for check in checks:
+            for k, each in check(estimate):
+                self.by_group[groups[k]].append(each)
+
+    def lack(self, code: str) -> Array:
+        """Return which groups have no note with a code."""
+        return np.array([all(each.code != code for each in notes) for notes in self.by_group])
+
+    def are_under(self, severity: Severity) -> Array:
+        """Return which groups have only notes that are less severe than some ``severity``."""
+        return np.array(
+            [all(each.severity < severity for each in notes) for notes in self.by_group]
+        )
+
+
+def _add_causes(causes: _Notes, faults: _Notes) -> None:
+    """Run the checks that name a cause. The general ones speak only where no known cause has."""
+    metric = causes.estimate.problem.model.metric
+    sound = faults.are_under(Severity.FAULT)
+    causes.add(convergence.too_few, ties.notes, support.notes)
+    if metric == "response":  # whose kernel does not follow the law, or leave out leverage
+        causes.add(covariates.leverage, dispersion.notes, where=faults.lack("plateau"))
+    causes.add(dependence.notes, where=sound)
+    if metric == "scores":
+        causes.add(residuals.notes, where=causes.lack("tied-rows"))
+    if metric == "response":
+        causes.add(covariates.remote_rows, where=sound & causes.lack("leverage"))
+        without_doubts = causes.are_under(Severity.WARNING)
+        causes.add(convergence.shape, adequacy.notes, where=sound & without_doubts)
+
+
+def _in_order(causes: list[Note], faults: list[Note], remarks: list[Note]) -> list[Note]:
+    """Return one group's notes: the causes that warn, and then the others by their severity."""
+    slight_causes = [each for each in causes if each.severity == Severity.REMARK]
+    return [*doubts(causes), *ranked([*faults, *slight_causes, *remarks])]

@@ -17,16 +17,15 @@ from mmd_scale.data.rows import Block
 from mmd_scale.diagnostics.convergence import UNEXPLAINED
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.kernels.rescaled import Rescaled
-from mmd_scale.notes import Note, NotesByGroup, Severity, note
+from mmd_scale.notes import NotesByGroup, Severity, note
 from mmd_scale.types import Array
 
-# Rows, quantiles of the law and draws from it, which each give a density to a few per cent.
-_ROWS, _PLACES, _DRAWS = 2048, 256, 8192
+# Rows and quantiles of the law, which each give a density to a few per cent.
+_ROWS, _PLACES = 2048, 256
 CHANCE = 1e-4  # of a false alarm from each check
 _LARGE_MISFIT = 0.15  # the relative error of the smoothed density
+_ROWS_TO_A_PARAMETER = 10  # under which a statistic of the scores is far from chi-squared
 _LARGE_SHIFT = 0.4  # in standard deviations of the estimate from one row
-OVERDISPERSED = 1.2  # a ratio of variances
-_ROOM = 2.0  # a variance of counts, under which the lower side has only one or two values
 
 
 def notes(estimate: Estimate) -> NotesByGroup:
@@ -103,7 +102,7 @@ def _shift(estimate: Estimate) -> Array:
     problem = estimate.problem
     sample = estimate.problem.sample[:, : _ROWS // 2]
     movable = estimate.local.movable
-    if sample.shape[1] < 10 * movable.sum() or not movable.any():
+    if sample.shape[1] < _ROWS_TO_A_PARAMETER * movable.sum() or not movable.any():
         return np.zeros(len(sample))
     model = problem.loss_model.with_kernel(Rescaled(problem.model.units.kernel, 0.5))
     scores = replace(problem, model=model).objective().scores(estimate.theta, sample)
@@ -121,59 +120,3 @@ def shift(scores: Array, count: Any) -> tuple[Array, Array]:
     inverse = np.linalg.pinv(scores.mT @ scores, 1e-8, hermitian=True)
     statistic = np.vecdot(total, times_vector(inverse, total))
     return np.sqrt(statistic / count), statistic / chdtri(scores.shape[2], CHANCE)
-
-
-def overdispersion(estimate: Estimate) -> NotesByGroup:
-    """Yield a note where counts vary more than the fitted law allows.
-
-    The counts within six deviations of their means are compared with counts from that law.
-    """
-    model = estimate.problem.loss_model
-    sample = estimate.problem.sample
-    model_theta = estimate.problem.contamination.without_share(estimate.theta)
-    if model.count_moments(model_theta, sample) is None:
-        return
-    law = None if model.slopes else model.quadrature_points(model_theta, sample)
-    if law is None:
-        many = np.resize(sample, (_DRAWS, sample.shape[2]))
-        law = Block(model.simulated(model_theta[0], many, np.random.default_rng(0))[None])
-
-    def squares(rows: Block, below: bool) -> tuple[Array, Array, Array]:
-        """Return the mean and the deviation of the capped squared residuals, and their weight.
-
-        With ``below``, only the counts under about one deviation over their means are used.
-        """
-        mean, deviation = model.count_moments(model_theta, rows.x)  # type: ignore[misc]
-        # With the unit added, one event where few are expected is not far out.
-        unit = model.units.bandwidth[..., :1] ** -2.0
-        squared_residuals = (rows.x[..., 0] - mean) ** 2 / (deviation**2 + unit)
-        weights = rows.weights * (squared_residuals < 36)
-        capped = np.fmin(squared_residuals, 9)
-        if below:
-            weights = weights * (rows.x[..., 0] < mean + np.sqrt(deviation**2 + unit))
-        total = weights.sum(axis=1)
-        first_moment, second_moment = (np.vecdot(weights, capped**k) / total for k in (1, 2))
-        return first_moment, np.sqrt(np.abs(second_moment - first_moment**2)), total
-
-    def excess(below: bool, errors: float, ratio: float) -> Array:
-        """Return where the mean square passes the law's by both a ratio and so many errors."""
-        observed, _, count = squares(Block(sample), below)
-        expected, deviation, _ = squares(law, below)
-        error = deviation * np.sqrt(noisiness(estimate) / count + 1 / _DRAWS)
-        return observed > np.maximum(ratio * expected, expected + errors * error)
-
-    # Outliers lie over the counts. A larger spread shows under them too, if they have room there.
-    deviations = model.count_moments(model_theta, sample)[1] * model.units.bandwidth[..., :1]  # type: ignore[index]
-    wider_below = excess(below=True, errors=1.5, ratio=1.0)
-    no_room_below = np.median(deviations, axis=-1) ** 2 < _ROOM
-    both_sides = wider_below | no_room_below
-    wider = excess(below=False, errors=4.5, ratio=OVERDISPERSED)
-    for k in np.flatnonzero(wider & both_sides).tolist():
-        yield k, overdispersed(model.name)
-
-
-def overdispersed(family: str) -> Note:
-    """Return the note on counts that vary too much, with the family that allows for that."""
-    wider = "betabinom" if family in ("binom", "bernoulli") else "nbinom"
-    advice = "a family with a longer tail" if family in ("nbinom", "betabinom") else wider
-    return note("overdispersed", model=family, advice=advice)

@@ -29,6 +29,9 @@ _EXTREME = 5.0  # in theta: a shape is then within 1% of an end of its range, or
 _RIVAL_ODDS = 3.0  # the logarithm of odds of 20 to 1
 _RIVAL_ERRORS = 2.33  # a rival this far behind would be the best in 1% of new samples
 _NUMERICAL = 1.0  # standard errors of error in a rule, which is then not to be trusted
+# A law needs this many rows times the square of its parameters beyond two. Each of those trades
+# against the others, along ridges that few rows cannot show.
+_ROWS_FOR_SHAPES = 25
 
 
 def faults(estimate: Estimate) -> NotesByGroup:
@@ -66,9 +69,8 @@ def least_rows(model: Model) -> float:
     """Return the fewest rows from which a model's errors can be trusted."""
     if on_the_top_rung(model):  # whose t intervals need two degrees of freedom
         return model.space.size + 1
-    # Each shape after the first trades against the others, along ridges that few rows cannot show.
     shapes = model.space.size - 2 if model.law is not None and model.d == 1 else 0
-    return max(3 + 2 * model.space.size / model.responses, 25 * max(shapes, 0) ** 2)
+    return max(3 + 2 * model.space.size / model.responses, _ROWS_FOR_SHAPES * max(shapes, 0) ** 2)
 
 
 def too_few(estimate: Estimate) -> NotesByGroup:

@@ -12,7 +12,8 @@ import numpy as np
 from scipy.special import chdtri, ndtr
 
 from mmd_scale.data.rows import Block
-from mmd_scale.diagnostics.adequacy import CHANCE, noisiness, overdispersed
+from mmd_scale.diagnostics.adequacy import CHANCE, noisiness
+from mmd_scale.diagnostics.dispersion import overdispersed
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.notes import Note, NotesByGroup, Severity, note
 from mmd_scale.regression.equations import Equations
@@ -31,50 +32,52 @@ _LARGE, _VISIBLE = 0.11, 0.05  # shares of the rows that would have to change th
 # Counts whose variance is 1.4 times the law's have so many times the rows in the second bins out.
 _OVERDISPERSED = 1.35
 _EXCESS = 0.03  # a share of the rows that are zeros beyond the law's own
+_CLEAR = 4.5  # standard errors, which chance gives to under one fit in 100,000
+_PULLING = 0.05  # the closeness from which a row moves the fit
 
 
 def notes(estimate: Estimate) -> NotesByGroup:
     """Yield notes on excess zeros, overdispersion, long tails or another misfit of the scores."""
-    model = estimate.problem.model
-    assert isinstance(model, ScoresRegression) and model.fixed_point
+    model = estimate.problem.scores_model
+    assert model.fixed_point
     if model.binary:
         return
     equations = Equations(model, Block(estimate.problem.rows.subsample))
     compared = equations.compared(model.fixed_point.theta)
-    y = equations.rows.y
     if model.effects:
-        compared = _with_the_effects_noise(compared, estimate.problem.rows.count)
-    used = equations.leverage_weights(model.kernel_shape) == 1
-    used = used & ((y != 0) | (not model.specification.zeros))
-    used = used & model.heeded(equations.rows)
-    counts = (shares_by_bin(compared.scores, _EDGES) * used).sum(axis=2).T
-    kept = counts.sum(axis=1)
+        compared = _with_the_effects_noise(compared, model, estimate.problem.rows.count)
     noise = noisiness(estimate)
-    shares = counts / np.maximum(kept, 1e-300)[:, None]
-    evidence = kept * ((shares - _EXPECTED) ** 2 / _EXPECTED).sum(axis=1)
-    clear = evidence > noise * chdtri(len(_EXPECTED) - 1, CHANCE)
-    gaps = np.abs(shares - _EXPECTED).sum(axis=1) / 2
-    tail_shares = shares[:, [0, -1]].sum(axis=1)
-    shoulder_ratio = _shoulders(shares) / _shoulders(_EXPECTED[None])
-    rigid = model.family.discrete and len(model.family.parts) == 1
     plain_counts = model.family.discrete and not model.specification.zeros
     if plain_counts and np.all(seen_exactly(equations.rows)):
         yield from ((0, each) for each in _excess_zeros(compared, noise))
-    for k in np.flatnonzero(clear).tolist():
-        if rigid and shoulder_ratio[k] > _OVERDISPERSED:
-            yield k, overdispersed(model.name)
-            continue
-        if tail_shares[k] > _LONG_TAILS:
-            covered = counts[k, 1:-1].sum() / used[k].sum()
-            cause = note(
-                "long-tails", model=model.name, share=covered, advice=_for_long_tails(model)
-            )
-        elif gaps[k] > _VISIBLE:
-            cause = note("misfit", model=model.name, size=2 * gaps[k])
-        else:
-            continue
-        grave = (tail_shares[k] > _LONG_TAILS or gaps[k] > _LARGE) and not _has_a_fixed_shape(model)
-        yield k, cause if grave else cause._replace(severity=Severity.REMARK)
+    used = (equations.leverage_weights(model.kernel_shape) == 1) & model.heeded(equations.rows)
+    if model.specification.zeros:
+        used = used & (equations.rows.y != 0)
+    counts = (shares_by_bin(compared.scores, _EDGES) * used).sum(axis=2).T
+    expected = np.maximum(counts.sum(axis=1, keepdims=True), 1e-300) * _EXPECTED
+    chi_squared = ((counts - expected) ** 2 / expected).sum(axis=1)
+    for k in np.flatnonzero(chi_squared > noise * chdtri(len(_EXPECTED) - 1, CHANCE)).tolist():
+        yield from ((k, each) for each in _misfit(model, counts[k], used[k].sum()))
+
+
+def _misfit(model: ScoresRegression, counts: Array, rows: int) -> Iterator[Note]:
+    """Yield the note, if any, on the ``counts`` by bin of so many rows, which clearly misfit."""
+    shares = counts / counts.sum()
+    rigid = model.family.discrete and len(model.family.parts) == 1
+    if rigid and _shoulders(shares) > _OVERDISPERSED * _shoulders(_EXPECTED):
+        yield overdispersed(model.name)
+        return
+    long_tails = shares[[0, -1]].sum() > _LONG_TAILS
+    gap = np.abs(shares - _EXPECTED).sum() / 2
+    if long_tails:
+        covered = counts[1:-1].sum() / rows
+        cause = note("long-tails", model=model.name, share=covered, advice=_for_long_tails(model))
+    elif gap > _VISIBLE:
+        cause = note("misfit", model=model.name, size=2 * gap)
+    else:
+        return
+    grave = (long_tails or gap > _LARGE) and not _has_a_fixed_shape(model)
+    yield cause if grave else cause._replace(severity=Severity.REMARK)
 
 
 def _for_long_tails(model: ScoresRegression) -> str:
@@ -90,13 +93,13 @@ def _excess_zeros(compared: Comparison, noise: float) -> Iterator[Note]:
     """Yield a note on more zeros than the laws give, which warns if they move the fit."""
     zero = compared.rows.y == 0
     chances = np.nan_to_num(ndtr(compared.laws.score(np.zeros(1))[0]))
-    least = max(_EXCESS, 4.5 * (noise * zero.mean() / len(zero)) ** 0.5)
+    least = max(_EXCESS, _CLEAR * (noise * zero.mean() / len(zero)) ** 0.5)
     if zero.mean() - chances.mean() > least:
         excess = note(
             "excess-zeros", share=zero.mean(), expected=chances.mean(), model=compared.model.name
         )
-        closeness = compared.terms(NARROW, False).lines[-1, 0]
-        near = np.mean((zero - chances) * (closeness > 0.05)) > least
+        closeness = compared.terms(NARROW, False).closeness[0]
+        near = np.mean((zero - chances) * (closeness > _PULLING)) > least
         yield excess if near else excess._replace(severity=Severity.REMARK)
 
 
@@ -108,17 +111,17 @@ def _has_a_fixed_shape(model: ScoresRegression) -> bool:
     return not all(each[0] for each in model.moving[1:])
 
 
-def _shoulders(shares: Array) -> Array:
-    """Return each group's share in the second bins from the ends, over that between them."""
-    return shares[:, [1, -2]].sum(axis=1) / np.maximum(shares[:, 2:-2].sum(axis=1), 1e-300)
+def _shoulders(shares: Array) -> float:
+    """Return the share in the second bins from the ends, over that between them."""
+    return float(shares[[1, -2]].sum() / max(shares[2:-2].sum(), 1e-300))
 
 
-def _with_the_effects_noise(compared: Comparison, count: int) -> Comparison:
+def _with_the_effects_noise(
+    compared: Comparison, model: ScoresRegression, count: int
+) -> Comparison:
     """Return the comparison with the noise that fitting the effects took from so many rows."""
-    model = compared.model
     variances = np.zeros(len(compared.rows.y))
     absorbed_levels = 0
-    assert isinstance(model, ScoresRegression)
     factors = zip(model.groupings, compared.rows.members, model.effects, strict=True)
     for grouping, members, effects in factors:
         if grouping.absorbed:

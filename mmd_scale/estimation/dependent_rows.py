@@ -12,7 +12,7 @@ from mmd_scale.arrays import sums_by_code
 from mmd_scale.data.hashing import hash_numbers
 from mmd_scale.data.rows import CLUSTERS, Block, Rows
 from mmd_scale.regression.equations import Equations
-from mmd_scale.regression.sandwich import Pooled, restored_lines
+from mmd_scale.regression.sandwich import Pooled, restored_contributions
 from mmd_scale.regression.scores_metric import Rung, ScoresRegression
 from mmd_scale.types import Array
 
@@ -37,8 +37,10 @@ class RowScores:
     def __call__(self, x: Array) -> Array:
         equations = self.kind(self.model, Block(x)).at(self.theta)
         terms = equations.terms(equations.compared(self.theta), self.rung)
-        lines = restored_lines(equations, terms, self.rung, self.pooled, self.counted, self.grouped)
-        return equations.by_row(lines, self.matrices)[0]
+        contributions = restored_contributions(
+            equations, terms, self.rung, self.pooled, self.counted, self.grouped
+        )
+        return equations.by_row(contributions, self.matrices)[0]
 
 
 def within_one_cluster(model: ScoresRegression, rows: Rows) -> list[Array]:

@@ -22,14 +22,16 @@ from mmd_scale.types import Array, Curvature
 
 #: About log(1000): a log posterior that is so much lower holds a thousandth of the mass.
 LOG_THOUSAND = 7
+_LEAST_VARIANCE = 0.01  # of that from independent rows, so that a covariance can be inverted
+_COMPARED_ROWS = 1024  # which give the spread of a difference in losses to about 2%
 
 
 @dataclass(frozen=True)
 class Findings:
-    """What a look at each of a group's rows has found.
+    """What a pass has found of a group's rows.
 
-    How many of a group's rows lie ``outside`` the support, how many are ``events`` that no
-    censoring hid, and notes on any left out.
+    So many lie ``outside`` the support, and so many are ``events`` that no censoring hid. The
+    ``notes`` are on rows that were left out.
     """
 
     outside: int
@@ -130,7 +132,7 @@ class Estimate:
             covariance = self.spread.widening**2 * covariance
             if self.spread.groups and len(self.spread.groups[0].keys) <= 2 * len(covariance):
                 independent = sandwiched(self.local.inverse, self.spread.independent) / n
-                covariance = covariance + 0.01 * independent
+                covariance = covariance + _LEAST_VARIANCE * independent
         return covariance
 
     def in_errors(self, moves: Array) -> Any:
@@ -200,7 +202,7 @@ class Estimate:
     def could_be_best(self, rivals: Minima, errors: float) -> Array:
         """Return which of one group's rivals are behind by under so many standard errors."""
         objective = self.problem.small_objective()
-        sample = self.problem.rows.subsample[:1024]
+        sample = self.problem.rows.subsample[:_COMPARED_ROWS]
         row_losses = objective.by_row(self.theta, sample)
         spreads = [(objective.by_row(theta, sample) - row_losses).std() for theta in rivals.thetas]
         return rivals.values < errors * np.array(spreads) / np.sqrt(self.local.n)

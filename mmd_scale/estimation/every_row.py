@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mmd_scale.arrays import diagonal, times_vector
-from mmd_scale.estimation import ladder, top_rung
+from mmd_scale.estimation import kernel_or_top, ladder, roots
 from mmd_scale.estimation.far_rows import Zone
-from mmd_scale.estimation.ladder import Climb, Solution
+from mmd_scale.estimation.ladder import Climb
+from mmd_scale.estimation.roots import Solution
 from mmd_scale.estimation.row_sums import (
     Pass,
     Totals,
@@ -31,6 +32,10 @@ _MOST_PASSES = 8  # one is usual, and more are for levels that the pilot lacks
 # A pass has finished if it moves each coordinate by under so many normal scores. The pilot's
 # account of that move is then right to about its cube.
 _SHORT_MOVE = 0.1
+_FINE = 100  # times the rows, for which the last root is sought: so to a tenth of the tolerance
+# A step by a pilot's Jacobian has an error whose variance is about this many times p n / m^2 of the
+# estimate's own, for p coordinates, n rows and a pilot of m.
+_JACOBIAN_NOISE = 0.3
 # Where no row has leverage, the matrices come from so many of the rows, or this share if that is
 # more. They are then right to half a per cent, and the estimate to a twentieth of its error.
 _FOR_MATRICES, _LEAST_SHARE = 2**18, 1 / 8
@@ -39,12 +44,12 @@ _FOR_MATRICES, _LEAST_SHARE = 2**18, 1 / 8
 class Ending(NamedTuple):
     """A rung's ``place``, and its solution on all the rows.
 
-    ``census`` is that of a pass's tally, and ``skewed`` says whether the rows' scores are.
+    ``row_counts`` are those of a pass's tally, and ``skewed`` says whether the rows' scores are.
     """
 
     place: int
     solution: Solution
-    census: Array
+    row_counts: Array
     skewed: bool
 
 
@@ -65,10 +70,7 @@ def under_a_kernel(
 
     theta = climb.solutions[k].theta
     weight = problem.rows.total_weight
-    narrowest_and_chosen = (*range(min(k, 2)), k)
-    all_up_to_chosen = tuple(range(k + 1))
-    # The second is tried only if the first disagrees, and ``fromkeys`` drops it if it is the same.
-    for places in dict.fromkeys([narrowest_and_chosen, all_up_to_chosen]):
+    for places in _rungs_to_compare(k):
         totals = totals_at(places, theta)
         means = dict(zip(places, totals.tally.scores / weight, strict=True))
         thetas = _stepped(pilot, climb, rungs, theta, means)
@@ -80,14 +82,25 @@ def under_a_kernel(
         totals = totals_at([chosen], theta)
     totals_on_chosen = functools.partial(totals_at, [chosen])
     solution = _finished(problem, pilot, rungs[chosen], theta, totals, totals_on_chosen, bounds)
-    skewed = pilot.model.family.symmetric and top_rung.skewed(totals.tally.sides)[0]
-    return Ending(chosen, solution, totals.tally.census, bool(skewed))
+    skewed = pilot.model.family.symmetric and kernel_or_top.skewed(totals.tally.sides)[0]
+    return Ending(chosen, solution, totals.tally.row_counts, bool(skewed))
+
+
+def _rungs_to_compare(k: int) -> list[list[int]]:
+    """Return the sets of rungs that passes compare in turn, until all the rows take rung k.
+
+    The first has the narrowest kernels and that rung, which usually agree. The second, where there
+    are rungs between, has them all.
+    """
+    all_up_to_k = list(range(k + 1))
+    narrowest_and_k = [*all_up_to_k[: min(k, 2)], k]
+    return [all_up_to_k] if narrowest_and_k == all_up_to_k else [narrowest_and_k, all_up_to_k]
 
 
 def on_top(
     problem: Problem, pilot: Equations, solution: Solution, bounds: Limits
 ) -> tuple[Equations, Solution, Array]:
-    """Return the pilot, the top rung's solution on all the rows, and their census.
+    """Return the pilot, the top rung's solution on all the rows, and the tally's ``row_counts``.
 
     The pilot's model then has the limits that all the rows give.
     """
@@ -118,7 +131,7 @@ def on_top(
 
     totals = totals_at(solution.theta)
     solution = _finished(problem, pilot, TOP, solution.theta, totals, totals_at, bounds)
-    return _with_limits(pilot, limits), solution, totals.tally.census
+    return _with_limits(pilot, limits), solution, totals.tally.row_counts
 
 
 def _with_limits(pilot: Equations, limits: Attachment) -> Equations:
@@ -140,9 +153,9 @@ def _finished(
     for _ in range(_MOST_PASSES):
         assert totals.matrices
         sums = totals.matrices.sums._replace(scores=totals.tally.scores[-1])
-        full_slopes = ladder.in_real_noise(ladder.slopes_of(sums, weight), pilot.model, rung)
+        full_slopes = roots.in_real_noise(roots.slopes_of(sums, weight), pilot.model, rung)
         function = _corrected(pilot, rung, theta, full_slopes)
-        next_theta, converged = solve(function, theta, bounds, 100 * problem.rows.count)
+        next_theta, converged = solve(function, theta, bounds, _FINE * problem.rows.count)
         sizes = bounds.separate + np.sqrt(diagonal(full_slopes.information))
         far = (np.abs(next_theta - theta) * sizes > _SHORT_MOVE).any()
         if not (converged[0] and far):
@@ -158,7 +171,7 @@ def _finished(
         jacobian_after, products_after = _per_row(pilot, next_theta, rung)
         sums.jacobian[:, :-1] += (jacobian_after - jacobian_before) * weight
         meat.products[:, :-1, :-1] += (products_after - products_before) * squares
-    solution = ladder.solution_at(theta, converged, sums, meat, np.array([weight]), bounds)
+    solution = roots.solution_at(theta, converged, sums, meat, np.array([weight]), bounds)
     mean_closeness = totals.matrices.sums.scores[:, -1] / weight
     solution.products[:, -1, -1] -= mean_closeness**2 * squares / weight**2
     return solution._replace(theta=next_theta)
@@ -169,7 +182,7 @@ def _per_row(pilot: Equations, theta: Array, rung: Rung) -> tuple[Array, Array]:
     at = pilot.at(theta)
     terms = at.terms(at.compared(theta), rung)
     jacobian = at.sums(terms).jacobian[:, :-1] / at.weights.sum()
-    products = at.products(terms.lines, terms.lines)[:, :-1, :-1]
+    products = at.products(terms.contributions, terms.contributions)[:, :-1, :-1]
     return jacobian, products / (at.weights**2 / at.counts).sum()
 
 
@@ -190,14 +203,14 @@ def _stepped(
 
 def _chosen(problem: Problem, pilot: Equations, climb: Climb, thetas: dict[int, Array]) -> int:
     """Return the rung that the test takes, among those that have an estimate from all the rows."""
-    pilot_rows = pilot.weights.shape[1]
+    pilot_rows = pilot.size
     count = problem.rows.count
     solutions = [
         each._replace(converged=each.converged & (k in thetas))
         for k, each in enumerate(climb.solutions[: max(thetas) + 1])
     ]
     # The pilot's Jacobians are noisy, which leaves an error in those estimates.
-    slack = ladder.SLACK + 0.3 * solutions[0].theta.shape[1] * count / pilot_rows**2
+    slack = ladder.SLACK + _JACOBIAN_NOISE * solutions[0].theta.shape[1] * count / pilot_rows**2
     estimates = [thetas.get(k, each.theta) for k, each in enumerate(solutions)]
     chosen = ladder.chosen_rungs(
         climb._replace(solutions=solutions), estimates, pilot_rows, pilot_rows / count, slack
@@ -205,9 +218,9 @@ def _chosen(problem: Problem, pilot: Equations, climb: Climb, thetas: dict[int, 
     return int(chosen[0]) if chosen[0] in thetas else max(thetas)
 
 
-def _corrected(pilot: Equations, rung: Rung, origin: Array, full: Slopes) -> ladder.SlopesFunction:
+def _corrected(pilot: Equations, rung: Rung, origin: Array, full: Slopes) -> roots.SlopesFunction:
     """Return the pilot's equations, with the value and the slopes of all the rows at an origin."""
-    function = ladder.slopes_function(pilot, rung)
+    function = roots.slopes_function(pilot, rung)
     at_the_origin = function(origin, np.zeros(1, int))
     tilt = full.jacobian - at_the_origin.jacobian
 

@@ -12,14 +12,14 @@ import numpy as np
 
 from mmd_scale.arrays import take_each
 from mmd_scale.data.rows import Block
-from mmd_scale.estimation import every_row, ladder, top_rung
+from mmd_scale.estimation import every_row, kernel_or_top, ladder, lowest_rung, roots, top_rung
 from mmd_scale.estimation.estimate import Estimate, Part
 from mmd_scale.estimation.freezing import estimate_on
-from mmd_scale.estimation.ladder import Solution
+from mmd_scale.estimation.roots import Solution
 from mmd_scale.inference.fixed_point import Limits, solve
 from mmd_scale.problems.problem import Problem
 from mmd_scale.regression.equations import Equations
-from mmd_scale.regression.scores_metric import LADDER, TOP, ScoresRegression
+from mmd_scale.regression.scores_metric import LADDER, TOP
 from mmd_scale.types import Array
 
 
@@ -29,55 +29,81 @@ def fixed_points(problem: Problem) -> Iterator[Part]:
     A narrow kernel gives a robust start, and the likelihood is fitted to the attached rows. A
     kernel replaces that fit where it fails, is less precise, or is overlapped by outliers.
     """
-    model, rows = problem.model, problem.rows
-    assert isinstance(model, ScoresRegression)
-    on_subsample = Equations(model, Block(rows.subsample))
-    cleaner = replace(rows.cleaner, centre=model.units.centre, scale=model.units.bandwidth)
-    pilot = on_subsample if rows.pilot is None else Equations(model, cleaner(rows.pilot))
-    bounds = ladder.limits(model, problem.sample)
-    lowest_rung = model.blurred(LADDER[0])
-    is_larger = pilot.weights.size > on_subsample.weights.size
-    for_the_start = on_subsample if is_larger and not model.design.packing else pilot
-    start = ladder.best_start(for_the_start, bounds)
-    if model.ladder != LADDER:  # the user's own width
-        if not model.specification.function:  # whose search has done that
-            function = ladder.slopes_function(on_subsample, lowest_rung)
-            start = solve(function, start, bounds, rows.count)[0]
-        yield from _under_a_kernel(problem, pilot, start, bounds, None)
-        return
+    model = problem.scores_model
+    pilot, for_the_start = _pilot_and_start_rows(problem)
+    bounds = roots.limits(model, problem.sample)
+    start = lowest_rung.best_start(for_the_start, bounds)
     if not model.has_a_top_rung:
+        start = _towards_a_given_width(problem, start, bounds)
         yield from _under_a_kernel(problem, pilot, start, bounds, None)
         return
-    robust = ladder.step_to(for_the_start, start, lowest_rung, bounds).solution
-    if model.family.symmetric and pilot is not for_the_start:
-        # Its errors will be compared with the top rung's, so both need the same rows.
-        nearest = np.where(robust.sound[:, None], robust.theta, start)
-        robust = ladder.step_to(pilot, nearest, lowest_rung, bounds).solution
-    usable = robust.sound & ~robust.held.any(axis=1) & ~ladder.collapsed(pilot, start, robust.theta)
+    robust = _robust_solution(pilot, for_the_start, start, bounds)
+    collapsed = lowest_rung.collapsed(pilot, start, robust.theta)
+    usable = robust.sound & ~robust.held.any(axis=1) & ~collapsed
     start = np.where(usable[:, None], robust.theta, start)
     attached, theta = top_rung.attached(pilot, start, top_rung.dense_refit(bounds))
-    top = ladder.step_to(attached, theta, TOP, bounds).solution
-    overlapped = usable & top_rung.overlapped_by_outliers(attached, robust)
-    on_top = top.sound & ~overlapped & ~(usable & top_rung.kernel_is_better(attached, robust, top))
+    top = roots.step_to(attached, theta, TOP, bounds).solution
+    kernel = kernel_or_top.KernelFit(attached, robust)
+    top_serves = top.sound & ~(usable & kernel.shows_an_overlap())
+    on_top = top_serves & ~(usable & kernel.beats(top))
     groups = np.flatnonzero(on_top)
     if len(groups):
         solution = take_each(top, groups)
         yield groups, _on_top(problem.take(groups), attached.take(groups), solution, bounds)
     groups = np.flatnonzero(~on_top)
     if len(groups):
-        rival = (attached, top) if (top.sound & ~overlapped).all() else None
+        rival = (attached, top) if top_serves.all() else None
         parts = _under_a_kernel(
             problem.take(groups), pilot.take(groups), start[groups], bounds.take(groups), rival
         )
         yield from ((groups[places], estimate) for places, estimate in parts)
 
 
+def _pilot_and_start_rows(problem: Problem) -> tuple[Equations, Equations]:
+    """Return the equations of the pilot, and of the rows on which the lowest rung is solved.
+
+    Those are the subsample, unless the pilot is no larger, or alone holds all the levels.
+    """
+    model, rows = problem.scores_model, problem.rows
+    on_subsample = Equations(model, Block(rows.subsample))
+    if rows.pilot is None:
+        return on_subsample, on_subsample
+    cleaner = replace(rows.cleaner, centre=model.units.centre, scale=model.units.bandwidth)
+    pilot = Equations(model, cleaner(rows.pilot))
+    subsample_serves = pilot.size > on_subsample.size and not model.design.packing
+    return pilot, on_subsample if subsample_serves else pilot
+
+
+def _towards_a_given_width(problem: Problem, start: Array, bounds: Limits) -> Array:
+    """Return the start, moved to the lowest rung's root if the user's width will skip that rung.
+
+    The search for a user's function has done that already.
+    """
+    model = problem.scores_model
+    if model.ladder == LADDER or model.specification.function:
+        return start
+    on_subsample = Equations(model, Block(problem.rows.subsample))
+    function = roots.slopes_function(on_subsample, model.blurred(LADDER[0]))
+    return solve(function, start, bounds, problem.rows.count)[0]
+
+
+def _robust_solution(pilot: Equations, first: Equations, start: Array, bounds: Limits) -> Solution:
+    """Return the lowest rung's solution on the ``first`` rows, or on the pilot if need be."""
+    rung = pilot.model.blurred(LADDER[0])
+    robust = roots.step_to(first, start, rung, bounds).solution
+    if pilot is first or not pilot.model.family.symmetric:
+        return robust
+    # Its errors will be compared with the top rung's, so both need the same rows.
+    nearest = np.where(robust.sound[:, None], robust.theta, start)
+    return roots.step_to(pilot, nearest, rung, bounds).solution
+
+
 def _on_top(problem: Problem, pilot: Equations, solution: Solution, bounds: Limits) -> Estimate:
     """Return the estimate on the top rung, from the pilot's."""
-    census = pilot.census()
-    if pilot.weights.shape[1] < problem.rows.count:
-        pilot, solution, census[0] = every_row.on_top(problem, pilot, solution, bounds)
-    return estimate_on(problem, pilot, solution, TOP, len(LADDER), census)
+    row_counts = pilot.row_counts()
+    if pilot.size < problem.rows.count:
+        pilot, solution, row_counts[0] = every_row.on_top(problem, pilot, solution, bounds)
+    return estimate_on(problem, pilot, solution, TOP, len(LADDER), row_counts)
 
 
 def _under_a_kernel(
@@ -91,10 +117,10 @@ def _under_a_kernel(
 
     The ``rival`` is the pilot's top rung, which serves if only all the rows show a skew.
     """
-    pilot_rows = pilot.weights.shape[1]
+    pilot_rows = pilot.size
     rungs, climb, chosen = ladder.choice(pilot, start, bounds)
     solutions = list(climb.solutions)
-    census = pilot.census()
+    row_counts = pilot.row_counts()
     if pilot_rows < problem.rows.count:
         ending = every_row.under_a_kernel(problem, pilot, climb, rungs, int(chosen[0]), bounds)
         if rival and ending.skewed:
@@ -102,9 +128,9 @@ def _under_a_kernel(
             return
         chosen[0] = ending.place
         solutions[ending.place] = ending.solution
-        census[0] = ending.census
+        row_counts[0] = ending.row_counts
     for k in np.unique(chosen).tolist():
         groups = np.flatnonzero(chosen == k)
         of_groups = problem.take(groups), pilot.take(groups), take_each(solutions[k], groups)
         place = k if len(rungs) > 1 else None
-        yield groups, estimate_on(*of_groups, rungs[k], place, census[groups])
+        yield groups, estimate_on(*of_groups, rungs[k], place, row_counts[groups])

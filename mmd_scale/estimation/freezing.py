@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mmd_scale.arrays import outer, sandwiched
-from mmd_scale.estimation import ladder, top_rung
+from mmd_scale.estimation import lowest_rung, top_rung
 from mmd_scale.estimation.dependent_rows import RowScores, within_one_cluster
 from mmd_scale.estimation.estimate import Estimate, Findings
-from mmd_scale.estimation.ladder import Solution
 from mmd_scale.estimation.rejected import rejected_sets
+from mmd_scale.estimation.roots import Solution
 from mmd_scale.estimation.small_sample import SmallSampleCorrection
 from mmd_scale.few_rows import LEAST_FREEDOM, t_widening
 from mmd_scale.inference.descent import Minima
@@ -45,15 +45,18 @@ def estimate_on(
     solution: Solution,
     rung: Rung,
     place: int | None,
-    census: Array,
+    row_counts: Array,
     penalties: Penalties | None = None,
 ) -> Estimate:
-    """Return the estimate on a rung, which has a ``place`` on the ladder, with its findings."""
+    """Return the estimate on a rung, which has a ``place`` on the ladder, with its findings.
+
+    ``row_counts`` has each group's impossible rows and events, as ``Equations`` counts them.
+    """
     notes, extra_covariance = rejected_sets(pilot, solution, rung)
     if rung.flat:
         extra_covariance += top_rung.doubt_of_the_limits(pilot, solution, problem.rows.count)
-    findings = np.empty(len(census), object)
-    for k, (outside, events) in enumerate(census):
+    findings = np.empty(len(row_counts), object)
+    for k, (outside, events) in enumerate(row_counts):
         findings[k] = Findings(round(outside), round(events), notes[k])
     problem = replace(problem, model=frozen(pilot, solution, rung, place))
     penalties = penalties or _without_penalties(problem)
@@ -83,7 +86,7 @@ def estimate_on(
         error=np.zeros(sandwich.shape),
         rivals=Minima(theta[:, None][:, :0], theta[:, :0], converged[:, None][:, :0]),
         small_sample=SmallSampleCorrection(
-            census[:, 1], np.zeros(len(theta)), widening.max(axis=1)
+            row_counts[:, 1], np.zeros(len(theta)), widening.max(axis=1)
         ),
         spread=spread,
         findings=findings,
@@ -92,9 +95,8 @@ def estimate_on(
 
 def _without_penalties(problem: Problem) -> Penalties:
     """Return the zero penalties of a plain regression, with its columns nested in clusters."""
-    model = problem.model
+    model = problem.scores_model
     nested = 0
-    assert isinstance(model, ScoresRegression)
     if model.slopes > NO_LEVERAGE * problem.rows.count and not model.specification.function:
         nested = within_one_cluster(model, problem.rows)[0].sum()
     zeros = np.zeros((model.space.size, model.space.size))
@@ -131,8 +133,7 @@ def _spread(
 
 def _widening(problem: Problem, solution: Solution, spread: ScoreCovariance | None) -> Array:
     """Return the factors that widen each error as a t interval is, beyond what a spread does."""
-    model = problem.model
-    assert isinstance(model, ScoresRegression)
+    model = problem.scores_model
     residual_freedom = problem.rows.count * solution.explained - model.coefficients
     freedom = np.minimum(solution.freedom, residual_freedom[:, None])[:, model.predictor_places]
     factors = np.pad(
@@ -148,7 +149,7 @@ def frozen(
     """Return the model with its metric frozen at a solution."""
     model = equations.model
     theta = solution.theta
-    spread = ladder.typical_spread(equations, theta, linked=model.name == "lognorm")
+    spread = lowest_rung.typical_spread(equations, theta, linked=model.name == "lognorm")
     width = LADDER[-1].width if rung.flat else rung.width  # a flat kernel has none of its own
     bandwidth = spread if model.binary else np.maximum(width * spread, model.family.discrete)
     fixed_point = FixedPoint(
@@ -172,4 +173,4 @@ def _frozen_loss(problem: Problem, solution: Solution) -> QuadraticApproximation
     terms = np.c_[np.ones(groups), explained]
     value = mass * (mass - 2 * explained)
     at = Curvature(theta, value, np.zeros(theta.shape), hessian, hessian, terms)
-    return QuadraticApproximation(at, np.ones(size, bool), problem.rows.count, exact=True)
+    return QuadraticApproximation.of(at, np.ones(size, bool), problem.rows.count, exact=True)

@@ -13,9 +13,9 @@ import numpy as np
 from scipy import sparse
 from scipy.special import ndtri
 
-from mmd_scale.arrays import inverse_of_positive, outer, pick
+from mmd_scale.arrays import MAD_TO_DEVIATION, inverse_of_positive, outer, pick
 from mmd_scale.design.groupings import Grouping
-from mmd_scale.estimation.ladder import Solution
+from mmd_scale.estimation.roots import Solution
 from mmd_scale.notes import Note, Severity, note
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.scores_metric import NARROW, Rung, ScoresRegression
@@ -28,6 +28,8 @@ _CHANCE = 0.002  # of a false note, where outliers fall at random
 _REGIONS = 5  # of equally many rows, along each covariate
 # Rows beyond the second score are plain outliers. Noise that only seems so leaves many between.
 _REJECTED, _FAR = 3.0, 6.0
+_MEDIAN_ERROR = 1.25  # the standard error of a normal sample's median, over that of its mean
+_MOST_NOTES = 3  # of a group, since more would repeat one cause
 
 
 #: A sparse matrix of which rows are in each of some levels, and what names a level by its place.
@@ -40,7 +42,7 @@ class _Set(NamedTuple):
     group: int
     name: str
     rows: Array
-    level: bool
+    is_level: bool
 
 
 def rejected_sets(
@@ -60,36 +62,52 @@ def rejected_sets(
     if rung.flat:
         closeness = 1.0 * equations.attached(compared)
     else:
-        closeness = compared.terms(NARROW, False).lines[-1]
+        closeness = compared.terms(NARROW, False).closeness
     sets = [*_levels(equations, closeness), *_regions(equations, closeness)]
     if not sets:
         return notes, extra_covariance
-    low, high = compared.scores
-    scores = low if high is None else np.clip(0, low, high)
     information = compared.terms(NARROW).information
     assert information is not None
-    for k, name, rows, is_level in sets:
-        set_scores = scores[k, rows]
-        weights = np.zeros((len(information) + 1, *closeness.shape))
-        far = np.abs(set_scores[np.abs(set_scores) > _REJECTED]) > _FAR
-        set_note = note(
-            "rejected-rows", where=name, share=1 - closeness[k, rows].mean(), advice=_advice(model)
-        )
-        if not is_level and 3 * far.sum() >= 2 * len(far):
+    for each in sets:
+        k = each.group
+        scores = compared.scores.nearest[k, each.rows]
+        share = 1 - closeness[k, each.rows].mean()
+        set_note = note("rejected-rows", where=each.name, share=share, advice=_advice(model))
+        if not each.is_level and _mostly_far(scores):
             notes[k].append(set_note._replace(severity=Severity.REMARK))
             continue
         notes[k].append(set_note)
-        weights[0, k, rows] = information[0, 0, k, rows]
-        shift = inverse_of_positive(solution.information[k]) @ equations.total(weights)[k, :-1]
-        shift /= equations.weights[k].sum() * np.sqrt(
-            weights.sum() / (closeness[k, rows].sum() + 1e-300) + 1e-300
-        )
-        median = np.median(set_scores)
-        # The median's square, and its variance as for normal scores with that MAD.
-        mad = np.median(np.abs(set_scores - median))
-        variance = median**2 + (1.25 * 1.4826 * mad) ** 2 / len(set_scores)
-        extra_covariance[k] += variance * outer(shift, shift)
-    return [each[:3] for each in notes], extra_covariance
+        shift = _shift_by_a_score(equations, solution, information, closeness, each)
+        extra_covariance[k] += _squared_error_of_median(scores) * outer(shift, shift)
+    return [each[:_MOST_NOTES] for each in notes], extra_covariance
+
+
+def _mostly_far(scores: Array) -> bool:
+    """Return whether at least two in three of the rejected scores are those of plain outliers."""
+    sizes = np.abs(scores)
+    return bool(3 * (sizes > _FAR).sum() >= 2 * (sizes > _REJECTED).sum())
+
+
+def _shift_by_a_score(
+    equations: Equations, solution: Solution, information: Array, closeness: Array, of: _Set
+) -> Array:
+    """Return theta's move if the laws of a set's rows were to rise by one normal score.
+
+    ``information`` and ``closeness`` are those of each row.
+    """
+    k = of.group
+    weights = np.zeros((len(information) + 1, *closeness.shape))
+    weights[0, k, of.rows] = information[0, 0, k, of.rows]
+    pull = equations.total(weights)[k, :-1] / equations.weights[k].sum()
+    mean_information = weights.sum() / (closeness[k, of.rows].sum() + 1e-300)
+    return inverse_of_positive(solution.information[k]) @ pull / np.sqrt(mean_information + 1e-300)
+
+
+def _squared_error_of_median(scores: Array) -> float:
+    """Return the square of the scores' median, plus its variance were they normal."""
+    median = np.median(scores)
+    deviation = MAD_TO_DEVIATION * np.median(np.abs(scores - median))
+    return float(median**2 + (_MEDIAN_ERROR * deviation) ** 2 / len(scores))
 
 
 def _advice(model: ScoresRegression) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mmd_scale.arrays import spread_evenly
 from mmd_scale.data.rows import Block, Rows
-from mmd_scale.estimation.top_rung import counts_by_side
+from mmd_scale.estimation.kernel_or_top import counts_by_side
 from mmd_scale.regression.equations import Equations, Sums
 from mmd_scale.regression.row_terms import Comparison, RowTerms
 from mmd_scale.regression.sandwich import Meat, Pooled
@@ -23,12 +23,12 @@ _TILE = 50_000  # rows: few enough for a cache, and so many that threads seldom 
 class Tally(NamedTuple):
     """The sums to which every row of a pass adds.
 
-    ``scores`` are those of each rung. ``census`` is that of the equations, and ``sides``
-    has the ``counts_by_side``.
+    ``scores`` are those of each rung. ``row_counts`` are the impossible rows and the events, and
+    ``sides`` has the ``counts_by_side``.
     """
 
     scores: Array
-    census: Array
+    row_counts: Array
     sides: Array
 
 
@@ -104,8 +104,11 @@ class Pass:
         if self.model.family.symmetric and not self.rungs[-1].flat:
             used = equations.leverage_weights(LADDER[0]) == 1
             sides = counts_by_side(compared.plain_scores.nearest, equations.counts * used)
-        scores = [*scores_on(self.rungs[:-1], equations, compared), equations.total(terms.lines)]
-        return Tally(np.array(scores), equations.census()[0], sides)
+        scores = [
+            *scores_on(self.rungs[:-1], equations, compared),
+            equations.total(terms.contributions),
+        ]
+        return Tally(np.array(scores), equations.row_counts()[0], sides)
 
     def _matrices(self, equations: Equations, terms: RowTerms) -> Matrices:
         """Return some rows' sums and meat, with the sums of their weights and of the squares."""
@@ -129,7 +132,7 @@ def totals_over(rows: Rows, look: Pass) -> Totals:
 def scores_on(rungs: Sequence[Rung], equations: Equations, compared: Comparison) -> Array:
     """Return the sums of the scores and the closeness on each of some rungs."""
     return np.array(
-        [equations.total(equations.terms(compared, rung, False).lines) for rung in rungs]
+        [equations.total(equations.terms(compared, rung, False).contributions) for rung in rungs]
     )
 
 

@@ -36,6 +36,14 @@ _HOPELESS = 15.0
 _MOST = 0.7
 _TOLERANCE = 1e-10  # of the loss, at which a descent ends
 _ROUGH = 0.01  # standard errors from the minimum, which is less than a coarse rule's own error
+_TO_THE_BOTTOM = 40  # iterations, after which BFGS is near the bottom of its valley
+# The most iterations for a law that is slow to lay out. A descent on a finer rule starts near its
+# end, and gets as many, or a quarter for such a law.
+_EXPENSIVE_ITERATIONS = 100
+_TUNING_STARTS = 3  # the best ones, to which a coarse rule is fitted
+_ROWS_TO_A_PARAMETER = 40  # on which starts are screened, at the least
+_LEAST_COMPONENT = 3  # rows. Fewer that one minimum leaves out may be stray ones.
+_LEAST_CURVATURE = 0.05  # of the median one, so that no first step is 20 times a typical one
 
 
 def as_function(objective: Objective, groups: Array | None = None) -> Function:
@@ -60,25 +68,28 @@ def search(
     problem = replace(problem, model=problem.loss_model.approached(problem.rows.subsample, adam))
     model = problem.loss_model
     starts = _starts(problem)
-    iterations = min(iterations, 100) if model.is_expensive else iterations
+    iterations = min(iterations, _EXPENSIVE_ITERATIONS) if model.is_expensive else iterations
     if not model.numerics.random:  # a coarse rule serves to find the valley
-        problem = problem.tuned(starts[:, :3], -1)
-    screening_rows = max(_SCREENING_ROWS // 2, 40 * starts.shape[2])
-    if (
-        problem.rows.size > screening_rows
-        and not problem.rows.cleaner.packing
-        and _is_expensive(problem)
-    ):
-        screening = replace(
-            problem, rows=Rows.of_block(Block(problem.rows.subsample[..., :screening_rows, :]))
-        )
-        rough = _minima(screening, starts, 1e-5, iterations=min(iterations, 40))
-        starts = np.where(np.isfinite(rough.values)[..., None], rough.thetas, np.nan)[:, :2]
-        problem = problem.tuned(starts, -1 if model.numerics.levels else 0)
+        problem = problem.tuned(starts[:, :_TUNING_STARTS], -1)
+    problem, starts = _screened(problem, starts, iterations)
     minima = _minima(problem, starts, _enough(problem, tolerance), iterations=iterations)
     if problem.contamination.estimated:
         minima = _inclusive(problem, minima)
     return problem, _rearranged(problem, minima)
+
+
+def _screened(problem: Problem, starts: Array, iterations: int) -> tuple[Problem, Array]:
+    """Return the problem and the two best ends of descents on few rows, where rows cost much.
+
+    Otherwise the problem and the starts stay as they are.
+    """
+    rows = max(_SCREENING_ROWS // 2, _ROWS_TO_A_PARAMETER * starts.shape[2])
+    if problem.rows.size <= rows or problem.rows.cleaner.packing or not _is_expensive(problem):
+        return problem, starts
+    few = replace(problem, rows=Rows.of_block(Block(problem.rows.subsample[..., :rows, :])))
+    rough = _minima(few, starts, _TOLERANCE**0.5, iterations=min(iterations, _TO_THE_BOTTOM))
+    starts = np.where(np.isfinite(rough.values)[..., None], rough.thetas, np.nan)[:, :2]
+    return problem.tuned(starts, -1 if problem.model.numerics.levels else 0), starts
 
 
 def without_contamination(problem: Problem, minima: Minima) -> Minima:
@@ -217,7 +228,7 @@ def _rearranged(problem: Problem, minima: Minima) -> Minima:
         if not len(candidates):
             break
         thetas, losses, _ = _scored(problem, candidates[None])
-        rearranged = _minima(problem, _at(thetas, least_places(losses, model.tries)), 1e-10)
+        rearranged = _minima(problem, _at(thetas, least_places(losses, model.tries)), _TOLERANCE)
         both = Minima(*map(np.hstack, zip(minima, rearranged, strict=True)))
         minima = _inclusive(problem, distinct(both))
         if (minima.thetas[0, 0] == best).all():
@@ -240,7 +251,7 @@ def _inclusive(problem: Problem, minima: Minima) -> Minima:
     for k, place in np.argwhere(tied):
         a, g = objective.take(k).row_terms(minima.thetas[k, place], sample[k], False)[..., 0]
         left_out[k, place] = (g < _LEFT_OUT * a).sum()
-    worse = tied & (left_out >= left_out.min(axis=1, keepdims=True) + 3)
+    worse = tied & (left_out >= left_out.min(axis=1, keepdims=True) + _LEAST_COMPONENT)
     return best_first(minima._replace(values=np.where(worse, np.inf, minima.values)))
 
 
@@ -283,7 +294,7 @@ def _minima(
 def _stiffened_inverse(hessians: Array) -> Array:
     """Return inverses that are positive definite, also at a start where the loss curves down."""
     values, axes = np.linalg.eigh(np.nan_to_num(hessians))
-    least = 0.05 * np.median(np.abs(values), axis=1, keepdims=True) + 1e-100
+    least = _LEAST_CURVATURE * np.median(np.abs(values), axis=1, keepdims=True) + 1e-100
     return (axes / np.maximum(np.abs(values), least)[:, None]) @ axes.mT
 
 
@@ -311,8 +322,10 @@ def refine(problem: Problem, theta: Array) -> Iterator[Refined]:
     for level in range(numerics.levels + 1):
         problem = problem.tuned(theta[:, None], level)
         if numerics.levels and movable.all():  # with whole numbers, Newton's steps do that
-            iterations = 25 if problem.loss_model.is_expensive else 100
-            theta = _minima(problem, theta[:, None], 1e-12, inverse, iterations).thetas[:, 0]
+            iterations = _EXPENSIVE_ITERATIONS // (4 if problem.loss_model.is_expensive else 1)
+            theta = _minima(problem, theta[:, None], _TOLERANCE / 100, inverse, iterations).thetas[
+                :, 0
+            ]
         local = measure(problem.small_objective(), theta, movable)
         local = local.with_score_covariance(local.at.score_covariance, problem.rows.count)
         unfinished = np.zeros(len(theta), bool)

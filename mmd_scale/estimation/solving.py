@@ -34,6 +34,10 @@ from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.simulation.exploring import explored
 from mmd_scale.types import Array, Loss
 
+_NEAR = 0.05  # in theta, within which a pilot corrects the quadratic at the estimate well enough
+_TOO_CLOSE = 0.1  # of the least loss: several times the noise of a subsample of 4,096 rows
+_LEAST_EXPLAINED = 0.05  # the share of the rows under which a fit is on a plateau
+
 
 def estimate(problem: Problem) -> Estimate:
     """Return the estimate of a problem that is not stacked."""
@@ -121,11 +125,11 @@ def within_bounds(estimate: Estimate) -> Iterator[Part]:
         return
     loss: Loss = problem.objective()
     pilot = _pilot(problem)
-    if pilot and np.abs(start - estimate.theta).max() < 0.05:
+    if pilot and np.abs(start - estimate.theta).max() < _NEAR:
         loss = Surrogate.around(estimate.local.take(0), pilot)
     elif problem.small or not problem.objective().criterion.closed:
         function = as_function(problem.small_objective(), np.arange(len(start)))
-        free = QuadraticApproximation(estimate.local.at, movable, estimate.local.n)
+        free = QuadraticApproximation.of(estimate.local.at, movable, estimate.local.n)
         inverse = np.where(free.determined[:, None, None], free.inverse, np.eye(len(held)))
         integer = problem.space.integer
         start = lattice.minimise(
@@ -149,7 +153,7 @@ def _ranked_on_all_rows(
     Up to three minima are finished, where they are too close for a subsample to rank.
     """
     (thetas,), (values,), _ = minima
-    close = np.flatnonzero(values - values[0] < 0.1 * abs(values[0]))[1:3]
+    close = np.flatnonzero(values - values[0] < _TOO_CLOSE * abs(values[0]))[1:3]
     finished = [first, *(_finished(problem, thetas[[place]]) for place in close)]
     for place, each in zip([0, *close], finished, strict=True):
         thetas[place] = each.theta[0]
@@ -210,7 +214,7 @@ def _of_the_model(
     a, b = local.at.terms
     contamination = problem.contamination
     mass = 1 - float(contamination.share(theta))
-    explained = float(np.clip(b / max(a, 1e-300), 0.05, 1))
+    explained = float(np.clip(b / max(a, 1e-300), _LEAST_EXPLAINED, 1))
     covariances = objective.criterion.model_score_covariances(
         contamination.without_share(theta), mass, explained
     )

@@ -166,7 +166,7 @@ class Checks:
             functions.append(polynomials * pulls[pull, 0, :, None])
             sums += [polynomials.T @ each for each in pull_slopes[pull : pull + 1]]
         terms = compared.terms(NARROW, with_slopes)
-        scores = equations.by_row(terms.lines * row_weights, unit)[0]
+        scores = equations.by_row(terms.contributions * row_weights, unit)[0]
         if with_slopes:
             assert terms.slopes is not None
             sums.append(equations.matrix(terms.slopes[:-1] * row_weights * block.weights)[0])

@@ -14,6 +14,10 @@ from mmd_scale.types import Array, Function
 # finds its valley in about 10 iterations, and is near the bottom by 40.
 _FIRST_CUT, _SECOND_CUT = (10, 0.5), (40, 0.02)
 _ARMIJO = 1e-4  # the usual share of the predicted gain that a step must make
+# Adam's decays, which remember 10 and 100 steps. Its steps fall as a root after the first few,
+# so that 1,500 of them add up to 45 units of theta.
+_MEAN_DECAY, _SQUARE_DECAY = 0.9, 0.99
+_FIRST_STEP, _FULL_STEPS = 0.15, 20
 
 
 class Minima(NamedTuple):
@@ -58,10 +62,8 @@ def descend(
     for iteration in range(iterations):
         move = -(inverses @ gradients[active, :, None])[..., 0] * length[active, None]
         going = -(move * gradients[active]).sum(axis=1) > tolerance * np.abs(losses[active])
-        if races is not None and iteration >= _FIRST_CUT[0] and len(active):
-            best = best_of_race(losses, races)[active]
-            lead = (_FIRST_CUT if iteration < _SECOND_CUT[0] else _SECOND_CUT)[1] * np.abs(best)
-            going &= losses[active] <= best + lead
+        if races is not None:
+            going &= _in_the_race(losses, races, iteration)[active]
         if not going.all():
             active, move, inverses = active[going], move[going], inverses[going]
         if not len(active):
@@ -80,6 +82,16 @@ def descend(
     settled = np.isfinite(losses)
     settled[active] = False
     return Minima(thetas, losses, settled)
+
+
+def _in_the_race(losses: Array, races: Array, iteration: int) -> Array:
+    """Return which starts are near enough to the best of their race to go on."""
+    if iteration < _FIRST_CUT[0]:
+        return np.ones(len(losses), bool)
+    _, lead = _FIRST_CUT if iteration < _SECOND_CUT[0] else _SECOND_CUT
+    best = best_of_race(losses, races)
+    with np.errstate(invalid="ignore"):  # in a race without any finite loss
+        return losses <= best + lead * np.abs(best)
 
 
 def best_of_race(losses: Array, races: Array) -> Array:
@@ -129,14 +141,17 @@ def best_first(minima: Minima) -> Minima:
 def adam(gradient: Callable[[Array], Array], start: Array, steps: int = 1500) -> Array:
     """Return the mean theta over the last third of a stochastic descent with a falling step.
 
-    The moments' decays are Adam's usual ones. The steps add up to 45 units of theta.
+    It is Kingma and Ba's Adam.
     """
-    theta, mean, square, total = start.copy(), 0 * start, 0 * start, 0 * start
+    theta = start.copy()
+    mean, mean_square, total = np.zeros((3, *start.shape))
     for step in range(1, steps + 1):
-        g = gradient(theta)
-        mean = 0.9 * mean + 0.1 * g
-        square = 0.99 * square + 0.01 * g * g
-        direction = mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.99**step)) + 1e-300)
-        theta = theta - 0.15 / np.sqrt(1 + step / 20) * direction
-        total += theta * (step > steps - steps // 3)
+        slope = gradient(theta)
+        mean = _MEAN_DECAY * mean + (1 - _MEAN_DECAY) * slope
+        mean_square = _SQUARE_DECAY * mean_square + (1 - _SQUARE_DECAY) * slope * slope
+        size = np.sqrt(mean_square / (1 - _SQUARE_DECAY**step)) + 1e-300
+        direction = mean / (1 - _MEAN_DECAY**step) / size
+        theta = theta - _FIRST_STEP / np.sqrt(1 + step / _FULL_STEPS) * direction
+        if step > steps - steps // 3:
+            total += theta
     return total / (steps // 3)

@@ -19,6 +19,10 @@ _LAST_STEP, _SHORT = 0.03, 0.05
 # So is a step of any length that gains this little, as where a level without events runs off.
 _NO_GAIN = 1e-4
 _LONGEST = 1.0  # of a step, in normal scores or in a coordinate that moves a law on its own
+# Where a step takes back this share of the last, the next ones are cut. They then grow again, more
+# slowly, so that no cycle lasts.
+_UNDONE, _CUT, _GROWTH = 0.8, 0.5, 1.3
+_FAR_FROM_THE_ROOT = 0.25  # a mean score, in a row's deviations, from which the steps are Fisher's
 #: A Jacobian is taken as at least this share of the information in every direction.
 LEAST_SLOPE = 0.01
 _SINGULAR = 3e-14  # an eigenvalue of a correlation matrix, under which it is rounding
@@ -125,34 +129,58 @@ def solve(
     theta = start.copy()
     converged = np.zeros(len(start), bool)
     groups = np.flatnonzero(np.isfinite(start).all(axis=1))
-    length = np.ones(len(start))
-    last = np.zeros(start.shape)
-    score_size = np.full(len(start), 0.1)
+    shares = np.ones(len(start))  # of Newton's step, that each group takes
+    last_steps = np.zeros(start.shape)
     for _ in range(_MOST_STEPS):
         if not len(groups):
             break
         at = function(theta[groups], groups)
         bounds = limits.take(groups)
-        score = without_nan(at.score)
         held = bounds.held(theta[groups], at)
-        informations = diagonal(at.information)
-        score_size[groups] = np.abs(score * ~held / np.sqrt(informations + 1e-300)).max(axis=1)
-        least = np.clip(4 * score_size[groups], LEAST_SLOPE, 1)
-        step = times_vector(stable_inverse(at, held, least), score)
-        pulled = times_vector(without_nan(at.information), step)
-        moved = np.sqrt(np.abs(np.vecdot(step, pulled)))
-        in_errors = moved * n**0.5
-        short = np.abs(step).max(axis=1) < _SHORT
-        ended = (in_errors < _NO_GAIN) | ((in_errors < _LAST_STEP) & (limits.curved | short))
-        # A step that undoes most of the last one was too long.
-        undone = np.vecdot(last[groups], pulled) < -0.8 * moved**2 * length[groups]
-        undone &= np.vecdot(last[groups], times_vector(at.information, last[groups])) < 4 * moved**2
-        length[groups] = np.minimum(length[groups] * np.where(undone, 0.5, 1.3), 1)
-        furthest = np.maximum(moved, np.abs(step * limits.separate[groups]).max(axis=1))
-        last[groups] = step * (length[groups] / np.maximum(furthest / _LONGEST, 1))[:, None]
+        step = _newton_step(at, held)
+        information = without_nan(at.information)
+        length = np.sqrt(np.abs(_product(step, information, step)))  # in normal scores
+        ended = _is_last(step, length * n**0.5, limits.curved)
+        undone = _undoes(step, last_steps[groups], information, shares[groups])
+        shares[groups] = np.minimum(shares[groups] * np.where(undone, _CUT, _GROWTH), 1)
+        furthest = np.maximum(length, np.abs(step * limits.separate[groups]).max(axis=1))
+        step = step * (shares[groups] / np.maximum(furthest / _LONGEST, 1))[:, None]
         if at.bending:
-            last[groups] = at.bending(bounds.shortened(theta[groups], last[groups]), held)
-        theta[groups] = np.clip(theta[groups] + last[groups], bounds.lower, bounds.upper)
+            step = at.bending(bounds.shortened(theta[groups], step), held)
+        last_steps[groups] = step
+        theta[groups] = np.clip(theta[groups] + step, bounds.lower, bounds.upper)
         converged[groups] = ended & ~at.lost
         groups = groups[~(ended | at.lost)]
     return theta, converged
+
+
+def _newton_step(at: Slopes, held: Array) -> Array:
+    """Return Newton's step, which is more like Fisher's the larger the score is."""
+    score = without_nan(at.score)
+    in_scores = np.abs(score * ~held / np.sqrt(diagonal(at.information) + 1e-300)).max(axis=1)
+    least_slope = np.clip(in_scores / _FAR_FROM_THE_ROOT, LEAST_SLOPE, 1)
+    return times_vector(stable_inverse(at, held, least_slope), score)
+
+
+def _product(left: Array, matrices: Array, right: Array) -> Array:
+    """Return each group's inner product of two vectors, in the metric of its matrix."""
+    return np.vecdot(left, times_vector(matrices, right))
+
+
+def _is_last(step: Array, in_errors: Array, curved: bool) -> Array:
+    """Return the groups whose step is so short that no other need follow.
+
+    A ``curved`` model's coordinates have no unit in which a step could be long.
+    """
+    short = curved | (np.abs(step).max(axis=1) < _SHORT)
+    return (in_errors < _NO_GAIN) | ((in_errors < _LAST_STEP) & short)
+
+
+def _undoes(step: Array, last: Array, information: Array, shares: Array) -> Array:
+    """Return the groups whose step takes back most of the ``last``, which was then too long.
+
+    That was one of the ``shares`` of a whole step. One that is under half as long shows progress.
+    """
+    square = np.abs(_product(step, information, step))
+    turns_back = _product(last, information, step) < -_UNDONE * shares * square
+    return turns_back & (_product(last, information, last) < 4 * square)

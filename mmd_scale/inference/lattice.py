@@ -12,6 +12,9 @@ from mmd_scale.types import Array
 
 _JUMPS = (1, 3, 10, 40)  # sizes tried together, so that a far optimum takes few rounds
 _ROUNDS = 10  # the most rounds of jumps; half as many with several integer coordinates
+_LEAD = 0.5  # in a race, only starts within this share of the least loss jump
+# The descent after a jump starts near its end. It stops at this share of the loss, or these steps.
+_GAIN, _STEPS = 1e-9, 30
 
 
 def minimise(
@@ -33,14 +36,14 @@ def minimise(
     )
     if not integer.any():
         return best
-    racing = races is not None
+    several = integer.sum() > 1  # they trade against each other, along ridges without end
     active = np.flatnonzero(np.isfinite(best.values))
-    if racing:
-        active = active[best.values[active] < best.values.min() + 0.5 * abs(best.values.min())]
-    several = integer.sum() > 1
-    if several:  # they trade against each other, along ridges without end
-        active = active[np.argsort(best.values[active])[:1]] if racing else active
-    for _ in range(_ROUNDS // (1 + several)):
+    if races is not None:
+        least = best.values.min()
+        active = active[best.values[active] < least + _LEAD * abs(least)]
+        if several:
+            active = active[np.argsort(best.values[active])[:1]]
+    for _ in range(_ROUNDS // 2 if several else _ROUNDS):
         if not len(active):
             break
         sizes = _JUMPS[::2] if several else _sizes(np.abs(best.thetas[active][:, integer]).max())
@@ -49,15 +52,24 @@ def minimise(
         tries = (best.thetas[active, None] + jumps).reshape(len(owners), -1)
         functions = _for_owners(function, owners), metric and _for_owners(metric, owners)
         first_inverse = inverse[owners] if inverse is not None and inverse.ndim == 3 else inverse
-        minima = descend_by_metric(*functions, tries, smooth, first_inverse, 1e-9, 30, None)
-        best_try = minima.values.reshape(len(active), -1).argmin(axis=1)
-        best_try += len(jumps) * np.arange(len(active))
-        better = minima.values[best_try] < best.values[active] - 1e-10 * np.abs(best.values[active])
-        active = active[better]
-        for old, new in zip(best, minima, strict=True):
-            old[active] = new[best_try[better]]
+        ends = descend_by_metric(*functions, tries, smooth, first_inverse, _GAIN, _STEPS, None)
+        active = _move_to_better(best, active, ends)
     best.settled[active] = False
     return best
+
+
+def _move_to_better(best: Minima, active: Array, tries: Minima) -> Array:
+    """Put each ``active`` start's best try in its place if that is lower, and return those starts.
+
+    Each of them has equally many of the ``tries``, side by side.
+    """
+    by_start = tries.values.reshape(len(active), -1)
+    best_tries = by_start.argmin(axis=1) + by_start.shape[1] * np.arange(len(active))
+    before = best.values[active]
+    better = tries.values[best_tries] < before - _GAIN / 10 * np.abs(before)
+    for old, new in zip(best, tries, strict=True):
+        old[active[better]] = new[best_tries[better]]
+    return active[better]
 
 
 def _sizes(value: float) -> list[int]:
@@ -103,7 +115,7 @@ def flood(
         visited.update(fresh)
         tries = np.array(list(fresh.values()))
         tolerance = 1e-3 * depth / abs(value)
-        minima = descend(function, tries, ~integer, inverse, tolerance, 25)
+        minima = descend(function, tries, ~integer, inverse, tolerance, _STEPS)
         near = minima.values < value + depth
         edge = minima.thetas[near]
         thetas.extend(edge)

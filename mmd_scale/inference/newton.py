@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -20,54 +20,74 @@ _STEPS_ON_A_FLAT = 5  # of a fixed length, after which a flat direction has no e
 # A step this short, in standard errors, is taken unseen: what is left is of its square's order.
 _LAST_STEP = 0.02
 _NEGLIGIBLE = 0.1  # standard errors, which change an interval's coverage by 0.1%
+_LONGEST_LAST_STEP = 0.01  # in theta, since errors can be large where the loss is nearly flat
+# A coordinate takes part in a direction from this share of the largest one's squared loading.
+_TAKING_PART = 0.05
+_CLEAR_SLOPE = 5.0  # standard errors of the slope along a flat direction, which chance never gives
+_STEP_ON_A_FLAT = 0.5  # in theta: half of the longest step
+_LEAST_STIFFNESS = 0.1  # of the loss, so that no difference is taken over three times its width
+# Differences are too wide if they change a smooth loss, or a rough one, by this share of itself.
+_WIDEST_SMOOTH, _WIDEST_ROUGH = 1e-4, 0.1
+# Shares of Newton's step at which cutting it ends: among kinks, and on a smooth loss.
+_SHORTEST_ROUGH, _SHORTEST_SMOOTH = 0.01, 1e-3
+
+
+class Axes(NamedTuple):
+    """A Hessian's eigenvalues along the movable coordinates, and its eigenvectors as columns."""
+
+    values: Array
+    vectors: Array
+
+    @classmethod
+    def of(cls, hessian: Array, movable: Array) -> Axes:
+        values, within_movable = np.linalg.eigh(hessian[..., movable, :][..., movable])
+        vectors = np.zeros((*values.shape[:-1], len(movable), values.shape[-1]))
+        vectors[..., movable, :] = within_movable
+        return cls(values, vectors)
 
 
 @dataclass(frozen=True)
 class QuadraticApproximation:
     """The loss of n rows near one theta, along the ``movable`` coordinates.
 
+    H is the loss's Hessian, whose ``axes`` are kept, and J is the covariance of a row's gradient.
     ``at`` may have a first axis of groups, and then so has everything that follows from it.
     """
 
     at: Curvature
     movable: Array
     n: int
+    axes: Axes
     #: Whether H is a sum of exact terms, in which only rounding is flat.
-    exact: bool = False
+    exact: bool
 
-    def take(self, which: Any) -> QuadraticApproximation:
-        """Return the approximation of some groups, without working out their matrices again."""
-        other = replace(self, at=take_each(self.at, which))
-        vars(other)["_eigen"] = tuple(each[which] for each in self._eigen)
-        for name in vars(self).keys() & {"_curved", "inverse", "covariance"}:
-            vars(other)[name] = vars(self)[name][which]
-        return other
+    @classmethod
+    def of(cls, at: Curvature, movable: Array, n: int, exact: bool = False) -> Self:
+        return cls(at, movable, n, Axes.of(at.hessian, movable), exact)
 
-    def with_score_covariance(self, matrix: Array, n: int | None = None) -> QuadraticApproximation:
+    def take(self, which: Any) -> Self:
+        """Return the approximation of some groups."""
+        return replace(self, at=take_each(self.at, which), axes=take_each(self.axes, which))
+
+    def put(self, which: Array, other: Self) -> Self:
+        """Return the approximation in which some groups have those of the ``other``."""
+        at, axes = put_each(self.at, which, other.at), put_each(self.axes, which, other.axes)
+        return replace(self, at=at, axes=axes)
+
+    def with_score_covariance(self, matrix: Array, n: int | None = None) -> Self:
         """Return the same loss with another J, or as that of another number of rows."""
-        other = replace(self, at=self.at._replace(score_covariance=matrix), n=n or self.n)
-        vars(other)["_eigen"] = self._eigen
-        return other
-
-    @cached_property
-    def _eigen(self) -> tuple[Array, Array]:
-        """H's eigenvalues along the movable coordinates, and its eigenvectors as columns."""
-        block = self.at.hessian[..., self.movable, :][..., self.movable]
-        values, vectors = np.linalg.eigh(block)
-        basis = np.zeros((*values.shape[:-1], len(self.movable), values.shape[-1]))
-        basis[..., self.movable, :] = vectors
-        return values, basis
+        return replace(self, at=self.at._replace(score_covariance=matrix), n=n or self.n)
 
     @cached_property
     def _slope_variances(self) -> Array:
         """The sampling variance of the loss's slope along each eigenvector."""
-        axes = self._eigen[1].mT
-        return np.abs(np.vecdot(axes @ self.at.score_covariance, axes)) / self.n
+        directions = self.axes.vectors.mT
+        return np.abs(np.vecdot(directions @ self.at.score_covariance, directions)) / self.n
 
     @cached_property
     def _curved(self) -> Array:
         """Along which eigenvectors the loss is not flat."""
-        values = self._eigen[0]
+        values = self.axes.values
         clear = np.abs(values) > (_ROUNDING if self.exact else _FLAT) * self._size
         if clear.all():
             return clear
@@ -84,15 +104,15 @@ class QuadraticApproximation:
     @cached_property
     def inverse(self) -> Array:
         """H's inverse, taking downward curvature as upward and leaving flat directions out."""
-        values, basis = self._eigen
+        values, basis = self.axes
         return (basis / np.where(self._curved, np.abs(values), np.inf)[..., None, :]) @ basis.mT
 
     @cached_property
     def undetermined(self) -> Array:
         """The coordinates that take part in a direction where the loss does not curve up."""
-        values, basis = self._eigen
+        values, basis = self.axes
         shares = basis**2 * (~self._curved | (values < 0))[..., None, :]
-        return (shares > 0.05 * shares.max(axis=-2, keepdims=True, initial=0)).any(axis=-1)
+        return (shares > _TAKING_PART * shares.max(axis=-2, keepdims=True, initial=0)).any(axis=-1)
 
     @property
     def determined(self) -> Any:
@@ -102,12 +122,14 @@ class QuadraticApproximation:
     @cached_property
     def step(self) -> Array:
         """Newton's step, and a fixed one down any flat direction that clearly slopes."""
-        basis = self._eigen[1]
-        slopes = times_vector(basis.mT, self.at.gradient)
-        clear = ~self._curved & (self._curved.all() or slopes**2 > 25 * self._slope_variances)
-        clear &= np.abs(slopes) > 1e-3 * _FLAT * self._size
-        down = times_vector(basis, 0.5 * np.sign(slopes) * clear)
-        return -times_vector(self.inverse, self.at.gradient) - down
+        newton = -times_vector(self.inverse, self.at.gradient)
+        if self._curved.all():
+            return newton
+        slopes = times_vector(self.axes.vectors.mT, self.at.gradient)
+        beyond_chance = slopes**2 > _CLEAR_SLOPE**2 * self._slope_variances
+        beyond_rounding = np.abs(slopes) > _WIDTH * _FLAT * self._size
+        sloping = ~self._curved & beyond_chance & beyond_rounding
+        return newton - times_vector(self.axes.vectors, _STEP_ON_A_FLAT * np.sign(slopes) * sloping)
 
     @cached_property
     def covariance(self) -> Array:
@@ -121,12 +143,12 @@ class QuadraticApproximation:
     @property
     def stiffness(self) -> Array:
         """The largest curvature, in units of the loss."""
-        return (np.abs(self._eigen[0]) / self._size).max(axis=-1, initial=0)
+        return (np.abs(self.axes.values) / self._size).max(axis=-1, initial=0)
 
     def stencil(self, width: float) -> Array:
         """Return steps along H's axes, as rows, each of which changes the loss about equally."""
-        values, basis = self._eigen
-        lengths = width / np.sqrt(np.maximum(np.abs(values) / self._size, 0.1))
+        values, basis = self.axes
+        lengths = width / np.sqrt(np.maximum(np.abs(values) / self._size, _LEAST_STIFFNESS))
         held = width * np.eye(len(self.movable))[~self.movable]
         held = np.broadcast_to(held, (*values.shape[:-1], *held.shape))
         return np.concatenate([(basis * lengths[..., None, :]).mT, held], axis=-2)
@@ -151,13 +173,12 @@ def measure(
         at = loss.curvature(theta, steps)
     else:
         at = take_each(loss.curvature(theta[0], steps[0]), None)
-    local = QuadraticApproximation(at, movable, loss.n)
-    # Steps are too long if they change the loss by this share of itself.
-    too_long = local.stiffness * width**2 > (0.1 if loss.roughness else 1e-4)
+    local = QuadraticApproximation.of(at, movable, loss.n)
+    too_long = local.stiffness * width**2 > (_WIDEST_ROUGH if loss.roughness else _WIDEST_SMOOTH)
     if guide or not too_long.any():
         return local
     again = measure(loss.take(too_long), theta[too_long], movable, local.take(too_long))
-    return replace(local, at=put_each(at, too_long, again.at))
+    return local.put(too_long, again)
 
 
 def polish(
@@ -176,30 +197,46 @@ def polish(
         thetas, local, converged = polish(loss, theta[None], movable, guide, known)
         return thetas[0], local.take(0), bool(converged[0])
     local = known or measure(loss, theta, movable, guide)
-    length = np.ones(len(theta))  # the share of Newton's step that each group tries next
-    converged, stepped = np.zeros((2, len(theta)), bool)
+    shares = np.ones(len(theta))  # of Newton's step, which each group tries next
+    converged, takes_last_step = np.zeros((2, len(theta)), bool)
     active = np.ones(len(theta), bool)
     for step_count in range(_MOST_STEPS):
         active &= local.determined | (step_count <= _STEPS_ON_A_FLAT)
-        step_size = np.abs(local.step).max(axis=1)
-        step_in_errors = local.in_errors(local.step)
-        # No smooth step can be trusted among kinks.
-        rough = active & bool(loss.roughness) & ((step_in_errors < _NEGLIGIBLE) | (length < 0.01))
-        last = active & ~rough & (step_in_errors < _LAST_STEP) & (step_size < 0.01)
-        stalled = active & (length < 1e-3)
-        converged |= rough | last | (stalled & (step_in_errors < _NEGLIGIBLE))
-        stepped |= last
-        active = active & ~(rough | last | stalled)
+        ending = _Ending.of(local, shares, rough=bool(loss.roughness))
+        converged |= active & ending.converged
+        takes_last_step |= active & ending.takes_last_step
+        active &= ~ending.stops
         some = np.flatnonzero(active)
         if not len(some):
             break
-        trial = local.at.theta + local.step * (length / np.maximum(step_size, 1.0))[:, None]
+        longest = np.abs(local.step).max(axis=1)
+        trial = local.at.theta + local.step * (shares / np.maximum(longest, 1.0))[:, None]
         at_trial = measure(loss.take(some), trial[some], movable, local.take(some))
         before = local.at.value[some]
         better = at_trial.at.value <= before + 1e-14 * np.abs(before)
-        length[some] = np.where(better, 1.0, length[some] / 4)
+        shares[some] = np.where(better, 1.0, shares[some] / 4)
         if better.sum() == len(theta):
             local = at_trial
         elif better.any():
-            local = replace(local, at=put_each(local.at, some[better], at_trial.take(better).at))
-    return local.at.theta + local.step * stepped[:, None], local, converged
+            local = local.put(some[better], at_trial.take(better))
+    return local.at.theta + local.step * takes_last_step[:, None], local, converged
+
+
+class _Ending(NamedTuple):
+    """For each group: whether it stops, whether at a minimum, and whether after a last step."""
+
+    stops: Array
+    converged: Array
+    takes_last_step: Array
+
+    @classmethod
+    def of(cls, local: QuadraticApproximation, shares: Array, rough: bool) -> _Ending:
+        """Return the ending where steps have been cut to some ``shares`` of Newton's."""
+        in_errors = local.in_errors(local.step)
+        negligible = in_errors < _NEGLIGIBLE
+        if rough:  # no smooth step can be trusted among kinks
+            stops = negligible | (shares < _SHORTEST_ROUGH)
+            return cls(stops, stops, np.zeros(len(stops), bool))
+        is_last = (in_errors < _LAST_STEP) & (np.abs(local.step).max(axis=1) < _LONGEST_LAST_STEP)
+        stalled = shares < _SHORTEST_SMOOTH
+        return cls(is_last | stalled, is_last | (stalled & negligible), is_last)

@@ -69,13 +69,15 @@ class Surrogate:
         """Return the curvature on the few rows, corrected by its gap from that on all rows."""
         at = self.few.curvature(theta, steps)
         (extra_value,), (extra_gradient,) = self._correction(theta[None])
-        rest = (
-            a + full - of_the_few
-            for a, full, of_the_few in zip(
-                at[3:], self.full[3:], self.on_subsample[3:], strict=True
-            )
+        full, few = self.full, self.on_subsample
+        return Curvature(
+            theta,
+            at.value + extra_value,
+            at.gradient + extra_gradient,
+            at.hessian + full.hessian - few.hessian,
+            at.score_covariance + full.score_covariance - few.score_covariance,
+            at.terms + full.terms - few.terms,
         )
-        return Curvature(theta, at.value + extra_value, at.gradient + extra_gradient, *rest)
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,7 @@ def polish_in_few_passes(
 
 
 def _is_known(best: Array, local: QuadraticApproximation, half: Loss) -> bool:
-    """Whether the pilot tells well enough how far the minimiser is from the Newton step's end."""
+    """Return whether the pilot tells well enough how far Newton's step is from the minimiser."""
     remainder = local.in_errors(best - local.at.theta - local.step)
     if remainder < _SLIGHT_REMAINDER:
         return True

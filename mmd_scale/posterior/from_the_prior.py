@@ -103,7 +103,7 @@ def stand_in(problem: Problem) -> Estimate:
     return Estimate(
         problem,
         theta,
-        QuadraticApproximation(at, np.ones(size, bool), count, exact=True),
+        QuadraticApproximation.of(at, np.ones(size, bool), count, exact=True),
         identity,
         np.array(True),
         error=np.zeros((size, size)),
@@ -120,6 +120,6 @@ def _findings(problem: Problem) -> Array | None:
     if not isinstance(model, ScoresRegression):
         return None
     outside, events = problem.rows.reduce(
-        lambda block: Equations(model, block).census()[0], "census"
+        lambda block: Equations(model, block).row_counts()[0], "count-events"
     )
     return np.array(Findings(round(outside), round(events), []), object)

@@ -23,6 +23,7 @@ from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.objectives.contamination import Uncontaminated
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.objectives.variance import Variance
+from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
 
 #: From this many rows, passes are worth saving.
@@ -72,6 +73,12 @@ class Problem:
     def loss_model(self) -> LossModel:
         """The model, for a caller that serves only the engine of losses."""
         assert isinstance(self.model, LossModel)
+        return self.model
+
+    @property
+    def scores_model(self) -> ScoresRegression:
+        """The model, for a caller that serves only the engine of equations on normal scores."""
+        assert isinstance(self.model, ScoresRegression)
         return self.model
 
     @property

@@ -1,7 +1,8 @@
 """Which rows are attached to the bulk of a fit, and which stand apart from it.
 
 Each row is scored against the other rows that are kept: by its residual had it been left out, in
-the spread of the others. Every array has a first axis of groups.
+the spread of the others. Every array has a first axis of groups. Constants without another reason
+were chosen with the benchmarks ``real_data`` and ``tails``.
 """
 
 from __future__ import annotations
@@ -47,6 +48,8 @@ _CHANCE = 0.01  # of seeing a pattern where there is none
 # Remote rows are left out if they clearly differ from the other rows' fit, and by so many normal
 # scores to a row. No model is exactly right, so with enough rows they always differ a little.
 _DISOWNED, _SLIGHT_CHANCE = 1.5, 0.05
+_MOST_LEVERAGE = 0.9  # on average, which leaves a scale a tenth of the noise to go by
+_MOST_FLOOR = 2.0  # times a count's own spread, to which a heap of ties may raise its floor
 #: A score against the other rows that always lies beyond a valley.
 FAR_BY_ITSELF = 12.0
 
@@ -223,7 +226,7 @@ class Scoring:
         others = self.eligible & (sizes > 0) & np.isfinite(sizes)
         least = self.ties.nearest_others(sizes, self.equations.counts * others) / tails.NEAREST
         if not (model.continuous and model.fits_a_spread):
-            return np.clip(least, 1.0, 2.0)[:, None]
+            return np.clip(least, 1.0, _MOST_FLOOR)[:, None]
         low, high = self._unrounded_scores
         if high is not None and self.ties.step.any():  # nor is a spread under half a step
             widths = np.subtract(
@@ -304,7 +307,8 @@ class Scoring:
             neighbours.continued_to(sizes, kept, order, np.minimum(below, above)),
             neighbours.loudest(sizes, self.equations.counts * kept, order),
         )
-        return np.maximum(below, 1.001 * furthest), np.maximum(above, 1.001 * furthest)
+        just_beyond = 1.001 * furthest
+        return np.maximum(below, just_beyond), np.maximum(above, just_beyond)
 
     def next_kept(self) -> tuple[Array, Attachment]:
         """Return the rows that are attached, and the limits that tell them from the others."""
@@ -318,7 +322,7 @@ class Scoring:
         squared_weights = (weights**2 / self.equations.counts).sum(axis=1)
         effective_count = weights.sum(axis=1) ** 2 / np.maximum(squared_weights, 1e-300)
         effective_count = np.maximum(effective_count, 1)
-        leverage = np.minimum(self.equations.model.coefficients / effective_count, 0.9)
+        leverage = np.minimum(self.equations.model.coefficients / effective_count, _MOST_LEVERAGE)
         limits = -below * unit, above * unit, *self.limits
         return kept, Attachment(*limits, leverage, self.spread[:, 0], self.likeness.min(axis=0))
 

@@ -60,6 +60,11 @@ class Equations:
         """Each row's weight, of shape (groups, rows)."""
         return np.atleast_2d(self.block.weights)
 
+    @property
+    def size(self) -> int:
+        """The number of rows in each group."""
+        return self.weights.shape[1]
+
     @cached_property
     def counts(self) -> Array:
         """How many rows of data each row stands for, of shape (groups, rows)."""
@@ -146,7 +151,7 @@ class Equations:
             self.memory,
         )
 
-    def census(self) -> Array:
+    def row_counts(self) -> Array:
         """Return how many rows no law of the model could give, and how many are events.
 
         The shape is (groups, 2). An event was seen exactly, or between two finite ends.
@@ -219,11 +224,13 @@ class Equations:
         ones = np.ones((1, 1, self.weights.shape[1]))
         return [*self.gradients, Gradients(slice(size, size + 1), ones)]
 
-    def total(self, lines: Array) -> Array:
+    def total(self, contributions: Array) -> Array:
         """Return the weighted sum of the rows' scores and closeness, of shape (groups, p + 1)."""
         total = np.zeros((len(self.weights), self.model.space.size + 1))
-        for gradients, line in zip(self._with_closeness, self._weighted(lines), strict=True):
-            total[:, gradients.places] += gradients.total(line)
+        for gradients, of_predictor in zip(
+            self._with_closeness, self._weighted(contributions), strict=True
+        ):
+            total[:, gradients.places] += gradients.total(of_predictor)
         return total
 
     def _weighted(self, values: Array) -> Array:
@@ -259,10 +266,10 @@ class Equations:
         """Return the rows' terms added up in theta, with the rows' weights."""
         assert terms.slopes is not None and terms.information is not None
         matrices = (self.matrix(self._weighted(each)) for each in (terms.slopes, terms.information))
-        return Sums(self.total(terms.lines), *matrices)
+        return Sums(self.total(terms.contributions), *matrices)
 
     def products(self, first: Array, second: Array, other: Equations | None = None) -> Array:
-        """Return the sum of the products of two sets of lines, each with the rows' weights.
+        """Return the sum of the products of two sets of contributions, each with the rows' weights.
 
         The second may be those of the same rows at an ``other`` theta.
         """
@@ -271,10 +278,13 @@ class Equations:
             twice_weighted = twice_weighted / self.block.counts
         return self.matrix(twice_weighted[:, None] * second, other)
 
-    def by_row(self, lines: Array, matrices: Array) -> Array:
+    def by_row(self, contributions: Array, matrices: Array) -> Array:
         """Return matrices (groups, any, p + 1) times each row's scores, as (groups, rows, any)."""
-        pairs = zip(self._with_closeness, lines, strict=True)
-        parts = [each.mapped(matrices[..., each.places]) * line[:, None] for each, line in pairs]
+        pairs = zip(self._with_closeness, contributions, strict=True)
+        parts = [
+            each.mapped(matrices[..., each.places]) * of_predictor[:, None]
+            for each, of_predictor in pairs
+        ]
         return sum(parts[1:], parts[0]).mT
 
     def variance(self, k: int, information: Array) -> Array:
@@ -310,11 +320,11 @@ class Equations:
         """Return each row's leverage on its own random effects, which is 0 without any."""
         return np.zeros(self.weights.shape)
 
-    def left_out_lines(self, terms: RowTerms, information: Array) -> Array:
-        """Return the lines as they would be had each row not been fitted, as in HC3."""
-        lines = terms.lines.copy()
-        lines[:-1] /= 1 - np.minimum(self.leverages(terms, information), _MOST_LEVERAGE)
-        return lines
+    def left_out_contributions(self, terms: RowTerms, information: Array) -> Array:
+        """Return the contributions as they would be had each row not been fitted, as in HC3."""
+        contributions = terms.contributions.copy()
+        contributions[:-1] /= 1 - np.minimum(self.leverages(terms, information), _MOST_LEVERAGE)
+        return contributions
 
 
 @singledispatch

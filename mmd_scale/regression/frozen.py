@@ -35,10 +35,12 @@ class FrozenCriterion(Criterion):
         block = Block(x if model.stacked else x.reshape(x.shape[-2:]))
         equations = Equations(model, block).at(fixed_point.theta)
         terms = equations.terms(equations.compared(fixed_point.theta), model.kernel_shape)
-        lines = equations.left_out_lines(terms, fixed_point.information * model.units.n)
+        contributions = equations.left_out_contributions(
+            terms, fixed_point.information * model.units.n
+        )
         influence = fixed_point.influence
         matrices = np.hstack([influence[:, -1:], fixed_point.information @ influence[:, :-1] / 2])
-        return equations.by_row(lines, matrices)
+        return equations.by_row(contributions, matrices)
 
     def _moved(self, totals: Array, weight: Array | float, thetas: Array) -> Array:
         """Return both terms at some thetas, from their sums at the estimate, of some weight."""

@@ -14,9 +14,9 @@ from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
-from mmd_scale.arrays import median, quantiles, thinning
+from mmd_scale.arrays import MAD_TO_DEVIATION, median, quantiles, thinning
 from mmd_scale.regression.bulk import BULK_ROWS, Bulk, falling_weights
-from mmd_scale.regression.starts import differs, solved_with_ridge
+from mmd_scale.regression.starts import FAR, differs, solved_with_ridge
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
@@ -25,7 +25,6 @@ Weighting = Callable[[Array], Array]
 #: From sets of dense columns and of responses, to some fits of each set, best first.
 DenseSearch = Callable[[Array, Array], Array]
 
-MAD_TO_DEVIATION = 1.4826  # a normal law's standard deviation over its median absolute deviation
 _MOST_FITS = 25  # three or four are usual. Each brings a far level three times as near.
 _SETTLED = 0.3  # scales, by which a step may still move the fitted values of all but a few rows
 _SHRINKING = 0.7  # a fall of the scale to this share shows that the fit has not settled
@@ -158,7 +157,7 @@ class SparseFit:
     def flat(cls, x: Any, z: Array) -> SparseFit:
         """Return the fit whose coefficients are all 0."""
         places = np.flatnonzero(dense_columns((x != 0).sum(axis=0), len(z)))
-        columns = np.clip(x[:, places].toarray(), -1e8, 1e8)
+        columns = np.clip(x[:, places].toarray(), -FAR, FAR)
         bulk = Bulk.of(columns[None, thinning(len(z), BULK_ROWS)])
         by_leverage = np.maximum(falling_weights(bulk.squared_radii(columns[None])[0]), 1e-6)
         ties = Ties.of(z[None], np.ones((1, len(z))))

@@ -34,14 +34,24 @@ _NEARLY_FLAT = 30.0  # a kernel's width, whose information is the likelihood's t
 class RowTerms(NamedTuple):
     """Each row's terms, for each moving predictor and then the closeness, as (..., groups, rows).
 
-    ``lines`` are the scores, which point up the likelihood, and the closeness, whose mean is 1
-    for the law's own rows and 0 for far ones. ``slopes`` are minus their derivatives in each
-    predictor. ``information`` is what the scores' slopes would be for such a row of the law's own.
+    The ``contributions`` to the equations are a row's ``scores`` and, last, its ``closeness``.
+    ``slopes`` are minus their derivatives in each predictor. ``information`` is what the scores'
+    slopes would be for such a row of the law's own.
     """
 
-    lines: Array
+    contributions: Array
     slopes: Array | None = None
     information: Array | None = None
+
+    @property
+    def scores(self) -> Array:
+        """The estimating function of each moving predictor, which points up the likelihood."""
+        return self.contributions[:-1]
+
+    @property
+    def closeness(self) -> Array:
+        """Each row's kernel weight, whose mean is 1 for the law's own rows and 0 for far ones."""
+        return self.contributions[-1]
 
 
 @dataclass(frozen=True)
@@ -76,7 +86,7 @@ class Comparison:
         return [k for k, each in enumerate(self.model.moving) if each.any()]
 
     @cached_property
-    def _own(self) -> list[int]:
+    def _moving_in_family(self) -> list[int]:
         """The moving predictors that are the family's, and not the share of zeros."""
         return [k for k in self._moving if k < len(self.model.family.parts)]
 
@@ -102,7 +112,9 @@ class Comparison:
     def _falls(self) -> list[list[Array]]:
         """For each of the family's predictors, how fast each end of the scores falls by unit."""
         laws = self.laws.nonzero
-        moved = (self._scores_under(laws.moved(k, _STEP * laws.unit(k))) for k in self._own)
+        moved = (
+            self._scores_under(laws.moved(k, _STEP * laws.unit(k))) for k in self._moving_in_family
+        )
         return [
             [(a - b) / _STEP for a, b in zip(self.scores, each, strict=True) if a is not None]  # type: ignore[operator]
             for each in moved
@@ -197,7 +209,7 @@ class Comparison:
                 terms = family_terms()
             for k, factor in enumerate(self._factors):
                 if isinstance(factor, np.ndarray):
-                    terms.lines[k] *= factor
+                    terms.contributions[k] *= factor
                     for matrix in (each for each in terms[1:] if each is not None):
                         matrix[k] *= factor
                         matrix[:, k] *= factor
@@ -205,37 +217,41 @@ class Comparison:
 
     def _of_the_likelihood(self, leverage: Array, derivatives: bool) -> RowTerms:
         """Return the likelihood's terms for the family's own parameters, in their units."""
-        n_own, n_moving = len(self._own), len(self._moving)
-        lines = np.zeros((n_moving + 1, *self._shape))
-        lines[-1] = 1.0
-        terms = RowTerms(lines)
+        family_count, moving_count = len(self._moving_in_family), len(self._moving)
+        contributions = np.zeros((moving_count + 1, *self._shape))
+        contributions[-1] = 1.0
+        terms = RowTerms(contributions)
         if derivatives:
-            slopes = np.zeros((n_moving + 1, n_moving, *self._shape))
-            terms = RowTerms(lines, slopes, np.zeros_like(slopes[:-1]))
-        if not n_own:
+            slopes = np.zeros((moving_count + 1, moving_count, *self._shape))
+            terms = RowTerms(contributions, slopes, np.zeros_like(slopes[:-1]))
+        if not family_count:
             return terms
         laws = self.laws.nonzero
         exact = seen_exactly(self.rows)
-        lines[:n_own], hessians = likelihood.derivatives(laws, self.rows, self._own, derivatives)
+        contributions[:family_count], hessians = likelihood.derivatives(
+            laws, self.rows, self._moving_in_family, derivatives
+        )
         if laws.family.discrete and not derivatives:
             return terms
         if laws.family.canonical and not self.rows.given.keys() - {OFFSET} and laws.low is None:
             assert terms.slopes is not None and terms.information is not None
-            terms.slopes[:n_own, :n_own] = terms.information[:n_own, :n_own] = hessians
+            terms.slopes[:family_count, :family_count] = terms.information[
+                :family_count, :family_count
+            ] = hessians
             return terms
         _, expected, widening = directions(
-            laws, self._own, _NEARLY_FLAT, self._shape[0], self.memory
+            laws, self._moving_in_family, _NEARLY_FLAT, self._shape[0], self.memory
         )
-        after_the_first = np.greater(self._own, 0)[:, None, None]
-        lines[:n_own] += after_the_first * widening[:, 0] * leverage[:, None] * exact
+        after_the_first = np.greater(self._moving_in_family, 0)[:, None, None]
+        contributions[:family_count] += after_the_first * widening[:, 0] * leverage[:, None] * exact
         if terms.slopes is not None and terms.information is not None:
             assert hessians is not None
-            terms.slopes[:n_own, :n_own] = hessians
+            terms.slopes[:family_count, :family_count] = hessians
             # A censored row has a share of an exact one's information.
             if not np.all(exact):
                 share = np.clip(without_nan(hessians[0, 0] / expected[0, 0]), 0, 1)
                 expected = expected * np.where(exact, 1.0, share)
-            terms.information[:n_own, :n_own] = expected
+            terms.information[:family_count, :family_count] = expected
         return terms
 
     def of_polynomials(self, polynomials: Array, width: float) -> tuple[Array, Array]:
@@ -254,29 +270,31 @@ class Comparison:
 
     def _of_the_family(self, width: float, derivatives: bool, sloped: bool) -> RowTerms:
         """Return the kernel's terms for the family's own parameters, in their units."""
-        n_own, n_moving = len(self._own), len(self._moving)
+        family_count, moving_count = len(self._moving_in_family), len(self._moving)
         polynomials, expected = np.zeros((0, 1, 1, 1)), np.zeros((0, 0, 1, 1))
-        if n_own:
+        if family_count:
             polynomials, expected, _ = directions(
-                self.laws.nonzero, self._own, width, self._shape[0], self.memory
+                self.laws.nonzero, self._moving_in_family, width, self._shape[0], self.memory
             )
         functions = basis.over_intervals(*self.scores, width, polynomials.shape[1] - 1, sloped)
-        combined = functools.partial(_combined, polynomials, n_moving)
-        lines = combined(functions.values)
+        combined = functools.partial(_combined, polynomials, moving_count)
+        contributions = combined(functions.values)
         if not derivatives:
-            return RowTerms(lines)
-        slopes = np.zeros((n_moving + 1, n_moving, *self._shape)) if sloped else None
-        information = np.zeros((n_moving, n_moving, *self._shape))
+            return RowTerms(contributions)
+        slopes = np.zeros((moving_count + 1, moving_count, *self._shape)) if sloped else None
+        information = np.zeros((moving_count, moving_count, *self._shape))
         for end, by_end in enumerate(each for each in functions[1:] if each is not None):
             assert slopes is not None
             at_the_end = combined(by_end)
             for k, falls in enumerate(self._falls):
                 slopes[:, k] += at_the_end * falls[end]
-        np.multiply(expected, lines[-1], out=information[:n_own, :n_own])
+        np.multiply(expected, contributions[-1], out=information[:family_count, :family_count])
         exact = seen_exactly(self.rows)
         if not np.all(exact):
-            information = np.where(exact, information, lines[:-1, None] * lines[:-1])
-        return RowTerms(lines, slopes, information)
+            information = np.where(
+                exact, information, contributions[:-1, None] * contributions[:-1]
+            )
+        return RowTerms(contributions, slopes, information)
 
     def _of_a_class(self, derivatives: bool) -> RowTerms:
         """Return the likelihood's terms, under any kernel, since no class is far from another."""
@@ -284,11 +302,13 @@ class Comparison:
             self.laws, self.rows, self._moving, derivatives
         )
         inside = self.model.family.inside(self.rows.y)
-        lines = np.concatenate([gradients, np.ones((1, *gradients.shape[1:]))]) * inside
+        contributions = np.concatenate([gradients, np.ones((1, *gradients.shape[1:]))]) * inside
         if information is None:
-            return RowTerms(lines)
+            return RowTerms(contributions)
         information *= inside
-        return RowTerms(lines, np.concatenate([information, 0 * information[:1]]), information)
+        return RowTerms(
+            contributions, np.concatenate([information, 0 * information[:1]]), information
+        )
 
     def _with_zeros(self, rest: RowTerms, derivatives: bool) -> RowTerms:
         """Return the likelihood's terms for an exact zero, with those of the ``rest``.
@@ -301,25 +321,27 @@ class Comparison:
         gaps = (laws.moved(k, _STEP).zero_logit - logit for k in self._moving)
         gradient = without_nan(np.broadcast_arrays(*gaps), posinf=0, neginf=0) / _STEP
         rest = RowTerms(*(None if each is None else each * ~is_zero for each in rest))  # type: ignore[arg-type]
-        closeness = rest.lines[-1] + is_zero
+        closeness = rest.closeness + is_zero
         zero_chance = without_nan(expit(logit))
-        lines = np.concatenate([gradient * (is_zero - zero_chance * closeness), closeness[None]])
-        lines[:-1] += rest.lines[:-1]
+        contributions = np.concatenate(
+            [gradient * (is_zero - zero_chance * closeness), closeness[None]]
+        )
+        contributions[:-1] += rest.scores
         if not derivatives:
-            return RowTerms(lines)
+            return RowTerms(contributions)
         information = gradient[:, None] * gradient * (zero_chance * (1 - zero_chance) * closeness)
         slopes = np.concatenate([information, 0 * information[:1]])
         if rest.slopes is not None:
             slopes += rest.slopes
             slopes[:-1] -= gradient[:, None] * (zero_chance * rest.slopes[-1])
-        return RowTerms(lines, slopes, information + rest.information)
+        return RowTerms(contributions, slopes, information + rest.information)
 
 
 def _combined(polynomials: Array, size: int, functions: Array) -> Array:
     """Return each polynomial's combination of the basis's functions, as (size + 1, groups, rows).
 
-    Lines of zeros pad the polynomials to ``size``. The last line is the basis's first function,
-    which is the closeness.
+    Zeros pad the polynomials to ``size``. The basis's first function, which is the closeness, comes
+    last.
     """
     out = np.zeros((size + 1, *functions.shape[1:]))
     if polynomials.shape[-1] == 1:

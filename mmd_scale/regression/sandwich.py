@@ -46,7 +46,7 @@ class Pooled(NamedTuple):
         shows in their own residuals, or in a trend of the spread along the fitted values.
         """
         leverages = equations.leverages(terms, information)
-        squares = terms.lines[:-1] ** 2
+        squares = terms.scores**2
         expected = _diagonals(_typical(terms, rung)) * np.maximum(1 - leverages, _LEAST_LEFT)
         dispersions = np.ones(leverages.shape[:2])
         with np.errstate(all="ignore"):
@@ -80,8 +80,8 @@ class Meat(NamedTuple):
     @classmethod
     def of(cls, equations: Equations, terms: RowTerms, rung: Rung, pooled: Pooled | None) -> Meat:
         """Return the sums over some rows. Without ``pooled``, no row has any leverage."""
-        entries = terms.lines[:, None] * terms.lines
-        squares = terms.lines[:-1] ** 2
+        entries = terms.contributions[:, None] * terms.contributions
+        squares = terms.scores**2
         variances = np.ones(squares.shape)
         if pooled is not None:
             assert terms.information is not None
@@ -105,23 +105,25 @@ class Meat(NamedTuple):
             return without_nan(2 * self.shares**2 / self.noise, nan=np.inf, posinf=np.inf)
 
 
-def restored_lines(
+def restored_contributions(
     equations: Equations, terms: RowTerms, rung: Rung, pooled: Pooled, counted: float, grouped: bool
 ) -> Array:
-    """Return lines whose squares have the noise that the ``Meat`` restores.
+    """Return contributions whose squares have the noise that the ``Meat`` restores.
 
     Only a share of each leverage is ``counted``. Noise that is added to each row would add up in
-    the sums of ``grouped`` rows, so their lines are stretched instead.
+    the sums of ``grouped`` rows, so their contributions are stretched instead.
     """
     leverages = equations.leverages(terms, pooled.information)
     shares = _restored(equations, terms, leverages, counted)
-    lines = terms.lines.copy()
+    contributions = terms.contributions.copy()
     if grouped:
-        lines[:-1] /= np.sqrt(np.maximum(1 - shares, _LEAST_LEFT))
+        contributions[:-1] /= np.sqrt(np.maximum(1 - shares, _LEAST_LEFT))
     else:
         added = shares * pooled.dispersions * _diagonals(_typical(terms, rung))
-        lines[:-1] = np.copysign(np.sqrt(np.maximum(lines[:-1] ** 2 + added, 0)), lines[:-1])
-    return lines
+        contributions[:-1] = np.copysign(
+            np.sqrt(np.maximum(contributions[:-1] ** 2 + added, 0)), contributions[:-1]
+        )
+    return contributions
 
 
 def _restored(

@@ -10,8 +10,16 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtr
 
-from mmd_scale.arrays import median, pick, quantiles, sorted_quantiles, without_nan
+from mmd_scale.arrays import (
+    MAD_TO_DEVIATION,
+    median,
+    pick,
+    quantiles,
+    sorted_quantiles,
+    without_nan,
+)
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.rows import Rows
 from mmd_scale.families.links import IDENTITY, LOG
@@ -27,8 +35,11 @@ from mmd_scale.types import Array
 #: From responses, to the values by name of a plain law that fits them.
 PlainFit = Callable[[Array], Mapping[str, Any]]
 _SCORES = np.array([-1.5, -1.0, -0.5, 0.0, 0.5, 1.0, 1.5])  # whose quantiles are matched
-# The standard normal distribution function at those scores.
-_LEVELS = np.array([0.0668, 0.1587, 0.3085, 0.5, 0.6915, 0.8413, 0.9332])
+_LEVELS = ndtr(_SCORES)
+_MEDIAN = len(_SCORES) // 2  # the place of the score 0
+_ROWS_FOR_NORMAL = 20  # a normal law's shape counts as much as so many residuals
+_TOWARDS_MODERATE = 1e-4  # of a coordinate's square, which only breaks ties between shapes
+_ROUNDING = 0.3  # the deviation of a rounding to whole numbers
 _FAR = 4.0  # robust deviations, beyond which a residual has no say in them
 # The coordinates among which a shape starts: a real one, and a logarithm or a logit.
 _REAL = np.array([-4, -2, -1, -0.5, -0.25, -0.1, 0.1, 0.25, 0.5, 1, 2, 4])
@@ -36,6 +47,7 @@ _MODERATE = np.arange(-1, 3.1, 0.5)  # for a shape that is to start at a moderat
 _ANY = np.r_[-3:6:0.5, 6:21]
 _MOST_SHAPES = 150  # sets of them, whose quantiles then take a few milliseconds
 _LEAST_EXACT = 0.1  # with fewer exact rows, the lines use the censored ones too
+_REMOTE = 10.0  # deviations, at which a covariate is cut off so that it has no leverage
 _ALIKE = 0.7  # deviations, within which the fitted values of two starts lead to one estimate
 
 
@@ -57,15 +69,7 @@ def started(
     sigma = np.where(sigma > 0, sigma, 1.0)
 
     constants = matched_constants(model, lines, sample, plain_fit)
-    origins = constants[:, 0].copy()
-    origins[:, 0] = lines.shift if model.family.central else lines.shift + origins[:, 0]
-    steps = np.ones(origins.shape)
-    first = model.predictors[0]
-    if first.link == IDENTITY and model.family.central:
-        steps[:, 0] = sigma
-    for k, each in enumerate(model.predictors):
-        if not each.design and each.link not in (IDENTITY, LOG):
-            origins[:, k] = 0.0
+    origins, steps = _origins_and_steps(model, lines, constants[:, 0], sigma)
     centre = units.centre.copy()
     if model.family.moves == "loc" and not (model.specification.link or model.specification.zeros):
         centre[..., 0] = lines.shift
@@ -82,19 +86,33 @@ def started(
     return model.changed(starts=starts)
 
 
+def _origins_and_steps(
+    model: Regression, lines: Lines, constants: Array, sigma: Array
+) -> tuple[Array, Array]:
+    """Return each predictor's value at a theta of 0, and its rise for a unit: (groups, predictors).
+
+    ``constants`` are those of the best line, and ``sigma`` is the deviation of its residuals.
+    """
+    origins = constants.copy()
+    origins[:, 0] = lines.shift if model.family.central else lines.shift + origins[:, 0]
+    for k, each in enumerate(model.predictors):
+        if not each.design and each.link not in (IDENTITY, LOG):
+            origins[:, k] = 0.0
+    steps = np.ones(origins.shape)
+    if model.predictors[0].link == IDENTITY and model.family.central:
+        steps[:, 0] = sigma
+    return origins, steps
+
+
 def starting_lines(model: Regression, rows: Rows, known: Known | None = None) -> Lines:
     """Return robust lines through the linked responses, or refuse rows that lie on one exactly."""
-    lines = robust_lines(model, rows, _middle if not model.binary else _nothing, known)
+    lines = robust_lines(model, rows, _no_shift if model.binary else median, known)
     if model.family.central:
         lines.check_inexact(model, lines.residuals[..., 0])
     return lines
 
 
-def _middle(linked: Array) -> Any:
-    return median(linked, axis=-1)
-
-
-def _nothing(linked: Array) -> float:
+def _no_shift(linked: Array) -> float:
     return 0.0
 
 
@@ -125,7 +143,7 @@ def matched_constants(
                 p.link.apply(values[part.name])
                 for p, part in zip(model.predictors, family.parts, strict=False)
             ]
-        constants[..., : len(coordinates)] = np.clip(coordinates, -20, 20)
+        constants[..., : len(coordinates)] = np.clip(coordinates, -_ANY[-1], _ANY[-1])
         constants[..., 0] -= lines.shift
     elif not model.binary:
         exact_share = max(float(np.mean(seen_exactly(rows))), _LEAST_EXACT)
@@ -133,7 +151,8 @@ def matched_constants(
         constants[..., : len(family.parts)] = matched.reshape(group_count, line_count, -1)
     if model.specification.zeros and not family.implies_zeros:
         share = np.clip(np.mean(rows.y == 0), 0.01, 0.99)
-        share /= 1 + (family.discrete and model.specification.zeros == "inflated")
+        if family.discrete and model.specification.zeros == "inflated":
+            share /= 2  # the family gives some of the zeros
         constants[..., -1] = model.predictors[-1].link.apply(share)
     for k, value in held.items():
         constants[..., k] = value if k else 0.0
@@ -146,48 +165,82 @@ def _matched(model: Regression, lines: Lines, held: Mapping[int, float], exact: 
     The share of the rows that is ``exact`` varies less than all, so the law starts wider.
     """
     family = model.family
-    y, trials = lines.rows.y, lines.rows.trials
     with np.errstate(all="ignore"):
         fitted = model.laws_at([lines.etas], lines.rows._replace(given={})).coordinates[0]
-        linked = family.linked(y, trials)[..., None]
-        residuals = linked - fitted if model.specification.link else lines.residuals
-    observed, used_count = _middle_quantiles(without_nan(residuals.mT.reshape(-1, y.shape[-1])))
-    if model.continuous:
-        least = np.repeat(lines.least_spread(), len(observed) // len(np.atleast_2d(y)))[:, None]
-        collapsed = observed[:, [5]] - observed[:, [1]] < 2 * least
-        observed = np.where(collapsed, observed[:, [3]] + least * _SCORES, observed)
-    observed = observed[:, [3]] + (observed - observed[:, [3]]) / exact**0.5
+    observed, used_count = _observed_quantiles(model, lines, fitted, exact)
     grid = _grid(model, held)
-    by_scale = family.moves == "loc"
     typical = 0.0 if family.moves else np.nanmedian(fitted, axis=-2).reshape(-1, 1, 1)
-    trials = np.round(np.median(trials)) if family.takes_trials else None
+    trials = np.round(np.median(lines.rows.trials)) if family.takes_trials else None
     laws = RowLaws(family, [typical, *grid.T[1:, :, None]], trials)
     with np.errstate(all="ignore"):
         expected = family.linked(laws.quantile(_SCORES), trials) - typical
         expected = np.broadcast_to(expected, (len(observed), len(grid), len(_SCORES)))
-        gaps = [each - each.mean(axis=-1, keepdims=True) for each in (observed[:, None], expected)]
-        sizes = [np.sqrt((each**2).mean(axis=-1)) for each in gaps]
-        if by_scale:  # few rows say little of a shape, which then starts near a normal law's
-            shapes = gaps[1] / sizes[1][..., None]
-            cost = ((gaps[0] / (sizes[0][..., None] + 1e-300) - shapes) ** 2).mean(axis=2)
-            cost += 20 / used_count[:, None] * ((shapes - _SCORES) ** 2).mean(axis=2)
+        if family.moves == "loc":
+            costs = _costs_at_any_scale(observed, expected, used_count)
         else:
-            floor = 0.3 * family.discrete / (1 + np.exp(np.minimum(typical, 50))) ** 0.5
-            misfits = gaps[0] - gaps[1]
-            if family.discrete:  # a law of nearly all zeros would match any narrow residuals' shape
-                misfits = observed[:, None] - expected
-            unit = sizes[0] ** 2 + np.reshape(floor, (-1, 1)) ** 2 + 1e-300
-            cost = (misfits**2).mean(axis=2) / unit
-            cost += 1e-4 * (grid**2).sum(axis=1)
-        best = without_nan(cost, nan=np.inf).argmin(axis=1)
-    coordinates = grid[best]
+            costs = _costs(observed, expected, typical, family.discrete)
+            costs += _TOWARDS_MODERATE * (grid**2).sum(axis=1)
+        best = without_nan(costs, nan=np.inf).argmin(axis=1)
+    coordinates, nearest = grid[best], pick(expected, best)
     scale = np.ones(len(best))
-    if by_scale:
-        scale = np.where(sizes[0][:, 0] > 0, sizes[0][:, 0], 1.0) / pick(sizes[1], best)
+    if family.moves == "loc":
+        spread = observed.std(axis=1)
+        scale = np.where(spread > 0, spread, 1.0) / nearest.std(axis=1)
         coordinates[:, 1] = np.log(scale)
     if family.moves and not model.specification.link:
-        coordinates[:, 0] = observed[:, 3] - scale * pick(expected, best)[:, 3]
+        coordinates[:, 0] = observed[:, _MEDIAN] - scale * nearest[:, _MEDIAN]
     return without_nan(coordinates)
+
+
+def _observed_quantiles(
+    model: Regression, lines: Lines, fitted: Array, exact: float
+) -> tuple[Array, Array]:
+    """Return the quantiles of each line's residuals, as (lines, scores), and the rows behind them.
+
+    ``fitted`` is the family's first coordinate on each line, and ``exact`` is as for ``_matched``.
+    """
+    y = lines.rows.y
+    residuals = lines.residuals
+    if model.specification.link:
+        with np.errstate(all="ignore"):
+            residuals = model.family.linked(y, lines.rows.trials)[..., None] - fitted
+    observed, used_count = _middle_quantiles(without_nan(residuals.mT.reshape(-1, y.shape[-1])))
+    medians = observed[:, [_MEDIAN]]
+    if model.continuous:
+        least = np.repeat(lines.least_spread(), len(observed) // len(np.atleast_2d(y)))[:, None]
+        collapsed = observed[:, _SCORES == 1] - observed[:, _SCORES == -1] < 2 * least
+        observed = np.where(collapsed, medians + least * _SCORES, observed)
+    return medians + (observed - medians) / exact**0.5, used_count
+
+
+def _centred(quantiles: Array) -> Array:
+    return quantiles - quantiles.mean(axis=-1, keepdims=True)
+
+
+def _costs_at_any_scale(observed: Array, expected: Array, used_count: Array) -> Array:
+    """Return how unlike each line's quantiles are to each law's, both standardised: (lines, laws).
+
+    Few rows say little of a shape, which then starts near a normal law's.
+    """
+    of_lines = _centred(observed) / (observed.std(axis=1, keepdims=True) + 1e-300)
+    of_laws = _centred(expected) / expected.std(axis=2, keepdims=True)
+    misfits = ((of_lines[:, None] - of_laws) ** 2).mean(axis=2)
+    from_normal = ((of_laws - _SCORES) ** 2).mean(axis=2)
+    return misfits + _ROWS_FOR_NORMAL / used_count[:, None] * from_normal
+
+
+def _costs(observed: Array, expected: Array, typical: Any, discrete: bool) -> Array:
+    """Return how unlike each line's quantiles are to each law's, over their variance.
+
+    ``typical`` is the first coordinate of those laws.
+    """
+    variance = observed.var(axis=1, keepdims=True) + 1e-300
+    if not discrete:
+        return ((_centred(observed)[:, None] - _centred(expected)) ** 2).mean(axis=2) / variance
+    # Counts are not centred, or a law of nearly all zeros would match any narrow residuals.
+    by_rounding = _ROUNDING**2 / (1 + np.exp(np.minimum(typical, 50)))
+    variance = variance + np.reshape(by_rounding, (-1, 1))
+    return ((observed[:, None] - expected) ** 2).mean(axis=2) / variance
 
 
 def _middle_quantiles(residuals: Array) -> tuple[Array, Array]:
@@ -195,7 +248,7 @@ def _middle_quantiles(residuals: Array) -> tuple[Array, Array]:
     ordered = np.sort(residuals)
     first, stop = np.zeros(len(ordered), int), np.full(len(ordered), ordered.shape[1])
     for _ in range(2):
-        sigma = 1.4826 * sorted_quantiles(np.sort(np.abs(ordered)), 0.5, 0, stop - first)
+        sigma = MAD_TO_DEVIATION * sorted_quantiles(np.sort(np.abs(ordered)), 0.5, 0, stop - first)
         reach = np.where(sigma > 0, _FAR * sigma, np.inf)[:, None]
         first, stop = (ordered < -reach).sum(axis=1), (ordered <= reach).sum(axis=1)
     return sorted_quantiles(ordered, _LEVELS, first, stop).T, stop - first
@@ -221,7 +274,10 @@ def _grid(model: Regression, held: Mapping[int, float]) -> Array:
 
 
 def _thetas(model: ScoresRegression, lines: Lines, constants: Array, sample: Array) -> Array:
-    """Return a theta for each line, of shape (groups, lines, p)."""
+    """Return a theta for each line, of shape (groups, lines, p).
+
+    A further predictor comes as near to its constant as its free coefficients allow.
+    """
     owners = model.owners
     thetas = np.zeros((*constants.shape[:2], model.space.size))
     coefficients = np.zeros((*constants.shape[:2], 1 + model.width))
@@ -233,8 +289,11 @@ def _thetas(model: ScoresRegression, lines: Lines, constants: Array, sample: Arr
     rows = model.split(sample)
     at_zero = model.etas(thetas[:, 0] * 0, rows)
     for k in np.unique(owners[owners > 0]):
-        x = np.clip(rows.covariates[k], -10, 10).reshape(len(thetas), sample.shape[-2], -1)
+        x = np.clip(rows.covariates[k], -_REMOTE, _REMOTE).reshape(
+            len(thetas), sample.shape[-2], -1
+        )
         x = np.dstack([np.ones(x.shape[:2]), x])[..., model.moving[k]]
-        wanted = constants[:, None, :, k] - at_zero[k][..., None] + 0 * x[..., :1]
+        wanted = constants[:, None, :, k] - at_zero[k][..., None]
+        wanted = np.broadcast_to(wanted, (*x.shape[:2], wanted.shape[2]))
         thetas[..., owners == k] = (np.linalg.pinv(x.mT @ x, hermitian=True) @ x.mT @ wanted).mT
     return thetas

@@ -32,7 +32,15 @@ _MISSED = 1e-3  # the chance that no random subset is clean, where half of the r
 _SETTLED, _MOST_REWEIGHTINGS = 0.1, 25
 #: With the seed, it gives the random numbers of the starts.
 STREAM = 0x175
-_MOST_DIRECTIONS = 12  # columns, those in which the rows lie most to one side
+# Halves of the rows are taken along so many columns, those in which the rows lie most to one side,
+# and along so many principal axes of the rows' directions.
+_MOST_DIRECTIONS, _AXES = 12, 3
+_MANY_COLUMNS = 20  # from which the subsets thin out, so that their normal equations cost the same
+_CONCENTRATIONS = 10  # steps of the best fits on all the rows, at full effort
+_OTHER_FIT = 6.0  # median residuals, or four deviations, by which another fit's values differ
+_LEAST_GAP = 0.05  # of the median residual, so that a row on the fit has a bounded weight
+#: Standard units are cut off here, so that sums of squares keep the near rows' digits.
+FAR = 1e8
 
 
 _lower_triangle = functools.cache(np.tril_indices)
@@ -42,7 +50,7 @@ def without_leverage(x: Array, z: Array) -> Array:
     """Return three least-squares fits of each set: to the central rows, to fewer, and to all."""
     if z.ndim == 1:
         return without_leverage(x[None], z[None])[0]
-    x = np.clip(x, -1e8, 1e8)
+    x = np.clip(x, -FAR, FAR)
     weights = np.stack([_central(x), _central(x, 0.5), np.ones(x.shape[:2])], axis=1)
     return _weighted(x, z, weights, np.zeros((len(x), 1, x.shape[2])))
 
@@ -54,11 +62,11 @@ def high_breakdown(x: Array, z: Array, rng: np.random.Generator, effort: float) 
     """
     if z.ndim == 1:
         return high_breakdown(x[None], z[None], rng, effort)[0]
-    x = np.clip(x, -1e8, 1e8)
+    x = np.clip(x, -FAR, FAR)
     sizes = np.sort(np.abs(z))
     unit = sorted_quantiles(sizes, 0.5, (sizes == 0).sum(axis=1))[:, None]
     unit[unit == 0] = 1.0
-    z = np.clip(z / unit, -1e8, 1e8)
+    z = np.clip(z / unit, -FAR, FAR)
     absolute = _least_absolute(x, z, np.stack([_central(x), np.ones(z.shape)], axis=1))
     return unit[..., None] * np.hstack([_least_trimmed(x, z, absolute, rng, effort), absolute])
 
@@ -122,7 +130,7 @@ def _least_absolute(x: Array, z: Array, weights: Array) -> Array:
         before = beta[moving]
         gaps = np.abs(_residuals(x, z, before))
         typical = median(gaps, keepdims=True) + 1e-300
-        reweighted = weights / np.maximum(gaps / typical, 0.05)
+        reweighted = weights / np.maximum(gaps / typical, _LEAST_GAP)
         beta[moving] = _weighted(x, z, reweighted, before)
         change = np.abs((beta[moving] - before) @ x.mT).max(axis=2, keepdims=True)
         unsettled = (change > _SETTLED * typical).any(axis=(1, 2))
@@ -213,18 +221,19 @@ def _least_trimmed(
         fits = trimming.fits(np.hstack([random_weights, halves[some]]))
         kept.append(trimming.concentrated(fits, survivors)[:, :_KEPT])
     beta = _Trimming(x, z).concentrated(
-        np.hstack([np.vstack(kept), others - anchor]), [_KEPT + 2] * round(10 * effort)
+        np.hstack([np.vstack(kept), others - anchor]),
+        [_KEPT + others.shape[1]] * round(_CONCENTRATIONS * effort),
     )
     # A tight cluster of bad rows can win by a little, so a fit that differs from it goes on too.
     residuals = _residuals(x, z, beta)
-    apart = differs(residuals - residuals[:, :1], residuals[:, :1], 6.0)
+    apart = differs(residuals - residuals[:, :1], residuals[:, :1], _OTHER_FIT)
     return anchor + np.stack([beta[:, 0], pick(beta, apart.argmax(axis=1))], axis=1)
 
 
 def _subset_count(p: int, effort: float) -> int:
     """Return how many random subsets of p rows to try: enough for a clean one, if that is cheap."""
     enough = np.log(_MISSED) / np.log1p(-(0.5 ** min(p, 20)))
-    affordable = min(_SUBSETS * 400 / p**2, _SUBSETS * effort)
+    affordable = min(_SUBSETS * (_MANY_COLUMNS / p) ** 2, _SUBSETS * effort)
     return max(int(min(enough, affordable)), _KEPT)
 
 
@@ -239,7 +248,7 @@ def _halves(x: Array, z: Array) -> Array:
     gaps = gaps / np.maximum(median(np.abs(gaps), axis=1, keepdims=True), 1e-3)
     lengths = np.linalg.norm(gaps, axis=2, keepdims=True)
     signs = gaps / np.maximum(lengths, 1e-300)
-    axes = np.linalg.eigh(signs.mT @ signs)[1][..., -3:]
+    axes = np.linalg.eigh(signs.mT @ signs)[1][..., -_AXES:]
     lopsided = np.argsort(-np.abs(signs.mean(axis=1, keepdims=True)))[..., :_MOST_DIRECTIONS]
     along = np.dstack([gaps @ axes, np.take_along_axis(gaps, lopsided, 2)])
     return _least(np.dstack([along, -along, np.abs(along), lengths]).mT, 0.5)

@@ -12,17 +12,17 @@ from dataclasses import replace
 import numpy as np
 
 from mmd_scale.data.rows import Block
-from mmd_scale.estimation import ladder
+from mmd_scale.estimation import roots
 from mmd_scale.estimation.dependent_rows import within_one_cluster
 from mmd_scale.estimation.estimate import ByVariance, Estimate
 from mmd_scale.estimation.freezing import Penalties, estimate_on
-from mmd_scale.estimation.ladder import Solution
 from mmd_scale.estimation.multilevel import findings
 from mmd_scale.estimation.multilevel.followed import Followed
 from mmd_scale.estimation.multilevel.judging import judgement
 from mmd_scale.estimation.multilevel.profile import Profile
 from mmd_scale.estimation.multilevel.scoring import State
 from mmd_scale.estimation.multilevel.system import System
+from mmd_scale.estimation.roots import Solution
 from mmd_scale.estimation.row_sums import Pass, totals_over
 from mmd_scale.inference.fixed_point import Limits
 from mmd_scale.problems.problem import Problem
@@ -51,7 +51,7 @@ def estimate_from(
     if point.judged:
         model = model.changed(attachment=point.judged.model.attachment)
     equations = Followed(model, pilot, point=point, loadings=system.loadings)
-    solution, census = _solution(problem, equations, system, converged)
+    solution, row_counts = _solution(problem, equations, system, converged)
     judgements = {
         k: judgement(system, k) for k, each in enumerate(model.groupings) if not each.absorbed
     }
@@ -68,7 +68,7 @@ def estimate_from(
     solution = solution._replace(freedom=freedom)
     problem = replace(problem, check_order=problem.check_order and not model.groupings)
     penalties = _penalties(problem, system, extra_covariance)
-    estimate = estimate_on(problem, equations, solution, point.rung, place, census, penalties)
+    estimate = estimate_on(problem, equations, solution, point.rung, place, row_counts, penalties)
 
     size = len(point.theta)
     fitted_model = estimate.problem.model
@@ -105,7 +105,7 @@ def _by_variance(system: System, profiles: Mapping[int, Profile]) -> ByVariance 
 def _solution(
     problem: Problem, pilot: Followed, system: System, converged: bool
 ) -> tuple[Solution, Array]:
-    """Return the solution with its sandwich, and the rows' census, from one pass."""
+    """Return the solution with its sandwich, and the tally's ``row_counts``, from one pass."""
     point = pilot.point
     weight = problem.rows.total_weight
     assert point.rung
@@ -125,7 +125,7 @@ def _solution(
     meat.products[:, :-1, :-1] += point.unit**2 * system.prior_variance
     meat.products[:, -1, -1] -= (sums.scores[:, -1] / weight) ** 2 * squares
     unbounded = np.full(len(point.theta), np.inf)
-    solution = ladder.solution_at(
+    solution = roots.solution_at(
         theta,
         np.array([converged]),
         Sums(sums.scores, sums.jacobian, information),
@@ -133,7 +133,7 @@ def _solution(
         np.array([weight]),
         Limits(-unbounded, unbounded, system.held),
     )
-    return solution, totals.tally.census[None]
+    return solution, totals.tally.row_counts[None]
 
 
 def _up_to_the_model(sandwich: Array, covariance: Array) -> Array:

@@ -57,15 +57,15 @@ class Followed(Equations):
         view = self._view
         terms = view.averaged(view.terms_by_node(rung, slopes=derivatives), rung)
         if not derivatives:
-            return RowTerms(terms.lines * view.trust)
-        lines, slopes, information = terms
+            return RowTerms(terms.contributions * view.trust)
+        contributions, slopes, information = terms
         assert slopes is not None and information is not None
         if self.point.shapes or not self.point.observed_information:
             slopes[1:-1, 1:] *= 1 - self.random_leverages(terms)
             information[1:, 1:] *= 1 - view.leverages(terms)
         if self.point.shapes:  # whose information is what was seen
             slopes[:-1] = information
-        return RowTerms(lines * view.trust, slopes * view.trust, information * view.trust)
+        return RowTerms(contributions * view.trust, slopes * view.trust, information * view.trust)
 
     def variance(self, k: int, information: Array) -> Array:
         variance = super().variance(k, information)

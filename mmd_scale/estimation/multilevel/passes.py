@@ -88,7 +88,7 @@ def _of_tile(view: View) -> Tallies:
         terms = view.averaged(by_node, point.rung)
     else:
         terms = view.least_squares_terms()
-    lines, information = terms.lines, terms.information
+    contributions, information = terms.contributions, terms.information
     assert information is not None
     # What a row spends on its effects says nothing of the other parameters. Observed
     # information shows that loss as their tie to the effects.
@@ -102,10 +102,10 @@ def _of_tile(view: View) -> Tallies:
     levels = []
     for members, factor in view.by_factor:
         # For one factor, the rows in another's outlying levels are left out.
-        closeness = lines[-1, 0] * weights / factor.trust.take(members.levels)
+        closeness = contributions[-1, 0] * weights / factor.trust.take(members.levels)
         counts = sampling_weights, closeness
         levels.append(
-            _of_a_factor(equations, members, lines[0, 0] * weights, information[0], counts)
+            _of_a_factor(equations, members, contributions[0, 0] * weights, information[0], counts)
         )
     pairs = [
         _between(first, second, information[0, 0, 0])
@@ -114,9 +114,12 @@ def _of_tile(view: View) -> Tallies:
     profiles = []
     if point.shapes:
         shaped_levels = view.members[point.shapes.factor].levels
-        row_profiles = view.profiles(by_node, lines[-1, 0]) * sampling_weights[:, None]
+        row_profiles = view.profiles(by_node, contributions[-1, 0]) * sampling_weights[:, None]
         profiles = [LevelSums.merged([LevelSums(shaped_levels, row_profiles)])]
-    totals = equations.total(lines * (view.trust / point.unit))[0], equations.matrix(information)[0]
+    totals = (
+        equations.total(contributions * (view.trust / point.unit))[0],
+        equations.matrix(information)[0],
+    )
     return Tallies(*totals, float(weights.sum()), levels, pairs, profiles)
 
 

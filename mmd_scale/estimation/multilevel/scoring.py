@@ -26,6 +26,9 @@ _LONGEST = 1.5  # of an effect's step, in the first predictor's unit
 # absorbed level without any event has no bound to its own.
 _WIDEST, _WIDEST_ABSORBED = 9.0, 0.25
 _FREE_STEPS = 12  # after which levels may only join the fit, which ends any cycle
+# Single levels may be torn between two sets of rows, and theta's own step shows what matters. So
+# the levels' moves count this much towards the end of the steps.
+_OF_LEVELS = 0.1
 _MOST_CHANGE = 4.0  # the factor by which mixing steps may change a variance
 
 
@@ -102,8 +105,7 @@ def advanced(state: State, system: System, bounds: Limits, only_joining: bool) -
         absorbed_leverage=_absorbed_leverage(system),
         shapes=_shapes(system),
     )
-    # Single levels may be torn between two sets of rows, and theta's own step shows what matters.
-    of_the_levels = [0.1 * np.mean(each**2) ** 0.5 for each in level_moves]
+    of_the_levels = [_OF_LEVELS * np.mean(each**2) ** 0.5 for each in level_moves]
     moved = float(np.abs(np.concatenate([*moves, smooth_moves, of_the_levels])).max())
     step = Step(point, end, np.concatenate([*moves, *level_moves]))
     pairs = zip(point.factors, factors, strict=True)
@@ -239,8 +241,12 @@ def _after_a_step(state: State, system: System, k: int, excess: float) -> tuple[
     if grouping.absorbed or k == state.held_factor:
         return new, np.zeros(0)
     # Where the prior draws an effect back, part of that step would look like evidence from rows.
-    whole, part = (np.linalg.norm(old.values + each, axis=1) for each in (full_step, step))
-    judged = judgement(system, k, np.where((whole < part)[:, None], full_step, step), state.judging)
+    after_full, after_part = (
+        np.linalg.norm(old.values + each, axis=1) for each in (full_step, step)
+    )
+    judged = judgement(
+        system, k, np.where((after_full < after_part)[:, None], full_step, step), state.judging
+    )
     covariance, moves = components.stepped(judged, old.covariance, grouping.blocks)
     return new._replace(covariance=covariance).keeping(judged.weights > 0), moves
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from mmd_scale.data.rows import Block, Rows
-from mmd_scale.estimation import far_rows, ladder, top_rung
+from mmd_scale.estimation import far_rows, kernel_or_top, ladder, lowest_rung, roots, top_rung
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.estimation.multilevel import refusals, start
 from mmd_scale.estimation.multilevel.errors import estimate_from
@@ -22,12 +22,14 @@ from mmd_scale.inference.level_shapes import NODES_PER_AXIS, normal_grid
 from mmd_scale.problems.problem import Problem
 from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.equations import Equations
-from mmd_scale.regression.scores_metric import LADDER, TOP, WIDEST, Rung, ScoresRegression
+from mmd_scale.regression.scores_metric import LADDER, TOP, WIDEST, Rung
 from mmd_scale.types import Array
 
 # Steps on the narrow kernel end under this many standard errors of a pilot, or at this count.
 _ROUGH, _MOST_ROUGH = 2.0, 8
-_CLOSE, _MOST_STEPS = 0.02, 80  # and those on the last one. About ten are usual.
+_BETWEEN_ROUNDS = 0.5  # and those between two choices of the attached rows
+_CLOSE, _MOST_STEPS = 0.02, 80  # and those on the last rung, in errors. About five are usual.
+_CONVERGED = 0.1  # standard errors, which change an interval's coverage by 0.1%
 _CHEAP = 5000  # rows, under which passes cost so little that the steps go on
 # The root mean square of the effects' posterior variances, in the first predictor's unit. Under it,
 # normal laws in the posteriors' place bias the effects' deviation by well under 1%.
@@ -36,36 +38,45 @@ _VAGUE = 0.1
 
 def penalised_estimate(problem: Problem) -> Estimate:
     """Return the estimate of one group, with a first axis of groups."""
-    declared = problem.model
     data = problem.data.kept()
-    assert isinstance(declared, ScoresRegression)
-    refusals.check_terms(declared, data)
-    state = start.started(declared, data)
-    model = state.point.model
+    refusals.check_terms(problem.scores_model, data)
+    first = start.started(problem.scores_model, data)
+    model = first.point.model
     rows = start.standardised(data, model)
-    bounds = ladder.limits(model, rows.samples)
+    bounds = roots.limits(model, rows.samples)
     cleaner = replace(data.cleaner, centre=model.units.centre, scale=model.units.bandwidth)
     pilot = Block(rows.subsample) if data.pilot is None else cleaner(data.pilot)
-    rough_tolerance = _ROUGH * (rows.count / len(pilot.x)) ** 0.5
-    robust, _ = solved(state, rows, bounds, model.blurred(LADDER[0]), rough_tolerance, _MOST_ROUGH)
-    state, robust = (replace(each, judging=True) for each in (state, robust))
-    thetas = state.point.theta[None], robust.point.theta[None]
-    if not (model.has_a_top_rung and ladder.collapsed(Equations(model, pilot), *thetas)[0]):
-        state = robust
-    on_top = model.has_a_top_rung
-    if on_top:
-        state, attached = _attached(state, rows, pilot, bounds, rough_tolerance / 4)
-        on_top = not _kernel_is_better(attached, state.point.theta[None], bounds)
-    rung, place = (TOP, len(LADDER)) if on_top else _chosen_kernel(robust.point, pilot, bounds)
-    state = state if on_top else _with_shapes(robust)
+    state, rung, place = _near_the_chosen_root(first, rows, pilot, bounds)
     tolerance = _CLOSE * (rows.count / (rows.count + _CHEAP)) ** 0.5
     state, system = solved(state, rows, bounds, rung, tolerance, _MOST_STEPS)
     refusals.check_absorbed(system)
     profiles = variance_profiles(state, system, rows, bounds)
     problem = replace(problem, model=model, rows=rows)
     state = _centred(state, system)
-    converged = state.moved < 5 * _CLOSE
+    converged = state.moved < _CONVERGED
     return estimate_from(problem, state, system.for_errors(), pilot, converged, profiles, place)
+
+
+def _near_the_chosen_root(
+    first: State, rows: Rows, pilot: Block, bounds: Limits
+) -> tuple[State, Rung, int | None]:
+    """Return a state to finish from, with the rung that the fit takes and its place on the ladder.
+
+    The way is that of a plain regression: the lowest rung, the attached rows, and then the choice.
+    """
+    model = first.point.model
+    pilot_error = (rows.count / len(pilot.x)) ** 0.5  # in the errors of all the rows
+    lowest = model.blurred(LADDER[0])
+    robust, _ = solved(first, rows, bounds, lowest, _ROUGH * pilot_error, _MOST_ROUGH)
+    if model.has_a_top_rung:
+        thetas = first.point.theta[None], robust.point.theta[None]
+        collapsed = lowest_rung.collapsed(Equations(model, pilot), *thetas)[0]
+        state = _with_shapes(replace(first if collapsed else robust, judging=True))
+        state, attached = _attached(state, rows, pilot, bounds, _BETWEEN_ROUNDS * pilot_error)
+        if not _kernel_is_better(attached, state.point.theta[None], bounds):
+            return state, TOP, len(LADDER)
+    state = _with_shapes(replace(robust, judging=True))
+    return state, *_chosen_kernel(robust.point, pilot, bounds)
 
 
 def _attached(
@@ -88,7 +99,6 @@ def _attached(
         state, _ = solved(state, rows, bounds, TOP, tolerance, _MOST_ROUGH)
         return state.point.theta[None], state.point.with_effects().effects
 
-    state = _with_shapes(state)
     equations = Equations(state.point.with_effects().changed(penalty=state.penalty), pilot)
     equations, theta = top_rung.attached(equations, state.point.theta[None], refit)
     return judged_by(equations, theta), equations
@@ -135,15 +145,15 @@ def _centred(state: State, system: System) -> State:
 def _kernel_is_better(attached: Equations, theta: Array, bounds: Limits) -> bool:
     """Return whether a kernel beats the top rung on the attached rows, given their effects."""
     model = attached.model
-    if not top_rung.kernel_may_be_better(model):
+    if not kernel_or_top.kernel_may_be_better(model):
         return False
-    kernel = ladder.step_to(attached, theta, model.blurred(LADDER[0]), bounds).solution
-    if top_rung.overlapped_by_outliers(attached, kernel)[0]:
+    robust = roots.step_to(attached, theta, model.blurred(LADDER[0]), bounds).solution
+    kernel = kernel_or_top.KernelFit(attached, robust)
+    if kernel.shows_an_overlap()[0]:
         return True
     if not model.family.symmetric:
         return False
-    top = ladder.step_to(attached, theta, TOP, bounds).solution
-    return bool(top_rung.kernel_is_better(attached, kernel, top)[0])
+    return bool(kernel.beats(roots.step_to(attached, theta, TOP, bounds).solution)[0])
 
 
 def _chosen_kernel(point: Point, pilot: Block, bounds: Limits) -> tuple[Rung, int | None]:
@@ -152,7 +162,7 @@ def _chosen_kernel(point: Point, pilot: Block, bounds: Limits) -> tuple[Rung, in
     theta = point.theta[None]
     equations = Equations(model, pilot)
     if model.response_width:
-        spread = ladder.typical_spread(equations, theta, model.name == "lognorm")[0]
+        spread = lowest_rung.typical_spread(equations, theta, model.name == "lognorm")[0]
         return Rung(float(np.clip(model.response_width / max(spread, 1e-300), 1, WIDEST))), None
     if len(model.ladder) == 1:
         return model.ladder[0], None

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, whitening
+from mmd_scale.arrays import MAD_TO_DEVIATION, diagonal, whitening
 from mmd_scale.data.rows import WEIGHT, Block, Rows
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.estimation.multilevel import judging, refusals
@@ -20,15 +20,21 @@ from mmd_scale.estimation.multilevel.system import System, curves
 from mmd_scale.estimation.multilevel.view import View
 from mmd_scale.regression import bulk, level_starts, scores_starts
 from mmd_scale.regression.equations import Equations
-from mmd_scale.regression.level_starts import MAD_TO_DEVIATION, Weighting
+from mmd_scale.regression.level_starts import Weighting
 from mmd_scale.regression.lines import Known, Usable, dense_search, linked_responses
 from mmd_scale.regression.model import Split
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
+_LEAST_SPREAD = 0.1  # of the noise: the effects' deviation at first, if they show less
+# The start's prior is at least as wide as the noise, so its posteriors are too wide for small
+# effects. They are taken to have this share of their variance.
+_OF_THE_VARIANCE = 0.5
+
 
 def standardised(rows: Rows, model: ScoresRegression) -> Rows:
+    """Return the rows in the model's standard units."""
     return rows.standardised(model.units.centre, model.units.bandwidth)
 
 
@@ -234,10 +240,12 @@ def _for_the_kernel(state: State, scale: float, data: Rows) -> State:
     factors = []
     for factor, grouping in zip(point.factors, model.groupings, strict=True):
         sizes = np.median(np.abs(_placed(factor.values)), axis=0)
-        variances = np.maximum(MAD_TO_DEVIATION * sizes, 0.1 * scale) ** 2
+        variances = np.maximum(MAD_TO_DEVIATION * sizes, _LEAST_SPREAD * scale) ** 2
         doubts = np.maximum(variances, diagonal(factor.variances))
         near = judging.first_kept((factor.values**2 / doubts).sum(axis=1), len(variances))
-        widened = factor._replace(covariance=np.diag(variances), variances=0.5 * factor.variances)
+        widened = factor._replace(
+            covariance=np.diag(variances), variances=_OF_THE_VARIANCE * factor.variances
+        )
         # Absorbed effects follow no law, and so are never outliers.
         factors.append(widened.keeping(near | grouping.absorbed))
     point = Point(model, model.starts[0, 0], factors, point.unit)
@@ -249,6 +257,6 @@ def _left_out_effects(point: Point, scale: float, rows: Split) -> Array:
     sums = np.zeros(len(rows.y))
     rng = np.random.default_rng(0)
     for members, factor in zip(point.members(rows), point.factors, strict=True):
-        deviation = np.sqrt(np.clip(members.variance(factor.variances), 0, scale**2))
-        sums += members.times(factor.values) + 0.7 * deviation * rng.standard_normal(len(sums))
+        variance = _OF_THE_VARIANCE * np.clip(members.variance(factor.variances), 0, scale**2)
+        sums += members.times(factor.values) + np.sqrt(variance) * rng.standard_normal(len(sums))
     return sums

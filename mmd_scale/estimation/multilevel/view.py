@@ -151,23 +151,23 @@ class View:
     def averaged(self, by_node: RowTerms, rung: Rung) -> RowTerms:
         """Return the rows' terms averaged over their effects, with 0 for any that are left out."""
         point = self.point
-        lines, slopes, information = map(self._mean, by_node)
+        contributions, slopes, information = map(self._mean, by_node)
         if point.observed_information:
             information = slopes[:-1].copy()
         if point.shapes:
             # By Stein's identity, these slopes of the scores give the posterior its variance.
             with np.errstate(all="ignore"):
-                falls = self._mean(-self._quadrature[0] * by_node.lines[:-1]) / self._deviation
+                falls = self._mean(-self._quadrature[0] * by_node.scores) / self._deviation
             vague = self._deviation > _SHARP * point.model.steps[0, 0]
             first = np.where(vague, falls, information[0])
             information[0], information[:, 0] = first, first
         information[0, 0] = np.maximum(information[0, 0], 0)
-        terms = RowTerms(lines, slopes, information)
+        terms = RowTerms(contributions, slopes, information)
         if not rung.flat:
-            lines[0] /= self._stretch
+            contributions[0] /= self._stretch
             return self.plain.weighted_by_leverage(terms, rung)
         apart = np.flatnonzero(~self.kept)
-        for each in (lines, slopes, information):
+        for each in (contributions, slopes, information):
             each[..., apart] = 0.0
         return terms
 
@@ -202,13 +202,13 @@ class View:
         if model.family.discrete:  # the logarithm of a small count is noisier
             scales = np.maximum(scale, (np.abs(rows.y) + 0.5) ** -0.5)
         size = sum(each.any() for each in model.moving)
-        lines = np.zeros((size + 1, 1, len(self.block.x)))
-        information = np.zeros((size, *lines[:-1].shape))
+        contributions = np.zeros((size + 1, 1, len(self.block.x)))
+        information = np.zeros((size, *contributions[:-1].shape))
         by_covariates = used * falling_weights(self.plain.squared_radii[0])
         information[0, 0] = by_covariates * weighting(np.abs(residuals) / scales) / scales**2
-        lines[0] = information[0, 0] * residuals
-        lines[-1] = 1.0
-        return RowTerms(lines, None, information)
+        contributions[0] = information[0, 0] * residuals
+        contributions[-1] = 1.0
+        return RowTerms(contributions, None, information)
 
     def profiles(self, by_node: RowTerms, closeness: Array) -> Array:
         """Return each row's log likelihood at each node, and then its further scores there.
@@ -217,7 +217,7 @@ class View:
         """
         with np.errstate(all="ignore"):
             logs = log_likelihoods(self._compared.laws, self._compared.rows)
-            values = np.vstack([logs, *by_node.lines[1:-1]]) * np.minimum(closeness, 1)
+            values = np.vstack([logs, *by_node.contributions[1:-1]]) * np.minimum(closeness, 1)
         return np.where(np.isfinite(values).all(axis=0), values, 0.0).T
 
 

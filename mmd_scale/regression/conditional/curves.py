@@ -25,6 +25,11 @@ _LEFT = 1e-3  # of the loss, whose unit is a sixth of a log-likelihood: a smalle
 _CHANCE = 0.07  # of seeing a pattern where there is none
 _HUGE = 1e100  # stands for the residual of a row at which the function has no value
 _EXACT = 1e-15  # of the responses: the least scale of the residuals
+_WITHOUT_A_VALUE = 20.0  # the log likelihood that such a row costs: as a residual of six deviations
+_LEAST_SPAN = 8.0  # deviations, over which outliers spread if the responses span less
+_LEAST_FOR_A_PATTERN = 30  # rows, under which only a gross one would show
+_REMEMBERED = 0.8  # of the largest effect that a coordinate has had, from one step to the next
+_TO_A_BOUND = 0.9  # the share of the way that one step may go
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class Curves:
         family = self.model.family
         ends = np.array([y, np.maximum(given.get(CENSORED_TO, y), y)])
         with np.errstate(all="ignore"):
-            ends = 2 * np.sqrt(ends + 0.375) if family.discrete else family.linked(ends)
+            ends = 2 * np.sqrt(ends + 3 / 8) if family.discrete else family.linked(ends)
         side = given.get(CENSORED, 0)
         ends[0], ends[1] = np.where(side < 0, -np.inf, ends[0]), np.where(side > 0, np.inf, ends[1])
         return np.where(np.isfinite(ends).any(axis=0), ends, np.nan)
@@ -67,7 +72,7 @@ class Curves:
         return least, 2 * (high - low) + least
 
     def _middle(self, groups: Array, predictors: Array) -> Array:
-        """Return a typical response of each law."""
+        """Return a typical response of each law, for counts on Anscombe's scale of roots."""
         family, trials = self.model.family, self.rows.trials
         if not family.discrete:
             return predictors[0]
@@ -75,7 +80,7 @@ class Curves:
             part.link.inverse(predictor)
             for part, predictor in zip(family.parts, predictors, strict=True)
         ]
-        return 2 * np.sqrt(family.mean(values, None if trials is None else trials[groups]) + 0.375)
+        return 2 * np.sqrt(family.mean(values, None if trials is None else trials[groups]) + 3 / 8)
 
     def middles(self, thetas: Array, groups: Array) -> Array:
         """Return each row's typical response at each theta, on the residuals' scale."""
@@ -138,17 +143,18 @@ class Curves:
         sums = np.sort(residuals**2, axis=1).cumsum(axis=1)[:, self._half :]
         variances = np.maximum(sums / np.maximum(kept - p, 1), least**2)
         inside = -(kept - p) / 2 * np.log(2 * np.pi * variances) - sums / variances / 2
-        outside = -(n - kept) * np.log(np.maximum(span, 8 * np.sqrt(variances)))
+        outside = -(n - kept) * np.log(np.maximum(span, _LEAST_SPAN * np.sqrt(variances)))
         merits = (inside + outside + gammaln(kept + 1) + gammaln(n - kept + 1)).max(axis=1)
-        return merits - 20.0 * (residuals == _HUGE).sum(axis=1)
+        return merits - _WITHOUT_A_VALUE * (residuals == _HUGE).sum(axis=1)
 
     def patterned(self, thetas: Array) -> Array:
         """Return the groups whose neighbouring residuals, along a covariate, may be alike."""
         groups = np.arange(len(thetas))
         residuals = self.residuals(self.middles(thetas, groups), groups)
         limit = 3 * np.sort(np.abs(residuals), axis=1)[:, [self._half]] + 1e-150
-        # Under 30 rows only a gross pattern would show.
-        return alike(np.clip(residuals / limit, -1, 1), self.rows.x) | (residuals.shape[1] < 30)
+        return alike(np.clip(residuals / limit, -1, 1), self.rows.x) | (
+            residuals.shape[1] < _LEAST_FOR_A_PATTERN
+        )
 
     def weighted(self, thetas: Array) -> Curves:
         """Return the curves whose rows count by their laws' scales, where those have a location."""
@@ -228,7 +234,7 @@ class _Descents:
             pull = without_nan((weighted * scores[..., None]).sum(axis=1))
         room = np.where(pull > 0, self.box[1] - theta, theta - self.box[0])
         # A coordinate keeps the largest effect that it has had, or it would leap onto a plateau.
-        self.effects[some] = np.maximum(0.8 * self.effects[some], effects * scale)
+        self.effects[some] = np.maximum(_REMEMBERED * self.effects[some], effects * scale)
         free = (effects > 0) & (np.minimum(room, _HUGE) * effects > 1e-6)
         units = np.where(free, self.effects[some] / scale, np.inf)
         jacobian, weighted = (without_nan(each / units[:, None]) for each in (jacobian, weighted))
@@ -269,9 +275,10 @@ class _Descents:
         return gains.max(axis=0)
 
     def _inside(self, theta: Array, step: Array) -> Array:
-        """Return a step that goes at most nine tenths of the way to a bound."""
+        """Return a step that stops short of any bound."""
         return np.clip(
-            without_nan(step, posinf=0, neginf=0), *(0.9 * (end - theta) for end in self.box)
+            without_nan(step, posinf=0, neginf=0),
+            *(_TO_A_BOUND * (end - theta) for end in self.box),
         )
 
     def _tried(self, some: Array, thetas: Array) -> tuple[Array, Array]:

@@ -36,6 +36,21 @@ _AGREED, _LEAST_AGREEING = (
     0.5,
     4,
 )  # the share of a round, and the fewest tries, that confirm a curve
+# How starts are scattered. These are rough weights of the mistakes that a start may have, and any
+# that give each a fair chance would serve. A start is off by a tenth, by double, or by tenfold.
+_LOG_DEVIATIONS = 0.1, 0.7, 2.5
+_SIGN_CHANGED = 0.08  # the chance that an entry has the wrong sign
+# The chances that it takes a size from the rows, that this is a covariate's, and its inverse.
+_SUGGESTED, _BY_A_COVARIATE, _INVERTED = 0.25, 0.7, 0.4
+# Groups, and scattered starts, at which the function is probed for what each coordinate moves.
+_PROBED_GROUPS, _PROBED_STARTS = 8, 5
+# While the noise is sought, a row is an outlier at these odds. It is then uniform over so many
+# times the middle 80% of the responses, or is censored with this chance.
+_OUTLIER_ODDS, _OUTLIER_SPAN, _OUTLIER_CENSORED = 0.1, 5, 0.01
+_NOISE_ROUNDS = 10  # over all the noise's coordinates, of which two or three are usual
+# What a move of the noise must gain in log likelihood, and that for each unit of its logarithm.
+# Otherwise a shape would run off to where it has no effect.
+_LEAST_GAIN, _GAIN_BY_LENGTH = 0.2, 0.3
 _STEPS = 300  # from the user's own start, and at the end: a narrow valley may take so many
 _TIE = 0.5  # of the log-likelihood, within which the curve that is nearest to the start is taken
 _FACTORS = np.array([0.2, 0.6, 2.0, 6.0, 18.0])  # logarithms, by which noise is tried either way
@@ -105,19 +120,26 @@ def _scattered(
     """Return thetas (count, groups, p): multiples of the start, and sizes that the rows suggest."""
     shape = count, 1, start.shape[1]
     low, high = model.space.box()[:, 0]
-    noise = rng.standard_normal(shape) * rng.choice([0.1, 0.7, 2.5], (count, 1, 1))
-    signs = np.where(rng.random(shape) < 0.08, -1.0, 1.0)
-    scattered = np.where(start == 0, noise, start * signs * np.exp(noise))
-    columns = np.sort(np.dstack([rows.y, rows.x]), axis=1)
-    # A size is suggested by a covariate, or else by the response, which is column 0.
-    covariate = rng.integers(1, max(columns.shape[2], 2), shape)
-    which = np.where(rng.random(shape) < 0.7, covariate, 0) % columns.shape[2]
-    typical = columns[:, rng.integers(columns.shape[1], size=shape), which][:, :, 0].swapaxes(0, 1)
+    logs = rng.standard_normal(shape) * rng.choice(_LOG_DEVIATIONS, (count, 1, 1))
+    signs = np.where(rng.random(shape) < _SIGN_CHANGED, -1.0, 1.0)
+    scattered = np.where(start == 0, logs, start * signs * np.exp(logs))
+    suggested = _suggested_sizes(rows, shape, rng)
+    scattered = np.where(rng.random(shape) < _SUGGESTED, suggested, scattered)
     with np.errstate(all="ignore"):
-        typical = np.where((rng.random(shape) < 0.4) & (which > 0), 1 / typical, typical)
-        scattered = np.where(rng.random(shape) < 0.25, typical, scattered)
-        spare = np.where(np.isfinite(high - low), low + (high - low) * rng.random(shape), start)
-    return np.where((scattered > low) & (scattered < high), scattered, spare)
+        uniform = low + (high - low) * rng.random(shape)
+        within_bounds = np.where(np.isfinite(high - low), uniform, start)
+    return np.where((scattered > low) & (scattered < high), scattered, within_bounds)
+
+
+def _suggested_sizes(rows: Split, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    """Return values of a response or a covariate, or as for a rate the inverse of a covariate."""
+    columns = np.sort(np.dstack([rows.y, rows.x]), axis=1)
+    covariate = rng.integers(1, max(columns.shape[2], 2), shape)
+    column = np.where(rng.random(shape) < _BY_A_COVARIATE, covariate, 0) % columns.shape[2]
+    row = rng.integers(columns.shape[1], size=shape)
+    sizes = columns[:, row, column][:, :, 0].swapaxes(0, 1)
+    with np.errstate(all="ignore"):
+        return np.where((rng.random(shape) < _INVERTED) & (column > 0), 1 / sizes, sizes)
 
 
 def _moves(
@@ -127,8 +149,9 @@ def _moves(
     p = start.shape[1]
     high = model.space.box()[1, 0]
     moves = np.zeros((len(model.predictors), p), bool)
-    x = rows.x[:8]
-    for base in [start[:8], *_scattered(model, rows, start, 5, rng)[:, :8]]:
+    x = rows.x[:_PROBED_GROUPS]
+    bases = np.concatenate([[start], _scattered(model, rows, start, _PROBED_STARTS, rng)])
+    for base in bases[:, :_PROBED_GROUPS]:
         step = 0.1 * np.minimum(high - base, np.where(base, np.abs(base), 1.0))
         thetas = base + np.eye(p + 1, p)[:, None] * step
         predictors = model.function.predictors(
@@ -171,20 +194,20 @@ def _first_descents(curves: Curves, start: Array, rng: np.random.Generator) -> l
     They are made in one batch, since a step of a small batch costs as much as a step of one.
     """
     count, steps = _FIRST_ROUND
-    own = len(_OWN_SHARES)
+    own_count = len(_OWN_SHARES)
     group_count = len(start)
-    tried = np.concatenate([[start] * own, _scattered_curves(curves, start, count, rng)])
+    tried = np.concatenate([[start] * own_count, _scattered_curves(curves, start, count, rng)])
     # One descent is without the rows of remote covariates, which may be bad leverage points.
-    row_masks = np.ones((own + count, *curves.rows.y.shape))
-    row_masks[own - 1] = _central(curves.rows.x)
+    row_masks = np.ones((own_count + count, *curves.rows.y.shape))
+    row_masks[own_count - 1] = _central(curves.rows.x)
     descended = curves.descend(
         np.concatenate(tried),
-        np.tile(np.arange(group_count), own + count),
-        np.repeat([_STEPS] * own + [steps] * count, group_count),
+        np.tile(np.arange(group_count), own_count + count),
+        np.repeat([_STEPS] * own_count + [steps] * count, group_count),
         np.repeat([*_OWN_SHARES, *np.resize(_SCATTERED_SHARES, count)], group_count),
         np.concatenate(row_masks),
     )
-    return np.split(descended.reshape(tried.shape), [own])
+    return np.split(descended.reshape(tried.shape), [own_count])
 
 
 def _central(x: Array) -> Array:
@@ -222,21 +245,12 @@ def _relabelled(curves: Curves, theta: Array, start: Array) -> Array:
     every = np.arange(len(theta))
     if len(used) > _MOST_RELABELLED:
         return theta
-    # Each map changes the signs of one or two coordinates, or swaps two runs of up to three.
-    maps = [
-        np.diag(np.where(np.isin(np.arange(p), pair), -1.0, 1.0))
-        for pair in combinations_with_replacement(used, 2)
-    ]
-    for size, (a, b) in product((1, 2, 3), combinations(range(len(used)), 2)):
-        if a + size <= b <= len(used) - size:
-            order, first, second = np.arange(p), used[a : a + size], used[b : b + size]
-            order[first], order[second] = second, first
-            maps.append(np.eye(p)[order])
+    maps = _relabellings(used, p)
     middles = curves.middles(theta, every)
     theta = theta.copy()
     for _ in used:
         turns = 2 * np.pi * np.round((theta - start) / (2 * np.pi)) * np.eye(p)[used, None]
-        tries = np.concatenate([theta @ np.array(maps), theta - turns])
+        tries = np.concatenate([theta @ maps, theta - turns])
         gaps = _gaps(tries, start)
         which, groups = np.nonzero(
             (gaps < _gaps(theta, start)) & ((tries >= low) & (tries <= high)).all(axis=2)
@@ -249,6 +263,20 @@ def _relabelled(curves: Curves, theta: Array, start: Array) -> Array:
             break
         theta[groups[same]] = tries[which[same], groups[same]]
     return theta
+
+
+def _relabellings(used: Array, p: int) -> Array:
+    """Return matrices that change one or two signs, or swap two runs of up to three coordinates."""
+    maps = [
+        np.diag(np.where(np.isin(np.arange(p), pair), -1.0, 1.0))
+        for pair in combinations_with_replacement(used, 2)
+    ]
+    for size, (a, b) in product((1, 2, 3), combinations(range(len(used)), 2)):
+        if a + size <= b <= len(used) - size:
+            order, first, second = np.arange(p), used[a : a + size], used[b : b + size]
+            order[first], order[second] = second, first
+            maps.append(np.eye(p)[order])
+    return np.array(maps)
 
 
 def _gaps(thetas: Array, start: Array) -> Array:
@@ -272,12 +300,16 @@ def _log_likelihoods(model: ConditionalRegression, rows: Split, thetas: Array) -
     etas = model.function.predictors(entries, np.tile(rows.x, (len(thetas), 1, 1)))
     laws = model.laws_at(list(etas.reshape(len(etas), *thetas.shape[:2], -1)), rows)
     with np.errstate(all="ignore"):
-        span = 5 * np.ptp(np.quantile(rows.y, [0.1, 0.9], axis=1), axis=0)[:, None]
+        span = _OUTLIER_SPAN * np.ptp(np.quantile(rows.y, [0.1, 0.9], axis=1), axis=0)[:, None]
         span = np.where(span > 0, span, np.ptp(rows.y, axis=1, keepdims=True))
         logs = log_likelihoods(laws, rows)
         rounded = np.minimum(logs, -np.log(_rounding(model, rows))[:, None])  # a mass is at most 1
-        logs = np.where(seen_exactly(rows), rounded + np.log(span), logs + np.log(100))
-        return np.logaddexp(without_nan(logs, nan=-np.inf, posinf=0), np.log(0.1)).sum(axis=2)
+        logs = np.where(
+            seen_exactly(rows), rounded + np.log(span), logs - np.log(_OUTLIER_CENSORED)
+        )
+        return np.logaddexp(without_nan(logs, nan=-np.inf, posinf=0), np.log(_OUTLIER_ODDS)).sum(
+            axis=2
+        )
 
 
 def _with_noise(model: ConditionalRegression, rows: Split, theta: Array, used: Array) -> Array:
@@ -286,7 +318,7 @@ def _with_noise(model: ConditionalRegression, rows: Split, theta: Array, used: A
     low, high = model.space.box()[:, 0]
     moves = np.r_[0, _FACTORS, -_FACTORS][:, None]
     moving = np.ones(len(theta), bool)
-    for _ in range(10):
+    for _ in range(_NOISE_ROUNDS):
         before = theta.copy()
         for j in np.flatnonzero(used):
             end = next(filter(np.isfinite, (low[j], high[j], 0.0)))
@@ -295,8 +327,9 @@ def _with_noise(model: ConditionalRegression, rows: Split, theta: Array, used: A
                 values = np.vstack([values, theta[:, j] + moves[1:]])
             tries = np.repeat(theta[None], len(values), axis=0)
             tries[..., j] = np.where((values > low[j]) & (values < high[j]), values, theta[:, j])
-            # A long move must gain more, or a shape would run off to where it has no effect.
-            costs = np.r_[0, np.resize(0.2 + 0.3 * _FACTORS, len(values) - 1)][:, None]
+            costs = np.r_[0, np.resize(_LEAST_GAIN + _GAIN_BY_LENGTH * _FACTORS, len(values) - 1)][
+                :, None
+            ]
             merits = _log_likelihoods(model, rows, tries) - costs
             theta[moving] = pick(tries.swapaxes(0, 1), merits.argmax(axis=0))[moving]
         moving = (theta != before).any(axis=1)

@@ -76,7 +76,7 @@ class Tangent(Equations):
         terms = compared.terms(rung.width, derivatives)
         if terms.information is None:
             return terms
-        kept = terms.lines[-1] > _REJECTED
+        kept = terms.closeness > _REJECTED
         share = np.maximum(kept.mean(axis=1, keepdims=True), 0.5)
         return terms._replace(information=np.where(kept, terms.information, 0.0) / share)
 
