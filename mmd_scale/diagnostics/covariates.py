@@ -17,6 +17,8 @@ from mmd_scale.types import Array
 # half lies among the good rows even where two in five are bad, as the quartiles do not.
 _REMOTE = 3.0
 _LEAST_SHARE = 0.02  # of remote rows, under which their effect is not tested
+_LEAST_FAR = 0.005  # the same for far outliers
+_ROWS_TO_A_COEFFICIENT = 5  # which the other rows need, to check the remote ones
 _FAR = 1e-3  # an outlier is this much less close to its law than the law's own rows are
 _MOVED = 1.5  # standard errors
 _LARGE_SHIFT = 0.15  # in standard deviations of the estimate from one row
@@ -38,7 +40,9 @@ def leverage(estimate: Estimate) -> NotesByGroup:
     a, g = problem.objective().row_terms(estimate.theta, problem.sample, False)[..., 0]
     far = g < _FAR * a
     share = far.mean(axis=1)
-    for k in np.flatnonzero((share >= 0.005) & (share < 1) & (np.ptp(a, axis=1) > 1e-9)).tolist():
+    for k in np.flatnonzero(
+        (share >= _LEAST_FAR) & (share < 1) & (np.ptp(a, axis=1) > 1e-9)
+    ).tolist():
         of_group = estimate.take(k)
         if _pulled(of_group, far[k]) or _held_by(of_group, far[k]):
             yield k, note("leverage", model=problem.model.name)
@@ -82,7 +86,9 @@ def remote_rows(estimate: Estimate) -> NotesByGroup:
     remote = _remote_in(estimate)
     other_rows = (~remote.reshape(len(estimate.theta), -1)).sum(axis=1)
     enough_remote = remote.mean(axis=-1) >= _LEAST_SHARE
-    testable = enough_remote & (other_rows >= max(5 * coefficients, remote.shape[-1] / 2))
+    testable = enough_remote & (
+        other_rows >= max(_ROWS_TO_A_COEFFICIENT * coefficients, remote.shape[-1] / 2)
+    )
     groups = np.flatnonzero(testable)
     if not len(groups):
         return

@@ -15,6 +15,10 @@ from mmd_scale.types import Array
 _FEW = 8  # degrees of freedom, under which t intervals cover less than 93% or are very wide
 # Correlations of neighbouring stretches: one that matters, and one that chance hardly gives to 9.
 _STILL_CORRELATED, _A_TREND = 0.5, 0.85
+_CLEAR = 3.6  # standard errors of such a correlation, which chance gives one time in 6,000
+# Shares of independent rows' variance, under which the clusters' sums say nothing: of an estimate,
+# and of its own score.
+_WITHIN, _LONE = 0.05, 0.01
 
 
 def notes(estimate: Estimate) -> NotesByGroup:
@@ -36,7 +40,7 @@ def _of_the_errors(estimate: Estimate) -> Iterator[Note]:
         what = "clusters" if problem.variance.clustered else "stretches of rows"
         yield note("few-clusters", count=spread.freedom + 1, what=what)
     elif problem.variance.clustered:
-        inside = ratios(spread.covariance, spread.independent, estimate.local.inverse) < 0.05
+        inside = ratios(spread.covariance, spread.independent, estimate.local.inverse) < _WITHIN
         doubtful = inside if inside.any() else _lone(estimate)
         if doubtful.any():
             yield note("within-cluster", names=estimate.names(doubtful))
@@ -47,13 +51,13 @@ def _of_the_errors(estimate: Estimate) -> Iterator[Note]:
         squared_differences = (np.diff(sums, axis=0) ** 2).sum(axis=0)
         correlations = 1 - squared_differences / (2 * (sums**2).sum(axis=0) + 1e-300)
         varying = (sums**2).any(axis=0)
-        threshold = np.clip(3.6 / stretches**0.5, _STILL_CORRELATED, _A_TREND)
+        threshold = np.clip(_CLEAR / stretches**0.5, _STILL_CORRELATED, _A_TREND)
         if (correlations * varying).max() > threshold:
             yield note("long-memory", rows=problem.data.count // len(sums))
 
 
 def _lone(estimate: Estimate) -> Array:
-    """Return which coordinates have under 1% of independent rows' variance of the score.
+    """Return which coordinates have next to none of independent rows' variance of the score.
 
     They are the coefficients of indicators that are hardly ever 1 outside one cluster.
     Their scores add up to 0 within it, so the clusters' sums say nothing of their errors.
@@ -62,7 +66,7 @@ def _lone(estimate: Estimate) -> Array:
     as_grouped, plain = (
         np.diag(each) for each in (estimate.spread.covariance, estimate.spread.independent)
     )
-    return (as_grouped < 0.01 * plain) & estimate.local.movable
+    return (as_grouped < _LONE * plain) & estimate.local.movable
 
 
 def _order_effects(estimate: Estimate) -> Array:

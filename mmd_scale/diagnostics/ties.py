@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,12 @@ _EQUAL_ROWS = 128  # which, in a regression, stand for the covariates of a whole
 # Rounding adds a twelfth of the step squared to the variance. While the square of the step, in
 # widths of the law or the kernel, times the root of n is under this, that is far under an error.
 _FINE = 0.46
+# A bias counts from so many errors, which leave a coverage of 88%, and from this share of the error
+# of an estimate from one row.
+_BIAS, _BIAS_OF_A_ROW = 0.75, 0.005
+_REACHED = 0.02  # of the closeness of the law's own rows, from which a pile can pull on it
+_LEAST_PILE = 0.01  # the share of the rows that a pile needs, however many they are
+_CLEAR = 2.5  # standard errors, by which the draws must show an effect of rounding
 
 
 def notes(estimate: Estimate) -> NotesByGroup:
@@ -35,46 +42,59 @@ def notes(estimate: Estimate) -> NotesByGroup:
             unaccounted, data.samples[..., 0], 1e100 * (1 + np.arange(len(unaccounted)))
         )
     ordered = np.sort(responses)
-    n = responses.shape[1]
     groups = np.flatnonzero((ordered[:, 2:] == ordered[:, :-2]).any(axis=1))
     if not len(groups):
         return
     estimate = estimate.take(groups)
     values, counts = _distinct(ordered[groups])
     piled = np.zeros(len(groups), bool)
+    for k, pile in _piles(estimate, values, counts):
+        piled[k] = True
+        yield groups[k], pile
+    for k, step in _roundings(estimate, ordered[groups], values, counts, ~piled):
+        yield groups[k], note("rounded", step=step)
+
+
+def _piles(estimate: Estimate, values: Array, counts: Array) -> NotesByGroup:
+    """Yield a note for each group in which one of the three commonest values is a pile."""
+    n = counts.sum(axis=1)
+    unnoted = np.ones(len(counts), bool)
     for place in np.argsort(-counts, axis=1, kind="stable")[:, :3].T:
-        value = pick(values, place)
-        count = pick(counts, place)
+        value, count = pick(values, place), pick(counts, place)
         gaps = np.abs(np.arange(counts.shape[1]) - place[:, None])
-        apart = ~piled & (count >= PILE * (counts * (gaps > 0) * (gaps <= 2)).max(axis=1))
+        others = counts * (gaps > 0)
+        apart = unnoted & (count >= PILE * (others * (gaps <= 2)).max(axis=1))
         # Where rounding makes other rows tie too, chance alone gives larger piles.
-        least = 3 + 2 * np.clip((counts * (gaps > 0)).max(axis=1), 1, 4)
+        least = 3 + 2 * np.clip(others.max(axis=1), 1, 4)
         pile = apart & (count > n / 2)
         doubtful = apart & ~pile & (count >= least)
         if doubtful.any():
             pile[doubtful] = _moves(estimate.take(doubtful), value[doubtful])
-        for k in np.flatnonzero(pile):
+        for k in np.flatnonzero(pile).tolist():
             what = "exact zeros" if value[k] == 0 else f"equal to {value[k]:.10g}"
-            yield groups[k], note("tied-rows", share=count[k] / n, what=what)
-        piled |= pile
-    coarse = counts.max(axis=1) > n / 2
-    steps = _steps(values, counts)
+            yield k, note("tied-rows", share=count[k] / n[k], what=what)
+        unnoted &= ~pile
+
+
+def _roundings(
+    estimate: Estimate, responses: Array, values: Array, counts: Array, wanted: Array
+) -> Iterator[tuple[int, float]]:
+    """Yield each of the ``wanted`` groups whose rounding matters, with its step."""
     model = estimate.problem.model
-    widths = (
-        model.bandwidth[..., 0]
-        / model.kernel_width
-        * np.minimum(2**0.5 * model.units.sigma[..., 0], 1)
-    )
+    half = responses.shape[1] / 2
+    steps = _steps(values, counts)
+    of_the_law = np.minimum(2**0.5 * model.units.sigma[..., 0], 1)
+    widths = model.bandwidth[..., 0] / model.kernel_width * of_the_law
     if model.name == "lognorm" and isinstance(model, Regression):  # its bandwidth is in logs
-        widths = widths * np.abs(np.median(responses[groups], axis=1))
-    visible = (counts > 1).sum(axis=1) > 1
-    visible = visible & ((steps / widths) ** 2 * estimate.local.n**0.5 > _FINE)
-    visible &= (counts * (counts > 1)).sum(axis=1) > n / 2  # and not only some codes
-    for k in np.flatnonzero(~piled & (coarse | visible)):
-        if coarse[k] or _rounding_matters(
-            estimate.take(k), steps[k], values[k, counts[k].argmax()]
-        ):
-            yield groups[k], note("rounded", step=steps[k])
+        widths = widths * np.abs(np.median(responses, axis=1))
+    repeated = counts * (counts > 1)
+    mostly_tied = (np.count_nonzero(repeated, axis=1) > 1) & (repeated.sum(axis=1) > half)
+    visible = mostly_tied & ((steps / widths) ** 2 * estimate.local.n**0.5 > _FINE)
+    coarse = counts.max(axis=1) > half
+    for k in np.flatnonzero(wanted & (coarse | visible)).tolist():
+        commonest = values[k, counts[k].argmax()]
+        if coarse[k] or _rounding_matters(estimate.take(k), steps[k], commonest):
+            yield k, steps[k]
 
 
 def _unaccounted(problem: Problem) -> Array:
@@ -106,14 +126,11 @@ def _steps(values: Array, counts: Array) -> Array:
 
 
 def _matters(estimate: Estimate, mean_score: Array) -> Any:
-    """Return whether a mean score biases the model's parameters enough to matter.
-
-    A bias counts from 0.75 errors, which leaves a coverage of 88%, and from 0.5% of a row's.
-    """
+    """Return whether a mean score biases the model's parameters enough to matter."""
     local = estimate.local
     of_the_model = ~estimate.problem.contamination.coordinate(mean_score.shape[-1])
     shift = times_vector(local.inverse, mean_score) * of_the_model
-    return estimate.in_errors(shift) > max(0.75, 0.005 * local.n**0.5)
+    return estimate.in_errors(shift) > max(_BIAS, _BIAS_OF_A_ROW * local.n**0.5)
 
 
 def _moves(estimate: Estimate, value: Array) -> Array:
@@ -127,10 +144,10 @@ def _moves(estimate: Estimate, value: Array) -> Array:
     places, real = first_places(equal, _EQUAL_ROWS)
     terms = objective.row_terms(estimate.theta, pick(problem.sample, places), True)
     terms = (terms * real[..., None]).sum(axis=2) / real.sum(axis=1, keepdims=True)
-    near = terms[1, :, 0] > 0.02 * terms[0, :, 0]
+    near = terms[1, :, 0] > _REACHED * terms[0, :, 0]
     share = equal.mean(axis=1)
     # They may have drawn the fit so close that their scores are 0. Their share then shows them.
-    many = share > max(3 / estimate.local.n**0.5, 0.01)
+    many = share > max(3 / estimate.local.n**0.5, _LEAST_PILE)
     mean_score = share[:, None] * objective.loss(estimate.theta, terms)[1]
     return near & (many | _matters(estimate, mean_score))
 
@@ -153,4 +170,4 @@ def _rounding_matters(estimate: Estimate, step: float, commonest: float) -> bool
     change = objective.scores(estimate.theta, rounded) - objective.scores(estimate.theta, drawn)
     mean = change.mean(axis=0)
     error = change.std(axis=0) / _DRAWS**0.5
-    return bool((np.abs(mean) > 2.5 * error).any() and _matters(estimate, mean))
+    return bool((np.abs(mean) > _CLEAR * error).any() and _matters(estimate, mean))

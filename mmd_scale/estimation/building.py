@@ -49,6 +49,7 @@ _ALPHA_PER_ROW = 10.0
 # From a pilot of m rows one Newton step leaves an error of 1 / m, far under that of 10^9 rows.
 _MOST_PILOT = 2**17  # rows
 _PILOT_NUMBERS = 2**22  # the most rows times columns of a pilot
+_ROWS_TO_A_PILOT_ROW = 8  # so that the several steps on a loss's pilot cost about one pass
 # So many rows give a Jacobian to about 1.5%. Up to twice as many are all used.
 _LEAST_LADDER = 2**14
 _MOST_IN_MEMORY = 2**23  # numbers, whose terms take about a gigabyte
@@ -352,7 +353,8 @@ def _plain_fit(model: Regression, settings: Settings, y: Array) -> dict[str, Arr
 
 def _pilot_size(d: int) -> Callable[[int], int]:
     """Return the function from the count of rows to the pilot's, which is 0 for few rows."""
-    return lambda n: min(n // 8, _MOST_PILOT, _PILOT_NUMBERS // d) if n > MANY_ROWS else 0
+    most = min(_MOST_PILOT, _PILOT_NUMBERS // d)
+    return lambda n: min(n // _ROWS_TO_A_PILOT_ROW, most) if n > MANY_ROWS else 0
 
 
 def _ladder_size(d: int) -> Callable[[int], int]:

@@ -74,19 +74,45 @@ def declare_regression(
     if family.name == "multinomial":
         designs = _one_for_each_class(designs, family)
     for name, design in designs.items():
-        prefix = f"{name or family.parts[0].name}_" if name or family.name == "multinomial" else ""
         earlier = (settings._earlier_designs or {}).get(name)
         if earlier:
             design.check_same_meaning(earlier)
-        if f"{prefix}coef" in fixed:
-            label = f"fixed[{prefix + 'coef'!r}]"
-            fixed[f"{prefix}coef"] = in_column_order(label, fixed[f"{prefix}coef"], design.names)
-        # The cuts of an ordinal model take the place of its intercept.
-        lacks_intercept = not design.intercept or (family.name == "ordinal" and not name)
-        if lacks_intercept and fixed.setdefault(f"{prefix}intercept", 0.0) != 0:
+        fixed |= _fixed_by_design(fixed, family, name, design)
+    specification = _specification(inputs, settings, family, designs, constants)
+    return inputs, _with_a_metric(specification, fixed, settings, alpha)
+
+
+def _fixed_by_design(
+    fixed: Mapping[str, Any], family: Family, name: str, design: Design
+) -> dict[str, Any]:
+    """Return a parameter's fixed coefficients in its design's order, and 0 for a lacking intercept.
+
+    The first parameter's ``name`` is "".
+    """
+    prefix = f"{name or family.parts[0].name}_" if name or family.name == "multinomial" else ""
+    coef, intercept = f"{prefix}coef", f"{prefix}intercept"
+    changes = {}
+    if coef in fixed:
+        changes[coef] = in_column_order(f"fixed[{coef!r}]", fixed[coef], design.names)
+    # The cuts of an ordinal model take the place of its intercept.
+    if not design.intercept or (family.name == "ordinal" and not name):
+        if fixed.get(intercept, 0.0) != 0:
             raise ValueError("the formula has no intercept, and fixed gives one")
+        changes[intercept] = 0.0
+    return changes
+
+
+def _specification(
+    inputs: Inputs,
+    settings: Settings,
+    family: Family,
+    designs: Mapping[str, Design],
+    constants: Mapping[str, float],
+) -> Specification:
+    """Return the specification of a line, with the factors of any effects."""
     tail = tuple(name for name in GIVEN if name in inputs.options)
-    first_design = designs.pop("", None)
+    first_design = designs.get("")
+    others = {name: design for name, design in designs.items() if name}
     link = _link(family, settings.link)
     factors = _groupings(inputs, settings, first_design)
     if family.name == "multinomial" and (factors or (first_design and first_design.smooths)):
@@ -94,17 +120,8 @@ def declare_regression(
     if factors and first_design and dask.is_dask_collection(inputs.data):
         # Learning the factors' levels took a pass.
         first_design = replace(first_design, reads=first_design.reads + 1)
-    specification = Specification(
-        family,
-        first_design,
-        designs,
-        link,
-        "implied" if family.implies_zeros else settings.zeros,
-        tail,
-        constants,
-        factors,
-    )
-    return inputs, _with_a_metric(specification, fixed, settings, alpha)
+    zeros = "implied" if family.implies_zeros else settings.zeros
+    return Specification(family, first_design, others, link, zeros, tail, constants, factors)
 
 
 def _as_seen(family: Family, labels: Sequence[Any], settings: Settings) -> Family:
@@ -278,28 +295,13 @@ def _with_a_metric(
     """Return the model on normal scores, unless an option asks for the response's own scale."""
     if settings.metric == "mahalanobis":
         raise ValueError("metric='mahalanobis' is for the mvnormal model")
-    needing_response = settings.needing_the_response_metric()
-    needing_scores = list(settings.on_scores_alone)
-    if specification.link:
-        needing_scores.append("link")
-    if specification.others:
-        needing_scores.append("a further formula")
-    needing_scores += specification.penalties
-    if (
-        specification.penalties
-        and not settings.metric
-        and isinstance(settings.bandwidth, numbers.Real)
-    ):
+    has_a_width = isinstance(settings.bandwidth, numbers.Real)
+    if specification.penalties and has_a_width and not settings.metric:
         width = float(bandwidths.given(settings.bandwidth, 1)[0])  # type: ignore[index]
         model = _on_scores(specification, fixed, replace(settings, bandwidth="robust"))
         return model.changed(response_width=width)
-    family = specification.family
-    if family.name in ONLY_REGRESSIONS:
-        needing_scores.append(f"the {family.name} model")
-    if isinstance(family, Mislabelled):
-        needing_scores.append("a share of wrong labels")
-    if specification.function:
-        needing_scores.append("your own function")
+    needing_response = settings.needing_the_response_metric()
+    needing_scores = [*settings.on_scores_alone, *_needing_scores(specification)]
     if settings.metric == "response" or (not settings.metric and needing_response):
         if needing_scores:
             conflict = needing_response[0] if needing_response else f"metric={settings.metric!r}"
@@ -312,6 +314,20 @@ def _with_a_metric(
         # A given alpha is for a loss in known units, and so keeps the response's metric.
         return _on_scores(specification, fixed, settings)
     return ResponseRegression(specification, fixed)
+
+
+def _needing_scores(specification: Specification) -> list[str]:
+    """Return what messages call each part of a model that only the metric of scores can fit."""
+    family = specification.family
+    parts = {
+        "link": specification.link,
+        "a further formula": specification.others,
+        **dict.fromkeys(specification.penalties, True),
+        f"the {family.name} model": family.name in ONLY_REGRESSIONS,
+        "a share of wrong labels": isinstance(family, Mislabelled),
+        "your own function": specification.function,
+    }
+    return [name for name, present in parts.items() if present]
 
 
 def _on_scores(

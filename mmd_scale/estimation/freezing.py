@@ -61,14 +61,7 @@ def estimate_on(
     problem = replace(problem, model=frozen(pilot, solution, rung, place))
     penalties = penalties or _without_penalties(problem)
     local = _frozen_loss(problem, solution)
-    signs = np.r_[np.ones(solution.theta.shape[1]), -1.0]  # contamination falls as closeness rises
-    influence = (signs[:, None] * solution.influence)[:, : local.at.theta.shape[1]]
-    if problem.variance.plain:
-        spread = None
-        sandwich = sandwiched(influence, solution.products)
-    else:
-        spread = _spread(problem, pilot, solution, rung, local.at.hessian @ influence, penalties)
-        sandwich = sandwiched(local.inverse, spread.covariance) / problem.rows.count
+    sandwich, spread = _sandwich(problem, pilot, solution, rung, local, penalties)
     widening = _widening(problem, solution, spread)
     sandwich = sandwich * outer(widening, widening)
     size = solution.theta.shape[1]
@@ -93,6 +86,23 @@ def estimate_on(
     )
 
 
+def _sandwich(
+    problem: Problem,
+    pilot: Equations,
+    solution: Solution,
+    rung: Rung,
+    local: QuadraticApproximation,
+    penalties: Penalties,
+) -> tuple[Array, ScoreCovariance | None]:
+    """Return the covariance of theta and any contamination, and J if the rows are not plain."""
+    signs = np.r_[np.ones(solution.theta.shape[1]), -1.0]  # contamination falls as closeness rises
+    influence = (signs[:, None] * solution.influence)[:, : local.at.theta.shape[1]]
+    if problem.variance.plain:
+        return sandwiched(influence, solution.products), None
+    spread = _spread(problem, pilot, solution, rung, local, influence, penalties)
+    return sandwiched(local.inverse, spread.covariance) / problem.rows.count, spread
+
+
 def _without_penalties(problem: Problem) -> Penalties:
     """Return the zero penalties of a plain regression, with its columns nested in clusters."""
     model = problem.scores_model
@@ -108,13 +118,12 @@ def _spread(
     pilot: Equations,
     solution: Solution,
     rung: Rung,
-    gradients: Array,
+    local: QuadraticApproximation,
+    influence: Array,
     penalties: Penalties,
 ) -> ScoreCovariance:
-    """Return J for weighted or dependent rows, from one pass.
-
-    ``gradients`` takes a row's scores to minus the gradient of its frozen loss.
-    """
+    """Return J for weighted or dependent rows, from one pass."""
+    gradients = local.at.hessian @ influence  # from a row's scores to minus those of its loss
     theta = solution.theta
     count = problem.rows.count
     at = pilot.at(theta)
@@ -123,8 +132,7 @@ def _spread(
     counted = 1 - penalties.nested / max(pilot.model.coefficients + penalties.freedom, 1)
     grouped = problem.variance.grouped
     scores = RowScores(pilot.kind, pilot.model, theta, rung, pooled, counted, grouped, -gradients)
-    inverse = _frozen_loss(problem, solution).inverse[0]
-    spread = problem.variance.measured(scores, problem.rows, inverse)
+    spread = problem.variance.measured(scores, problem.rows, local.inverse[0])
     priors = count * sandwiched(gradients[0, :, :-1], penalties.products)
     return spread._replace(
         covariance=spread.covariance + priors, independent=spread.independent + priors

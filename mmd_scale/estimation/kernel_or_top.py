@@ -80,13 +80,17 @@ class KernelFit:
             return self._nowhere
         at, limits = self._at, self._limits
         scores = self._compared.plain_scores.nearest
-        keeps_too_many = _too_many_in_a_tail(counts_by_side(scores, at.counts * at.kept))
+        keeps_too_many = _too_many_in_a_tail(
+            counts_by_side(scores, at.counts * at.attached(self._compared))
+        )
         if not keeps_too_many.any():
             return self._nowhere
         eligibility = Eligibility(limits.squared_radius, limits.lowest, limits.highest)
         ties = Ties.of(np.atleast_2d(at.rows.y), at.counts)
         not_far = np.abs(scores) < attachment.FAR_BY_ITSELF
-        scoring = Scoring(at, self._compared, not_far & at.kept, eligibility, ties)
+        scoring = Scoring(
+            at, self._compared, not_far & at.attached(self._compared), eligibility, ties
+        )
         alike = scoring.likeness.min(axis=0) >= _SURELY_ALIKE
         slow = _falls_slowly(counts_by_side(scores, at.counts * (scoring.eligible & not_far)))
         return self.solution.sound & alike & (keeps_too_many & slow).any(axis=1)

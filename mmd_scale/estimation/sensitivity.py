@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -43,34 +44,17 @@ def shifts(
     """
     x = block.x
     weights = block.weights / block.weights.sum()
-    movable = np.diag(inverse) > 0
     slopes = differences.slopes(entries(differences.stencil(theta)[1:]))
     influence = -objective.scores(theta, x) @ inverse @ slopes
-
-    def refitted(each: Array) -> Array:
-        """Return the entries of the fit under each of some sets of weights, (sets, rows)."""
-
-        def function(thetas: Array, index: Array) -> tuple[Array, Array]:
-            model_thetas = objective.contamination.without_share(thetas)
-            return objective.loss(
-                thetas, objective.criterion.sums(model_thetas, x, each[index], True)
-            )
-
-        starts = np.tile(theta, (len(each), 1))
-        return entries(descend(function, starts, movable, inverse, 1e-10, 60).thetas)
-
-    centre = refitted(weights[None])[0]
+    refitted = functools.partial(_refitted, objective, x, theta, inverse)
+    centre = entries(refitted(weights[None]))[0]
     count = influence.shape[1]
-    changes = np.zeros((2, count))
-    noise = np.zeros((2, count))
+    changes, noise = np.zeros((2, 2, count))
     for side, sign in enumerate((1, -1)):
         for cut in cuts(count, len(x) / 8):
             pulls = sign * influence[:, cut].T
-            order = np.argsort(-pulls, axis=1, kind="stable")
-            sorted_kept = np.clip(np.cumsum(weights[order], axis=1) - epsilon, 0, weights[order])
-            kept_weights = np.empty(pulls.shape)
-            np.put_along_axis(kept_weights, order, sorted_kept, axis=1)
-            moves = refitted(kept_weights / (1 - epsilon)) - centre
+            kept_weights = _without_the_largest(pulls, weights, epsilon)
+            moves = entries(refitted(kept_weights / (1 - epsilon))) - centre
             changes[side, cut] = moves[:, cut].diagonal()
             dropped_pulls = (weights - kept_weights) * pulls
             noise[side, cut] = np.linalg.norm(dropped_pulls, axis=1) / (1 - epsilon)
@@ -80,3 +64,28 @@ def shifts(
         np.maximum(changes.max(axis=0), 0),
         noise.max(axis=0) * unseen,
     )
+
+
+def _without_the_largest(pulls: Array, weights: Array, epsilon: float) -> Array:
+    """Return the weights for each set of pulls (sets, rows), less ``epsilon`` from the largest."""
+    order = np.argsort(-pulls, axis=1, kind="stable")
+    in_order = np.clip(np.cumsum(weights[order], axis=1) - epsilon, 0, weights[order])
+    kept = np.empty(pulls.shape)
+    np.put_along_axis(kept, order, in_order, axis=1)
+    return kept
+
+
+def _refitted(
+    objective: Objective, x: Array, theta: Array, inverse: Array, weights: Array
+) -> Array:
+    """Return the minimum near theta for each set of the rows' ``weights``, (sets, rows)."""
+
+    def function(thetas: Array, sets: Array) -> tuple[Array, Array]:
+        model_thetas = objective.contamination.without_share(thetas)
+        return objective.loss(
+            thetas, objective.criterion.sums(model_thetas, x, weights[sets], True)
+        )
+
+    starts = np.tile(theta, (len(weights), 1))
+    movable = np.diag(inverse) > 0
+    return descend(function, starts, movable, inverse, tolerance=1e-10, iterations=60).thetas

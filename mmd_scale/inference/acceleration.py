@@ -16,6 +16,7 @@ _RIDGE = 1e-4  # of each change's square, which keeps nearly parallel changes fr
 _FURTHEST = 30.0  # times the last step, as far as steps that shrink by 3% each would lead
 _UNDONE = 0.8  # the share of a step that the next takes back, from which steps zigzag
 _GROWTH = 2.0  # of a step over the last, from which the earlier ones are no guide
+_RECOVERY = 1.2  # of the share after a good step: slower than its halving, so no cycle lasts
 _SHORTEST = 0.1  # share of a step that is taken where steps keep turning back
 
 
@@ -44,7 +45,7 @@ class History(Generic[P]):
             return replace(self, steps=(step,))
         moves, last = step.moves, self.steps[-1].moves
         undone = moves @ last < -_UNDONE * (last @ last)
-        share = max(self.share / 2, _SHORTEST) if undone else min(self.share * 1.2, 1.0)
+        share = max(self.share / 2, _SHORTEST) if undone else min(self.share * _RECOVERY, 1.0)
         earlier = self.steps if smooth and moves @ moves < _GROWTH**2 * (last @ last) else ()
         return replace(self, steps=(*earlier, step)[-_MEMORY:], share=share)
 

@@ -17,6 +17,12 @@ from mmd_scale.types import Array
 
 # Shares of the variance of a level's estimate: the least that the effects have, and what is 0.
 _FLOOR, _NONE = 1e-7, 1e-3
+_TO_THE_EDGE = 0.9  # the share of the way that one step takes a variance towards 0
+# The longest steps in the logarithm of a smooth's variance: factors of 10 and of 100.
+_MOST_FALL, _MOST_RISE = 2.3, 4.6
+# From a straight line even a long rise is slight in errors, and more would follow it. So it counts
+# as at least so many errors for each unit.
+_RISING = 0.02
 
 
 class Evidence(NamedTuple):
@@ -121,7 +127,7 @@ def stepped(
     wanted = covariance + np.tensordot(judgement.step, judgement.basis, 1)
     allowed = _at_least(wanted, judgement.precision, blocks, _FLOOR, _FLOOR)
     if not np.allclose(allowed, wanted, rtol=1e-9, atol=1e-12 * np.abs(wanted).max()):
-        allowed = 0.9 * allowed + 0.1 * covariance
+        allowed = _TO_THE_EDGE * allowed + (1 - _TO_THE_EDGE) * covariance
     entry_counts = judgement.basis.sum(axis=(1, 2))
     step_taken = np.tensordot(judgement.basis, allowed - covariance, 2) / entry_counts
     return allowed, whitening(judgement.error_covariance) @ step_taken
@@ -161,9 +167,11 @@ def smoothness_step(coefficients: Array, covariance: Array, variance: float) -> 
     freedom = max(np.trace(hat), 1e-12)
     squares = max((hat * hat).sum(), 1e-24)
     ratio = max(coefficients @ coefficients / (variance * freedom), 1e-12)
-    step = np.clip(np.log(ratio) * min(freedom / squares, 2.0), -2.3 * (freedom > _NONE), 4.6)
-    # From a straight line even a long step is slight in errors, and more would follow it.
-    return variance * float(np.exp(step)), max(abs(step) * (squares / 2) ** 0.5, step / 50)
+    lengthening = min(freedom / squares, 2.0)  # more could overshoot without end
+    most_fall = _MOST_FALL if freedom > _NONE else 0.0
+    step = np.clip(np.log(ratio) * lengthening, -most_fall, _MOST_RISE)
+    in_errors = abs(step) * (squares / 2) ** 0.5
+    return variance * float(np.exp(step)), max(in_errors, _RISING * step)
 
 
 class Spread(NamedTuple):

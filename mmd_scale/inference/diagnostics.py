@@ -9,6 +9,16 @@ import numpy as np
 from mmd_scale.inference.proposal import efficiency, normalised
 from mmd_scale.types import Array
 
+# Vehtari and others (2021) advise an R-hat under 1.01 and an ESS over 400. Short chains fall short
+# of both by chance, even from a perfect sampler, so the limits allow for the number of draws.
+_MOST_R_HAT, _R_HAT_BY_CHANCE = 1.01, 20.0
+_LEAST_ESS, _LEAST_ESS_SHARE = 400, 0.2
+_SHORTEST = 8  # draws to a chain, so that each of its halves has four
+_HEAVY_TAIL = 0.7  # the index above which importance sampling fails (Vehtari and others, 2024)
+# The efficiency under which weights are too uneven, with such a tail and without it.
+_EVEN_IF_HEAVY, _EVEN = 0.8, 0.3
+_LEAST_LOG = -700.0  # whose exponential is still a float
+
 
 class Mixing(NamedTuple):
     """The worst R-hat and bulk ESS of any coordinate, or NaN where the chains are too short."""
@@ -20,9 +30,9 @@ class Mixing(NamedTuple):
     @property
     def poor(self) -> bool:
         """Return whether R-hat is too high, or the ESS too low, for this number of draws."""
-        # ArviZ advises an R-hat under 1.01 and an ESS over 400.
-        # Short chains of a perfect sampler exceed 1.01 by chance.
-        return self.r_hat > 1.01 + 20 / self.draws or self.ess_bulk < min(400, self.draws / 5)
+        most_r_hat = _MOST_R_HAT + _R_HAT_BY_CHANCE / self.draws
+        least_ess = min(_LEAST_ESS, _LEAST_ESS_SHARE * self.draws)
+        return self.r_hat > most_r_hat or self.ess_bulk < least_ess
 
 
 def mixing(draws: Array) -> Mixing:
@@ -37,7 +47,7 @@ def mixing(draws: Array) -> Mixing:
     share_at_median = (draws == np.median(draws, axis=(0, 1))).mean(axis=(0, 1))
     limit = 0.5 if share_at_median.min() < 0.5 else 1
     varying = np.moveaxis(draws[..., share_at_median < limit], -1, 0)
-    if length < 8 or not len(varying):
+    if length < _SHORTEST or not len(varying):
         return Mixing(np.nan, np.nan, chains * length)
     with np.errstate(all="ignore"):
         r_hat = np.fmax.reduce(array_stats.rhat(varying)) if chains > 1 else np.nan
@@ -53,8 +63,7 @@ def pareto_k(log_weights: Array) -> tuple[float, bool]:
     """
     from arviz_stats.base import array_stats
 
-    finite = np.maximum(log_weights - log_weights.max(), -700.0)
+    finite = np.maximum(log_weights - log_weights.max(), _LEAST_LOG)
     with np.errstate(all="ignore"):
         k = float(array_stats.psislw(-finite)[1])
-    # Importance sampling fails above k = 0.7 (Vehtari and others, 2024).
-    return k, efficiency(normalised(finite)) < (0.8 if k > 0.7 else 0.3)
+    return k, efficiency(normalised(finite)) < (_EVEN_IF_HEAVY if k > _HEAVY_TAIL else _EVEN)

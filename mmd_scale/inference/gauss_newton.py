@@ -15,6 +15,9 @@ from mmd_scale.types import Array, Function
 Metric = Callable[[Array, Array], Array | None]
 _SHORTEST = 1e-3  # a descent ends once its step in theta is this short
 _LEAD = 0.02  # a start whose loss is this share behind the best, and hardly gains, is given up
+_MORE_TO_GAIN = 20  # times what its next step promises, which a start may yet gain
+_MET = 0.02  # in theta: well within the distance at which two minima count as one
+_WORTH = 5  # iterations of BFGS, which one step of this kind is about worth
 
 
 def descend_by_metric(
@@ -36,7 +39,7 @@ def descend_by_metric(
     metrics = metric(starts, every) if metric and inverse is None and movable.any() else None
     if metric is None or metrics is None:
         return descend(function, starts, movable, inverse, tolerance, iterations, races)
-    iterations //= 5  # since each is worth several of BFGS's
+    iterations //= _WORTH
     together = np.zeros(len(starts), int) if races is None else races
     near = _Racing(
         function, metric, starts.copy(), *function(starts, every), metrics, movable, together
@@ -69,7 +72,7 @@ class _Racing:
     def going(self, some: Array, moves: Array, promised: Array) -> Array:
         """Return which of some starts may still win their race, still move, and have met none."""
         best = best_of_race(self.values, self.races)[some]
-        hopeful = self.values[some] - best < _LEAD * np.abs(best) + 20 * promised
+        hopeful = self.values[some] - best < _LEAD * np.abs(best) + _MORE_TO_GAIN * promised
         moving = np.abs(moves).max(axis=1) > _SHORTEST
         return hopeful & moving & ~_met(self.thetas[some], self.races[some])
 
@@ -90,6 +93,6 @@ def _met(thetas: Array, races: Array) -> Array:
     """Return which thetas have all but reached an earlier one of their race, which goes on."""
     met = np.zeros(len(thetas), bool)
     for lag in range(1, np.bincount(races).max()):
-        near = np.abs(thetas[lag:] - thetas[:-lag]).max(axis=1) < 0.02
+        near = np.abs(thetas[lag:] - thetas[:-lag]).max(axis=1) < _MET
         met[lag:] |= near & (races[lag:] == races[:-lag])
     return met

@@ -18,6 +18,14 @@ _WARM_UP = 100  # chains start from the proposal, so near the posterior
 _LENGTH, _FEWEST_LEAPS, _MOST_LEAPS = 3.0, 6, 32
 _DIVERGENCE = 1000.0  # the error in energy from which Stan, too, calls a trajectory divergent
 _ACCEPTANCE = 0.8  # the chance of acceptance that tuning aims at; it is Stan's default too
+_SHORTEST_STEP = 0.3  # of the typical one. Steps vary, so that no trajectory is periodic.
+# Tuning runs a chain for each dimension, within these limits, or the fewest where a pass is dear.
+_FEWEST_CHAINS, _MOST_CHAINS = 6, 32
+# The moves in each window of tuning, and the first of them whose positions set the metric.
+_MOVES, _SETTLED = 60, 20
+_OLD_METRIC = 20  # draws to a dimension, as which the last metric counts
+_TIGHT = 0.4  # a low quantile of the chains' acceptance, so that the step suits tight places
+_GAIN_POWER = 0.6  # Robbins and Monro's gains must fall by a power between 0.5 and 1
 #: Positions, their log densities, and the gradients of those.
 State = tuple[Array, Array, Array]
 
@@ -59,7 +67,7 @@ class Hamiltonian:
         z, density, slope = state
         momentum = np.array([rng.standard_normal(z.shape[1]) for rng in rngs])
         uniforms = np.array([rng.random(3) for rng in rngs])
-        step = self.step * (0.3 + uniforms[:, :1])  # varied, so that no trajectory is periodic
+        step = self.step * (_SHORTEST_STEP + uniforms[:, :1])
         energy = density - 0.5 * (momentum**2).sum(axis=1)
         for _ in range(np.clip(round(_LENGTH / self.step), _FEWEST_LEAPS, _MOST_LEAPS)):
             momentum = momentum + step / 2 * (slope @ self.factor)
@@ -95,24 +103,36 @@ def adapt(target: Target, proposal: Mixture, rng: np.random.Generator) -> Hamilt
     The step is tuned in each of three windows, and the metric between them.
     """
     p = proposal.means.shape[1]
-    rngs = rng.spawn(np.clip(p, 6, 32) if target.loss.cheap else 6)
-    sampler = Hamiltonian(target, proposal, proposal.factors[0], 0.5 * p**-0.25)
-    state = sampler._start(rngs)
-    for window in range(3):
-        positions = []
-        for i in range(60):
-            state, chance, _ = sampler._move(state, rngs)
-            # Robbins-Monro, on a low quantile, so that the step suits the chains in tight places.
-            step = sampler.step * np.exp(
-                (np.quantile(chance, 0.4) - _ACCEPTANCE) * 3 / (3 + i) ** 0.6
-            )
-            sampler = replace(sampler, step=min(step, 1.0))
-            positions.append(state[0])
-        if window < 2:
-            z = np.concatenate(positions[20:])
-            # The old metric counts as 20 draws to a dimension.
-            old_metric = sampler.factor @ sampler.factor.T
-            trust = len(z) / (len(z) + 20 * p)
-            metric = trust * np.cov(z.T).reshape(p, p) + (1 - trust) * old_metric
-            sampler = replace(sampler, factor=np.linalg.cholesky(metric))
+    chains = np.clip(p, _FEWEST_CHAINS, _MOST_CHAINS) if target.loss.cheap else _FEWEST_CHAINS
+    rngs = rng.spawn(chains)
+    first_step = 0.5 * p**-0.25  # as the best step falls with the dimension, for a normal law
+    sampler = Hamiltonian(target, proposal, proposal.factors[0], first_step)
+    sampler, state, positions = _with_a_tuned_step(sampler, sampler._start(rngs), rngs)
+    for _ in range(2):
+        sampler, state, positions = _with_a_tuned_step(
+            _with_metric(sampler, positions), state, rngs
+        )
     return sampler
+
+
+def _with_a_tuned_step(
+    sampler: Hamiltonian, state: State, rngs: list[np.random.Generator]
+) -> tuple[Hamiltonian, State, Array]:
+    """Return the sampler after a window of tuning, its last state, and its later positions."""
+    positions = []
+    for i in range(_MOVES):
+        state, chances, _ = sampler._move(state, rngs)
+        gain = 3 / (3 + i) ** _GAIN_POWER
+        step = sampler.step * np.exp((np.quantile(chances, _TIGHT) - _ACCEPTANCE) * gain)
+        sampler = replace(sampler, step=min(step, 1.0))
+        positions.append(state[0])
+    return sampler, state, np.concatenate(positions[_SETTLED:])
+
+
+def _with_metric(sampler: Hamiltonian, positions: Array) -> Hamiltonian:
+    """Return the sampler with its metric moved towards the covariance of some positions."""
+    count, p = positions.shape
+    trust = count / (count + _OLD_METRIC * p)
+    old_metric = sampler.factor @ sampler.factor.T
+    metric = trust * np.cov(positions.T).reshape(p, p) + (1 - trust) * old_metric
+    return replace(sampler, factor=np.linalg.cholesky(metric))

@@ -12,6 +12,9 @@ from mmd_scale.types import Array
 
 _JUMPS = (1, 3, 10, 40)  # sizes tried together, so that a far optimum takes few rounds
 _ROUNDS = 10  # the most rounds of jumps; half as many with several integer coordinates
+# The most plausible values that are listed, for one whole number and for several, each of whose
+# points has more neighbours to try.
+_MOST_ON_A_LINE, _MOST_IN_A_PLANE = 200, 40
 _LEAD = 0.5  # in a race, only starts within this share of the least loss jump
 # The descent after a jump starts near its end. It stops at this share of the loss, or these steps.
 _GAIN, _STEPS = 1e-9, 30
@@ -90,7 +93,7 @@ def _for_owners(function: Any, owners: Array) -> Any:
 
 def most_points(integer: Array) -> int:
     """Return the most plausible whole values to list. With more, the data says too little."""
-    return 200 if integer.sum() == 1 else 40
+    return _MOST_ON_A_LINE if integer.sum() == 1 else _MOST_IN_A_PLANE
 
 
 def flood(

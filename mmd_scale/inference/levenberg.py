@@ -12,6 +12,11 @@ import numpy as np
 
 from mmd_scale.types import Array
 
+_LEAST_GAIN = 1e-3  # of what a step's slope promises, under which it is not taken
+# A quadratic loss gains half of that promise. Over the first share the radius doubles. Otherwise it
+# becomes a little less than the step, or under the second share a quarter of it.
+_GOOD_GAIN, _FAIR_GAIN = 0.35, 0.1
+
 
 class Descents(Protocol):
     """What is particular to one kind of loss. It keeps the descents' thetas.
@@ -56,9 +61,8 @@ def levenberg_marquardt(
         if not len(active):
             break
         with np.errstate(all="ignore"):
-            gain_ratios = descents.tried(active, moves, inverses, 1e-3 * promised) / promised
-        # A quadratic loss gains half of what its slope promises.
-        factors = np.select([gain_ratios > 0.35, gain_ratios > 0.1], [2.0, 0.8], 0.25)
+            gain_ratios = descents.tried(active, moves, inverses, _LEAST_GAIN * promised) / promised
+        factors = np.select([gain_ratios > _GOOD_GAIN, gain_ratios > _FAIR_GAIN], [2.0, 0.8], 0.25)
         lengths = np.where(factors > 1, radii[active], np.linalg.norm(moves, axis=1))
         radii[active] = np.minimum(factors * lengths, descents.longest)
 

@@ -4,11 +4,36 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import gammaln
 
 from mmd_scale.types import Array
+
+_LEAST_SHARE = 1e-4  # of any component, so that it can grow again
+_NEW_SHARE = 0.15  # of a new component: enough for the next pilot to judge it
+_EQUALLY = 0.2  # of the modes' mass is shared equally, since their masses are only approximations
+_ONE_DEVIATION = [0.16, 0.5, 0.84]  # the levels of a normal law's mean, less and plus a deviation
+
+
+class _Cover(NamedTuple):
+    """How a first proposal shares its mass.
+
+    The modes' own components start with the ``adapting`` share. For each of the ``widenings``, a
+    mode has a defensive one whose variance is 1 + widening / p times as large, since in many
+    dimensions a slightly wider law already lies elsewhere. Each such set keeps a ``floor`` of the
+    mass, and the prior's component a ``prior_floor``.
+    """
+
+    adapting: float
+    widenings: tuple[float, ...]
+    floor: float
+    prior_floor: float
+
+
+# The defensive components bound the importance weights, and cost 5% or 26% of the proposals.
+_DEEP, _SHALLOW = _Cover(0.9, (4,), 0.03, 0.02), _Cover(0.6, (4, 24, 200), 0.06, 0.08)
 
 
 @dataclass(frozen=True)
@@ -73,7 +98,7 @@ class Mixture:
     def reweighed(self, z: Array, weights: Array) -> Mixture:
         """Return the mixture after an EM step for the shares alone."""
         shares = np.maximum(
-            self._responsibilities(z, weights).sum(axis=1), np.maximum(self.floors, 1e-4)
+            self._responsibilities(z, weights).sum(axis=1), np.maximum(self.floors, _LEAST_SHARE)
         )
         return replace(self, shares=shares / shares.sum())
 
@@ -88,8 +113,7 @@ class Mixture:
         heaviest = weights.argmax()
         owner = self._log_parts(z[[heaviest]]).argmax()
         return Mixture(
-            # Enough of the mass for the next pilot to judge it.
-            np.r_[0.85 * self.shares, 0.15],
+            np.r_[(1 - _NEW_SHARE) * self.shares, _NEW_SHARE],
             np.vstack([self.means, z[heaviest]]),
             np.concatenate([self.covariances, self.covariances[[owner]] / 2]),
             np.r_[self.freedom, self.freedom[0]],
@@ -107,22 +131,20 @@ def covering(
     """
     means, covariances = (np.array(column) for column in zip(*normals, strict=True))
     count, p = means.shape
-    low, middle, high = np.quantile(prior_draws, [0.16, 0.5, 0.84], axis=0)
+    low, middle, high = np.quantile(prior_draws, _ONE_DEVIATION, axis=0)
     wide = np.diag(np.maximum((high - low) / 2, 1e-9) ** 2)
-    # A fifth is shared equally, since the masses are only normal approximations.
-    masses = 0.8 * masses / masses.sum() + 0.2 / count
-    # Falling with p, since in many dimensions a slightly wider law already lies elsewhere.
-    widenings = [1 + 4 / p, 1 + 24 / p, 1 + 200 / p] if shallow else [1 + 4 / p]
-    # The defensive components bound the importance weights, and cost 5% to 26% of the proposals.
-    floors = np.r_[
-        np.tile(masses, len(widenings)) * (0.06 if shallow else 0.03), 0.02 + 0.06 * shallow
-    ]
-    shares = np.r_[masses * (0.6 if shallow else 0.9), 1.5 * floors]
+    masses = (1 - _EQUALLY) * masses / masses.sum() + _EQUALLY / count
+    cover = _SHALLOW if shallow else _DEEP
+    widenings = [1 + each / p for each in cover.widenings]
+    floors = np.r_[np.tile(masses, len(widenings)) * cover.floor, cover.prior_floor]
+    shares = np.r_[masses * cover.adapting, 1.5 * floors]  # which start a little over their floors
+    # A t law in many dimensions needs more freedom to be near a normal one. Defensive ones are not.
+    freedom = np.r_[np.full(count, 6.0 + 4 * p), np.full(len(floors), 3.0 + p / 2)]
     return Mixture(
         shares / shares.sum(),
         np.vstack([means] * (1 + len(widenings)) + [middle]),
         np.concatenate([factor * covariances for factor in (1, *widenings)] + [wide[None]]),
-        np.r_[np.full(count, 6.0 + 4 * p), np.full(len(floors), 3.0 + p / 2)],
+        freedom,
         np.r_[np.zeros(count), floors],
     )
 

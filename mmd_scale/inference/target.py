@@ -9,9 +9,14 @@ from functools import cached_property
 import numpy as np
 from scipy.special import expit, log_expit
 
+from mmd_scale import differences
 from mmd_scale.inference.calibration import Calibration
 from mmd_scale.inference.descent import descend
 from mmd_scale.types import Array, Chains, PriorDensity, SampledLoss
+
+_INSIDE = 0.3  # of the softness, by which a start lies inside the prior's bounds
+_BROAD_STEP = 0.1  # standard deviations, over which a curvature is differenced, past any kink
+_LEAST_CURVATURE = 0.02  # so that no direction is wider than 7 of the quadratic's deviations
 
 
 @dataclass(frozen=True)
@@ -141,26 +146,25 @@ class Target:
             return 0.5 * ((gap @ precision) * gap).sum(axis=1) - self.log_prior(z)
 
         units = np.sqrt(np.diag(covariance))
-        starts = self.z(np.array([mode, self.prior.middle]), 0.3)
+        starts = self.z(np.array([mode, self.prior.middle]), _INSIDE)
         minima = descend(
             lambda z, _: _value_and_slope(cost, z, 1e-4 * units), starts, None, covariance, 1e-7, 80
         )
         best = minima.thetas[minima.values.argmin()]
-        steps = np.diag(0.1 * units)
-        slopes = _value_and_slope(cost, np.vstack([best + steps, best - steps]), 0.1 * units)[1]
-        curvature = (slopes[: len(best)] - slopes[len(best) :]) * units / 0.2
+        steps = _BROAD_STEP * units
+        _, slopes = _value_and_slope(cost, differences.stencil(best, steps)[1:], steps)
+        curvature = differences.slopes(slopes, steps) * np.outer(units, units)
         values, axes = np.linalg.eigh((curvature + curvature.T) / 2)
-        # In no direction is it wider than 7 of the quadratic's standard deviations.
-        return best, (axes / np.maximum(values, 0.02)) @ axes.T * np.outer(units, units)
+        inverse = (axes / np.maximum(values, _LEAST_CURVATURE)) @ axes.T
+        return best, inverse * np.outer(units, units)
 
 
 def _value_and_slope(
     function: Callable[[Array], Array], z: Array, steps: Array
 ) -> tuple[Array, Array]:
     """Return a cheap function's values at z, and its gradients by central differences."""
-    p = z.shape[1]
-    moves = np.vstack([np.zeros(p), np.diag(steps), -np.diag(steps)])
-    values = function((z[:, None] + moves).reshape(-1, p)).reshape(len(z), -1)
+    around = differences.stencil(z, steps)
+    values = function(around.reshape(-1, z.shape[1])).reshape(around.shape[:2])
     with np.errstate(invalid="ignore"):
-        slope = (values[:, 1 : p + 1] - values[:, p + 1 :]) / (2 * steps)
-    return values[:, 0].copy(), np.where(np.isfinite(slope), slope, 0.0)
+        slopes = differences.slopes(values[1:], steps).T
+    return values[0].copy(), np.where(np.isfinite(slopes), slopes, 0.0)

@@ -11,6 +11,13 @@ from scipy.optimize import minimize
 from mmd_scale.inference.target import Target
 from mmd_scale.types import Array, Chains
 
+# The search works in the units of the normal approximation, where a gradient is a distance from the
+# optimum in standard deviations. It aims at the first, and has converged within the second.
+_AIM, _CONVERGED = 2e-3, 0.1
+_MOST_STEPS = 300  # of L-BFGS, where some tens are usual
+_LOG_SCALES = -12, 12  # within which a deviation of q stays, so that no step overflows
+_LEAST_PAIRS = 32  # of mirrored draws, to which each dimension adds two
+
 
 @dataclass(frozen=True)
 class Variational:
@@ -38,6 +45,13 @@ class Variational:
         return target.log_density(self.mean + noise @ self.factor.T) + 0.5 * (noise**2).sum(axis=1)
 
 
+def _balanced_noise(p: int, rng: np.random.Generator) -> Array:
+    """Return normal draws that are mirrored and whitened, and so are exact for a quadratic loss."""
+    noise = rng.standard_normal((_LEAST_PAIRS + 2 * p, p))
+    noise = np.vstack([noise, -noise])
+    return noise @ np.linalg.inv(np.linalg.cholesky(noise.T @ noise / len(noise))).T
+
+
 def approximate(
     target: Target, mean: Array, covariance: Array, full_rank: bool, rng: np.random.Generator
 ) -> Variational:
@@ -47,10 +61,7 @@ def approximate(
     is a test of the gradient.
     """
     p = len(mean)
-    # Mirrored and whitened, so few draws are exact for a quadratic loss and close for others.
-    noise = rng.standard_normal((32 + 2 * p, p))
-    noise = np.vstack([noise, -noise])
-    noise = noise @ np.linalg.inv(np.linalg.cholesky(noise.T @ noise / len(noise))).T
+    noise = _balanced_noise(p, rng)
     unit = np.linalg.cholesky(covariance)
     shape = unit if full_rank else np.diag(np.diag(np.linalg.inv(covariance)) ** -0.5)
     below = np.tril_indices(p, -1 if full_rank else -p)
@@ -78,10 +89,9 @@ def approximate(
         start,
         jac=True,
         method="L-BFGS-B",
-        bounds=[(-12, 12) if p <= i < 2 * p else (None, None) for i in range(len(start))],
+        bounds=[_LOG_SCALES if p <= i < 2 * p else (None, None) for i in range(len(start))],
         callback=lambda intermediate_result: trace.append(intermediate_result.fun),
-        options={"gtol": 2e-3, "ftol": 1e-10, "maxiter": 300},
+        options={"gtol": _AIM, "ftol": 1e-10, "maxiter": _MOST_STEPS},
     )
-    # In these units a gradient of 0.1 is a tenth of a standard deviation from the optimum.
-    converged = bool(np.abs(optimum.jac).max() < 0.1)
+    converged = bool(np.abs(optimum.jac).max() < _CONVERGED)
     return Variational(target, *unpack(optimum.x), np.array(trace), converged)

@@ -18,6 +18,7 @@ BULK_ROWS = 1024  # from which the ellipsoid is estimated
 _ROWS_TO_A_COLUMN = 5  # with fewer, no ellipsoid is estimated
 # A column in which one value holds this share of the rows is an indicator, or a product with one.
 _TIED = 0.45
+_SETTLED = 0.02  # a change of the ellipsoid, in its own units, that is under its sampling error
 _FLAT = 1e-11  # an eigenvalue of the bulk's correlations, under which it is rounding
 # A row outside counts this little, so that a level which lies wholly outside still has an estimate.
 _WEIGHT_OUTSIDE = 1e-6
@@ -49,7 +50,7 @@ class Bulk(NamedTuple):
             some = np.flatnonzero((continuous == kind).all(axis=1))
             used = np.flatnonzero(kind)
             if 0 < len(used) <= n / _ROWS_TO_A_COLUMN:
-                scatter = robust_scatter(x[some][..., used], by_trimming(len(used)), tolerance=0.02)
+                scatter = robust_scatter(x[some][..., used], by_trimming(len(used)), _SETTLED)
                 radius = np.where(scatter.share > 0.5, chdtri(len(used), _OUTSIDE) ** 0.5, np.inf)
                 whitening = _whitening(scatter.covariance)
                 bulk.centre[np.ix_(some, used)] = scatter.mean

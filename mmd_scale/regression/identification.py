@@ -18,6 +18,9 @@ Designer = Callable[[Array], Array]
 # Each round is a pass, which adds rows to the subsample that speak against a fault it showed.
 _ROUNDS = 8
 _WITNESSES = 32  # the most such rows that a block gives for each test
+# In a design whose entries are at most 1: what single precision may have rounded, and a size that
+# is clearly more.
+_ROUNDING, _NOT_ZERO = 1e-6, 1e-4
 
 
 class Redundant(Refusal):
@@ -53,7 +56,7 @@ def independent(rows: Rows, designer: Designer, names: list[str]) -> Rows:
         # The triangle of a QR decomposition has the design's singular values, and is small.
         triangle = np.linalg.qr(_levelled(designer(rows.subsample)), "r")
         _, singular_values, axes = np.linalg.svd(triangle)
-        lacking = singular_values < 1e-6 * singular_values[..., :1]
+        lacking = singular_values < _ROUNDING * singular_values[..., :1]
         null = axes[lacking]
         if not len(null):
             return rows
@@ -62,7 +65,7 @@ def independent(rows: Rows, designer: Designer, names: list[str]) -> Rows:
         if with_witnesses is None:
             break
         rows = with_witnesses
-    involved = np.flatnonzero(np.abs(null).max(axis=0) > 1e-4)
+    involved = np.flatnonzero(np.abs(null).max(axis=0) > _NOT_ZERO)
     raise Redundant(
         f"the covariates are collinear: one of {', '.join(names[k] for k in involved)} is a linear "
         "function of the others. Leave one out",
@@ -87,12 +90,14 @@ def unseparated(rows: Rows, designer: Designer, names: list[str], atoms: tuple[f
             return rows
         limits = np.vstack([-signed, signed[positive & of_counts]])
         solution = linprog(-signed.sum(axis=0), limits, np.zeros(len(limits)), bounds=(-1, 1))
-        if not solution.success or -solution.fun < 1e-4:
+        if not solution.success or -solution.fun < _NOT_ZERO:
             return rows
         test = functools.partial(_on_the_wrong_side, designer, solution.x, of_counts)
         with_witnesses = _with_witnesses(rows, test)
         if with_witnesses is None:
-            involved = [name for name, v in zip(names, solution.x, strict=True) if abs(v) > 1e-3]
+            involved = [
+                name for name, v in zip(names, solution.x, strict=True) if abs(v) > 10 * _NOT_ZERO
+            ]
             verb = "predicts" if len(involved) == 1 else "predict"
             raise Separated(
                 f"separation: {', '.join(involved)} {verb} some "
@@ -118,13 +123,13 @@ def _signed(designer: Designer, x: Array) -> Array:
 
 def _off_the_plane(designer: Designer, null: Array, x: Array) -> Array:
     """Return which rows are not orthogonal to each ``null`` direction, as (rows, directions)."""
-    return np.abs(_levelled(designer(x)) @ null.T) > 1e-4
+    return np.abs(_levelled(designer(x)) @ null.T) > _NOT_ZERO
 
 
 def _on_the_wrong_side(designer: Designer, direction: Array, counts: bool, x: Array) -> Array:
     """Return which rows contradict a separating direction, as (rows, 1)."""
     side = _signed(designer, x) @ direction
-    return ((side < -1e-6) | (counts & (x[:, 0] > 0) & (side > 1e-6)))[:, None]
+    return ((side < -_ROUNDING) | (counts & (x[:, 0] > 0) & (side > _ROUNDING)))[:, None]
 
 
 def _with_witnesses(rows: Rows, test: Callable[[Array], Array]) -> Rows | None:

@@ -21,6 +21,7 @@ from mmd_scale.types import Array
 
 # The share of the usual search that serves where the first rung leaves out the leverage points.
 _BESIDE_A_BULK = 0.3
+_NEARLY_ALL = 0.9  # of the rows. Where they lie on a line exactly, the others are only outliers.
 
 
 class Known(NamedTuple):
@@ -59,7 +60,7 @@ class Lines(NamedTuple):
     def check_inexact(self, model: Regression, residuals: Array) -> None:
         """Refuse to estimate a spread where nearly all residuals outside a heap of ties are 0."""
         others = ~self.ties.heap.reshape(residuals.shape)
-        exact = ((residuals == 0) & others).sum(axis=-1) > 0.9 * others.sum(axis=-1)
+        exact = ((residuals == 0) & others).sum(axis=-1) > _NEARLY_ALL * others.sum(axis=-1)
         if model.continuous and any(map(any, model.moving[1:2])) and exact.any():
             raise identification.ExactFit(
                 "the covariates fit the response exactly, so there is no "

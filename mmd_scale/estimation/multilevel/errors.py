@@ -24,11 +24,11 @@ from mmd_scale.estimation.multilevel.scoring import State
 from mmd_scale.estimation.multilevel.system import System
 from mmd_scale.estimation.roots import Solution
 from mmd_scale.estimation.row_sums import Pass, totals_over
+from mmd_scale.inference.components import Judgement
 from mmd_scale.inference.fixed_point import Limits
 from mmd_scale.problems.problem import Problem
 from mmd_scale.regression.equations import Sums
 from mmd_scale.regression.sandwich import Pooled
-from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
 
 
@@ -46,41 +46,59 @@ def estimate_from(
     Its rung has a ``place`` on the ladder, unless the user chose it.
     """
     point = state.point
-    model = state.point.with_effects()
     assert point.rung
+    model = point.with_effects()
     if point.judged:
         model = model.changed(attachment=point.judged.model.attachment)
     equations = Followed(model, pilot, point=point, loadings=system.loadings)
     solution, row_counts = _solution(problem, equations, system, converged)
-    judgements = {
-        k: judgement(system, k) for k, each in enumerate(model.groupings) if not each.absorbed
-    }
+    judgements = _judgements(system, profiles)
     extra_covariance: Array = np.zeros(system.information.shape)
-    for k, profile in profiles.items():
+    for profile in profiles.values():
         extra_covariance += np.outer(profile.move, profile.move)
-        judgements[k] = profile.applied(judgements[k])
     if judgements and problem.variance.plain:
         extra_covariance += _up_to_the_model(solution.covariance[0, :-1, :-1], system.covariance)
-    fitted_freedom = model.coefficients + sum(each.sum() for each in system.freedoms)
-    freedom = np.minimum(solution.freedom, problem.rows.count * solution.explained - fitted_freedom)
-    if judgements:  # whose levels say how sure the errors are
-        freedom = np.full(freedom.shape, np.inf)
-    solution = solution._replace(freedom=freedom)
+    solution = solution._replace(freedom=_freedom(solution, system, problem.rows.count))
     problem = replace(problem, check_order=problem.check_order and not model.groupings)
     penalties = _penalties(problem, system, extra_covariance)
     estimate = estimate_on(problem, equations, solution, point.rung, place, row_counts, penalties)
+    estimate = _with_effects(estimate, state, system, judgements)
+    return replace(estimate, by_variance=_by_variance(system, profiles))
 
-    size = len(point.theta)
-    fitted_model = estimate.problem.model
-    effects, doubts = findings.effects(
-        point, system, judgements, estimate.sandwich[0, :size, :size]
-    )
+
+def _judgements(system: System, profiles: Mapping[int, Profile]) -> dict[int, Judgement]:
+    """Return the judgement of each random factor by its place, with the doubt of any profile."""
+    groupings = enumerate(system.point.model.groupings)
+    judgements = {k: judgement(system, k) for k, each in groupings if not each.absorbed}
+    return judgements | {k: profile.applied(judgements[k]) for k, profile in profiles.items()}
+
+
+def _freedom(solution: Solution, system: System, count: int) -> Array:
+    """Return the degrees of freedom of the errors, at most those that so many rows have left.
+
+    With random effects they are infinite here, since the levels say how sure the errors are.
+    """
+    model = system.point.model
+    if not all(each.absorbed for each in model.groupings):
+        return np.full(solution.freedom.shape, np.inf)
+    spent = model.coefficients + sum(each.sum() for each in system.freedoms)
+    return np.minimum(solution.freedom, count * solution.explained - spent)
+
+
+def _with_effects(
+    estimate: Estimate, state: State, system: System, judgements: Mapping[int, Judgement]
+) -> Estimate:
+    """Return the estimate with its effects and smooths in the user's units, and their notes."""
+    size = len(state.point.theta)
+    covariance = estimate.sandwich[0, :size, :size]
+    effects, doubts = findings.effects(state.point, system, judgements, covariance)
     smoothness = system.curve_freedoms(state.curves)
-    fitted_model = fitted_model.changed(effects=effects, smoothness=smoothness, doubts=doubts)
-    assert isinstance(fitted_model, ScoresRegression) and estimate.findings is not None
-    estimate.findings[0].notes.extend(findings.notes(fitted_model, system, state.curves))
-    problem = replace(estimate.problem, model=fitted_model)
-    return replace(estimate, problem=problem, by_variance=_by_variance(system, profiles))
+    model = estimate.problem.scores_model.changed(
+        effects=effects, smoothness=smoothness, doubts=doubts
+    )
+    assert estimate.findings is not None
+    estimate.findings[0].notes.extend(findings.notes(model, system, state.curves))
+    return replace(estimate, problem=replace(estimate.problem, model=model))
 
 
 def _by_variance(system: System, profiles: Mapping[int, Profile]) -> ByVariance | None:

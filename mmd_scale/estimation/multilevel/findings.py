@@ -22,6 +22,8 @@ from mmd_scale.types import Array
 
 _FULL = 0.95  # the share of its basis from which a smooth might bend more if it could
 _FEW_LEVELS = 5  # under which no level can be told from the others as an outlier
+_NEARLY_ONE = 1.05  # rows to an effect, so that under one level in 20 has a row to spare
+_NAMED = 5  # outlying levels that a note lists
 
 
 def effects(
@@ -140,7 +142,7 @@ def notes(model: ScoresRegression, system: System, curves: Sequence[Curve]) -> I
         factor = system.point.factors[k]
         used = level.rows > 0
         rows_per_level = level.rows.sum() / used.sum()
-        single_rows = rows_per_level < 1.05 * len(grouping.terms)
+        single_rows = rows_per_level < _NEARLY_ONE * len(grouping.terms)
         if single_rows and (grouping.absorbed or model.binary or has_a_free_shape):
             yield note("single-rows", name=name)
         if grouping.absorbed:
@@ -156,6 +158,6 @@ def notes(model: ScoresRegression, system: System, curves: Sequence[Curve]) -> I
             yield note("zero-variance", name=name, terms=" and ".join(zero_terms))
         far = np.flatnonzero(~factor.attached)
         if len(far):
-            labels = ", ".join(map(str, grouping.levels[far[:5]]))
-            labels += ", ..." if len(far) > 5 else ""
+            labels = ", ".join(map(str, grouping.levels[far[:_NAMED]]))
+            labels += ", ..." if len(far) > _NAMED else ""
             yield note("outlying-levels", name=name, count=len(far), labels=labels)

@@ -19,6 +19,7 @@ from mmd_scale.regression.equations import Equations
 from mmd_scale.types import Array
 
 _TILE = 50_000  # rows
+_MOST_REPEATED = 32 * _TILE  # coordinates that may repeat, which take 40 MB
 _SPARSEST = 8  # keys to a row, at which empty sums cost about as much as sorting the levels
 
 
@@ -197,4 +198,4 @@ def _sum_of(matrices: Sequence[Any]) -> Any:
         np.concatenate(each) for each in zip(*((m.data, *m.coords) for m in matrices), strict=True)
     )
     total = sparse.coo_array((values, (rows, columns)), matrices[0].shape)
-    return total.tocsr().tocoo() if len(values) > 32 * _TILE else total
+    return total.tocsr().tocoo() if len(values) > _MOST_REPEATED else total
