@@ -11,7 +11,7 @@ from mmd_scale.models.base import Law, Model
 from mmd_scale.notes import Note, NotesByGroup, Severity, note
 from mmd_scale.objectives.contamination import least_clear_share
 from mmd_scale.objectives.objective import Objective
-from mmd_scale.regression.model import Regression
+from mmd_scale.regression.model import ZERO, Regression
 from mmd_scale.regression.scores_metric import on_the_top_rung
 from mmd_scale.types import Array
 
@@ -58,11 +58,15 @@ def faults(estimate: Estimate) -> NotesByGroup:
 
 
 def _has_vanished(estimate: Estimate, k: int) -> bool:
-    """Return whether all that a group leaves open is a parameter that may be 0, and is."""
+    """Return whether all that a group leaves open are parameters that may be 0, and are."""
     model = estimate.problem.model
     loose = estimate.local.undetermined[k]
-    name = model.family.vanishing if isinstance(model, Regression) else None
-    return list(estimate.labels[loose]) == [name] and bool(estimate.theta[k, loose] < 0)
+    if not isinstance(model, Regression) or not loose.any():
+        return False
+    may_vanish = {model.family.vanishing}
+    if model.specification.zeros == "inflated":
+        may_vanish.add(ZERO.name)
+    return set(estimate.labels[loose]) <= may_vanish and bool((estimate.theta[k, loose] < 0).all())
 
 
 def least_rows(model: Model) -> float:

@@ -20,6 +20,7 @@ from mmd_scale.regression import attachment
 from mmd_scale.regression.attachment import Eligibility, Scoring
 from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.row_terms import Comparison
 from mmd_scale.regression.scores_metric import TOP, Attachment
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
@@ -27,6 +28,7 @@ from mmd_scale.types import Array
 # Rounds of scoring and fitting; two or three are usual. After the first count, or once a round
 # undoes the last, rows may only join, which ends any cycle.
 _FREE_ROUNDS, _MOST_ROUNDS = 6, 20
+_MARGIN = 1.05  # around a kept row's score, which the last steps to the root change by less
 # Where a valley lies is known to about this factor, so the rows just beyond it may be good ones.
 _VAGUE = 1.25
 #: From the equations of some rows, the thetas and the groups to fit again, to those groups' thetas
@@ -92,7 +94,8 @@ class _Choice:
         undone = (next_kept == self.kept_before[groups]).all(axis=1) & (round_number > 1)
         self.only_joining[groups] |= undone | (round_number >= _FREE_ROUNDS)
         next_kept |= kept & self.only_joining[groups, None]
-        limits = _joined(limits, take_each(self.limits, groups), self.only_joining[groups])
+        if self.only_joining[groups].any():
+            limits = _around(limits, compared, next_kept & self.only_joining[groups, None])
         if at.model.effects:  # whose passes over the rows know only the limits
             next_kept &= at.kept_by(limits, compared)
 
@@ -108,11 +111,11 @@ class _Choice:
         return equations.with_same_rows(model=model, kept=self.kept)
 
 
-def _joined(limits: Attachment, earlier: Attachment, groups: Array) -> Attachment:
-    """Return the limits, widened to the ``earlier`` ones in a mask of the groups."""
-    low = np.where(groups, np.minimum(limits.low, earlier.low), limits.low)
-    high = np.where(groups, np.maximum(limits.high, earlier.high), limits.high)
-    return limits._replace(low=low, high=high)
+def _around(limits: Attachment, compared: Comparison, rows: Array) -> Attachment:
+    """Return the limits, widened where they must be to hold some rows' scores under this fit."""
+    scores = _MARGIN * np.where(rows, compared.plain_scores.nearest, 0.0)
+    low = np.minimum(limits.low, scores.min(axis=1))
+    return limits._replace(low=low, high=np.maximum(limits.high, scores.max(axis=1)))
 
 
 def doubt_of_the_limits(equations: Equations, solution: Solution, count: int) -> Array:

@@ -234,6 +234,7 @@ class NegativeBinomial(Family):
 
     name, support, discrete, atoms = "nbinom", "counts", True, (0.0,)
     parts = Part("mean", LOG), Part("dispersion", LOG)
+    vanishing = "dispersion"
 
     def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
         return {"n": 1 / values[1], "p": 1 / (1 + values[0] * values[1])}

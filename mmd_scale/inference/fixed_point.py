@@ -137,7 +137,7 @@ def solve(
         at = function(theta[groups], groups)
         bounds = limits.take(groups)
         held = bounds.held(theta[groups], at)
-        step = _newton_step(at, held)
+        step = times_vector(inverse_for_a_step(at, held), without_nan(at.score))
         information = without_nan(at.information)
         length = np.sqrt(np.abs(_product(step, information, step)))  # in normal scores
         ended = _is_last(step, length * n**0.5, limits.curved)
@@ -154,12 +154,12 @@ def solve(
     return theta, converged
 
 
-def _newton_step(at: Slopes, held: Array) -> Array:
-    """Return Newton's step, which is more like Fisher's the larger the score is."""
+def inverse_for_a_step(at: Slopes, held: Array) -> Array:
+    """Return the Jacobian's inverse, made more like the information's the larger the score is."""
     score = without_nan(at.score)
     in_scores = np.abs(score * ~held / np.sqrt(diagonal(at.information) + 1e-300)).max(axis=1)
     least_slope = np.clip(in_scores / _FAR_FROM_THE_ROOT, LEAST_SLOPE, 1)
-    return times_vector(stable_inverse(at, held, least_slope), score)
+    return stable_inverse(at, held, least_slope)
 
 
 def _product(left: Array, matrices: Array, right: Array) -> Array:

@@ -7,6 +7,7 @@ differ by row, they can therefore be interpolated from a coarse lattice of laws.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -143,9 +144,7 @@ def _lattice(coordinates: list[Array], groups: int) -> tuple[Array, list[Array],
     lattice = np.array(np.unravel_index(points, (groups, *[side] * len(coordinates))))
     lattice[1:] -= round(_REACH / _SPACING)
     weights = [
-        np.prod(
-            [share if up else 1 - share for share, up in zip(shares, corner, strict=True)], axis=0
-        )
+        math.prod(share if up else 1 - share for share, up in zip(shares, corner, strict=True))
         for corner in corners
     ]
     return (

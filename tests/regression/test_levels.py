@@ -213,6 +213,33 @@ def test_heavy_censoring_biases_no_slope_beside_short_levels(rng, terms, tails):
     assert fit.converged and abs(slope(fit).estimate - 1) < 3.5 * slope(fit).stderr < 0.3
 
 
+def test_successes_in_differing_trials_are_their_rows_of_0_and_1(rng):
+    t = panel(rng, 30, 4).assign(trials=rng.integers(1, 12, 120))
+    t["y"] = rng.binomial(t.trials, special.expit(t.x + t.effect))
+    single = t.loc[t.index.repeat(t.trials)].reset_index()
+    single["y"] = 1 * (single.groupby("index").cumcount() < single.y)
+    fit = ms.fit(t, "binom", formula="y ~ x + (1 | g)", trials="trials")
+    wanted = ms.fit(single, "bernoulli", formula="y ~ x + (1 | g)")
+    assert abs(slope(fit).estimate - slope(wanted).estimate) < 0.05 * slope(wanted).stderr
+    assert deviation(fit) == pytest.approx(deviation(wanted), rel=0.01)
+
+
+@pytest.mark.parametrize("family", ["nbinom", "weibull_min"])
+def test_a_random_slope_that_is_not_there_leaves_the_fit_as_it_was(rng, family):
+    """Its covariance is then all but singular, while a further parameter is far from its start."""
+    for _ in range(4):
+        t = panel(rng, 40, 6)
+        mean = np.exp(t.x / 2 + 0.8 * t.effect)
+        amounts = rng.gamma(3, mean)
+        t["y"] = rng.poisson(mean) if family == "nbinom" else np.minimum(amounts, 6)
+        censored = None if family == "nbinom" else amounts > 6
+        with_slope, without = (
+            ms.fit(t, family, formula=f"y ~ x + ({terms} | g)", censored=censored) for terms in "x1"
+        )
+        assert with_slope.converged
+        assert deviation(with_slope) == pytest.approx(deviation(without), rel=0.15)
+
+
 def test_a_level_without_events_leaves_the_other_coefficients_alone(rng):
     t = panel(rng, 8, 12).assign(y=lambda t: t.y + 9 * (t.g == 3))
     t = t.assign(y=t.y.clip(upper=0.5), capped=t.y > 0.5)

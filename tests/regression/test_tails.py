@@ -318,3 +318,26 @@ def test_one_far_row_among_eight_leaves_the_scale_alone(rng):
     fits = ms.fit_groups(y.ravel(), by=np.arange(1600) // 8, covariates=x.ravel(), serial=False)
     covered = (fits["scale_lower"] < 1) & (fits["scale_upper"] > 1)
     assert covered.mean() > 0.9 - 2 * (0.9 * 0.1 / 200) ** 0.5
+
+
+@pytest.mark.filterwarnings("ignore::mmd_scale.errors.MMDWarning")
+def test_the_rows_called_apart_are_those_left_out_where_rounds_would_cycle(rng):
+    """Six years are in a wrong unit, and the years on each side of them are partly so."""
+    year = np.arange(24.0)
+    for _ in range(12):
+        y = 4 + 0.6 * year + 0.022 * year**2 + rng.normal(0, 0.5, 24)
+        y[14:20] *= 8
+        y[[13, 20]] += 5, 18
+        table = pd.DataFrame({"year": year, "y": y})
+        fit = ms.fit(table, formula="y ~ year")
+        apart = np.asarray(fit.apart(table))
+        assert apart[14:20].all() and apart.sum() == round(fit.contamination * 24)
+
+
+@pytest.mark.parametrize("model", [{"model": "nbinom"}, {"model": "poisson", "zeros": "inflated"}])
+def test_counts_without_extra_spread_or_zeros_get_the_poisson_fit(rng, model):
+    x = rng.normal(size=(300, 1))
+    counts = rng.binomial(10, 0.3 / (1 + np.exp(-x[:, 0] / 3)))
+    fit, poisson = ms.fit(counts, covariates=x, **model), ms.fit(counts, "poisson", covariates=x)
+    assert fit.converged and "at-zero" in fit.note_codes
+    assert fit.params["coef"] == pytest.approx(poisson.params["coef"], abs=1e-3)

@@ -31,15 +31,17 @@ def first_kept(distances: Array, width: int) -> Array:
     return near if np.count_nonzero(~near) > 1 else _before_a_valley(scores)
 
 
-def judgement(system: System, k: int, step: Array | None = None, judging: bool = True) -> Judgement:
+def judgement(
+    system: System, k: int, share: Array | float = 1.0, judging: bool = True
+) -> Judgement:
     """Return the judgement of random factor k after a step of its effects.
 
-    The ``step`` is by default the system's. Unless ``judging``, the same levels stay out.
+    Each level takes a ``share`` of its step. Unless ``judging``, the same levels stay out.
     """
     factor = system.point.factors[k]
     level = system.levels[k]
     model = system.point.model
-    evidence, conditional = system.evidence(k, system.steps[k] if step is None else step)
+    evidence, conditional = system.evidence(k, share)
     if model.family.discrete:
         distances = _distances_of_counts(factor, evidence, conditional)
     else:

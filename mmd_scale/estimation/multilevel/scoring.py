@@ -240,13 +240,11 @@ def _after_a_step(state: State, system: System, k: int, excess: float) -> tuple[
     grouping = model.groupings[k]
     if grouping.absorbed or k == state.held_factor:
         return new, np.zeros(0)
-    # Where the prior draws an effect back, part of that step would look like evidence from rows.
-    after_full, after_part = (
-        np.linalg.norm(old.values + each, axis=1) for each in (full_step, step)
+    full_length, length = (
+        np.linalg.norm(each, axis=1, keepdims=True) for each in (full_step, step)
     )
-    judged = judgement(
-        system, k, np.where((after_full < after_part)[:, None], full_step, step), state.judging
-    )
+    share = np.minimum((length + 1e-300) / (full_length + 1e-300), 1.0)
+    judged = judgement(system, k, share, state.judging)
     covariance, moves = components.stepped(judged, old.covariance, grouping.blocks)
     return new._replace(covariance=covariance).keeping(judged.weights > 0), moves
 

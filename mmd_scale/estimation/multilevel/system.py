@@ -21,6 +21,7 @@ from mmd_scale.estimation.multilevel.elimination import (
 from mmd_scale.estimation.multilevel.passes import LevelSums, Tallies
 from mmd_scale.estimation.multilevel.point import Factor, Point
 from mmd_scale.inference.components import Evidence
+from mmd_scale.inference.fixed_point import Slopes, inverse_for_a_step
 from mmd_scale.inference.level_shapes import curved_covariances
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
@@ -172,9 +173,23 @@ class System:
 
     @cached_property
     def covariance(self) -> Array:
-        """The inverse of ``information``, and 0 where theta is held."""
-        free = outer(~self.held, ~self.held)
-        return inverse_of_positive(self.information + np.diag(self.held)) * free
+        """The inverse of ``information``, and 0 where theta is held.
+
+        Far from the root an observed information need not be positive. It is then raised towards
+        what it would be were the further predictors not tied to the first one and its effects.
+        """
+        if not self.point.observed_information:
+            free = outer(~self.held, ~self.held)
+            return inverse_of_positive(self.information + np.diag(self.held)) * free
+        is_first = self.point.model.owners == 0
+        of_further = np.abs(np.diag(self.tallies.information) + self.penalty) * ~is_first
+        untied = self.information * outer(is_first, is_first) + np.diag(of_further)
+        weight = self.tallies.weight
+        score = self._reduced[1][None, :, -1] / weight
+        at = Slopes(
+            score, self.information[None] / weight, untied[None] / weight, np.zeros(1, bool)
+        )
+        return inverse_for_a_step(at, self.held[None])[0] / weight
 
     @cached_property
     def integrated(self) -> Array:
@@ -235,17 +250,20 @@ class System:
         moved = (loadings.reshape(-1, len(covariance)) @ covariance).reshape(loadings.shape)
         return counted * (self.given_theta[k] + np.einsum("jap,jbp->jab", moved, loadings))
 
-    def evidence(self, k: int, step: Array) -> tuple[Evidence, Array]:
-        """Return the rows' evidence on each level of factor k, after a step of its effects.
+    def evidence(self, k: int, share: Array | float) -> tuple[Evidence, Array]:
+        """Return the rows' evidence on each level of factor k, after a share of its step.
 
-        With it comes the rows' precision for each level, given the coarser effects.
+        With it comes the rows' precision for each level, given the coarser effects. A long step
+        overshoots, so the rows' estimate then lies only that share of the way from the effects.
         """
         factor = self.point.factors[k]
         counted = factor.counted[:, None, None]
         prior = self.levels[k].prior
-        of_the_rows = Evidence.of(
-            factor.values + step, self.marginal(k, self.integrated), prior / counted
+        precision, pull = Evidence.of(
+            factor.values + self.steps[k], self.marginal(k, self.integrated), prior / counted
         )
+        as_they_stand = times_vector(precision, factor.values)
+        of_the_rows = Evidence(precision, share * pull + (1 - share) * as_they_stand)
         return of_the_rows, (self.elimination.conditional[k] - prior) / counted
 
     @cached_property
