@@ -10,9 +10,8 @@ from scipy import optimize, sparse
 from scipy.sparse.linalg import splu
 
 from mmd_scale import differences
-from mmd_scale.arrays import inverse_of_positive
+from mmd_scale.arrays import MAD_TO_DEVIATION, inverse_of_positive
 from mmd_scale.families.row_laws import normal_mass
-from mmd_scale.models.units import MAD_TO_SIGMA
 from mmd_scale.regression.model import Regression, Split
 from mmd_scale.regression.observations import normal_scores, seen_exactly
 from mmd_scale.types import Array
@@ -76,7 +75,7 @@ def _reweighted(x: Array, y: Array, weigh: Callable[[Array], Array]) -> tuple[Ar
     for _ in range(_MOST_STEPS):
         coefficients = np.linalg.lstsq(x * root_weights[:, None], y * root_weights)[0]
         before, fitted = fitted, x @ coefficients
-        scale = MAD_TO_SIGMA * float(np.median(np.abs(y - fitted))) + 1e-300
+        scale = MAD_TO_DEVIATION * float(np.median(np.abs(y - fitted))) + 1e-300
         root_weights = np.sqrt(weigh(np.abs(y - fitted) / scale))
         if np.abs(fitted - before).max() < _TOLERANCE * scale:
             break

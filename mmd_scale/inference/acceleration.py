@@ -11,7 +11,7 @@ from mmd_scale.types import Array
 
 P = TypeVar("P")
 
-_MEMORY = 3  # steps. Older ones mislead more than they help, on the examples of lme4.
+_MEMORY = 4  # steps. On the examples of lme4, three to five need equally few passes, and six more.
 _RIDGE = 1e-4  # of each change's square, which keeps nearly parallel changes from cancelling
 _FURTHEST = 30.0  # times the last step, as far as steps that shrink by 3% each would lead
 _UNDONE = 0.8  # the share of a step that the next takes back, from which steps zigzag
@@ -30,30 +30,50 @@ class Step(NamedTuple, Generic[P]):
 
 @dataclass(frozen=True)
 class History(Generic[P]):
-    """The latest ``steps`` on the same equations, and the ``share`` of each that is taken."""
+    """The latest ``steps`` on the same equations, and the ``share`` of each that is taken.
+
+    ``places`` says where each step starts, in the errors that measure its moves.
+    """
 
     steps: tuple[Step[P], ...] = ()
+    places: tuple[Array, ...] = ()
     share: float = 1.0
 
     def with_step(self, step: Step[P], smooth: bool) -> Self:
-        """Return the history after another step.
+        """Return the history after another step, which starts at this history's mixture.
 
         The share falls where a step undoes the last. Earlier steps are forgotten where they no
         longer foretell the next: if the way here was not ``smooth``, or the steps grow.
         """
+        afresh = replace(self, steps=(step,), places=(np.zeros_like(step.moves),))
         if not self.steps:
-            return replace(self, steps=(step,))
+            return afresh
         moves, last = step.moves, self.steps[-1].moves
         undone = moves @ last < -_UNDONE * (last @ last)
         share = max(self.share / 2, _SHORTEST) if undone else min(self.share * _RECOVERY, 1.0)
-        earlier = self.steps if smooth and moves @ moves < _GROWTH**2 * (last @ last) else ()
-        return replace(self, steps=(*earlier, step)[-_MEMORY:], share=share)
+        if not smooth or moves @ moves >= _GROWTH**2 * (last @ last):
+            return replace(afresh, share=share)
+        steps = (*self.steps, step)[-_MEMORY:]
+        places = (*self.places, self._place(self._weights()))[-_MEMORY:]
+        return replace(self, steps=steps, places=places, share=share)
 
     def mixture(self) -> tuple[list[P], Array]:
         """Return points and weights that add up to 1, whose mean should be near the fixed point.
 
-        The latest step's end comes last. Where steps are about linear in their starts, the mean of
-        the starts has the shortest step, of which it takes the ``share``.
+        The latest step's end comes last.
+        """
+        weights = self._weights()
+        ends = [step.end for step in self.steps]
+        if self.share == 1:
+            return ends, weights
+        starts = [step.start for step in self.steps]
+        return starts + ends, np.outer([1 - self.share, self.share], weights).ravel()
+
+    def _weights(self) -> Array:
+        """Return the weights of the mean of the starts that has the shortest step.
+
+        That holds where steps are about linear in their starts. Elsewhere the mean can lead back to
+        where steps are short but never end, and then the latest step has all the weight.
         """
         latest = self.steps[-1].moves
         changes = np.array([step.moves - latest for step in self.steps])[:-1]
@@ -62,8 +82,10 @@ class History(Generic[P]):
         weights = -np.linalg.solve(products, changes @ latest)
         weights /= max(np.abs(weights).sum() / _FURTHEST, 1.0)
         weights = np.append(weights, 1 - weights.sum())
-        ends = [step.end for step in self.steps]
-        if self.share == 1:
-            return ends, weights
-        starts = [step.start for step in self.steps]
-        return starts + ends, np.outer([1 - self.share, self.share], weights).ravel()
+        leads_on = (self._place(weights) - self.places[-1]) @ latest > 0
+        return weights if leads_on else np.eye(len(weights))[-1]
+
+    def _place(self, weights: Array) -> Array:
+        """Return where the weighted mean of the steps ends, with the share of it that is taken."""
+        moves = np.array([step.moves for step in self.steps])
+        return weights @ (np.array(self.places) + self.share * moves)

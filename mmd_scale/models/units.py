@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import sorted_quantiles
+from mmd_scale.arrays import MAD_TO_DEVIATION, sorted_quantiles
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.rows import Cleaner, Rows
 from mmd_scale.kernels import GAUSSIAN, Kernel
@@ -16,8 +16,6 @@ from mmd_scale.types import Array
 
 #: A place in standard units that is as good as infinitely far, and whose square is still finite.
 FAR = 1e100
-#: A normal law's standard deviation over its median absolute deviation, 1 / ndtri(0.75).
-MAD_TO_SIGMA = 1.4826
 _SIGMA_ROWS = 512  # which give a deviation to some percent: it only scales steps and starts
 _SIGMA_OF_EQUAL_ROWS = 0.1  # in bandwidths. Any small positive value would serve as a start.
 
@@ -101,7 +99,7 @@ def robust_sigma(rows: Array, centre: Array) -> Array:
     The rows have the shape (..., rows, columns), and the centre (..., columns).
     """
     gaps = np.sort(np.abs(rows.mT - np.expand_dims(centre, -1)))
-    sigma = MAD_TO_SIGMA * sorted_quantiles(gaps, 0.5)
+    sigma = MAD_TO_DEVIATION * sorted_quantiles(gaps, 0.5)
     # Where most rows tie, the lower quartile of the other rows' gaps serves.
     ties = (gaps == 0).sum(axis=-1)
     all_tie = ties == gaps.shape[-1]

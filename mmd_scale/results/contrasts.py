@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from mmd_scale import differences
 from mmd_scale.design.expressions import Expression, syntax_tree
 from mmd_scale.errors import nearest
 from mmd_scale.results.entries import Entries
@@ -53,8 +54,9 @@ def _one_contrast(
     estimate = of_values(values)
     if not np.isfinite(estimate):
         raise ValueError(f"the contrast {_name(given)!r} is {estimate} at the estimate")
-    steps = np.diag(_STEP * np.sqrt(np.abs(np.diag(covariance))) + _LEAST_STEP)
-    slopes = np.array([(of_theta(theta + h) - of_theta(theta - h))[0] / h.sum() for h in steps])
+    steps = _STEP * np.sqrt(np.abs(np.diag(covariance))) + _LEAST_STEP
+    after_steps = np.concatenate(list(map(of_theta, differences.stencil(theta, steps)[1:])))
+    slopes = differences.slopes(after_steps, steps)
     freedom = float(entries.freedom_along(slopes[None])[0])
     critical_value = critical_t(level, freedom)
     ((_, error, lower, upper),) = of_functions(of_theta, theta, covariance, critical_value)

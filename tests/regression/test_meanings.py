@@ -189,3 +189,11 @@ def test_curve_fit_takes_what_scipys_does(rng, case):
 
     arguments = line, origin + 3600 * x, 0 if case == "residuals" else y
     assert ms.curve_fit(*arguments)[0] == pytest.approx(optimize.curve_fit(*arguments)[0], abs=1e-3)
+
+
+def test_a_null_value_that_a_function_never_reaches_gets_the_delta_method(rng):
+    table = pd.DataFrame(rng.normal(size=(12, 2)), columns=["x", "y"])
+    fit = ms.fit(table, formula="y ~ x")
+    ratio = fit.contrast("exp(x)", null=0)
+    wanted = 2 * stats.norm.sf(ratio.estimate / ratio.stderr)
+    assert ratio.p_value == pytest.approx(wanted, rel=0.01)

@@ -66,7 +66,7 @@ class State:
         held = ~(np.diag(tallies.information) + penalty > 0)
         if bounds:
             held |= bounds.pressing(point.theta, tallies.scores[:-1])
-        return System(point, tallies, penalty, held)
+        return System(point, tallies, penalty, held).without_missing_information()
 
     def smoothed(self, system: System) -> tuple[Array, Array]:
         """Return the smooths' next variances, and each step in standard errors."""

@@ -54,7 +54,7 @@ def penalised_estimate(problem: Problem) -> Estimate:
     problem = replace(problem, model=model, rows=rows)
     state = _centred(state, system)
     converged = state.moved < _CONVERGED
-    return estimate_from(problem, state, system.for_errors(), pilot, converged, profiles, place)
+    return estimate_from(problem, state, system, pilot, converged, profiles, place)
 
 
 def _near_the_chosen_root(

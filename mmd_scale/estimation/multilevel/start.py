@@ -174,9 +174,7 @@ class _EffectsFit:
         if not self.state.point.least_squares and weighting is level_starts.huber_weights:
             refusals.check_absorbed(system)  # before the first step, which it would ruin
         state, pulled = _advanced(state, system, self.scale)
-        by_theta = state.point.model.coefficients / self.sample.rows.count
-        by_effects = View(state.point, self.sample.block).variance / self.scale**2
-        unspent = 1 - by_theta - by_effects
+        unspent = _unspent(View(state.point, self.sample.block), system, self.scale)
         return replace(self, state=state, last_scale=self.scale, unspent=unspent, pulled=pulled)
 
     def with_dense(self, coefficients: Array) -> Self:
@@ -185,6 +183,19 @@ class _EffectsFit:
         return replace(
             self, state=replace(self.state, point=replace(self.state.point, theta=theta))
         )
+
+
+def _unspent(view: View, system: System, scale: float) -> Array:
+    """Return the share of each row's noise that a fit for some ``scale`` leaves in its residual.
+
+    Where factors cross, a row's leverage is only approximate. So the shares are lowered until they
+    add up to no more than the degrees of freedom that are left.
+    """
+    rows = system.tallies.explained_rows
+    by_theta = view.point.model.coefficients / rows
+    by_effects = sum(each.sum() for each in system.freedoms) / rows
+    shares = np.maximum(1 - by_theta - view.variance / scale**2, 0)
+    return shares * np.clip((1 - by_theta - by_effects) / (shares.mean() + 1e-300), 0, 1)
 
 
 def _advanced(state: State, system: System, scale: float) -> tuple[State, float]:

@@ -304,11 +304,11 @@ class System:
         masses = self.point.factors[self.point.shapes.factor].masses
         return every_level.reshape(levels, -1, nodes) / masses[:, None, None]
 
-    def for_errors(self) -> System:
+    def without_missing_information(self) -> System:
         """Return the system without the information that Louis's formula calls missing.
 
-        Elimination has taken out the part of a score that is linear in an effect. Steps are safer
-        while the rest stays in.
+        That is the variance of the further predictors' scores over the effects' posterior.
+        Elimination takes out the part that is linear in an effect, and this takes out the rest.
         """
         point = self.point
         model = self.point.model

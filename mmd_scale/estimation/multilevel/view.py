@@ -207,7 +207,7 @@ class View:
         by_covariates = used * falling_weights(self.plain.squared_radii[0])
         information[0, 0] = by_covariates * weighting(np.abs(residuals) / scales) / scales**2
         contributions[0] = information[0, 0] * residuals
-        contributions[-1] = 1.0
+        contributions[-1] = used
         return RowTerms(contributions, None, information)
 
     def profiles(self, by_node: RowTerms, closeness: Array) -> Array:
