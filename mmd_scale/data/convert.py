@@ -148,7 +148,10 @@ def _floats(frame: Any, name: str) -> Any:
 def _in_memory(data: Any, name: str) -> Array:
     """Return data as a NumPy array, with masked values, objects, text and durations as floats."""
     if isinstance(data, str | bytes) or hasattr(data, "__fspath__"):
-        raise TypeError(f"{name} must be an array or a dataframe, not a path: read the file first")
+        raise TypeError(
+            f"{name} must be an array or a dataframe, not a path or text: read a file first, and "
+            "give a formula as formula="
+        )
     if isinstance(data, np.ma.MaskedArray) and data.dtype.kind in "biuf":
         return np.ma.filled(data.astype(float), np.nan)
     try:

@@ -26,6 +26,8 @@ from mmd_scale.errors import nearest
 #: What each call of a ``STATEFUL`` function has learnt from the data, by the call's text.
 Learnt = dict[str, dict[str, Any]]
 
+# What to write in place of a function of R's formulas.
+_FOR_R_USERS = {"offset": ". An offset has its own option", "factor": ". C() makes a factor"}
 # The function of each operator that an expression may use.
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -265,8 +267,7 @@ class _Check:
         if name is None or not (functions.is_listed(name) or self._borrows(name)):
             raise ValueError(
                 f"{self.argument} calls {ast.unparse(call.func)}, which is not allowed. It may "
-                f"call {', '.join(ALLOWED)}"
-                + (". An offset has its own option" if name == "offset" else "")
+                f"call {', '.join(ALLOWED)}{_FOR_R_USERS.get(name or '', '')}"
             )
         keywords = [keyword.arg for keyword in call.keywords]
         bare_name = name.removeprefix("np.")

@@ -6,8 +6,8 @@ differ by row, they can therefore be interpolated from a coarse lattice of laws.
 
 from __future__ import annotations
 
+import functools
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -143,10 +143,8 @@ def _lattice(coordinates: list[Array], groups: int) -> tuple[Array, list[Array],
     points, places = np.unique(cells + offsets[:, None], return_inverse=True)
     lattice = np.array(np.unravel_index(points, (groups, *[side] * len(coordinates))))
     lattice[1:] -= round(_REACH / _SPACING)
-    weights = [
-        math.prod(share if up else 1 - share for share, up in zip(shares, corner, strict=True))
-        for corner in corners
-    ]
+    sides = [(1 - share, share) for share in shares]
+    weights = [functools.reduce(np.multiply, corner) for corner in itertools.product(*sides)]
     return (
         lattice,
         [each[codes].reshape(shape) for each in places.reshape(len(corners), -1)],

@@ -217,12 +217,19 @@ def test_a_packed_factor_gives_the_fit_of_a_dense_one(monkeypatch, formula):
         ("normal ~ np.load('a')", "not allowed"),
         ("normal ~ I(x + 9 ** 9 ** 9)", "not allowed"),
         ("~ x", "response ~ covariates"),
+        ("normal ~ factor(x)", "C() makes a factor"),
     ],
 )
 def test_a_formula_from_a_flag_is_checked(cli, tmp_path, formula, cause):
     TABLE.to_csv(tmp_path / "t.csv", index=False)
     result = cli("fit", tmp_path / "t.csv", "--formula", formula)
     assert result.status == 2 and cause in result.err
+
+
+@pytest.mark.parametrize("arguments", [("normal ~ x", TABLE), (TABLE, "normal ~ x")])
+def test_a_formula_in_the_place_of_the_data_or_the_model_is_pointed_to_its_own(arguments):
+    with pytest.raises((TypeError, ValueError), match="as formula="):
+        ms.fit(*arguments)
 
 
 def test_files_take_formulas_and_offsets_and_python_its_own_functions(cli, tmp_path):
