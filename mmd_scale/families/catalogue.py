@@ -229,8 +229,6 @@ def scipy_family(name: str, role: str, others: tuple[str, ...]) -> Any:
 
     kinds = (stats.rv_continuous, stats.rv_discrete)
     known = {key: law for key, law in vars(stats).items() if isinstance(law, kinds)}
-    if "~" in name:
-        raise ValueError(f"{name!r} is a formula, and no {role}: give it as formula=")
     if name not in known:
         close = difflib.get_close_matches(name.lower(), [*others, *known], 1)
         suggestion = f" (did you mean {close[0]!r}?)" if close else ""

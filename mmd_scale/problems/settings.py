@@ -67,6 +67,8 @@ class Settings:
     _earlier_designs: Any = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.model, str) and "~" in self.model:
+            raise ValueError(f"{self.model!r} names no model: give a formula as formula=")
         kernel_named(self.kernel)
         one_of("summary", self.summary, (None, True, False))
         one_of("estimate_contamination", self.estimate_contamination, (None, True, False))
