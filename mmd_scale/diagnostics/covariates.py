@@ -1,4 +1,8 @@
-"""Rows of a regression whose covariates are unusual."""
+"""Notes on rows of a regression whose covariates are unusual.
+
+A *remote* row has unusual covariates, and a *far* row has a response far from its fitted law. As in
+``objectives/criterion.py``, a row's loss is a - 2 g, and g / a is its closeness to its law.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +24,13 @@ _LEAST_SHARE = 0.02  # of remote rows, under which their effect is not tested
 _LEAST_FAR = 0.005  # the same for far outliers
 _ROWS_TO_A_COEFFICIENT = 5  # which the other rows need, to check the remote ones
 _FAR = 1e-3  # an outlier is this much less close to its law than the law's own rows are
-_MOVED = 1.5  # standard errors
+_LARGE_MOVE = 1.5  # standard errors, beyond which a move of the estimate deserves a note
+_CLEAR_PULL = 4  # standard errors of the mean pull, within which it is put down to chance
 _LARGE_SHIFT = 0.15  # in standard deviations of the estimate from one row
-# The other rows disown the remote ones if, under their own fit, those keep only this share of
+# The other rows reject the remote ones if, under their own fit, those keep only this share of
 # their closeness. Tails of a skewed covariate hardly ever lose so much, so that slight evidence
 # against the estimate is then enough.
-_DISOWNED, _SLIGHT_CHANCE = 0.25, 0.1
+_CLOSENESS_LEFT, _SLIGHT_CHANCE = 0.25, 0.1
 
 
 def leverage(estimate: Estimate) -> NotesByGroup:
@@ -40,15 +45,14 @@ def leverage(estimate: Estimate) -> NotesByGroup:
     a, g = problem.objective().row_terms(estimate.theta, problem.sample, False)[..., 0]
     far = g < _FAR * a
     share = far.mean(axis=1)
-    for k in np.flatnonzero(
-        (share >= _LEAST_FAR) & (share < 1) & (np.ptp(a, axis=1) > 1e-9)
-    ).tolist():
+    spread_varies = np.ptp(a, axis=1) > 1e-9  # between rows, by more than rounding
+    for k in np.flatnonzero((share >= _LEAST_FAR) & (share < 1) & spread_varies).tolist():
         of_group = estimate.take(k)
-        if _pulled(of_group, far[k]) or _held_by(of_group, far[k]):
+        if _far_rows_pull(of_group, far[k]) or _far_rows_hold_the_fit(of_group, far[k]):
             yield k, note("leverage", model=problem.model.name)
 
 
-def _pulled(estimate: Estimate, far: Array) -> bool:
+def _far_rows_pull(estimate: Estimate, far: Array) -> bool:
     """Return whether one group's far rows pull its estimate more than typical rows would."""
     sample = estimate.problem.rows.subsample
     a = estimate.problem.objective().row_terms(estimate.theta, sample, True)[0]
@@ -56,11 +60,13 @@ def _pulled(estimate: Estimate, far: Array) -> bool:
     pulls = (far - far.mean())[:, None] * (slopes - slopes.mean(axis=0))
     shifts = pulls @ estimate.local.inverse
     mean = shifts.mean(axis=0)
-    clear = np.abs(mean) > 4 * shifts.std(axis=0) * (noisiness(estimate) / len(sample)) ** 0.5
-    return bool(estimate.in_errors(mean * clear) > _MOVED)
+    clear = (
+        np.abs(mean) > _CLEAR_PULL * shifts.std(axis=0) * (noisiness(estimate) / len(sample)) ** 0.5
+    )
+    return bool(estimate.in_errors(mean * clear) > _LARGE_MOVE)
 
 
-def _held_by(estimate: Estimate, far: Array) -> bool:
+def _far_rows_hold_the_fit(estimate: Estimate, far: Array) -> bool:
     """Return whether one group's far rows are mostly remote, and move its coefficients.
 
     Remote outliers can pull the fit all the way, until they pull no more.
@@ -68,10 +74,12 @@ def _held_by(estimate: Estimate, far: Array) -> bool:
     if (far & _remote_in(estimate)).sum() <= max(far.sum() / 2, 1):
         return False
     without = _fitted_to(estimate, ~far)
-    of_all_rows = _fitted_to(estimate, far | True)
+    of_all_rows = _fitted_to(estimate, np.ones_like(far))
     if without is None or of_all_rows is None:
         return False
-    return _large(estimate, (without - of_all_rows) * min(len(far) / estimate.local.n, 1) ** 0.5)
+    # Both fits are of the subsample, whose standard errors are larger than the estimate's.
+    ratio_of_errors = min(len(far) / estimate.local.n, 1) ** 0.5
+    return _is_large_move(estimate, (without - of_all_rows) * ratio_of_errors)
 
 
 def remote_rows(estimate: Estimate) -> NotesByGroup:
@@ -106,15 +114,15 @@ def remote_rows(estimate: Estimate) -> NotesByGroup:
     clear = (size > _LARGE_SHIFT) & (evidence > 1)
     slight_evidence = chdtri(coefficients, _SLIGHT_CHANCE) / chdtri(coefficients, CHANCE)
     for j in np.flatnonzero(evidence > slight_evidence):
-        if clear[j] or _disowned(estimate.take(j), remote[j]):
+        if clear[j] or _refit_rejects_remote_rows(estimate.take(j), remote[j]):
             yield groups[j], note("remote-rows", share=remote[j].mean())
 
 
-def _disowned(estimate: Estimate, remote: Array) -> bool:
+def _refit_rejects_remote_rows(estimate: Estimate, remote: Array) -> bool:
     """Return whether a fit without the remote rows differs, and takes them for outliers."""
     problem = estimate.problem
     theta = _fitted_to(estimate, ~remote)
-    if theta is None or not _large(estimate, theta - estimate.theta):
+    if theta is None or not _is_large_move(estimate, theta - estimate.theta):
         return False
     criterion = problem.objective().criterion
     rows = problem.rows.subsample[remote]
@@ -123,7 +131,8 @@ def _disowned(estimate: Estimate, remote: Array) -> bool:
         for each in (estimate.theta, theta)
     )
     before, after = (np.mean(g / a) for a, g in terms)
-    return bool(before > 10 * _FAR and after < _DISOWNED * before)
+    were_counted = before > 10 * _FAR  # the estimate did not already take them for outliers
+    return bool(were_counted and after < _CLOSENESS_LEFT * before)
 
 
 def _fitted_to(estimate: Estimate, kept: Array) -> Array | None:
@@ -139,10 +148,10 @@ def _fitted_to(estimate: Estimate, kept: Array) -> Array | None:
     return None if local.undetermined[: problem.model.coefficients].any() else theta
 
 
-def _large(estimate: Estimate, move: Array) -> bool:
-    """Return whether a move in theta takes a coefficient over ``_MOVED`` errors away."""
+def _is_large_move(estimate: Estimate, move: Array) -> bool:
+    """Return whether a move in theta takes a coefficient over ``_LARGE_MOVE`` errors away."""
     coefficients = np.arange(len(move)) < estimate.problem.model.coefficients
-    return bool(estimate.in_errors(move * coefficients) > _MOVED)
+    return bool(estimate.in_errors(move * coefficients) > _LARGE_MOVE)
 
 
 def _remote_in(estimate: Estimate) -> Array:

@@ -1,4 +1,4 @@
-"""The family that a response's own values and the options settle, beyond the model's name."""
+"""The labels of a categorical response, and their order, from the response's own values."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from mmd_scale.design import formulas
 from mmd_scale.design.design import table_of
 from mmd_scale.design.formulas import Formula
 from mmd_scale.families.family import Family
+
+_LABELS_CHECKED = 1000  # first rows, so that the check of their order needs no pass over the data
 
 
 def with_a_factor_on_the_left(formula: Any, data: Any, family: Family) -> Any:
@@ -66,7 +68,11 @@ def _check_order(column: Any, family: Family) -> None:
         return
     if getattr(column.dtype, "ordered", False):
         return
-    head = column.head(1000).dropna() if is_frame(column) else np.ravel(column[:1000])
+    head = (
+        column.head(_LABELS_CHECKED).dropna()
+        if is_frame(column)
+        else np.ravel(column[:_LABELS_CHECKED])
+    )
     if not all(level_rules.NUMBER.fullmatch(str(label)) for label in head):
         raise ValueError(
             "the response is text, whose order is not known. Make it an ordered Categorical, or "

@@ -199,7 +199,7 @@ class TwoSampleTest:
         for assignment in assignments if self.serial else ():
             span = slice(first, first + assignment.count)
             first = first + assignment.count + 1
-            alike = permutation.neighbours_alike(sums[span, span])
+            alike = permutation.neighbour_correlation(sums[span, span])
             if alike > max(_STILL_CORRELATED, 2 / assignment.count**0.5 - _ALLOWANCE):
                 return [note("dependent-folds", rows=assignment.size)]
         return []

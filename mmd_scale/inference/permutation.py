@@ -69,7 +69,8 @@ def flipped(sums: Array, sizes: Array, count: int, rng: np.random.Generator) -> 
     batches = []
     for done in range(0, count + 1, _BATCH):
         signs = rng.choice([-1.0, 1.0], (min(_BATCH, count + 1 - done), len(sizes) - 1))
-        signs[0] = signs[0] if done else 1.0
+        if done == 0:
+            signs[0] = 1.0  # the first replicate is the observed statistic
         batches.append(_squared_mmds(sums, np.column_stack([signs, -signs @ sizes[:-1] / m]) / n))
     statistics = np.hstack(batches)
     statistics[:, 1:] *= 1 + n / m
@@ -85,7 +86,9 @@ def decided(statistics: Array) -> Decision:
     ranks = np.array(
         [np.searchsorted(np.sort(rung_values), rung_values) for rung_values in rounded]
     )
+    # The 1 is one unit of rounding, so that a rung whose statistics all tie gives 0 and not NaN.
     z = (rounded - rounded.mean(axis=1, keepdims=True)) / (rounded.std(axis=1, keepdims=True) + 1)
+    # The second term lies within a half of 0, so it only breaks ties between equal ranks.
     scores = ranks + np.arctan(z) / np.pi
     best = scores.max(axis=0)
     rung = int(scores[:, 0].argmax())
@@ -96,7 +99,9 @@ def decided(statistics: Array) -> Decision:
     )
 
 
-def neighbours_alike(sums: Array) -> float:
+def neighbour_correlation(sums: Array) -> float:
     """Return the correlation of each fold's embedding with the next one's."""
     centred = sums - sums.mean(axis=0) - sums.mean(axis=1, keepdims=True) + sums.mean()
-    return float(np.trace(centred, 1) / (np.trace(centred) + 1e-12 * np.trace(sums) + 1e-300))
+    # The small terms make the result about 0 where the folds differ only by rounding.
+    variance = np.trace(centred) + 1e-12 * np.trace(sums) + 1e-300
+    return float(np.trace(centred, 1) / variance)

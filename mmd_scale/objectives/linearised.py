@@ -26,6 +26,7 @@ class LinearisedCriterion(Criterion):
         plane = self.plane
         width = term_width(thetas, gradient)
         means = plane.mean + thetas @ plane.slopes.T
+        # Simulation noise in the slopes inflates the means' squared length, so it is subtracted.
         noise = thetas @ plane.excess
         a = np.vecdot(means, means) - np.vecdot(noise, thetas)
         slopes = np.broadcast_to(plane.slopes.T, (len(thetas), *plane.slopes.T.shape))
@@ -52,11 +53,12 @@ class LinearisedCriterion(Criterion):
         plane = self.plane
         mean, *slopes = self._law_terms(theta[None], True)[1][0]
         to_scores = 2 * np.vstack([mass * np.array(slopes), -mean])
-        replaced = kept * (1 - kept) * plane.moments
-        of_calls = self.model.length * np.atleast_2d(np.cov(plane.calls.T))
-        of_rows = plane.moments - np.outer(plane.mean, plane.mean)
+        # A far row's features are 0, so replacing rows at random adds this to their covariance.
+        from_outliers = kept * (1 - kept) * plane.moments
+        dependent_covariance = self.model.length * np.atleast_2d(np.cov(plane.calls.T))
+        independent_covariance = plane.moments - np.outer(plane.mean, plane.mean)
         dependent, independent = (
-            to_scores @ (kept**2 * covariance + replaced) @ to_scores.T
-            for covariance in (of_calls, of_rows)
+            to_scores @ (kept**2 * covariance + from_outliers) @ to_scores.T
+            for covariance in (dependent_covariance, independent_covariance)
         )
         return dependent, independent

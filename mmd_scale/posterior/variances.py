@@ -97,6 +97,7 @@ class Variances:
 
     def _at(self, slices: Array, within: Array) -> dict[str, Array]:
         """Return each variable's values, a share of the way ``within`` some sets of slices."""
+        # The seed is fixed, so that every call pairs the entries' slices in the same way.
         rng, values = np.random.default_rng(0), {}
         for name, tables in self.tables.items():
             chances = [(rng.permutation(_SLICES)[slices] + within) / _SLICES for _ in tables]

@@ -50,7 +50,7 @@ class LevelFit(Protocol):
         """The residuals' robust deviation."""
 
     @property
-    def pulled(self) -> float:
+    def largest_level_move(self) -> float:
         """The share of its way that the last step took any level that a prior holds back."""
 
     def reweighted(self, weighting: Weighting) -> Self:
@@ -114,7 +114,7 @@ def _settled(fit: Fit) -> Fit:
         before, fit = fit, fit.reweighted(huber_weights)
         units = np.maximum(np.abs(fit.residuals), fit.scale)  # a far row need not settle so finely
         moved = float(quantiles(np.abs(fit.residuals - before.residuals) / units, 0.99))
-        if max(moved, fit.pulled) < _SETTLED and fit.scale > _SHRINKING * before.scale:
+        if max(moved, fit.largest_level_move) < _SETTLED and fit.scale > _SHRINKING * before.scale:
             break
     return fit
 
@@ -151,7 +151,7 @@ class SparseFit:
     by_leverage: Array
     coefficients: Array
     unspent: float = 1.0
-    pulled: float = 0.0
+    largest_level_move: float = 0.0
 
     @classmethod
     def flat(cls, x: Any, z: Array) -> SparseFit:

@@ -20,8 +20,11 @@ from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
 # The share of the usual search that serves where the first rung leaves out the leverage points.
-_BESIDE_A_BULK = 0.3
+_EFFORT_ON_SCORES = 0.3
 _NEARLY_ALL = 0.9  # of the rows. Where they lie on a line exactly, the others are only outliers.
+# A residual is taken for rounding up to the sum of two shares: of the responses' typical distance
+# from their centre, and of their typical size. The second is about two machine epsilons.
+_ROUNDING_OF_SPREAD, _ROUNDING_OF_SIZE = 1e-9, 4e-16
 
 
 class Known(NamedTuple):
@@ -49,6 +52,7 @@ class Lines(NamedTuple):
 
     @property
     def ties(self) -> Ties:
+        """The ties among each group's responses, with every row counted once."""
         y = np.atleast_2d(self.rows.y)
         return Ties.of(y, np.ones(y.shape))
 
@@ -61,7 +65,8 @@ class Lines(NamedTuple):
         """Refuse to estimate a spread where nearly all residuals outside a heap of ties are 0."""
         others = ~self.ties.heap.reshape(residuals.shape)
         exact = ((residuals == 0) & others).sum(axis=-1) > _NEARLY_ALL * others.sum(axis=-1)
-        if model.continuous and any(map(any, model.moving[1:2])) and exact.any():
+        spread_is_free = any(map(any, model.moving[1:2]))  # any second predictor is the spread's
+        if model.continuous and spread_is_free and exact.any():
             raise identification.ExactFit(
                 "the covariates fit the response exactly, so there is no "
                 f"{model.specification.parts[1].name} to estimate: fix it",
@@ -78,19 +83,24 @@ def robust_lines(
     """
     packed = rows.pilot if model.design.packing else None
     used = model.split(
-        _usable(model, packed.x if packed else model.units.standardise(rows.subsample))
+        _replace_unusable_rows(
+            model, packed.x if packed else model.units.standardise(rows.subsample)
+        )
     )
     z = linked_responses(model, used)
     ones = np.ones((*used.y.shape, 1))
     design = sparse.hstack([ones, used.x], "csr") if packed else np.concatenate([ones, used.x], -1)
-    shift = np.expand_dims(centre(z - used.offset) if model.moving[0][0] else 0.0, -1)
+    intercept_is_free = model.moving[0][0]
+    shift = np.expand_dims(centre(z - used.offset) if intercept_is_free else 0.0, -1)
     coefficients = _linear_starts(model, design, z - used.offset - shift)
     offset = used.offset
     if known:
-        shift = np.full(1, known.coefficients[0] * model.moving[0][0])
+        shift = np.full(1, known.coefficients[0] * intercept_is_free)
         coefficients[0, 1:], offset = known.coefficients[1:], offset + known.effects(used)
     etas = np.expand_dims(shift + offset, -1) + design @ coefficients.mT
-    residuals = np.stack([_rounded(z - eta, z, z - shift) for eta in np.moveaxis(etas, -1, 0)], -1)
+    residuals = np.stack(
+        [_zero_rounding_errors(z - eta, z, z - shift) for eta in np.moveaxis(etas, -1, 0)], -1
+    )
     return Lines(used, shift[..., 0], coefficients, etas, residuals)
 
 
@@ -139,13 +149,14 @@ class Usable(NamedTuple):
         return on_the_link(model, rows) & uncoded & uncensored
 
 
-def _usable(model: Regression, sample: Array) -> Array:
+def _replace_unusable_rows(model: Regression, sample: Array) -> Array:
     """Return the sample with copies of other rows in place of those that are not ``Usable``."""
     rows = model.split(sample)
     usable = Usable.of(model, rows).rows(model, rows)
     if usable.all():
         return sample
     groups = sample.reshape(-1, *sample.shape[-2:])
+    # The usable rows are sorted to the front, and then repeated in turn to fill the sample.
     places = np.arange(usable.shape[1]) % np.maximum(usable.sum(axis=1, keepdims=True), 1)
     return pick(groups, pick(np.argsort(~usable, kind="stable"), places)).reshape(sample.shape)
 
@@ -179,13 +190,13 @@ def dense_search(model: Regression) -> DenseSearch:
     if model.binary:  # half of whose rows are equal, and trimmed squares would fit only those
         return without_leverage
     rng = np.random.default_rng([model.units.seed, STREAM])
-    effort = _BESIDE_A_BULK if model.metric == "scores" else 1.0
+    effort = _EFFORT_ON_SCORES if model.metric == "scores" else 1.0
     return functools.partial(high_breakdown, rng=rng, effort=effort)
 
 
-def _rounded(residuals: Array, z: Array, centred: Array) -> Array:
+def _zero_rounding_errors(residuals: Array, z: Array, centred: Array) -> Array:
     """Return the residuals, with 0 for what is only rounding."""
     sizes = np.sort(np.abs(centred))
     typical = sorted_quantiles(sizes, 0.5, (sizes == 0).sum(axis=-1))
-    noise = 1e-9 * typical + 4e-16 * median(np.abs(z), axis=-1)
+    noise = _ROUNDING_OF_SPREAD * typical + _ROUNDING_OF_SIZE * median(np.abs(z), axis=-1)
     return np.where(np.abs(residuals) <= noise[..., None], 0.0, residuals)

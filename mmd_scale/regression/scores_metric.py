@@ -108,7 +108,8 @@ class ScoresRegression(Regression):
     #: The effective degrees of freedom of each smooth, by its name, once it is fitted.
     smoothness: Mapping[str, float] = {}
     #: For each random factor: its share in theta's covariance, over the root of its freedom.
-    doubts: Array | None = None
+    #: Satterthwaite's degrees of freedom come from these. A saved fit has them under "doubts".
+    factor_shares: Array | None = None
     #: The kernel's width in the response's units, where the user gave it so.
     response_width: float | None = None
 
@@ -198,7 +199,7 @@ class ScoresRegression(Regression):
 
     def arrays(self) -> dict[str, Any]:
         assert self.fixed_point
-        arrays = {"origins": self.origins, "steps": self.steps, "doubts": self.doubts}
+        arrays = {"origins": self.origins, "steps": self.steps, "doubts": self.factor_shares}
         arrays["smoothness"] = self.smoothness  # type: ignore[assignment]
         arrays["attachment"] = self.attachment  # type: ignore[assignment]
         return arrays | {"bulk": list(self.bulk), "fixed_point": list(self.fixed_point)}
@@ -214,7 +215,7 @@ class ScoresRegression(Regression):
             fixed_point=FixedPoint(*(np.array(each, float) for each in state["fixed_point"])),
             rung=state["rung"],
             smoothness=state.get("smoothness", {}),
-            doubts=None if state.get("doubts") is None else np.array(state["doubts"], float),
+            factor_shares=None if state.get("doubts") is None else np.array(state["doubts"], float),
             effects=[Effects.restored(each) for each in state.get("effects", ())],
             kernel_shape=Rung(*state["kernel"]) if state["kernel"][0] else TOP,
             attachment=state.get("attachment") and Attachment.restored(state["attachment"]),

@@ -174,7 +174,9 @@ class Entries:
 
         They are Satterthwaite's where a function rests on the variance of a random factor.
         """
-        factor_shares = self.model.doubts if isinstance(self.model, ScoresRegression) else None
+        factor_shares = (
+            self.model.factor_shares if isinstance(self.model, ScoresRegression) else None
+        )
         if factor_shares is None:
             return np.full(len(slopes), self.freedom)
         variances = np.vecdot(slopes @ self.covariance.reshape(slopes.shape[1], -1), slopes)

@@ -91,10 +91,10 @@ def _with_effects(
     """Return the estimate with its effects and smooths in the user's units, and their notes."""
     size = len(state.point.theta)
     covariance = estimate.sandwich[0, :size, :size]
-    effects, doubts = findings.effects(state.point, system, judgements, covariance)
+    effects, factor_shares = findings.effects(state.point, system, judgements, covariance)
     smoothness = system.curve_freedoms(state.curves)
     model = estimate.problem.scores_model.changed(
-        effects=effects, smoothness=smoothness, doubts=doubts
+        effects=effects, smoothness=smoothness, factor_shares=factor_shares
     )
     assert estimate.findings is not None
     estimate.findings[0].notes.extend(findings.notes(model, system, state.curves))

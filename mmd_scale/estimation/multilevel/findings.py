@@ -29,10 +29,13 @@ _NAMED = 5  # outlying levels that a note lists
 def effects(
     point: Point, system: System, judgements: Mapping[int, Judgement], covariance: Array
 ) -> tuple[list[Effects], Array | None]:
-    """Return each factor's effects, and the model's ``doubts``. The ``covariance`` is theta's."""
+    """Return each factor's effects, and the model's ``factor_shares``.
+
+    The ``covariance`` is theta's.
+    """
     model = point.model
     by_factor = {}
-    doubts = []
+    factor_shares = []
     to_user, centre = _first_predictor(point)
     freedom = system.tallies.weight - sum(each.sum() for each in system.freedoms)
     freedom = max(freedom - len(point.theta), 1.0) if model.continuous else np.inf
@@ -60,7 +63,7 @@ def effects(
             freedom = min(freedom, least_freedom)
             pulled = level.prior @ system.loadings[k] @ system.covariance
             total = inverse_of_positive(judged.precision) @ pulled
-            doubts.append(np.tensordot(pulled, total, ([0, 1], [0, 1])) / least_freedom**0.5)
+            factor_shares.append(np.tensordot(pulled, total, ([0, 1], [0, 1])) / least_freedom**0.5)
         by_factor[k] = Effects(
             values @ to_terms.T,
             np.sqrt(np.abs(diagonal(to_terms @ variances @ to_terms.T))),
@@ -70,7 +73,9 @@ def effects(
             centre,
             *spread,
         )
-    return [by_factor[k] for k in sorted(by_factor)], np.array(doubts) if doubts else None
+    return [by_factor[k] for k in sorted(by_factor)], np.array(
+        factor_shares
+    ) if factor_shares else None
 
 
 def _first_predictor(point: Point) -> tuple[Array, Array]:

@@ -30,7 +30,7 @@ from mmd_scale.types import Array
 _LEAST_SPREAD = 0.1  # of the noise: the effects' deviation at first, if they show less
 # The start's prior is at least as wide as the noise, so its posteriors are too wide for small
 # effects. They are taken to have this share of their variance.
-_OF_THE_VARIANCE = 0.5
+_POSTERIOR_VARIANCE_SHARE = 0.5
 
 
 def standardised(rows: Rows, model: ScoresRegression) -> Rows:
@@ -72,9 +72,10 @@ def _basis(grouping: Grouping, covariates: Array) -> Array:
 
 
 def _weights_of_levels(model: ScoresRegression, rows: Rows) -> tuple[float, list[Array]]:
-    """Return the unit of the weights, and each level's own in that unit.
+    """Return the unit of the weights, and for each factor its levels' weights in that unit.
 
-    In its unit, the weights of some rows add up to the rows that they are worth.
+    The unit of some rows is sum(w^2) / sum(w). Divided by it, their weights add up to Kish's
+    effective sample size.
     """
     masses = [np.ones(len(each.levels)) for each in model.groupings]
     if WEIGHT not in rows.cleaner.row_metadata:
@@ -140,14 +141,15 @@ class _EffectsFit:
     """A ``LevelFit`` of all the rows, at one pass for each reweighting.
 
     It was made for residuals of the ``last_scale``, and left the ``unspent`` share of each sampled
-    row's noise in its residual.
+    row's noise in its residual. ``largest_level_move`` is the longest last step of a level's
+    effects, over their distance from the median level or their robust deviation if that is larger.
     """
 
     sample: _Sample
     state: State
     last_scale: float
     unspent: Array
-    pulled: float = 0.0
+    largest_level_move: float = 0.0
 
     @property
     def _unit(self) -> float:
@@ -173,9 +175,15 @@ class _EffectsFit:
         system = state.system(self.sample.rows)
         if not self.state.point.least_squares and weighting is level_starts.huber_weights:
             refusals.check_absorbed(system)  # before the first step, which it would ruin
-        state, pulled = _advanced(state, system, self.scale)
+        state, largest_level_move = _advanced(state, system, self.scale)
         unspent = _unspent(View(state.point, self.sample.block), system, self.scale)
-        return replace(self, state=state, last_scale=self.scale, unspent=unspent, pulled=pulled)
+        return replace(
+            self,
+            state=state,
+            last_scale=self.scale,
+            unspent=unspent,
+            largest_level_move=largest_level_move,
+        )
 
     def with_dense(self, coefficients: Array) -> Self:
         theta = self.state.point.theta.copy()
@@ -206,14 +214,16 @@ def _advanced(state: State, system: System, scale: float) -> tuple[State, float]
     """
     point = state.point
     factors = []
-    pulled = 0.0
+    largest_level_move = 0.0
     for k, old in enumerate(point.factors):
         values = old.values + system.steps[k]
         # A far level's leap drags the intercept for one step, and all the others with it.
-        gaps = values - np.median(_placed(values), axis=0)
+        gaps = values - np.median(_effects_with_rows(values), axis=0)
         sizes, steps = (np.linalg.norm(each, axis=1) for each in (gaps, system.steps[k]))
         spread = max(MAD_TO_DEVIATION * np.median(sizes), scale)
-        pulled = max(pulled, float((steps / np.maximum(sizes, spread)).max()))
+        largest_level_move = max(
+            largest_level_move, float((steps / np.maximum(sizes, spread)).max())
+        )
         factors.append(
             old._replace(
                 values=values,
@@ -223,10 +233,10 @@ def _advanced(state: State, system: System, scale: float) -> tuple[State, float]
             )
         )
     point = replace(point, theta=point.theta + system.step, factors=factors)
-    return replace(state, point=point, variances=state.smoothed(system)[0]), pulled
+    return replace(state, point=point, variances=state.smoothed(system)[0]), largest_level_move
 
 
-def _placed(values: Array) -> Array:
+def _effects_with_rows(values: Array) -> Array:
     """Return the effects of the levels that have usable rows, since the others stay at 0."""
     has_rows = values.any(axis=1)
     return values[has_rows] if has_rows.any() else values
@@ -244,18 +254,20 @@ def _for_the_kernel(state: State, scale: float, data: Rows) -> State:
     coefficients = flat_model.steps[0, 0] * np.r_[values[first.intercept], values[first.coef][0]]
     coefficients[0] += flat_model.origins[0, 0]
     line = Known(coefficients, functools.partial(_left_out_effects, point, scale))
-    # The response is centred anew.
+    # The response, which is column 0, loses its centre here and is centred anew.
     centre = flat_model.units.centre * (np.arange(flat_model.d) > 0)
     units = replace(flat_model.units, centre=centre)
     model = scores_starts.started(flat_model, data, units, None, line)
     factors = []
     for factor, grouping in zip(point.factors, model.groupings, strict=True):
-        sizes = np.median(np.abs(_placed(factor.values)), axis=0)
+        sizes = np.median(np.abs(_effects_with_rows(factor.values)), axis=0)
         variances = np.maximum(MAD_TO_DEVIATION * sizes, _LEAST_SPREAD * scale) ** 2
-        doubts = np.maximum(variances, diagonal(factor.variances))
-        near = judging.first_kept((factor.values**2 / doubts).sum(axis=1), len(variances))
+        reference_variances = np.maximum(variances, diagonal(factor.variances))
+        near = judging.first_kept(
+            (factor.values**2 / reference_variances).sum(axis=1), len(variances)
+        )
         widened = factor._replace(
-            covariance=np.diag(variances), variances=_OF_THE_VARIANCE * factor.variances
+            covariance=np.diag(variances), variances=_POSTERIOR_VARIANCE_SHARE * factor.variances
         )
         # Absorbed effects follow no law, and so are never outliers.
         factors.append(widened.keeping(near | grouping.absorbed))
@@ -268,6 +280,8 @@ def _left_out_effects(point: Point, scale: float, rows: Split) -> Array:
     sums = np.zeros(len(rows.y))
     rng = np.random.default_rng(0)
     for members, factor in zip(point.members(rows), point.factors, strict=True):
-        variance = _OF_THE_VARIANCE * np.clip(members.variance(factor.variances), 0, scale**2)
+        variance = _POSTERIOR_VARIANCE_SHARE * np.clip(
+            members.variance(factor.variances), 0, scale**2
+        )
         sums += members.times(factor.values) + np.sqrt(variance) * rng.standard_normal(len(sums))
     return sums
