@@ -61,6 +61,8 @@ def api() -> Iterator[None]:
         k: v for k, v in os.environ.items() if not (k.startswith("PREFECT") and "DATABASE" in k)
     }
     environment |= {"PREFECT_HOME": home, "PREFECT_UI_ENABLED": "false"}
+    # The flows use no blocks, whose registration would take a sixth of the start.
+    environment["PREFECT_SERVER_REGISTER_BLOCKS_ON_START"] = "false"
     log = Path(home, "server.log")
     with log.open("wb") as errors:
         server = subprocess.Popen(
