@@ -37,6 +37,9 @@ _MALLOC = {
     f"distributed.nanny.pre-spawn-environ.MALLOC_{name}_THRESHOLD_": size
     for name, size in (("TRIM", 2**26), ("MMAP", 2**25))
 }
+# Dask gives up a worker that is not back 15 s after its death, and closes it even while it starts.
+# On a busy machine the imports take that long, and a cluster could so lose all its workers.
+_AWAIT_RESTARTS = {"distributed.deploy.lost-worker-timeout": "1 day"}
 
 
 class Api(NamedTuple):
@@ -83,7 +86,7 @@ def local(workers: int | None = None, dashboard: str | None = None) -> Iterator[
     """Yield a client of a new cluster of one-thread processes, which listen on loopback only."""
     with (
         _quiet_about_slow_exits(),
-        dask.config.set(_MALLOC),
+        dask.config.set(_MALLOC | _AWAIT_RESTARTS),
         LocalCluster(
             n_workers=workers or CPU_COUNT,
             threads_per_worker=1,
