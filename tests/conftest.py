@@ -3,6 +3,8 @@ import gc
 import io
 import json
 import os
+import runpy
+from pathlib import Path
 from typing import NamedTuple
 
 import fsspec
@@ -21,6 +23,11 @@ for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_",
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "MPLBACKEND": "agg"}
 # pytest's workers fill the cores already, so their threads for linear algebra would only spin.
 os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+# The garbage collector is spared here, and in every process that a test starts.
+STARTUP = Path(__file__).with_name("startup")
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(STARTUP)]))
 
 
 def pytest_collection_finish():

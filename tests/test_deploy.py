@@ -20,8 +20,8 @@ from mmd_scale.jobs.config import RefitJob
 from mmd_scale.monitoring.file_summaries import FileSummaries
 
 pytestmark = pytest.mark.servers
-# Every line of the notebooks runs, but on fewer seeds and a coarser map.
-SMALLER = {"seeds = 40": "seeds = 3", "0:1:16j, 0:1:24j": "0:1:4j, 0:1:6j"}
+# Every line of the notebooks runs, but on fewer seeds and workers, and a coarser map.
+SMALLER = {"seeds = 40": r"seeds = 3\ncluster.workers = 1", "0:1:16j, 0:1:24j": "0:1:4j, 0:1:6j"}
 
 
 def program(*names):
@@ -38,6 +38,7 @@ def test_both_schedules_fire(tmp_path):
         "PREFECT_HOME": str(tmp_path / "home"),
         "PREFECT_API_URL": api,
         "PREFECT_WORKER_QUERY_SECONDS": "1",
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
         "PREFECT_SERVER_SERVICES_SCHEDULER_RECENT_DEPLOYMENTS_LOOP_SECONDS": "1",
         "MMD_SCALE_CONFIGS": str(tmp_path / "flows"),
         "MMD_SCALE_STORES": str(tmp_path),
@@ -181,6 +182,7 @@ def test_the_images_commands_run_as_an_ordinary_user_on_a_read_only_install():
         os.chown(home, 54321, 54321)
         environment = {k: v.replace("/tmp", home) for k, v in variables.items()}
         environment |= {"HOME": home, "USER": "mmd", "PATH": f"{BIN}:/usr/bin:/bin"}
+        environment["PYTHONPATH"] = os.environ["PYTHONPATH"]
         options = {"env": environment, "cwd": home, **user}
         try:
             subprocess.run([BIN / "python", "-c", "import mmd_scale"], check=True, **options)

@@ -32,7 +32,8 @@ import mmd_scale as ms
 from mmd_scale.runtime import cluster
 
 pytestmark = pytest.mark.xdist_group("prefect")
-LONG = {"seeds": 100, "cluster": {"workers": 2}}
+#: Eight batches, so that a flow which is stopped after two has work left.
+LONG = {"seeds": 40, **ONE_WORKER}
 JOB = {"data": {"path": str(ROOT / "examples/newcomb.csv")}, "draws": 200, "seed": 3}
 
 
@@ -82,10 +83,10 @@ def test_a_sweep_is_a_flow_with_an_artifact(tmp_path, prefect_api):
 
 
 @pytest.mark.servers
-def test_failed_cells_fail_the_flow_after_the_rest_finish(tmp_path, prefect_api):
+def test_failed_cells_fail_the_flow_after_the_rest_finish(tmp_path, prefect_api, on_shared_workers):
     rare = {"model": "poisson", "truth": {"mu": 0.2}, "fixed": {}, "estimators": ["mle"]}
-    config = configure(tmp_path, **rare, **ONE_WORKER, epsilon=[0.0], n=[4, 100], seeds=10)
-    result = run("sweep", config, "--out", tmp_path / "s.zarr", env=prefect_api)
+    config = configure(tmp_path, **rare, epsilon=[0.0], n=[4, 100], seeds=10)
+    result = run("sweep", config, "--out", tmp_path / "s.zarr", *on_shared_workers, env=prefect_api)
     assert result.returncode == 1 and "data is constant" in result.stderr
     assert "Traceback" not in result.stderr
     assert latest(prefect_api, "flow_runs")["state_type"] == "FAILED"
@@ -160,9 +161,8 @@ def test_a_stopped_flow_leaves_no_process_and_resumes(
 @pytest.mark.servers
 def test_a_killed_worker_changes_nothing(tmp_path, prefect_api, uninterrupted):
     store = tmp_path / "s.zarr"
-    with started(
-        *COMMAND, "sweep", configure(tmp_path, **LONG), "--out", store, env=prefect_api
-    ) as flow:
+    config = configure(tmp_path, **LONG | {"cluster": {"workers": 2}})
+    with started(*COMMAND, "sweep", config, "--out", store, env=prefect_api) as flow:
         until(lambda: batches_done(store) >= 2)
         workers_of(flow)[0].kill()
         assert flow.wait(300) == 0
@@ -210,10 +210,14 @@ def test_a_cell_that_kills_its_workers_is_recorded_while_the_rest_finish(tmp_pat
     command = (
         sys.executable,
         tmp_path / "run.py",
-        configure(tmp_path, epsilon=[0.1]),
+        configure(tmp_path, **ONE_WORKER, epsilon=[0.1]),
         tmp_path / "s.zarr",
     )
-    environment = prefect_api | {"DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES": "0"}
+    environment = prefect_api | {
+        "DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES": "0",
+        # As on a busy machine, the worker takes longer to restart than Dask would wait.
+        "DASK_DISTRIBUTED__DEPLOY__LOST_WORKER_TIMEOUT": "0s",
+    }
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert result.returncode == 1 and "seed 1: it killed its worker" in result.stderr
     assert ms.open_draws(tmp_path / "s.zarr")["status/done"].values.ravel().tolist() == [
@@ -266,7 +270,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.servers
-def test_a_served_schedule_names_a_spoilt_column(tmp_path, prefect_home, cli, rng):
+def test_a_served_schedule_names_a_spoilt_column(tmp_path, cli, rng):
     def arrive(day, table):
         table.to_parquet(tmp_path / "arriving")
         (tmp_path / "arriving").rename(tmp_path / f"days/{day}.parquet")
@@ -285,6 +289,7 @@ def test_a_served_schedule_names_a_spoilt_column(tmp_path, prefect_home, cli, rn
         "PREFECT_API_URL": api,
         "PREFECT_RUNNER_POLL_FREQUENCY": "1",
         "PREFECT_SERVER_SERVICES_SCHEDULER_RECENT_DEPLOYMENTS_LOOP_SECONDS": "1",
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
         "DO_NOT_TRACK": "1",
     }
     options = {"env": environment, "cwd": tmp_path}
