@@ -28,6 +28,7 @@ os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 STARTUP = Path(__file__).with_name("startup")
 runpy.run_path(str(STARTUP / "sitecustomize.py"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(STARTUP)]))
+collect_ignore = [STARTUP]
 
 
 def pytest_collection_finish():

@@ -259,7 +259,8 @@ def test_the_posterior_the_check_and_the_comparison(table):
     given = {"covariates": table[["x", "kind"]]}
     fit, draws = ms.fit(table["y"], DECAY, **given), ms.sample(table["y"], DECAY, **given)
     assert float(draws["posterior"]["rate"].std()) == pytest.approx(fit.stderr["rate"], rel=0.1)
-    new = ms.posterior_predictive(draws, table.head(2), model=DECAY).mean(("chain", "draw"))
+    some = draws.isel(draw=slice(400))  # of 1,600 responses, 0.05 is four errors of the mean
+    new = ms.posterior_predictive(some, table.head(2), model=DECAY).mean(("chain", "draw"))
     np.testing.assert_allclose(new, fit.predict(table.head(2)), atol=0.05)
 
     def hyperbola(params, table):
