@@ -56,7 +56,7 @@ class TwoSampleDistance:
             raise ValueError("summary=False needs the rows themselves, and a sample is a summary")
         rule = SummaryRule.of(summary, kernel, d, FOR_A_DISTANCE)
         widths = bandwidths.given(bandwidth, d, sides[0].columns)
-        surveyed = widths is None
+        surveyed = widths is None  # a rule for the bandwidth needs the survey's subsamples
         if widths is None:
             sides = [
                 rows if given_summary else survey(rows)[0]
@@ -75,6 +75,7 @@ class TwoSampleDistance:
             if surveyed and grid:
                 cells = summarise(rows, grid)
             elif not surveyed and (grid or rows.lengths is None or rows.cleaner.omit):
+                # One pass makes any summary, and counts rows whose number is not known yet.
                 sides[i], cells = survey(rows, grid)
             cells = rule.outcome(sides[i], cells).summary
             points.append(cells.standing_for(sides[i]) if cells else sides[i])
@@ -99,9 +100,8 @@ class TwoSampleDistance:
         sums, (within_y, cross) = sums_and_gradient(
             *self.points, self.y, self.kernel, self.bandwidth
         )
-        return self.from_sums(sums), 2 * (
-            within_y / self.pair_counts[YY] - cross / self.pair_counts[XY]
-        )
+        gradient = 2 * (within_y / self.pair_counts[YY] - cross / self.pair_counts[XY])
+        return self.from_sums(sums), gradient
 
     def from_sums(self, sums: Array) -> float:
         """Return the squared MMD from the kernel's sums over all x-x, y-y and x-y pairs."""

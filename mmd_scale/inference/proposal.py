@@ -15,6 +15,7 @@ _LEAST_SHARE = 1e-4  # of any component, so that it can grow again
 _NEW_SHARE = 0.15  # of a new component: enough for the next pilot to judge it
 _EQUALLY = 0.2  # of the modes' mass is shared equally, since their masses are only approximations
 _ONE_DEVIATION = [0.16, 0.5, 0.84]  # the levels of a normal law's mean, less and plus a deviation
+_LEAST_MASS_TO_MOVE = 1e-6  # of the weights, under which an EM step leaves a component in place
 
 
 class _Cover(NamedTuple):
@@ -87,12 +88,13 @@ class Mixture:
         mass = responsibilities.sum(axis=1)
         p = z.shape[1]
         means, covariances = self.means.copy(), self.covariances.copy()
-        for j in np.flatnonzero((self.floors == 0) & (mass > 1e-6)):
+        for j in np.flatnonzero((self.floors == 0) & (mass > _LEAST_MASS_TO_MOVE)):
             w = responsibilities[j] / mass[j]
-            trust = 1 / (1 + (p + 2) * (w @ w))
+            # With m = 1 / (w @ w) effective points, this is m / (m + p + 2) of the full step.
+            step_share = 1 / (1 + (p + 2) * (w @ w))
             mean = w @ z
-            means[j] += trust * (mean - means[j])
-            covariances[j] += trust * (((z - mean).T * w) @ (z - mean) - covariances[j])
+            means[j] += step_share * (mean - means[j])
+            covariances[j] += step_share * (((z - mean).T * w) @ (z - mean) - covariances[j])
         return replace(self.reweighed(z, weights), means=means, covariances=covariances)
 
     def reweighed(self, z: Array, weights: Array) -> Mixture:
@@ -126,13 +128,14 @@ def covering(
 ) -> Mixture:
     """Return a first proposal that covers every mode and the prior.
 
+    ``normals`` has each mode's mean and covariance, and ``masses`` its approximate posterior mass.
     Each mode has a component that adapts and a wider one that stays. A ``shallow`` posterior also
     has mass on the slopes between its modes and the plateau, so it gets still wider ones too.
     """
     means, covariances = (np.array(column) for column in zip(*normals, strict=True))
     count, p = means.shape
     low, middle, high = np.quantile(prior_draws, _ONE_DEVIATION, axis=0)
-    wide = np.diag(np.maximum((high - low) / 2, 1e-9) ** 2)
+    prior_covariance = np.diag(np.maximum((high - low) / 2, 1e-9) ** 2)
     masses = (1 - _EQUALLY) * masses / masses.sum() + _EQUALLY / count
     cover = _SHALLOW if shallow else _DEEP
     widenings = [1 + each / p for each in cover.widenings]
@@ -143,7 +146,9 @@ def covering(
     return Mixture(
         shares / shares.sum(),
         np.vstack([means] * (1 + len(widenings)) + [middle]),
-        np.concatenate([factor * covariances for factor in (1, *widenings)] + [wide[None]]),
+        np.concatenate(
+            [factor * covariances for factor in (1, *widenings)] + [prior_covariance[None]]
+        ),
         freedom,
         np.r_[np.zeros(count), floors],
     )

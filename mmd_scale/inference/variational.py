@@ -17,6 +17,8 @@ _AIM, _CONVERGED = 2e-3, 0.1
 _MOST_STEPS = 300  # of L-BFGS, where some tens are usual
 _LOG_SCALES = -12, 12  # within which a deviation of q stays, so that no step overflows
 _LEAST_PAIRS = 32  # of mirrored draws, to which each dimension adds two
+# A draw's log density counts as no further than this under the mean's, so the cost stays finite.
+_LOWEST_LOG_RATIO = -1e12
 
 
 @dataclass(frozen=True)
@@ -64,23 +66,27 @@ def approximate(
     noise = _balanced_noise(p, rng)
     unit = np.linalg.cholesky(covariance)
     shape = unit if full_rank else np.diag(np.diag(np.linalg.inv(covariance)) ** -0.5)
+    # A mean-field q has no entries below the diagonal, and the offset -p selects none.
     below = np.tril_indices(p, -1 if full_rank else -p)
     log_density_at_mean = target.log_density(mean[None])[0]
 
-    def unpack(v: Array) -> tuple[Array, Array]:
+    def unpack(packed: Array) -> tuple[Array, Array]:
         """Return q's mean and factor, from a shift, a log diagonal and the entries below it."""
-        factor = np.diag(np.exp(v[p : 2 * p]))
-        factor[below] = v[2 * p :]
-        return mean + unit @ v[:p], shape @ factor
+        factor = np.diag(np.exp(packed[p : 2 * p]))
+        factor[below] = packed[2 * p :]
+        return mean + unit @ packed[:p], shape @ factor
 
-    def cost(v: Array) -> tuple[float, Array]:
-        """Return minus the evidence lower bound, up to a constant, and its gradient in v."""
-        centre, factor = unpack(v)
+    def cost(packed: Array) -> tuple[float, Array]:
+        """Return minus the evidence lower bound, up to a constant, and its gradient."""
+        centre, factor = unpack(packed)
         density, slope = target.gradient(centre + noise @ factor.T)
         by_factor = shape.T @ slope.T @ noise / len(noise)
-        by_log = np.diag(by_factor) * np.exp(v[p : 2 * p]) + 1
-        gain = np.maximum(density - log_density_at_mean, -1e12).mean() + v[p : 2 * p].sum()
-        return -gain, -np.r_[slope.mean(axis=0) @ unit, by_log, by_factor[below]]
+        by_log_diagonal = np.diag(by_factor) * np.exp(packed[p : 2 * p]) + 1
+        elbo = (
+            np.maximum(density - log_density_at_mean, _LOWEST_LOG_RATIO).mean()
+            + packed[p : 2 * p].sum()
+        )
+        return -elbo, -np.r_[slope.mean(axis=0) @ unit, by_log_diagonal, by_factor[below]]
 
     start = np.zeros(2 * p + len(below[0]))
     trace = [cost(start)[0]]

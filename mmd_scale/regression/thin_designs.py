@@ -14,6 +14,7 @@ from mmd_scale.regression.model import Regression
 from mmd_scale.types import Array
 
 FEW = 10  # rows, to a coefficient or in a level, under which intervals cover less than 93%
+_MOST_NAMED = 5  # columns in a note, so that it stays short
 
 
 def few_rows(rows: Rows, model: Regression) -> list[Note]:
@@ -45,7 +46,11 @@ def rare_levels(rows: Rows, model: Regression, names: list[str]) -> list[tuple[i
 
 
 def _rarest(rows: Rows, model: Regression, names: list[str], flags: list[int]) -> list[Note]:
-    """Return a note if one group's indicator columns, the ``flags``, mark too few rows."""
+    """Return a note if one group's indicator columns, the ``flags``, mark too few rows.
+
+    A row in a level of m rows has a leverage of about 1 / m. A level that looks rare in the
+    subsample is counted again in the pilot, and then in all the rows.
+    """
     design = _indicators(flags, rows.subsample)
     gram = design.T @ design
     if _leverages(design, gram).max() > 1 / FEW and not rows.all_sampled:
@@ -55,13 +60,14 @@ def _rarest(rows: Rows, model: Regression, names: list[str], flags: list[int]) -
         if not pilot_has_all and _leverages(design, gram).max() > 1 / FEW:
             gram = rows.reduce(count_in, "count-levels", packed=True)
     leverages = _leverages(design, gram)
-    if leverages.max() < 1 / (FEW - 0.5):
+    if leverages.max() < 1 / (FEW - 0.5):  # the level's rows round to FEW or more
         return []
+    # The note names the coefficients that the row of the greatest leverage moves most.
     pull = np.abs(np.linalg.pinv(gram) @ design[leverages.argmax()])[1:]
     involved = [names[j - 1] for j, size in zip(flags, pull, strict=True) if size > pull.max() / 2]
     count = round(1 / leverages.max())
     rows_text = "a single row" if count == 1 else f"about {count} rows"
-    return [note("rare-level", names=", ".join(involved[:5]), rows=rows_text)]
+    return [note("rare-level", names=", ".join(involved[:_MOST_NAMED]), rows=rows_text)]
 
 
 def _indicators(flags: list[int], x: Array) -> Array:

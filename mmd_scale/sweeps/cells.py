@@ -114,7 +114,7 @@ class _Cell:
             if name in self.plan.groups:
                 values, ends, thinned_draws[i] = self._run_posterior(name)
             else:
-                values, ends = map(self._aligned, self._point(name))
+                values, ends = map(self._aligned, self._run_point_estimator(name))
             self._set_statistic("estimator_seconds", time.perf_counter() - began, i)
             for key in self.plan.dims:
                 variables[f"estimates/{key}"][i] = values.get(key, np.nan)
@@ -158,7 +158,7 @@ class _Cell:
         self._set_statistic("bandwidth", model.bandwidth if by_column else model.bandwidth[0])
         self._set_statistic("truth_distance", distance.of_truth())
 
-    def _point(self, name: str) -> tuple[Values, Values]:
+    def _run_point_estimator(self, name: str) -> tuple[Values, Values]:
         """Return a point estimator's values, and its 95% intervals if it has any."""
         model, rows = self.problem.model, self.problem.data
         if name in ("mmd", "mmd_serial"):
@@ -169,19 +169,17 @@ class _Cell:
             self._record_warnings(name, fit._notes)
             components = variances_of(fit)
             values = {**fit.params, **{key: component[0] for key, component in components.items()}}
-            return values, fit._intervals(0.95) | {
-                key: component[1:] for key, component in components.items()
-            }
+            ends = {key: component[1:] for key, component in components.items()}
+            return values, fit._intervals(0.95) | ends
         if self.config.formula:
-            start_of = self._own_theta
-            return regression_estimators.baseline(name, self.problem, self.data, start_of)
+            return regression_estimators.baseline(name, self.problem, self.data, self._model_theta)
         if name in ("yatracos", "rho"):
             return {self.skeleton.name: getattr(self.skeleton, name)(rows)}, {}
         rule = BASELINES[name](model)
         assert rule  # the plan has checked it
         return rule(rows), {}
 
-    def _own_theta(self) -> Array:
+    def _model_theta(self) -> Array:
         """Return the MMD estimate of the model's theta, without the contamination."""
         return self.fitted.problem.contamination.without_share(self.fitted.theta)
 

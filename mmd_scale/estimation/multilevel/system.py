@@ -29,6 +29,9 @@ from mmd_scale.types import Array
 #: An absorbed level has no prior. This share of its information keeps a step finite where two
 #: factors could trade their effects.
 RIDGE = 1e-9
+# The ridge also covers this share of the mean information, for a level that has none of its own.
+_RIDGE_FLOOR = 1e-3
+_LEAST_LEVERAGE = 1e-6  # of a level's rows together, under which it is too small to divide by
 
 
 class Curve(NamedTuple):
@@ -61,7 +64,12 @@ def curves(model: ScoresRegression) -> list[Curve]:
 
 
 class Level(NamedTuple):
-    """A factor's sums for every level, and the precision of each level's ``prior``."""
+    """A factor's sums for every level, and the precision of each level's ``prior``.
+
+    The effects' ``score`` has the shape (levels, terms). Their ``information`` with each other is
+    (levels, terms, terms), and their ``cross`` information with theta is (levels, terms, p).
+    ``rows`` and ``closeness`` are each level's sums of its rows' weights and of their closeness.
+    """
 
     score: Array
     information: Array
@@ -80,7 +88,7 @@ class Level(NamedTuple):
         score = by_term[..., 0]
         information = by_term[..., 1 : 1 + width]
         if absorbed:
-            prior = RIDGE * (information + 1e-3 * information.mean())
+            prior = RIDGE * (information + _RIDGE_FLOOR * information.mean())
         else:
             prior = (factor.weights * factor.counted)[:, None, None] * np.linalg.inv(
                 factor.covariance
@@ -98,8 +106,9 @@ class Level(NamedTuple):
 
 @dataclass(frozen=True)
 class System:
-    """The effects are eliminated first, which leaves a small dense system in theta.
+    """The linear equations of a scoring step at a ``point``, from the ``tallies`` of its rows.
 
+    The effects are eliminated first, which leaves a small dense system in theta.
     ``penalty`` is the precision of each coordinate's prior. Those that are ``held`` do not move.
     """
 
@@ -135,7 +144,10 @@ class System:
 
     @cached_property
     def _reduced(self) -> tuple[list[Array], Array]:
-        """Return the effects' solutions for theta's columns and the score; and the system left."""
+        """Each factor's solutions, (levels, terms, p + 1), and the Schur complement, (p, p + 1).
+
+        In both, the first p columns belong to theta's coordinates, and the last to the score.
+        """
         score = self.tallies.scores[:-1] - self.penalty * self.point.theta
         dense = np.c_[self.tallies.information + np.diag(self.penalty), score]
         if not self.levels:
@@ -186,10 +198,10 @@ class System:
         untied = self.information * outer(is_first, is_first) + np.diag(of_further)
         weight = self.tallies.weight
         score = self._reduced[1][None, :, -1] / weight
-        at = Slopes(
+        slopes = Slopes(
             score, self.information[None] / weight, untied[None] / weight, np.zeros(1, bool)
         )
-        return inverse_for_a_step(at, self.held[None])[0] / weight
+        return inverse_for_a_step(slopes, self.held[None])[0] / weight
 
     @cached_property
     def integrated(self) -> Array:
@@ -288,9 +300,8 @@ class System:
         level = self.levels[k]
         alone = inverse_blocks(level.information + level.prior)
         leverages = np.einsum("jab,jba->j", alone, level.information)
-        ratios = np.where(
-            leverages > 1e-6, np.minimum(self.freedoms[k] / np.maximum(leverages, 1e-6), 1), 1
-        )
+        ratios = np.minimum(self.freedoms[k] / np.maximum(leverages, _LEAST_LEVERAGE), 1)
+        ratios = np.where(leverages > _LEAST_LEVERAGE, ratios, 1)
         return alone * (ratios * self.point.factors[k].counted)[:, None, None]
 
     @property
