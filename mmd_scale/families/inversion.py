@@ -38,7 +38,8 @@ def quantiles(
 ) -> Array:
     """Return the quantiles of laws on the intervals ``low`` to ``high``, shape (batch, levels).
 
-    They are NaN for a faulty law.
+    ``function`` gives the log density if ``is_density``, and otherwise the distribution function.
+    The quantiles are NaN for a faulty law.
     """
     ends = low[:, None], high[:, None]
     centre, radius = np.zeros((len(low), 1)), np.full((len(low), 1), _FIRST_RADIUS)
@@ -77,6 +78,7 @@ def _tabulate(
     points, log_slope = _map_to_support(centre + radius * np.sinh(nodes), *ends)
     logs = np.nan_to_num(function(points) + log_slope, nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
     masses = np.exp(logs - logs.max(axis=1, keepdims=True)) * np.cosh(nodes)
+    # Each interval has two nodes, so every second running sum ends an interval.
     table = np.c_[np.zeros(len(t)), masses.cumsum(axis=1)[:, 1::2]]
     return t, table / table[:, -1:]
 

@@ -96,6 +96,7 @@ class HistoryReport:
             table.pivot(index="column", columns="time", values=name).iloc[:, -_MOST_TESTS:]
             for name in ("effect_size", "drift")
         )
+        # The columns that drifted most often come first, and among them the largest effects.
         order = np.lexsort((-effects.max(axis=1), -drift.sum(axis=1)))[:_MOST_COLUMNS]
         effects, drift = effects.iloc[order], drift.iloc[order]
         figure, ((axes,),) = panels(None, (1, 1), (9, 1.6 + 0.26 * len(order)))
@@ -114,11 +115,11 @@ class HistoryReport:
 
     def plot(self) -> Any:
         """Return a figure of each parameter over time, and of the p-values of drift if any."""
-        lines = self.parameters()
+        by_label = self.parameters()
         time = self.stats["time"].values
-        count = len(lines) + 1 if self.tested else len(lines)
+        count = len(by_label) + 1 if self.tested else len(by_label)
         figure, grid = panels(None, (count, 1), (9, 0.6 + 1.7 * count), sharex=True)
-        for (label, (mean, *ends)), (axes,) in zip(lines.items(), grid, strict=False):
+        for (label, (mean, *ends)), (axes,) in zip(by_label.items(), grid, strict=False):
             axes.plot(time, mean, color=BLUE, marker="o", markersize=3)
             axes.fill_between(time, *ends, color=BLUE, alpha=0.2, linewidth=0)
             axes.vlines(time, *ends, color=BLUE, alpha=0.3)

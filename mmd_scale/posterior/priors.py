@@ -44,10 +44,10 @@ def prior_draws(drawn: Draws) -> PriorDraws:
     if isinstance(model, Regression):
         pairs = zip(model.effects, covariances(model.groupings, values), strict=True)
         for fitted, covariance in pairs:
-            levels = np.tile(fitted.values, (count, 1, 1))
+            level_effects = np.tile(fitted.values, (count, 1, 1))
             if covariance is not None:
-                levels = normal_noise(covariance[:, None], levels.shape, rng)
-            effects.append(levels)
+                level_effects = normal_noise(covariance[:, None], level_effects.shape, rng)
+            effects.append(level_effects)
     return PriorDraws(thetas, values, effects)
 
 

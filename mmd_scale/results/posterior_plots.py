@@ -99,12 +99,12 @@ def plot_predictive(
     posterior = one_posterior(draws)
     rng = np.random.default_rng(0)
     chosen = posterior.isel(chain=[0], draw=rng.integers(posterior.sizes["draw"], size=_DATA_SETS))
-    share_apart = draws.attrs.get("contamination", 0.0)
+    outlier_share = draws.attrs.get("contamination", 0.0)
     if program_tree.is_of_a_whole_run(draws):  # whose site may observe a function of the data
         (new,) = program_tree.new_responses(chosen, model, covariates, seed=0, data=data)
         observed = program_tree.observed(model, data, covariates)
         figure, drawn = histograms.of_columns(observed[:, None], [model.response], ax)
-        _draw_data_sets(drawn, [(responses[:, None], share_apart) for responses in new])
+        _draw_data_sets(drawn, [(responses[:, None], outlier_share) for responses in new])
         return figure
     if _are_of_a_regression(draws, model):
         rows, simulated = _from_a_regression(draws, chosen, model, (data, covariates), options, rng)
@@ -114,7 +114,7 @@ def plot_predictive(
         figure, drawn = histograms.of_columns(rows.subsample, rows.columns, ax)
     histograms.label_rows_beyond(rows, drawn)
     _draw_data_sets(
-        drawn, [(x, values.get("contamination", share_apart)) for x, values in simulated]
+        drawn, [(x, values.get("contamination", outlier_share)) for x, values in simulated]
     )
     return figure
 
@@ -129,7 +129,10 @@ def _are_of_a_regression(draws: Any, model: Any) -> bool:
 def _from_a_regression(
     draws: Any, chosen: Any, model: Any, tables: Any, options: Any, rng: np.random.Generator
 ) -> tuple[Rows, list[tuple[Array, Values]]]:
-    """Return the surveyed rows, and for each ``chosen`` draw some new responses and its values."""
+    """Return the surveyed rows, and for each ``chosen`` draw some new responses and its values.
+
+    ``tables`` is the pair of the user's data and covariates.
+    """
     _, covariates = tables
     saved_design = json.loads(draws.attrs.get("regression", '{"design": {}}'))["design"]
     if covariates is None and saved_design is not None and "formula" not in saved_design:

@@ -63,7 +63,7 @@ class RegressionCriterion(Criterion):
     def _terms(self, coordinates: Array, rows: Split, order: int, tabulated: bool) -> list[_Term]:
         """Return the rows' terms a and g, with their derivatives to an order."""
         model = self.model
-        count = len(self.model.predictors)
+        count = len(self.model.predictors)  # t, then phi and any further shapes
         scales = model.scales._replace(tabulated=tabulated)
         t = model.predictor(coordinates, rows)
         others = coordinates[:, 1 + model.width :]
@@ -72,21 +72,22 @@ class RegressionCriterion(Criterion):
         def at(move: Any, order: int) -> Terms:
             return terms(model.family, scales, rows.y, rows.trials, t, others + move, order)
 
-        pairs = [(0, 0), (0, 1), (1, 1)][: 1 if count == 1 else 3]
+        # ``terms`` lists the value, the first derivatives in t and phi, and then the second ones.
+        pairs = [(0, 0)] if count == 1 else [(0, 0), (0, 1), (1, 1)]
         first = slice(1, min(count, 2) + 1)
-        both = [
+        a_and_g = [
             _Term(listed[0], listed[first], dict(zip(pairs, listed[3:], strict=False)))
             for listed in at(0.0, order)
         ]
         if not order:
-            return both
+            return a_and_g
         for k in range(2, count):  # further shapes, by differences
             if not model.moving[k][0]:
-                for term in both:
+                for term in a_and_g:
                     term.first.append(0.0)
                 continue
             moved = (at(sign * steps[k], order - 1) for sign in (1, -1))
-            for term, up, down in zip(both, *moved, strict=True):
+            for term, up, down in zip(a_and_g, *moved, strict=True):
                 value, *slopes = (
                     (a - b) / (2 * _SHAPE_STEP) for a, b in zip(up, down, strict=True)
                 )
@@ -97,11 +98,14 @@ class RegressionCriterion(Criterion):
                 continue
             for j in range(2, k):
                 moved = (at(sign * (steps[j] + steps[k]), 0) for sign in (1, -1))
-                for term, (up,), (down,) in zip(both, *moved, strict=True):
-                    bend = (up - 2 * term.value + down) / _SHAPE_STEP**2
+                for term, (up,), (down,) in zip(a_and_g, *moved, strict=True):
+                    # Along the diagonal, the second derivative is f_jj + 2 f_jk + f_kk.
+                    along_diagonal = (up - 2 * term.value + down) / _SHAPE_STEP**2
                     if (j, j) in term.second:
-                        term.second[j, k] = (bend - term.second[j, j] - term.second[k, k]) / 2
-        return both
+                        term.second[j, k] = (
+                            along_diagonal - term.second[j, j] - term.second[k, k]
+                        ) / 2
+        return a_and_g
 
     @property
     def _places(self) -> list[int]:
@@ -136,8 +140,8 @@ class RegressionCriterion(Criterion):
                 w = np.ones(n) if weights is None else weights[..., tile]
                 w = w[cut] if w.ndim > 1 else w
                 shape = (len(coordinates[cut]), 1, n)
-                both = self._terms(coordinates[cut], rows, gradient, tabulated)
-                for total, term in zip(out, both, strict=True):
+                a_and_g = self._terms(coordinates[cut], rows, gradient, tabulated)
+                for total, term in zip(out, a_and_g, strict=True):
                     total[cut, 0] += _total(term.value, w)
                     for place, slope in zip(self._places, term.first, strict=False):
                         total[cut, 1 + place] += _total(slope, w)
@@ -186,8 +190,8 @@ class RegressionCriterion(Criterion):
             count = len(a.first)
             row_terms = np.empty((groups, 2, 1 + count, w.shape[2]))
             for k, term in enumerate((a, g)):
-                for line, values in enumerate((term.value, *term.first)):
-                    row_terms[:, k, line] = values
+                for position, values in enumerate((term.value, *term.first)):
+                    row_terms[:, k, position] = values
             totals[..., [0, *np.add(places, 1)]] += (row_terms @ w.mT[:, None])[..., 0]
             totals[..., self._slopes] += _times_covariates(row_terms[:, :, 1] * w, rows.x)
             by_mass = 2 * (row_terms[:, 1, :1] - mass * row_terms[:, 0, :1])
@@ -203,14 +207,15 @@ class RegressionCriterion(Criterion):
                 weighted @ scores.mT,
                 weighted * scores[:, :1],
             )
-            bends = np.zeros((groups, count, w.shape[2]))
+            # Each row's second derivatives that involve t, and the Hessian's block of the places.
+            second_with_t = np.zeros((groups, count, w.shape[2]))
             corner = np.zeros((groups, count, count))
-            for (i, j), bend in a.second.items():
-                line = (mass[:, 0] ** 2 * bend - 2 * mass[:, 0] * g.second[i, j]) * w[:, 0]
-                corner[:, i, j] = corner[:, j, i] = line.sum(axis=1)
-                if not i:
-                    bends[:, j] = line
-            _add_symmetric(hessian, places, coefs, rows.x, corner, bends)
+            for (i, j), second_of_a in a.second.items():
+                by_row = (mass[:, 0] ** 2 * second_of_a - 2 * mass[:, 0] * g.second[i, j]) * w[:, 0]
+                corner[:, i, j] = corner[:, j, i] = by_row.sum(axis=1)
+                if i == 0:
+                    second_with_t[:, j] = by_row
+            _add_symmetric(hessian, places, coefs, rows.x, corner, second_with_t)
         kept = np.r_[free, True]
         return Moments(
             totals[..., np.r_[True, free]],
@@ -227,27 +232,27 @@ def _tiles(x: Array, length: int) -> list[slice]:
     return [slice(i, i + length) for i in range(0, x.shape[-2], length)]
 
 
-def _times_covariates(lines: Array, x: Any) -> Array:
-    """Return lines (thetas, k, rows) times the covariates, which thetas may share."""
+def _times_covariates(by_row: Array, x: Any) -> Array:
+    """Return values (thetas, k, rows) times the covariates, which thetas may share."""
     if x.ndim == 3:
-        return lines @ x
-    return (lines.reshape(-1, lines.shape[2]) @ x).reshape(*lines.shape[:2], x.shape[1])
+        return by_row @ x
+    return (by_row.reshape(-1, by_row.shape[2]) @ x).reshape(*by_row.shape[:2], x.shape[1])
 
 
 def _add_symmetric(
-    total: Array, places: list[int], coefs: slice, x: Any, corner: Array, lines: Array
+    total: Array, places: list[int], coefs: slice, x: Any, corner: Array, by_row: Array
 ) -> None:
     """Add to ``total`` a symmetric matrix for each group, by the chain rule through t.
 
-    ``corner`` is its block for the ``places``, of which the first is the intercept's. ``lines``
+    ``corner`` is its block for the ``places``, of which the first is the intercept's. ``by_row``
     (groups, places, rows) hold what each row of data adds to that block's first row. Multiplied by
     the covariates ``x``, they give the blocks of the coefficients.
     """
     total[:, np.c_[places], places] += corner
-    mixed = _times_covariates(lines, x)
+    mixed = _times_covariates(by_row, x)
     total[:, places, coefs] += mixed
     total[:, coefs, places] += mixed.mT
-    inner = (x.mT * lines[:, :1]) @ x if x.ndim == 3 else (x.T * lines[0, 0]) @ x
+    inner = (x.mT * by_row[:, :1]) @ x if x.ndim == 3 else (x.T * by_row[0, 0]) @ x
     total[:, coefs, coefs] += inner if isinstance(inner, np.ndarray) else inner.toarray()
 
 
