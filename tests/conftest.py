@@ -23,6 +23,9 @@ for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_",
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "MPLBACKEND": "agg"}
 # pytest's workers fill the cores already, so their threads for linear algebra would only spin.
 os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+# JAX's programs here are small, and take far longer to optimise than to run.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 
 # The garbage collector is spared here, and in every process that a test starts.
 STARTUP = Path(__file__).with_name("startup")

@@ -156,9 +156,12 @@ def test_the_report_loads_in_a_browser_from_itself_alone(tmp_path):
 
 
 def test_the_digits_network_beats_a_diagonal_normal(tmp_path):
-    printed = subprocess.check_output(
-        [BIN / "python", ROOT / "examples/digits.py", tmp_path / "d.png"], text=True
+    """Even after a third of the example's steps."""
+    script = tmp_path / "digits.py"
+    script.write_text(
+        (ROOT / "examples/digits.py").read_text("utf-8").replace("1500", "500"), "utf-8"
     )
+    printed = subprocess.check_output([BIN / "python", script, tmp_path / "d.png"], text=True)
     network, normal = map(float, re.findall(r"(-?[\d.]+)$", printed, re.MULTILINE)[-2:])
     assert network < normal and (tmp_path / "d.png").exists()
 
