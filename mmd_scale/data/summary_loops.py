@@ -12,6 +12,7 @@ from mmd_scale.kernels.simd import LANES, fma, inline, item, jit, load, store
 from mmd_scale.types import Array
 
 # Row r picks the lanes whose power has bit r set; row r + 3 is its complement.
+# The rows lie end to end, so that row r starts at 8 r.
 _BITS = (np.arange(LANES) >> np.arange(3)[:, None] & 1).astype(float)
 _MASKS = np.concatenate([_BITS, 1 - _BITS]).ravel()
 _LAST_CELL = 1e300  # cells' indices are clipped to this, so that none overflows to infinity
@@ -29,7 +30,10 @@ def _powers(t: float) -> Any:
 
 @inline
 def _place(x: Array, i: int, k: int, d: int, inverse: Array, far: float) -> tuple[float, float]:
-    """Return the cell of row i in column k, and its place in that cell on [-1, 1]."""
+    """Return the cell of row i in column k, and its place in that cell on [-1, 1].
+
+    A column beyond the d that there are gives zeros, so that one loop serves up to three columns.
+    """
     if k >= d:
         return 0.0, 0.0
     u = item(x, i * d + k) * item(inverse, k)
@@ -117,22 +121,23 @@ def bin_loop(d: int) -> Any:
 
         # A cell's first rows wait. Once it has more rows than nodes it gets power sums, and a
         # second round adds the rows that waited.
-        kept = 0
-        for second in (False, True):
-            for position in range(held if second else len(x)):
-                i = waiting[position] if second else position
+        kept = 0  # of the ``held`` rows, those whose cells stay thin
+        for is_second_round in (False, True):
+            for position in range(held if is_second_round else len(x)):
+                i = waiting[position] if is_second_round else position
                 a, s = _place(x, i, 0, d, inverse, far)
                 b, t = _place(x, i, 1, d, inverse, far)
                 c, u = _place(x, i, 2, d, inverse, far)
                 at = _find(keys, slots, a, b, c, d, bits)
                 if slots[at] < 0:
-                    if second:
+                    if is_second_round:
                         waiting[kept] = i
                         kept += 1
                         continue
                     if slots[at] == _EMPTY:
                         keys[at, 0], keys[at, 1], keys[at, 2], slots[at] = a, b, c, _THIN
                         used += 1
+                    # The hash table is over half full, or there is no room for rows or cells.
                     if used > 1 << (bits - 1) or held > most or filled == room:
                         return False, full, totals, waiting
                     counts[at] += 1

@@ -16,13 +16,14 @@ _LEAST_GAIN = 1e-3  # of what a step's slope promises, under which it is not tak
 # A quadratic loss gains half of that promise. Over the first share the radius doubles. Otherwise it
 # becomes a little less than the step, or under the second share a quarter of it.
 _GOOD_GAIN, _FAIR_GAIN = 0.35, 0.1
+_RADIUS_IF_GOOD, _RADIUS_IF_FAIR, _RADIUS_IF_POOR = 2.0, 0.8, 0.25  # those three factors
 
 
 class Descents(Protocol):
     """What is particular to one kind of loss. It keeps the descents' thetas.
 
     A step is at most ``longest``. The ``dampings`` that are tried are rising multiples of the
-    largest curvature.
+    largest curvature. In each method, ``some`` holds the indices of the descents that are meant.
     """
 
     longest: float
@@ -62,7 +63,11 @@ def levenberg_marquardt(
             break
         with np.errstate(all="ignore"):
             gain_ratios = descents.tried(active, moves, inverses, _LEAST_GAIN * promised) / promised
-        factors = np.select([gain_ratios > _GOOD_GAIN, gain_ratios > _FAIR_GAIN], [2.0, 0.8], 0.25)
+        factors = np.select(
+            [gain_ratios > _GOOD_GAIN, gain_ratios > _FAIR_GAIN],
+            [_RADIUS_IF_GOOD, _RADIUS_IF_FAIR],
+            _RADIUS_IF_POOR,
+        )
         lengths = np.where(factors > 1, radii[active], np.linalg.norm(moves, axis=1))
         radii[active] = np.minimum(factors * lengths, descents.longest)
 
@@ -74,6 +79,7 @@ def damped_steps(
     curvatures, axes = np.linalg.eigh(np.nan_to_num(metrics))
     curvatures = np.abs(curvatures)
     slopes = np.einsum("bij,bi->bj", axes, gradients)
+    # The dampings multiply the largest curvature. The floor keeps the step finite on a flat loss.
     unit = np.maximum(curvatures.max(axis=1), 1e-6 * np.abs(slopes).max(axis=1) + 1e-100)
     damped = curvatures[:, None] + unit[:, None, None] * dampings[:, None]
     too_long = np.linalg.norm(slopes[:, None] / damped, axis=2) > radii[:, None]

@@ -12,6 +12,7 @@ from mmd_scale.types import Array
 _TO_BASE_2 = -1 / math.log(2)
 #: The loop keeps this many derivatives in registers.
 MOST_PARAMETERS = 3
+_FURTHEST = 1e30  # rows are clipped here, where every bump is 0 and a squared distance is finite
 
 
 def bump_sums(x: Array, centres: Array, rates: Array, heights: Array) -> Array:
@@ -24,7 +25,7 @@ def bump_sums(x: Array, centres: Array, rates: Array, heights: Array) -> Array:
     width = centres.shape[1]
     rows = np.zeros((count, math.ceil(n / LANES) * LANES))
     out = np.empty((count, width, n))
-    np.clip(x, -1e30, 1e30, out=rows[:, :n])
+    np.clip(x, -_FURTHEST, _FURTHEST, out=rows[:, :n])
     for first in range(1, max(width, 2), MOST_PARAMETERS):
         value_and_derivatives = [0, *range(first, min(first + MOST_PARAMETERS, width))]
         bumps = (

@@ -1,8 +1,8 @@
 """The closed form for normal components.
 
 For the kernel exp(-s u^2), E k(x, Y) is det(I + 2sV)^(-1/2) exp(-s r'(I + 2sV)^(-1) r), where
-r = mean - x. A follows with r a difference of means and V a sum of covariances. The Laplace and
-Cauchy kernels are mixtures of such kernels over s.
+r = mean - x. The term E k(Y, Y') follows with r a difference of means and V a sum of covariances.
+The Laplace and Cauchy kernels are mixtures of such kernels over s.
 """
 
 from __future__ import annotations
@@ -52,6 +52,7 @@ class GaussianCriterion(Criterion):
         values = self.model.space.decode(thetas)
         weight, mean, variance = self.model.components(values)
         flat = mean.reshape(-1, self.model.d), variance.reshape(-1, *variance.shape[2:])
+        # Where each theta has its own weights, a component's owner is the index of its theta.
         owners = None if weights is None or weights.ndim == 1 else np.arange(weight.size) // self.k
         over_rows = self._full_sums if self.full else self._round_sums
         cross = [
@@ -70,7 +71,7 @@ class GaussianCriterion(Criterion):
         numbers_per_row = self.k * (len(self.rates) + self.model.d ** (1 + self.full))
         parts = []
         for cut in cuts(len(x), numbers_per_row):
-            cross = self._at(mean[0][:, None] - x[cut], variance[0], gradient)
+            cross = self._expected_kernel(mean[0][:, None] - x[cut], variance[0], gradient)
             cross = [np.swapaxes(a, 0, 1) for a in cross]
             parts.append(self._terms(theta[None], values, weight, between_draws, cross))
         return np.concatenate(parts, axis=1)
@@ -80,8 +81,12 @@ class GaussianCriterion(Criterion):
         other_weight, other_mean, other_variance = (array[0] for array in other_components)
         weight, mean, variance = self.model.components(self.model.space.decode(thetas))
         gaps = (mean[:, :, None] - other_mean).reshape(-1, 1, self.model.d)
-        spread = (variance[:, :, None] + other_variance).reshape(-1, *other_variance.shape[1:])
-        pairs = self._at(gaps, spread, False)[0].reshape(len(thetas), self.k, -1)
+        summed_variance = (variance[:, :, None] + other_variance).reshape(
+            -1, *other_variance.shape[1:]
+        )
+        pairs = self._expected_kernel(gaps, summed_variance, False)[0].reshape(
+            len(thetas), self.k, -1
+        )
         return np.einsum("bij,bi,j->b", pairs, weight, other_weight)
 
     def _between_draws(
@@ -89,10 +94,12 @@ class GaussianCriterion(Criterion):
     ) -> Smoothed:
         """Return E k(Y, Y') for Y from each component and Y' from the whole mixture."""
         gaps = (mean[:, :, None] - mean[:, None]).reshape(-1, 1, self.model.d)
-        spread = (variance[:, :, None] + variance[:, None]).reshape(-1, *variance.shape[2:])
+        summed_variance = (variance[:, :, None] + variance[:, None]).reshape(
+            -1, *variance.shape[2:]
+        )
         return [
             np.einsum("bij...,bj->bi...", a.reshape(-1, self.k, self.k, *a.shape[2:]), weight)
-            for a in self._at(gaps, spread, gradient)
+            for a in self._expected_kernel(gaps, summed_variance, gradient)
         ]
 
     def _terms(
@@ -114,23 +121,24 @@ class GaussianCriterion(Criterion):
                 term[:, 1:] = factor * self.model.space.pullback(thetas, cotangents)
         return out
 
-    def _at(self, gaps: Array, variance: Array, gradient: bool) -> Smoothed:
+    def _expected_kernel(self, gaps: Array, variance: Array, gradient: bool) -> Smoothed:
         """Return E k(x, Y) and any gradients at each gap mean - x, of shape (components, n, d)."""
         if self.full:
-            return self._full(gaps, variance, None, gradient)
-        height, rate = self._round(variance)
-        r2 = np.einsum("cnd,cnd->cn", gaps, gaps)
-        k = height[:, None] * np.exp(-r2[..., None] * rate[:, None])
+            return self._expected_kernel_full(gaps, variance, None, gradient)
+        height, rate = self._smoothed_kernel(variance)
+        squared_gaps = np.einsum("cnd,cnd->cn", gaps, gaps)
+        k = height[:, None] * np.exp(-squared_gaps[..., None] * rate[:, None])
         if not gradient:
             return [k.sum(axis=-1)]
+        # The sums over the kernel's Gaussians, weighted by their rates and by their squared rates.
         first, second = (np.einsum("cns,cs->cn", k, rate**power) for power in (1, 2))
         return [
             k.sum(axis=-1),
             -2 * first[..., None] * gaps,
-            2 * second * r2 - self.model.d * first,
+            2 * second * squared_gaps - self.model.d * first,
         ]
 
-    def _round(self, variance: Array) -> tuple[Array, Array]:
+    def _smoothed_kernel(self, variance: Array) -> tuple[Array, Array]:
         """Return the heights and rates of the kernel's Gaussians, smoothed by variance * I."""
         return smoothed_gaussians(self.model.units.kernel, variance, self.model.d)
 
@@ -144,7 +152,7 @@ class GaussianCriterion(Criterion):
         gradient: bool,
     ) -> Smoothed:
         """Return E k(x, Y) and any gradients, summed over the rows, for spherical components."""
-        height, rate = self._round(variance)
+        height, rate = self._smoothed_kernel(variance)
         count = len(self.rates)
         owners = None if owners is None else np.repeat(owners, count)
         queries = np.repeat(mean, count, axis=0)
@@ -152,6 +160,7 @@ class GaussianCriterion(Criterion):
             queries, x, weights, rates=rate.ravel(), owners=owners, gradient=gradient
         )
         field = field.reshape(len(mean), count, -1) * height[..., None]
+        # The last axis has the kernel sum, its derivative in the rate, and those in the mean.
         if not gradient:
             return [field[..., 0].sum(axis=1)]
         by_variance = -rate * (self.model.d * field[..., 0] + 2 * rate * field[..., 1])
@@ -173,12 +182,16 @@ class GaussianCriterion(Criterion):
         for tile in cuts(len(x), 16 * self.model.d):
             for cut in cuts(len(mean), 4 * x[tile].size):
                 tile_weights = weights[owners[cut], tile]
-                sums = self._full(mean[cut, None] - x[tile], cov[cut], tile_weights, gradient)
+                sums = self._expected_kernel_full(
+                    mean[cut, None] - x[tile], cov[cut], tile_weights, gradient
+                )
                 for total, part in zip(totals, sums, strict=False):
                     total[cut] += part
         return totals if gradient else totals[:1]
 
-    def _full(self, gaps: Array, cov: Array, weights: Array | None, gradient: bool) -> Smoothed:
+    def _expected_kernel_full(
+        self, gaps: Array, cov: Array, weights: Array | None, gradient: bool
+    ) -> Smoothed:
         """Return E k(x, Y) and any gradients at each gap, for full covariances.
 
         It works in each covariance's eigenbasis. With ``weights``, it sums over the gaps.

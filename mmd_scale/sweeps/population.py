@@ -121,6 +121,7 @@ class Population:
         file = self.file()
         x = self._clean(size, rng) if file is None else file[picks[start:end]]
         if self.outliers and epsilon:
+            # The rounded counts of all the blocks add up to round(epsilon n).
             exact = round(epsilon * end) - round(epsilon * start)
             count = exact if self.outliers.count == "exact" else rng.binomial(size, epsilon)
             outlying_rows = self._outlying(count, rng)
@@ -172,6 +173,7 @@ def outlying_places(size: int, count: int, burst: int, rng: np.random.Generator)
     if burst == 1:
         return rng.choice(size, count, replace=False)
     runs = math.ceil(count / burst)
+    # Each run is placed as if it were one row, and then moved on by the length of those before it.
     slots = np.sort(rng.choice(size - count + runs, runs, replace=False))
     starts = slots + np.arange(runs) * (burst - 1)
     return (starts[:, None] + np.arange(burst)).ravel()[:count]

@@ -18,7 +18,7 @@ from mmd_scale.regression.effects import Membership
 from mmd_scale.regression.equations import Equations
 from mmd_scale.types import Array
 
-_TILE = 50_000  # rows
+_TILE = 50_000  # rows that are worked on at once, which bounds the memory
 _MOST_REPEATED = 32 * _TILE  # coordinates that may repeat, which take 40 MB
 _SPARSEST = 8  # keys to a row, at which empty sums cost about as much as sorting the levels
 
@@ -44,6 +44,7 @@ class LevelSums(NamedTuple):
 
     @classmethod
     def merged_by_factor(cls, parts: Sequence[Sequence[LevelSums]]) -> list[LevelSums]:
+        """Return each factor's sums over all the parts, of which each has a list by factor."""
         return [cls.merged(each) for each in zip(*parts, strict=True)]
 
 
@@ -71,17 +72,18 @@ class Tallies(NamedTuple):
 
 def tallies_at(point: Point, rows: Rows) -> Tallies:
     """Return the tallies of all the rows, from one pass."""
-    of_block = functools.partial(_of_block, point)
+    of_block = functools.partial(_block_tallies, point)
     return rows.reduce(of_block, "effects", _added, packed=True)  # type: ignore[no-any-return]
 
 
-def _of_block(point: Point, block: Block) -> Tallies | None:
+def _block_tallies(point: Point, block: Block) -> Tallies | None:
+    """Return the tallies of a block's rows, or None if it has none."""
     size = _TILE // 4 if point.shapes else _TILE  # since each row then has many nodes
     tiles = (block.cut(slice(k, k + size)) for k in range(0, len(block.x), size))
-    return _added([_of_tile(View(point, tile)) for tile in tiles])
+    return _added([_tile_tallies(View(point, tile)) for tile in tiles])
 
 
-def _of_tile(view: View) -> Tallies:
+def _tile_tallies(view: View) -> Tallies:
     """Return the tallies of one view's rows."""
     point = view.point
     if point.rung:
@@ -106,10 +108,10 @@ def _of_tile(view: View) -> Tallies:
         closeness = contributions[-1, 0] * weights / factor.trust.take(members.levels)
         counts = sampling_weights, closeness
         levels.append(
-            _of_a_factor(equations, members, contributions[0, 0] * weights, information[0], counts)
+            _factor_sums(equations, members, contributions[0, 0] * weights, information[0], counts)
         )
     pairs = [
-        _between(first, second, information[0, 0, 0])
+        _cross_information(first, second, information[0, 0, 0])
         for first, second in itertools.combinations(view.by_factor, 2)
     ]
     profiles = []
@@ -124,7 +126,7 @@ def _of_tile(view: View) -> Tallies:
     return Tallies(*totals, float(weights.sum()), levels, pairs, profiles)
 
 
-def _of_a_factor(
+def _factor_sums(
     equations: Equations,
     members: Membership,
     scores: Array,
@@ -158,7 +160,7 @@ def _coded(levels: Array) -> tuple[Array, Array]:
     return np.unique(levels, return_inverse=True)
 
 
-def _between(first: tuple[Membership, Factor], second: Any, information: Array) -> Any:
+def _cross_information(first: tuple[Membership, Factor], second: Any, information: Array) -> Any:
     """Return the information between two factors' effects, as coordinates that may repeat."""
     left, left_factor = first
     right, right_factor = second
