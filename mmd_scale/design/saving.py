@@ -88,14 +88,14 @@ def _learnt_by(expression: Expression, learnt: Learnt) -> Learnt:
     states = {}
     for call in expression.learning_calls:
         text = ast.unparse(call)
-        state = learnt.get(text, learnt.get(_first_spelling(call)))
+        state = learnt.get(text, learnt.get(_version_1_spelling(call)))
         if state is None:
             raise ValueError(f"the saved fit lacks what {text} learnt: fit again")
         states[text] = state
     return states
 
 
-def _first_spelling(call: ast.Call) -> str:
+def _version_1_spelling(call: ast.Call) -> str:
     """Return a call's text as version 1 of saved fits has it, with `a b` as a_b."""
     call = copy.deepcopy(call)
     for node in ast.walk(call):

@@ -33,6 +33,7 @@ Arguments = tuple[Any, Settings]
 class Piece(ABC):
     """The rows of some groups, in memory."""
 
+    #: Each group's number among all the ``Groups``, and its number of rows.
     codes: Array
     sizes: Array
 
@@ -118,7 +119,9 @@ class Groups(ABC):
             (work, make, len(arguments), *arguments, *more)
             for (make, arguments), *more in zip(self.pieces(plan), *each, strict=True)
         ]
-        return execution.map_reduce(label, _worked, calls, _chained) if calls else []
+        return (
+            execution.map_reduce(label, _work_on_piece, calls, _concatenate_lists) if calls else []
+        )
 
 
 def codes_at(cells: Array, wanted: Array) -> Array:
@@ -127,13 +130,15 @@ def codes_at(cells: Array, wanted: Array) -> Array:
     return np.where(cells[codes] == wanted, codes, -1)
 
 
-def _worked(work: Callable[..., Any], make: Callable[..., Piece], count: int, *rest: Any) -> Any:
+def _work_on_piece(
+    work: Callable[..., Any], make: Callable[..., Piece], count: int, *rest: Any
+) -> Any:
     """Return, in a list, ``work`` of the piece made from the first ``count`` of ``rest``."""
     with execution.serial():
         return [work(make(*rest[:count]), *rest[count:])]
 
 
-def _chained(lists: list[list[Any]]) -> list[Any]:
+def _concatenate_lists(lists: list[list[Any]]) -> list[Any]:
     return [item for each in lists for item in each]
 
 

@@ -104,12 +104,12 @@ class GroupSampler:
         values = drawn.values()
         results = self.blank(texts([*drawn.notes, *self.fitter.absent(columns)]))
         dims, coordinates = drawn_layout(problem.reported_space, problem.model, columns)
-        for name, own_dims in dims.items():
+        for name, further_dims in dims.items():
             places: Any = slice(None)
             by_level = name.endswith("coef") and columns
-            if own_dims and (by_level or name in DIMENSIONS):  # it may lack some levels
-                all_labels = self.axes[own_dims[0]].tolist()
-                places = [all_labels.index(label) for label in coordinates[own_dims[0]]]
+            if further_dims and (by_level or name in DIMENSIONS):  # it may lack some levels
+                all_labels = self.axes[further_dims[0]].tolist()
+                places = [all_labels.index(label) for label in coordinates[further_dims[0]]]
             results[f"posterior/{name}"][..., places] = values[name]
         bandwidth = facts["bandwidth"] if self._several_bandwidths else np.mean(facts["bandwidth"])
         results["sample_stats/bandwidth"][...] = bandwidth
@@ -145,8 +145,8 @@ class GroupSampler:
             for codes, is_usual in zip(plan, usual, strict=True)
         ]
         plan = [codes[is_usual] for codes, is_usual in zip(plan, usual, strict=True)]
-        own_seeds = [[seeds[code] for code in codes] for codes in plan]
-        return list(groups.mapped("sample-groups", work, plan, own_seeds, known, *each))
+        seeds_by_task = [[seeds[code] for code in codes] for codes in plan]
+        return list(groups.mapped("sample-groups", work, plan, seeds_by_task, known, *each))
 
 
 def _seeds(groups: Groups, seed: int) -> list[int]:

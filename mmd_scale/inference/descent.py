@@ -106,9 +106,9 @@ def _updated(inverses: Array, move: Array, change: Array) -> Array:
 
     Where the loss does not curve up they are tripled instead, so that the steps grow.
     """
-    bend = (move * change).sum(axis=1)
-    convex = bend > 1e-8 * np.sqrt((move**2).sum(axis=1) * (change**2).sum(axis=1))
-    scaled = move / np.where(convex, bend, 1.0)[:, None]
+    curvature = (move * change).sum(axis=1)
+    convex = curvature > 1e-8 * np.sqrt((move**2).sum(axis=1) * (change**2).sum(axis=1))
+    scaled = move / np.where(convex, curvature, 1.0)[:, None]
     pulled = (inverses @ change[..., None])[..., 0]
     half = (move + scaled * np.vecdot(change, pulled)[:, None]) / 2 - pulled
     half[~convex] = 0.0

@@ -20,6 +20,7 @@ _PRIOR_DRAWS = 256  # that give a prior's median, to a twelfth of its deviation
 # A prior counts as vague if its median is within this share of its deviation of NumPyro's own
 # possible value, which is then as central a start. It is a rule of thumb.
 _VAGUE = 0.25
+_AT_THE_BOUND = 1e-9  # a median that is nearer than this to its lower bound is no usable start
 
 
 def _location_scale(name: str) -> Callable[[Any], tuple[str, dict[str, Any]]]:
@@ -85,7 +86,11 @@ class NeedsAWholeRun(ValueError):
 
 
 def call(program: Any, response: str, table: Any, y: Any = None) -> None:
-    """Run a program. One such as f(x, y=None) gets the columns that it names, and the data."""
+    """Run a program on a table of covariates, and on any responses y.
+
+    If its first argument names a column, it gets each column that it names. Otherwise it gets the
+    whole table. The responses go to its one argument that is still None, as in f(x, y=None).
+    """
     first, *others = inspect.signature(program).parameters.values()
     columns = table if hasattr(table, "keys") else {}
     if y is None and response in columns:
@@ -157,7 +162,7 @@ class SitePrior:
 
     def logpdf(self, values: Array) -> Array:
         """Return the log density of each value, summed over the site's own entries."""
-        values = values.T if self.simplex else values
+        values = values.T if self.simplex else values  # as for SciPy's Dirichlet, entries first
         # JAX compiles again for each shape, so the length is padded to a power of 4.
         padded = np.resize(values, (4 ** math.ceil(math.log(len(values), 4)), *values.shape[1:]))
         with in_double_precision():
@@ -293,11 +298,11 @@ def _latent(site: Mapping[str, Any]) -> Latent:
         prior = None
     low, high = (float(end[0]) for end in ends)
     if not simplex:  # a vague prior's median may be far out, or all but on a bound
-        plain = np.array(site["value"], float)
+        feasible = np.array(site["value"], float)
         vague = prior is not None and (
-            (np.abs(value - plain) < _VAGUE * draws.std(axis=0)) | (value - low < 1e-9)
+            (np.abs(value - feasible) < _VAGUE * draws.std(axis=0)) | (value - low < _AT_THE_BOUND)
         )
-        value = np.where(vague, plain, value)
+        value = np.where(vague, feasible, value)
     parameter = (
         Simplex(name, value.shape) if simplex else Boxed(name, value.shape, ends=(low, high))
     )

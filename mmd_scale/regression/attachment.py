@@ -31,9 +31,12 @@ from mmd_scale.types import Array
 
 #: The deviations within which rows are kept at the start.
 FIRST_REACH = 3.0
-#: The lower quartile of the normal scores' sizes, where half of the rows are far.
+#: The lower quartile of the normal scores' sizes, where half of the rows are far. It is the median
+#: size of a standard normal score.
 HALF_BAD = 0.6745
-_PLACES = (np.arange(4) + 0.5) / 4  # along an interval of scores, which stand for all of it
+_INTERVAL_PLACES = (
+    np.arange(4) + 0.5
+) / 4  # along an interval of scores, which stand for all of it
 # The largest variance of a left-out row's prediction, over that of its noise. Without a limit, a
 # level whose rows are all left out would take any of them back.
 _VAGUEST = 100.0
@@ -47,7 +50,7 @@ _RARE = 0.005  # the chance of a score at which a t law is matched to a normal o
 _CHANCE = 0.01  # of seeing a pattern where there is none
 # Remote rows are left out if they clearly differ from the other rows' fit, and by so many normal
 # scores to a row. No model is exactly right, so with enough rows they always differ a little.
-_DISOWNED, _SLIGHT_CHANCE = 1.5, 0.05
+_LARGE_DISAGREEMENT, _SLIGHT_CHANCE = 1.5, 0.05
 _MOST_LEVERAGE = 0.9  # on average, which leaves a scale a tenth of the noise to go by
 _MOST_FLOOR = 2.0  # times a count's own spread, to which a heap of ties may raise its floor
 #: A score against the other rows that always lies beyond a valley.
@@ -73,7 +76,7 @@ def points_of(scores: Scores, units: Array, masses: Array, heap: Array) -> Point
     if scores.high is not None:
         with np.errstate(all="ignore"):
             ratios = np.where(nearest > 0, scores.high, scores.low) / nearest
-        points = points * np.where(np.isfinite(ratios), ratios, 1.0)[..., None] ** _PLACES
+        points = points * np.where(np.isfinite(ratios), ratios, 1.0)[..., None] ** _INTERVAL_PLACES
     masses = (masses * np.isfinite(nearest) / points.shape[2])[..., None]
     arrays = np.broadcast_arrays(points, masses, masses * ~heap[..., None])
     return Points(*(each.reshape(len(points), -1) for each in arrays))
@@ -291,7 +294,7 @@ class Scoring:
         at_random = lies_at_random(self.equations, scores, self.eligible)
         return np.where(at_random, p_value, np.minimum(p_value, tails.RESPONSES[1].alike))
 
-    def _between(self, below: Array, above: Array) -> Array:
+    def _rows_between(self, below: Array, above: Array) -> Array:
         """Return the eligible rows whose scores against the others lie from -below to above."""
         scores = self._scores.nearest / self._units
         return self.eligible & (scores > -below[:, None]) & (scores < above[:, None])
@@ -302,7 +305,7 @@ class Scoring:
             return below, above
         sizes = np.where(self.eligible, np.abs(self._scores.nearest) / self._units, np.inf)
         order = neighbours.by_fitted_value(self.compared, sizes.shape)
-        kept = self._between(below, above)
+        kept = self._rows_between(below, above)
         furthest = np.maximum(
             neighbours.continued_to(sizes, kept, order, np.minimum(below, above)),
             neighbours.loudest(sizes, self.equations.counts * kept, order),
@@ -316,7 +319,7 @@ class Scoring:
         points = points_of(self._unrounded_scores, self._units, masses, self.ties.heap)
         below, above = tails.reaches(points, self.likeness)
         below, above = self._continued(below, above)
-        kept = self._between(below, above)
+        kept = self._rows_between(below, above)
         unit = (self.spread * self._widening)[:, 0]
         weights = self.equations.weights * kept
         squared_weights = (weights**2 / self.equations.counts).sum(axis=1)
@@ -341,11 +344,11 @@ class Scoring:
             wider = limits._replace(**{name: np.broadcast_to(lifted, squared_radius.shape)})
             remote = wider.rows(self.equations) & ~limits.rows(self.equations)
             if remote.any():
-                agree = remote.any(axis=1) & ~self._disowns(remote)
+                agree = remote.any(axis=1) & ~self._disagree_with_the_fit(remote)
                 limits = Eligibility(*np.where(agree, wider, limits))
         return self if np.array_equal(limits, self.limits) else replace(self, limits=limits)
 
-    def _disowns(self, remote: Array) -> Array:
+    def _disagree_with_the_fit(self, remote: Array) -> Array:
         """Return the groups whose ``remote`` rows disagree with the fit.
 
         That is judged by regressing their scores on their covariates. A few of them whose
@@ -364,14 +367,15 @@ class Scoring:
         noise = self._information(remote)
         pull = np.zeros(noise.shape[:2])
         pull[:, equations.gradients[0].places] = equations.first_totals(pulls)
-        doubt = noise @ inverse_of_positive(self._fit_information) @ noise
+        # The pull varies with the remote rows' own noise, and with the error of the fit.
+        from_the_fit = noise @ inverse_of_positive(self._fit_information) @ noise
         size, evidence = (
             np.vecdot(pull, times_vector(inverse_of_positive(each), pull))
             / equations.mean_weight[:, 0]
-            for each in (noise, noise + doubt)
+            for each in (noise, noise + from_the_fit)
         )
         count = (equations.counts * remote).sum(axis=1)
         freedom = np.clip(count, 1, max(equations.model.coefficients, 1))
         bound = chdtri(freedom, _SLIGHT_CHANCE) * self._widening[:, 0] ** 2
-        slight = (size < _DISOWNED**2 * count) | (evidence < bound)
+        slight = (size < _LARGE_DISAGREEMENT**2 * count) | (evidence < bound)
         return ~slight

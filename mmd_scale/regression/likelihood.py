@@ -85,13 +85,15 @@ def _by_differences(
     gradients = np.array([(at((j, 1)) - at((j, -1))) / (2 * step) for j, step in enumerate(steps)])
     if not second:
         return _finite(gradients), None
-    bends = [at((j, 1)) + at((j, -1)) - 2 * at() for j in range(len(steps))]
+    second_differences = [at((j, 1)) + at((j, -1)) - 2 * at() for j in range(len(steps))]
     hessians = np.empty((len(steps), *gradients.shape))
     for j, step in enumerate(steps):
-        hessians[j, j] = -bends[j] / step**2
+        hessians[j, j] = -second_differences[j] / step**2
     for i, j in itertools.combinations(range(len(steps)), 2):
-        diagonal_bend = at((i, 1), (j, 1)) + at((i, -1), (j, -1)) - 2 * at()
-        mixed = (diagonal_bend - bends[i] - bends[j]) / (2 * steps[i] * steps[j])
+        along_diagonal = at((i, 1), (j, 1)) + at((i, -1), (j, -1)) - 2 * at()
+        mixed = (along_diagonal - second_differences[i] - second_differences[j]) / (
+            2 * steps[i] * steps[j]
+        )
         hessians[i, j] = hessians[j, i] = -mixed
     return _finite(gradients), _finite(hessians)
 

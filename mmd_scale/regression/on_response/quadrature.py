@@ -205,9 +205,11 @@ def differences(at: Any, eta_step: Any, phi_step: float, order: int) -> Array:
     if order:
         terms += [(at(1, 0) - at(-1, 0)) / (2 * eta_step), (at(0, 1) - at(0, -1)) / (2 * phi_step)]
     if order > 1:
-        bends = [at(i, j) + at(-i, -j) - 2 * at(0, 0) for i, j in ((1, 0), (1, 1), (0, 1))]
-        mixed = (bends[1] - bends[0] - bends[2]) / (2 * eta_step * phi_step)
-        terms += [bends[0] / eta_step**2, mixed, bends[2] / phi_step**2]
+        along_eta, along_diagonal, along_phi = (
+            at(i, j) + at(-i, -j) - 2 * at(0, 0) for i, j in ((1, 0), (1, 1), (0, 1))
+        )
+        mixed = (along_diagonal - along_eta - along_phi) / (2 * eta_step * phi_step)
+        terms += [along_eta / eta_step**2, mixed, along_phi / phi_step**2]
     return np.array(terms)
 
 
