@@ -22,7 +22,8 @@ from mmd_scale.regression.row_terms import Comparison
 from mmd_scale.regression.scores_metric import NARROW, ScoresRegression
 from mmd_scale.types import Array
 
-# The bins' edges. Rows beyond the last are outliers, and say nothing of the law.
+# The bins' edges. The inner ones are a standard normal law's quantiles at 2.5%, 10%, 30% and 50%,
+# and their mirror images. Rows beyond the outer ones are outliers, and say nothing of the law.
 _EDGES = np.array([-4, -1.96, -1.28, -0.52, 0, 0.52, 1.28, 1.96, 4])
 # The share of a standard normal law in each bin, within the outer edges.
 _EXPECTED = np.diff(ndtr(_EDGES)) / (1 - 2 * ndtr(-4))
@@ -63,8 +64,8 @@ def notes(estimate: Estimate) -> NotesByGroup:
 def _misfit(model: ScoresRegression, counts: Array, rows: int) -> Iterator[Note]:
     """Yield the note, if any, on the ``counts`` by bin of so many rows, which clearly misfit."""
     shares = counts / counts.sum()
-    rigid = model.family.discrete and len(model.family.parts) == 1
-    if rigid and _shoulders(shares) > _OVERDISPERSED * _shoulders(_EXPECTED):
+    mean_sets_the_spread = model.family.discrete and len(model.family.parts) == 1
+    if mean_sets_the_spread and _shoulders(shares) > _OVERDISPERSED * _shoulders(_EXPECTED):
         yield overdispersed(model.name)
         return
     long_tails = shares[[0, -1]].sum() > _LONG_TAILS
@@ -129,5 +130,6 @@ def _with_the_effects_noise(
         else:
             variances += np.abs(members.variance(effects.variances))
     jitter = np.sqrt(variances) * np.random.default_rng(0).standard_normal(len(variances))
+    # Fitted coefficients shrink the residuals too. At most half of the variance is put back.
     stretch = (1 - min((model.coefficients - 1 + absorbed_levels) / count, 0.5)) ** -0.5
     return replace(compared, etas=[compared.etas[0] + jitter, *compared.etas[1:]], stretch=stretch)

@@ -34,7 +34,7 @@ from mmd_scale.types import Array
 #: The index of each of the kernel's pulls on a row's law.
 _MEAN, _SPREAD, _SKEW, _TAILS = range(4)
 # The next three are round choices, which trade the power of each check against their number.
-_BENDS, _TRENDS = 4, 2  # the degrees of a covariate's polynomials, for the mean and for the spread
+_MEAN_DEGREE, _SPREAD_DEGREE = 4, 2  # of the polynomials in a covariate
 _MOST_TERMS = 60  # the most terms that are checked. Each costs time, and weakens the others
 # A direction is tested only if the fit has left this share of its variance.
 _LEAST_VARIANCE_SHARE = 0.02
@@ -114,6 +114,7 @@ class Checks:
     model: ScoresRegression
     theta: Array
     rankings: list[Ranking]
+    #: The cache that the ``Equations`` of all the blocks share.
     memory: dict[Any, Any]
 
     @functools.cached_property
@@ -125,10 +126,12 @@ class Checks:
             checks += [Check("the spread", _SPREAD, None, 1), Check("the tails", _SKEW, None, 2)]
         for each in self.rankings:
             degree = len(each.values) - 1
-            checks.append(Check(f"the mean along {each.name}", _MEAN, each, min(_BENDS, degree)))
+            checks.append(
+                Check(f"the mean along {each.name}", _MEAN, each, min(_MEAN_DEGREE, degree))
+            )
             if has_a_spread:
                 name = f"the spread along {each.name}"
-                checks.append(Check(name, _SPREAD, each, min(_TRENDS, degree)))
+                checks.append(Check(name, _SPREAD, each, min(_SPREAD_DEGREE, degree)))
         return [each for each in checks if each.size]
 
     @property
@@ -136,8 +139,11 @@ class Checks:
         """The number of functions in all the checks."""
         return sum(each.size for each in self.layout)
 
-    def _at(self, block: Block, with_slopes: bool) -> tuple[Array, Array]:
-        """Return the functions and the scores by row; and ``with_slopes``, their summed slopes."""
+    def _values_and_slopes(self, block: Block, with_slopes: bool) -> tuple[Array, Array]:
+        """Return each row's functions and scores, (rows, size + p), and their summed slopes.
+
+        The slopes in theta have the shape (size + p, p), and are empty unless ``with_slopes``.
+        """
         model = self.model
         p = len(self.theta)
         equations = Equations(model, block, self.memory).at(self.theta[None])
@@ -174,14 +180,14 @@ class Checks:
         return values, np.vstack(sums) if with_slopes else np.empty(0)
 
     def __call__(self, x: Array) -> Array:
-        return self._at(Block(x), False)[0]
+        return self._values_and_slopes(Block(x), False)[0]
 
     def totals(self, block: Block) -> Array:
         """Return the sums of the functions and the scores, and beside each its summed slopes."""
         totals = np.zeros((self.size + len(self.theta), 1 + len(self.theta)))
         for cut in cuts(len(block.x), (self.size + len(self.theta)) / 4):
             tile = block.cut(cut)
-            values, slopes = self._at(tile, True)
+            values, slopes = self._values_and_slopes(tile, True)
             totals += np.c_[tile.weights @ values, slopes]
         return totals
 
@@ -197,7 +203,7 @@ def checked(estimate: Estimate, replicates: int, seed: int) -> tuple[Outcome, An
     effects = [each._replace(values=each.drawn(each.centre, rng)) for each in model.effects]
     model = model.changed(effects=effects)
     rankings = list(_rankings(model, theta, problem.rows.subsample))
-    if len(rankings) > _MOST_TERMS:
+    if len(rankings) > _MOST_TERMS:  # the last is kept, since it is usually the fitted value's
         rankings = [*rankings[: _MOST_TERMS - 1], rankings[-1]]
     checks = Checks(model, theta, rankings, {})
     if not checks.size:

@@ -63,7 +63,7 @@ def resumed(job: DataJob, location: str) -> DataJob:
     rules = {"estimate_contamination": bool(job.estimate_contamination), "tails": "trim"}
     if facts.get("metric", "response") == "response":  # whose posterior was that of the loss
         rules["metric"] = "response"
-    if facts.get("revision", 1) < 3:
+    if facts.get("revision", 1) < 3:  # such a store keeps the bandwidth that it was begun with
         rules["bandwidth"] = facts["bandwidth"]
     return job.model_copy(update=rules)
 

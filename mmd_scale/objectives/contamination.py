@@ -105,6 +105,8 @@ class Contaminated(Uncontaminated):
         return np.block([[model_hessian, mixed.mT], [mixed, 2 * a[..., None, :1]]])
 
     def metric(self, thetas: Array, gram: Array) -> Array:
+        # The Gram matrix has the law's embedding first and then its slopes. The embedding is moved
+        # last, since minus it is the slope in the contamination. The other slopes are scaled by w.
         factors = np.where(self.coordinate(thetas.shape[1]), -1.0, 1 - thetas[:, -1:])
         return 2 * np.roll(gram, -1, axis=(1, 2)) * factors[:, None] * factors[:, :, None]
 

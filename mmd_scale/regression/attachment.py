@@ -34,9 +34,8 @@ FIRST_REACH = 3.0
 #: The lower quartile of the normal scores' sizes, where half of the rows are far. It is the median
 #: size of a standard normal score.
 HALF_BAD = 0.6745
-_INTERVAL_PLACES = (
-    np.arange(4) + 0.5
-) / 4  # along an interval of scores, which stand for all of it
+# Evenly spread places along an interval of scores, which stand for all of it.
+_INTERVAL_PLACES = (np.arange(4) + 0.5) / 4
 # The largest variance of a left-out row's prediction, over that of its noise. Without a limit, a
 # level whose rows are all left out would take any of them back.
 _VAGUEST = 100.0

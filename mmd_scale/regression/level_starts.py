@@ -32,6 +32,8 @@ _RIVAL_FITS = 4  # with Gaussian weights, after which rival starts are compared
 _CLEARLY = 0.85  # of the scale of Huber's fit, under which a rival's is not smaller by chance
 _SEARCHED_ROWS = 4096  # as many as a subsample has
 _LEAST_LEFT = 0.3  # of a row's noise in its residual, under which it says little of the scale
+# The floor under a row's weight, which keeps a level determined even if all its rows are far.
+_WEIGHT_FLOOR = 1e-6
 
 
 class LevelFit(Protocol):
@@ -51,7 +53,7 @@ class LevelFit(Protocol):
 
     @property
     def largest_level_move(self) -> float:
-        """The share of its way that the last step took any level that a prior holds back."""
+        """The longest last step of a level that a prior holds back, relative to its effect."""
 
     def reweighted(self, weighting: Weighting) -> Self:
         """Return the fit of weighted least squares, with weights from these residuals."""
@@ -71,7 +73,7 @@ def huber_weights(sizes: Array) -> Array:
 def gaussian_weights(sizes: Array) -> Array:
     """Return weights under which a far row does not pull. Their floor places a far level."""
     squares = np.minimum(sizes / 2, 1e50) ** 2
-    return np.exp(-squares) + 1e-6 / (1 + squares)
+    return np.exp(-squares) + _WEIGHT_FLOOR / (1 + squares)
 
 
 def dense_columns(nonzero_counts: Array, rows: int) -> Array:
@@ -98,17 +100,17 @@ def by_levels(flat: Fit, columns: Array, search: DenseSearch) -> Fit:
 
     ``columns`` are the dense ones of the fit's sample.
     """
-    placed = _settled(flat)
-    rivals = _rivals(placed, flat, columns, search) if columns.shape[1] else []
+    huber = _huber_fit(flat)
+    rivals = _rivals(huber, flat, columns, search) if columns.shape[1] else []
     if not rivals:
-        return placed
-    fits = [placed, *rivals]
+        return huber
+    fits = [huber, *rivals]
     for _ in range(_RIVAL_FITS):
         fits = [fit.reweighted(gaussian_weights) for fit in fits]
     return min(fits, key=lambda fit: fit.scale * (_CLEARLY if fit is fits[0] else 1))
 
 
-def _settled(fit: Fit) -> Fit:
+def _huber_fit(fit: Fit) -> Fit:
     """Return Huber's regression, from any fit."""
     for _ in range(_MOST_FITS):
         before, fit = fit, fit.reweighted(huber_weights)
@@ -119,19 +121,19 @@ def _settled(fit: Fit) -> Fit:
     return fit
 
 
-def _rivals(placed: Fit, flat: Fit, columns: Array, search: DenseSearch) -> list[Fit]:
+def _rivals(huber: Fit, flat: Fit, columns: Array, search: DenseSearch) -> list[Fit]:
     """Return the search's fits of the dense columns that differ from Huber's, and are closer.
 
     Bad rows may have moved the levels, so the search is made with them and without them.
     """
     searched = thinning(len(columns), _SEARCHED_ROWS)
-    responses = np.array([fit.residuals + columns @ fit.dense for fit in (placed, flat)])
-    lines = search(np.array([columns[searched]] * 2), responses[:, searched])
+    responses = np.array([fit.residuals + columns @ fit.dense for fit in (huber, flat)])
+    candidates = search(np.array([columns[searched]] * 2), responses[:, searched])
     rivals = list[Fit]()
-    for fit, its_lines in zip((placed, flat), lines, strict=True):
-        for rival in map(fit.with_dense, its_lines[:2]):
-            changes = np.array([columns @ (rival.dense - each.dense) for each in (placed, *rivals)])
-            if rival.scale < placed.scale and differs(changes, rival.residuals).all():
+    for fit, its_candidates in zip((huber, flat), candidates, strict=True):
+        for rival in map(fit.with_dense, its_candidates[:2]):
+            changes = np.array([columns @ (rival.dense - each.dense) for each in (huber, *rivals)])
+            if rival.scale < huber.scale and differs(changes, rival.residuals).all():
                 rivals.append(rival)
     return rivals
 
@@ -159,7 +161,9 @@ class SparseFit:
         places = np.flatnonzero(dense_columns((x != 0).sum(axis=0), len(z)))
         columns = np.clip(x[:, places].toarray(), -FAR, FAR)
         bulk = Bulk.of(columns[None, thinning(len(z), BULK_ROWS)])
-        by_leverage = np.maximum(falling_weights(bulk.squared_radii(columns[None])[0]), 1e-6)
+        by_leverage = np.maximum(
+            falling_weights(bulk.squared_radii(columns[None])[0]), _WEIGHT_FLOOR
+        )
         ties = Ties.of(z[None], np.ones((1, len(z))))
         return cls(x, z, ties, places, by_leverage, np.zeros(x.shape[1]))
 

@@ -146,7 +146,8 @@ def _regression_scores(model: Regression, theta: Array, x: Array) -> tuple[Array
         low, high = low / widening, high / widening
     if laws.zeros:  # an exact zero spans the jump of the distribution function
         is_zero = (rows.y == 0) & seen_exactly(rows)
-        low = np.where(is_zero, laws.score(np.full(1, -1e-300))[0], low)
+        just_below_zero = np.full(1, -1e-300)
+        low = np.where(is_zero, laws.score(just_below_zero)[0], low)
         high = np.where(is_zero, laws.score(np.full(1, 0))[0], high)
     return low, high
 

@@ -106,12 +106,12 @@ class Discrete(FamilyLaw):
         centre = spread * np.round(units.centre / spread)
         layouts = np.hstack([centre, width, spread]).reshape(-1, 3)
         origin = float(self.fixed.get("loc", 0))
-        left = np.ones(len(layouts), bool)
-        while left.any():
-            layout = layouts[left.argmax()]
+        remaining = np.ones(len(layouts), bool)
+        while remaining.any():
+            layout = layouts[remaining.argmax()]
             alike = (layouts == layout).all(axis=1)
             yield alike if self.stacked else slice(None), _run_starts(*layout, origin, self.level)
-            left &= ~alike
+            remaining &= ~alike
 
     def _ends_and_moments(self, thetas: Array) -> Array:
         """Return the support's two ends, the mean and the variance, of shape (4, thetas)."""
