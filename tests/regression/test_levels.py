@@ -213,6 +213,26 @@ def test_heavy_censoring_biases_no_slope_beside_short_levels(rng, terms, tails):
     assert fit.converged and abs(slope(fit).estimate - 1) < 3.5 * slope(fit).stderr < 0.3
 
 
+@pytest.mark.parametrize(("family", "shape"), [("skewnorm", 3), ("exponnorm", 2), ("t", 6)])
+def test_a_law_with_a_shape_gets_the_maximum_of_its_integrated_likelihood(rng, family, shape):
+    law = getattr(stats, family)
+    t = panel(rng, 60, 6)
+    t["y"] = t.x + t.effect + law.rvs(shape, size=len(t), random_state=rng)
+    y, x = (t[name].to_numpy().reshape(60, 6, 1) for name in "yx")
+    effects = np.linspace(-5, 5, 101)
+
+    def loss(theta):
+        scale, spread, shape = np.exp(theta[2:])
+        by_row = law.logpdf(y - theta[0] - theta[1] * x - spread * effects, shape, scale=scale)
+        return -special.logsumexp(by_row.sum(axis=1) - effects**2 / 2, axis=1).sum()
+
+    wanted = optimize.minimize(loss, [0, 1, 0, 0, np.log(shape)]).x
+    fit = ms.fit(t, family, formula="y ~ x + (1 | g)")
+    assert fit.converged and abs(slope(fit).estimate - wanted[1]) < 0.3 * slope(fit).stderr
+    assert abs(fit.params["scale"] - np.exp(wanted[2])) < fit.stderr["scale"]
+    assert deviation(fit) == pytest.approx(np.exp(wanted[3]), rel=0.05)
+
+
 def test_successes_in_differing_trials_are_their_rows_of_0_and_1(rng):
     t = panel(rng, 30, 4).assign(trials=rng.integers(1, 12, 120))
     t["y"] = rng.binomial(t.trials, special.expit(t.x + t.effect))

@@ -118,8 +118,12 @@ class Point:
         """Whether the rows' curvature serves, since a further predictor is tied to the effects.
 
         Censoring ties the scale to them, and all the cuts between classes move as an effect does.
+        A shape beside a scale, as of a skewed law, can all but stand in for a location.
         """
-        tied = self.model.specification.censored or self.model.family.further_parts_shift
+        family = self.model.family
+        if len(family.parts) > 2 and not family.categorical:
+            return self.rung is not None
+        tied = self.model.specification.censored or family.further_parts_shift
         return tied and (self.on_top or self.shapes is not None)
 
     @cached_property
