@@ -33,13 +33,16 @@ test: install
 test-all: test test-servers
 
 test-servers: install $(VENV)/.with-servers
-	$(BIN)/pytest -q -n 2 --dist loadgroup -m servers -rs
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m servers -rs \
+		$$(grep -rl --include='test_*.py' 'mark\.servers' tests)
 
 # A quick set of tests, on the oldest release of each dependency that pyproject.toml allows.
 # That xarray writes a tree to netCDF only through netCDF4, unless an engine is named.
 LOWEST := $(VENV)/lowest
 # Two releases of numba would overwrite each other's compiled loops in the package's folders.
 test-lowest: export NUMBA_CACHE_DIR := $(abspath $(LOWEST))/numba
+# They run only briefly, so they are optimised less and compile sooner.
+test-lowest: export NUMBA_OPT := 1
 test-lowest: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
 	UV_COMPILE_BYTECODE=0 $(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python \

@@ -7,6 +7,7 @@ import runpy
 from pathlib import Path
 from typing import NamedTuple
 
+import certifi
 import fsspec
 import httpx
 import numpy as np
@@ -42,6 +43,15 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def prefect_home(tmp_path_factory):
     os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_certificate(tmp_path_factory):
+    """Each new HTTP client would load every public authority, though none vouches for loopback."""
+    end = "-----END CERTIFICATE-----"
+    file = tmp_path_factory.mktemp("trust") / "one.pem"
+    file.write_text(certifi.contents().partition(end)[0] + end, "ascii")
+    os.environ["SSL_CERT_FILE"] = os.environ["PREFECT_API_SSL_CERT_FILE"] = str(file)
 
 
 @pytest.fixture(scope="module")

@@ -93,11 +93,12 @@ def api_at(url: str) -> Api:
 
 def _wait_until_healthy(url: str, server: subprocess.Popen[bytes], log: Path) -> None:
     deadline = time.monotonic() + _START_WAIT
-    while server.poll() is None and time.monotonic() < deadline:
-        with contextlib.suppress(httpx.HTTPError):
-            if httpx.get(f"{url}/health", timeout=_ANSWER_WAIT, trust_env=False).is_success:
-                return
-        time.sleep(_PAUSE)
+    with httpx.Client(timeout=_ANSWER_WAIT, trust_env=False) as client:
+        while server.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(httpx.HTTPError):
+                if client.get(f"{url}/health").is_success:
+                    return
+            time.sleep(_PAUSE)
     last_words = log.read_text()[-_LOG_TAIL:]
     raise ConnectionError(f"the temporary Prefect server did not start: {last_words}")
 

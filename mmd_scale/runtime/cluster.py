@@ -92,7 +92,6 @@ def local(workers: int | None = None, dashboard: str | None = None) -> Iterator[
             threads_per_worker=1,
             host=LOOPBACK,
             dashboard_address=dashboard or _ANY_PORT,
-            worker_dashboard_address=_ANY_PORT,
             silence_logs=logging.CRITICAL,
             preload=[_IGNORE_INTERRUPTS],
         ) as cluster,
@@ -133,7 +132,9 @@ def slurm(
         "dashboard_address": dashboard or _ANY_PORT,
         **options.pop("scheduler_options", {}),
     }
-    worker_arguments = ["--dashboard-address", _ANY_PORT, *options.pop("worker_extra_args", [])]
+    # A worker's own plots would cost it a second of imports. It still serves its metrics.
+    without_plots = ["--no-dashboard", "--dashboard-address", _ANY_PORT]
+    worker_arguments = [*without_plots, *options.pop("worker_extra_args", [])]
     if not ("interface" in options or {"host", "interface"} & set(scheduler)):
         scheduler["host"] = LOOPBACK
         worker_arguments += ["--host", LOOPBACK]

@@ -85,7 +85,7 @@ def test_chunks_and_missing_rows_change_nothing(d):
         ms.mmd_test(holed, y, bandwidth=2, nan_policy="omit"),
     ):
         assert (found.pvalue, found.n) == (plain.pvalue, plain.n)
-    assert plain.statistic == pytest.approx(ms.mmd2(x, y, bandwidth=2), rel=1e-3)
+    assert plain.statistic == pytest.approx(ms.mmd2(x, y, bandwidth=2, summary=True), rel=1e-3)
 
 
 def test_every_row_is_dealt_once_into_folds_of_one_size():

@@ -7,6 +7,7 @@ import subprocess
 import fsspec
 import httpx
 import numpy as np
+import psutil
 import pytest
 import zarr
 from processes import BIN, COMMAND, dask_cluster, free_port, run, started, until
@@ -160,3 +161,10 @@ with cluster.local(1) as client:
 """
     done = subprocess.run([BIN / "python", "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_local_cluster_listens_on_loopback_only():
+    with cluster.local(1) as client:
+        processes = map(psutil.Process, [os.getpid(), *client.run(os.getpid).values()])
+        sockets = [each for process in processes for each in process.net_connections()]
+    assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
