@@ -119,6 +119,13 @@ def imported_by(*arguments, **environment):
     return subprocess.check_output(command, text=True, env=os.environ | environment)
 
 
+def test_a_small_regression_imports_no_slow_library(tmp_path, rng):
+    np.savetxt(tmp_path / "t.csv", rng.normal(size=(99, 2)), "%f", ",", header="x,y", comments="")
+    imported = imported_by("fit", tmp_path / "t.csv", "--formula", "y ~ x").split()
+    assert "mmd_scale.regression" in imported
+    assert not {"scipy.stats", "numba", "xarray", "distributed"} & set(imported)
+
+
 def test_commands_import_little_and_compile_once():
     assert not {"numpy", "dask", "prefect"} & set(imported_by("--help").split())
     imported_by("sample", NEWCOMB)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mmd_scale.families.from_scipy import ScipyFamily
 from mmd_scale.models.parameters import Values
 from mmd_scale.models.points import PointModel
 from mmd_scale.types import Array
+
+if TYPE_CHECKING:  # it imports scipy.stats, which takes half a second that most regressions spare
+    from mmd_scale.families.from_scipy import ScipyFamily
 
 # The families that cannot be fitted, each with the reason that its message gives.
 _REFUSED = {
