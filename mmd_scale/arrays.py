@@ -14,8 +14,6 @@ from mmd_scale.types import Array
 BUDGET = 2**19
 #: A normal law's standard deviation over its median absolute deviation.
 MAD_TO_DEVIATION = 1.4826
-_LEAST_HALF = 32  # columns, under which a call costs more than the arithmetic that it spares
-_ROUNDING = 1e-14  # of an eigenvalue of a correlation matrix
 
 Fields = TypeVar("Fields", bound=tuple[Any, ...])
 
@@ -126,78 +124,6 @@ def weighted_quantile(values: Array, masses: Array, level: float) -> Array:
     totals = pick(masses, order).cumsum(axis=1)
     place = (totals >= level * totals[:, -1:]).argmax(axis=1)
     return np.where(totals[:, -1] > 0, pick(pick(values, order), place), 0.0)
-
-
-def whitening(matrices: Array) -> Array:
-    """Return some W with W M W' = I, for matrices M that are positive definite but for rounding.
-
-    Each coordinate is taken in its own scale, and one without any keeps the scale 1.
-    """
-    sizes, correlations = _correlations(matrices)
-    try:
-        root = np.linalg.cholesky(correlations + _ROUNDING * np.eye(sizes.shape[-1]))
-    except np.linalg.LinAlgError:  # an eigenvalue is negative, and only the slower way can raise it
-        return principal_whitening(matrices)
-    return _inverse_of_lower(root) / sizes[..., None, :]
-
-
-def _inverse_of_lower(triangles: Array) -> Array:
-    """Return the inverses of lower triangular matrices, by halves where that spares work."""
-    half = triangles.shape[-1] // 2
-    if half < _LEAST_HALF:
-        return np.linalg.inv(triangles)
-    upper, lower = slice(half), slice(half, None)
-    inverses = np.zeros(triangles.shape)
-    first = inverses[..., upper, upper] = _inverse_of_lower(triangles[..., upper, upper])
-    second = inverses[..., lower, lower] = _inverse_of_lower(triangles[..., lower, lower])
-    inverses[..., lower, upper] = -second @ triangles[..., lower, upper] @ first
-    return inverses
-
-
-def principal_whitening(matrices: Array) -> Array:
-    """Return the ``whitening`` whose rows are the principal axes of the correlations."""
-    sizes, correlations = _correlations(matrices)
-    values, axes = np.linalg.eigh(correlations)
-    return (axes / np.sqrt(np.maximum(values, _ROUNDING))[..., None, :]).mT / sizes[..., None, :]
-
-
-def _correlations(matrices: Array) -> tuple[Array, Array]:
-    """Return the roots of some matrices' diagonals, and the matrices in those units."""
-    sizes = np.sqrt(np.abs(diagonal(matrices)))
-    sizes = np.where(sizes > 1e-150, sizes, 1.0)
-    return sizes, without_nan(matrices / outer(sizes, sizes))
-
-
-def inverse_of_positive(matrices: Array) -> Array:
-    """Return the inverses of such matrices as ``whitening`` takes."""
-    white = whitening(matrices)
-    return white.mT @ white
-
-
-def inverse_blocks(blocks: Array) -> Array:
-    """Return the inverse of each square block.
-
-    The diagonal is raised a little, so that a block stays invertible where one huge count swamps
-    the rest.
-    """
-    size = blocks.shape[-1]
-    if size == 1:
-        return 1 / blocks
-    return np.linalg.inv(blocks * (1 + 1e-14 * np.eye(size)))
-
-
-def sandwiched(outside: Array, inside: Array) -> Array:
-    """Return A M A' for symmetric matrices M, from their roots.
-
-    The plain product squares A's condition, and so rounds away the well-determined directions of
-    parameters that trade against each other.
-    """
-    inside = without_nan(inside)
-    sizes = np.sqrt(np.abs(diagonal(inside)))
-    sizes = np.where(sizes > 1e-10 * sizes.max(axis=-1, keepdims=True), sizes, 1.0)
-    values, axes = np.linalg.eigh(inside / outer(sizes, sizes))
-    root = outside @ (sizes[..., None] * axes)
-    return (root * values[..., None, :]) @ root.mT
 
 
 def spread_evenly(start: int, count: int) -> Array:

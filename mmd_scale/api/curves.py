@@ -12,11 +12,11 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from mmd_scale import diagnostics
-from mmd_scale.arrays import inverse_of_positive
 from mmd_scale.errors import one_of
 from mmd_scale.estimation.building import build_problem
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.estimation.solving import estimate
+from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.models.conditional import Conditional, Law
 from mmd_scale.notes import warn_of
 from mmd_scale.problems.settings import Settings

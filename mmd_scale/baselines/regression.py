@@ -10,8 +10,9 @@ from scipy import optimize, sparse
 from scipy.sparse.linalg import splu
 
 from mmd_scale import differences
-from mmd_scale.arrays import MAD_TO_DEVIATION, inverse_of_positive
+from mmd_scale.arrays import MAD_TO_DEVIATION
 from mmd_scale.families.row_laws import normal_mass
+from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.regression.model import Regression, Split
 from mmd_scale.regression.observations import normal_scores, seen_exactly
 from mmd_scale.types import Array

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, sandwiched, take_each
+from mmd_scale.arrays import diagonal, take_each
 from mmd_scale.estimation.small_sample import SmallSampleCorrection
 from mmd_scale.inference.calibration import Calibration, calibrate
 from mmd_scale.inference.descent import Minima
 from mmd_scale.inference.newton import QuadraticApproximation
 from mmd_scale.inference.proposal import normalised
+from mmd_scale.matrices import sandwiched
 from mmd_scale.notes import Note
 from mmd_scale.objectives.variance import ScoreCovariance, ratios
 from mmd_scale.problems.problem import Problem

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import outer, sandwiched
+from mmd_scale.arrays import outer
 from mmd_scale.estimation import lowest_rung, top_rung
 from mmd_scale.estimation.dependent_rows import RowScores, within_one_cluster
 from mmd_scale.estimation.estimate import Estimate, Findings
@@ -17,6 +17,7 @@ from mmd_scale.estimation.small_sample import SmallSampleCorrection
 from mmd_scale.few_rows import LEAST_FREEDOM, t_widening
 from mmd_scale.inference.descent import Minima
 from mmd_scale.inference.newton import QuadraticApproximation
+from mmd_scale.matrices import sandwiched
 from mmd_scale.objectives.variance import ScoreCovariance
 from mmd_scale.problems.problem import Problem
 from mmd_scale.regression.equations import Equations

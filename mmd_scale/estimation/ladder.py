@@ -14,17 +14,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtri
 
-from mmd_scale.arrays import (
-    inverse_of_positive,
-    outer,
-    times_vector,
-    whitening,
-    without_nan,
-)
+from mmd_scale.arrays import outer, times_vector, without_nan
 from mmd_scale.estimation.roots import Solution, Step, step_to
 from mmd_scale.inference.fixed_point import (
     Limits,
 )
+from mmd_scale.matrices import inverse_of_positive, whitening
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.scores_metric import LADDER, Rung
 from mmd_scale.types import Array

@@ -13,9 +13,10 @@ import numpy as np
 from scipy import sparse
 from scipy.special import ndtri
 
-from mmd_scale.arrays import MAD_TO_DEVIATION, inverse_of_positive, outer, pick
+from mmd_scale.arrays import MAD_TO_DEVIATION, outer, pick
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.estimation.roots import Solution
+from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.notes import Note, Severity, note
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.scores_metric import NARROW, Rung, ScoresRegression

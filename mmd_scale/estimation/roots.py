@@ -10,13 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import (
-    diagonal,
-    outer,
-    sandwiched,
-    times_vector,
-    without_nan,
-)
+from mmd_scale.arrays import diagonal, outer, times_vector, without_nan
 from mmd_scale.families.links import IDENTITY
 from mmd_scale.inference.fixed_point import (
     LEAST_SLOPE,
@@ -26,6 +20,7 @@ from mmd_scale.inference.fixed_point import (
     solve,
     stable_inverse,
 )
+from mmd_scale.matrices import sandwiched
 from mmd_scale.regression.equations import Equations, Sums
 from mmd_scale.regression.row_terms import RowTerms
 from mmd_scale.regression.sandwich import Meat, Pooled

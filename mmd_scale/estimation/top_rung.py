@@ -12,10 +12,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmd_scale.arrays import put_each, sandwiched, take_each
+from mmd_scale.arrays import put_each, take_each
 from mmd_scale.estimation.lowest_rung import ROUGH_SHARE
 from mmd_scale.estimation.roots import Solution, slopes_function
 from mmd_scale.inference.fixed_point import Limits, solve
+from mmd_scale.matrices import sandwiched
 from mmd_scale.regression import attachment
 from mmd_scale.regression.attachment import Eligibility, Scoring
 from mmd_scale.regression.effects import Effects

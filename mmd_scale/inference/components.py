@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from mmd_scale.arrays import inverse_blocks, outer, times_vector, whitening
+from mmd_scale.arrays import outer, times_vector
+from mmd_scale.matrices import inverse_blocks, whitening
 from mmd_scale.types import Array
 
 # Shares of the variance of a level's estimate: the least that the effects have, and what is 0.

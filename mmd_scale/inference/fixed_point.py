@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, outer, times_vector, whitening, without_nan
+from mmd_scale.arrays import diagonal, outer, times_vector, without_nan
+from mmd_scale.matrices import whitening
 from mmd_scale.types import Array
 
 _MOST_STEPS = 60  # from a fair start 3 to 10 suffice

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import inverse_of_positive
 from mmd_scale.data.rows import Block
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.inference.calibration import Calibration, calibrate
 from mmd_scale.inference.surrogate import Quadratic, Shifted
 from mmd_scale.inference.target import Target
 from mmd_scale.inference.variational import approximate
+from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.models.base import Law
 from mmd_scale.models.priors import Prior
 from mmd_scale.objectives.contamination import CONTAMINATION

@@ -14,12 +14,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import bdtrc, chdtri, ndtri, stdtrit
 
-from mmd_scale.arrays import (
-    inverse_of_positive,
-    times_vector,
-    weighted_quantile,
-    without_nan,
-)
+from mmd_scale.arrays import times_vector, weighted_quantile, without_nan
+from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.regression import basis, bulk, neighbours, tails
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.observations import FURTHEST, Scores, cut_off, seen_exactly

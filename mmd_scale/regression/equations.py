@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from mmd_scale.arrays import inverse_of_positive, without_nan
+from mmd_scale.arrays import without_nan
 from mmd_scale.data.rows import Block
 from mmd_scale.families.row_laws import NO_LIMIT
+from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.regression import bulk
 from mmd_scale.regression.directions import Directions
 from mmd_scale.regression.gradients import Gradients

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from scipy import special
 
-from mmd_scale.arrays import principal_whitening, whitening
 from mmd_scale.design.design import Design
 from mmd_scale.hypothesis_tests.hotelling import hotelling_p_value
 from mmd_scale.inference.components import Spread
+from mmd_scale.matrices import principal_whitening, whitening
 from mmd_scale.results import regressions
 from mmd_scale.results.entries import Entries
 from mmd_scale.types import Array

@@ -1,5 +1,6 @@
 """Random effects, absorbed factors and smooths, against dense algebra and quadrature."""
 
+import itertools
 import json
 import warnings
 
@@ -246,12 +247,18 @@ def test_elimination_matches_a_dense_inverse(rng, monkeypatch, most_dense, error
         for c, q in zip(codes, widths, strict=True)
     ]
     matrix = np.hstack(parts).T @ np.hstack(parts) + 3 * np.eye(224)
+    places = np.split(np.arange(224), [40, 120, 220])
+    by_level = [each.reshape(-1, q) for each, q in zip(places, widths, strict=True)]
     found = elimination.Elimination(
-        sparse.csr_array(matrix),
-        [elimination.Shape(c.max() + 1, q) for c, q in zip(codes, widths, strict=True)],
+        [matrix[each[:, :, None], each[:, None]] for each in by_level],
+        {
+            (a, b): sparse.coo_array(matrix[np.ix_(places[a], places[b])])
+            for a, b in itertools.combinations(range(4), 2)
+        },
     )
     right = rng.normal(size=(224, 2))
-    assert found.solve(right) == pytest.approx(np.linalg.solve(matrix, right), abs=1e-7)
+    solved = np.vstack([each.reshape(-1, 2) for each in found.solve([right[k] for k in by_level])])
+    assert solved == pytest.approx(np.linalg.solve(matrix, right), abs=1e-7)
     diagonal = np.concatenate([np.einsum("jaa->ja", each).ravel() for each in found.diagonal()])
     assert diagonal[:220] == pytest.approx(
         np.diag(np.linalg.inv(matrix))[:220], rel=max(error, 1e-9) * 4

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from scipy.special import chdtrc, ndtri
 
-from mmd_scale.arrays import diagonal, inverse_of_positive, without_nan
+from mmd_scale.arrays import diagonal, without_nan
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.estimation.multilevel.point import Point
 from mmd_scale.estimation.multilevel.system import Curve, Level, System
 from mmd_scale.inference import components
 from mmd_scale.inference.components import Judgement
+from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.notes import Note, note
 from mmd_scale.regression import basis
 from mmd_scale.regression.effects import Effects, correlated_pairs

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import whitening
 from mmd_scale.data.rows import Block
 from mmd_scale.inference.level_shapes import Grid
+from mmd_scale.matrices import whitening
 from mmd_scale.regression.effects import Effects, Membership
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.level_starts import Weighting

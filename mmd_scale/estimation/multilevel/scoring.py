@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, inverse_blocks
+from mmd_scale.arrays import diagonal
 from mmd_scale.data.rows import Rows
 from mmd_scale.estimation.multilevel.judging import judgement
 from mmd_scale.estimation.multilevel.passes import tallies_at
@@ -18,6 +18,7 @@ from mmd_scale.inference import components
 from mmd_scale.inference.acceleration import History, Step
 from mmd_scale.inference.fixed_point import Limits
 from mmd_scale.inference.level_shapes import shapes_from
+from mmd_scale.matrices import inverse_blocks
 from mmd_scale.regression.scores_metric import Rung
 from mmd_scale.types import Array
 

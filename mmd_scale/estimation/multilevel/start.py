@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from mmd_scale.arrays import MAD_TO_DEVIATION, diagonal, whitening
+from mmd_scale.arrays import MAD_TO_DEVIATION, diagonal
 from mmd_scale.data.rows import WEIGHT, Block, Rows
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.estimation.multilevel import judging, refusals
@@ -18,6 +18,7 @@ from mmd_scale.estimation.multilevel.point import Factor, LeastSquares, Point
 from mmd_scale.estimation.multilevel.scoring import State
 from mmd_scale.estimation.multilevel.system import System, curves
 from mmd_scale.estimation.multilevel.view import View
+from mmd_scale.matrices import whitening
 from mmd_scale.regression import bulk, level_starts, scores_starts
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.level_starts import Weighting

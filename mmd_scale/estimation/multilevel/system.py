@@ -6,23 +6,18 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
-from mmd_scale.arrays import inverse_blocks, inverse_of_positive, outer, times_vector
-from mmd_scale.estimation.multilevel.elimination import (
-    Elimination,
-    OneFactor,
-    Shape,
-    block_diagonal,
-)
+from mmd_scale.arrays import outer, times_vector
+from mmd_scale.estimation.multilevel.elimination import Elimination
 from mmd_scale.estimation.multilevel.passes import LevelSums, Tallies
 from mmd_scale.estimation.multilevel.point import Factor, Point
 from mmd_scale.inference.components import Evidence
 from mmd_scale.inference.fixed_point import Slopes, inverse_for_a_step
 from mmd_scale.inference.level_shapes import curved_covariances
+from mmd_scale.matrices import inverse_blocks, inverse_of_positive
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
 
@@ -127,20 +122,11 @@ class System:
         ]
 
     @cached_property
-    def elimination(self) -> Elimination | OneFactor:
+    def elimination(self) -> Elimination:
         """The solver of the effects' own sparse block: their information plus their priors'."""
-        count = len(self.levels)
-        if count == 1:
-            return OneFactor(self.levels[0].information + self.levels[0].prior)
-        blocks: list[list[Any]] = [[None] * count for _ in range(count)]
-        for k, each in enumerate(self.levels):
-            blocks[k][k] = block_diagonal(each.information + each.prior)
-        pairs = zip(itertools.combinations(range(count), 2), self.tallies.pairs, strict=True)
-        for (a, b), between in pairs:
-            blocks[a][b] = between.tocsr()
-            blocks[b][a] = blocks[a][b].T.tocsr()
-        shapes = [Shape(*each.score.shape) for each in self.levels]
-        return Elimination(sparse.block_array(blocks, format="csr"), shapes)
+        within = [each.information + each.prior for each in self.levels]
+        pairs = itertools.combinations(range(len(within)), 2)
+        return Elimination(within, dict(zip(pairs, self.tallies.pairs, strict=True)))
 
     @cached_property
     def _reduced(self) -> tuple[list[Array], Array]:
@@ -153,14 +139,15 @@ class System:
         if not self.levels:
             return [], dense
         sides = [np.dstack([each.cross, each.score]) for each in self.levels]
-        right = np.concatenate([each.reshape(-1, dense.shape[1]) for each in sides])
-        solved = self.elimination.solve(right)
-        pairs = zip(self.elimination.places, sides, strict=True)
-        solutions = [solved[place].reshape(each.shape) for place, each in pairs]
+        solutions = self.elimination.solve(sides)
         k = self.centred
         if k is not None:
             solutions[k] -= dense[0] / dense[0, 0] * self.point.model.steps[0, 0]
-        return solutions, dense - right[:, :-1].T @ solved
+        explained = sum(
+            np.tensordot(side[..., :-1], solution, ([0, 1], [0, 1]))
+            for side, solution in zip(sides, solutions, strict=True)
+        )
+        return solutions, dense - explained
 
     @property
     def centred(self) -> int | None:
@@ -276,7 +263,7 @@ class System:
         )
         as_they_stand = times_vector(precision, factor.values)
         of_the_rows = Evidence(precision, share * pull + (1 - share) * as_they_stand)
-        return of_the_rows, (self.elimination.conditional[k] - prior) / counted
+        return of_the_rows, (self.elimination.conditional(k) - prior) / counted
 
     @cached_property
     def freedoms(self) -> list[Array]:

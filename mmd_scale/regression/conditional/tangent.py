@@ -8,7 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from mmd_scale.arrays import inverse_of_positive, times_vector, without_nan
+from mmd_scale.arrays import times_vector, without_nan
+from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.regression.conditional.model import ConditionalRegression
 from mmd_scale.regression.equations import Equations, chain_rule
 from mmd_scale.regression.gradients import Gradients
