@@ -14,6 +14,8 @@ from mmd_scale.types import Array
 BUDGET = 2**19
 #: A normal law's standard deviation over its median absolute deviation.
 MAD_TO_DEVIATION = 1.4826
+#: Near the least float. It keeps a divisor or a logarithm's argument from 0, and changes no other.
+TINY = 1e-300
 
 Fields = TypeVar("Fields", bound=tuple[Any, ...])
 

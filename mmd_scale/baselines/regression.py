@@ -10,7 +10,7 @@ from scipy import optimize, sparse
 from scipy.sparse.linalg import splu
 
 from mmd_scale import differences
-from mmd_scale.arrays import MAD_TO_DEVIATION
+from mmd_scale.arrays import MAD_TO_DEVIATION, TINY
 from mmd_scale.families.row_laws import normal_mass
 from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.regression.model import Regression, Split
@@ -32,7 +32,7 @@ def maximum_likelihood(model: Regression, rows: Split, start: Array) -> tuple[Ar
         laws = model.laws_at(model.etas(theta[None], rows), rows)
         logs = model.family.log_density(rows.y, laws.values, rows.trials)
         if not np.all(exact):
-            logs = np.where(exact, logs, np.log(normal_mass(*normal_scores(laws, rows)) + 1e-300))  # type: ignore[arg-type]
+            logs = np.where(exact, logs, np.log(normal_mass(*normal_scores(laws, rows)) + TINY))  # type: ignore[arg-type]
         return float(np.nan_to_num(-logs.mean(), nan=np.inf, posinf=np.inf))
 
     with np.errstate(all="ignore"):
@@ -76,7 +76,7 @@ def _reweighted(x: Array, y: Array, weigh: Callable[[Array], Array]) -> tuple[Ar
     for _ in range(_MOST_STEPS):
         coefficients = np.linalg.lstsq(x * root_weights[:, None], y * root_weights)[0]
         before, fitted = fitted, x @ coefficients
-        scale = MAD_TO_DEVIATION * float(np.median(np.abs(y - fitted))) + 1e-300
+        scale = MAD_TO_DEVIATION * float(np.median(np.abs(y - fitted))) + TINY
         root_weights = np.sqrt(weigh(np.abs(y - fitted) / scale))
         if np.abs(fitted - before).max() < _TOLERANCE * scale:
             break

@@ -26,7 +26,7 @@ _COARSENING = 4  # the factor by which its cells then widen. Any power of two ke
 # A fit widens the bandwidth of a spike to the rung under a quarter of the distance that holds 90%
 # of the rows (see estimation/bandwidth.py), and so to an eighth of that distance at least.
 _TAIL_LEVEL, _TAIL_IN_BANDWIDTHS = 0.9, 8
-_TINY = 2.0**-20  # a constant column's bandwidth: about a millionth of its value, or of 1
+_OF_A_CONSTANT = 2.0**-20  # a constant column's bandwidth: about a millionth of its value, or of 1
 
 
 class Layer(NamedTuple):
@@ -56,7 +56,7 @@ def _rough_bandwidth(column: Array) -> float:
     by_rule = math.sqrt(2) * bandwidths.sigma(column) if len(column) else 0.0
     if not by_rule:
         size = np.abs(column).max(initial=0) or 1.0
-        return _TINY * min(size, 1.0)
+        return _OF_A_CONSTANT * min(size, 1.0)
     distances, count = bandwidths.bulk_distances(column, by_rule)
     return max(by_rule, np.quantile(distances[:count], _TAIL_LEVEL) / _TAIL_IN_BANDWIDTHS)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.arrays import TINY
 from mmd_scale.data.early_summary import own_bandwidths
 from mmd_scale.data.rows import Rows
 from mmd_scale.types import Array
@@ -24,7 +25,6 @@ _CLIP, _CLIPPED_VARIANCE = 6.0, 2.4
 _DEVIATIONS = 4.2  # of the statistic, which independent rows exceed about once in 1,000 times
 _SORTED = 0.9  # the share of the steps in one direction, which is a half for rows in no order
 _NO_INFLUENCE = 30  # bandwidths, where a row's influence is 1e-194, and does not yet underflow
-_TINY = 1e-300  # added to a variance, so that constant runs give 0 and not NaN
 
 
 def runs_are_telling(rows: Rows, columns: int) -> Array:
@@ -47,7 +47,7 @@ def between_runs(influence: Array) -> tuple[Array, Array]:
     """
     runs, length = influence.shape[-3:-1]
     within = influence.var(axis=-2, ddof=1).mean(axis=-2, keepdims=True)
-    expected_square = 2 * within / length + _TINY
+    expected_square = 2 * within / length + TINY
     steps = np.diff(influence.mean(axis=-2), axis=-2) ** 2 / expected_square
     # The second term is the noise of ``within``, which has length - 1 degrees of freedom a run.
     deviation = np.sqrt((_CLIPPED_VARIANCE + 2 / (length - 1)) / runs)

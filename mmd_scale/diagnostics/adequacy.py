@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from scipy.special import chdtri
 
-from mmd_scale.arrays import first_places, pick, times_vector
+from mmd_scale.arrays import TINY, first_places, pick, times_vector
 from mmd_scale.data.rows import Block
 from mmd_scale.diagnostics.convergence import UNEXPLAINED
 from mmd_scale.estimation.estimate import Estimate
@@ -115,7 +115,7 @@ def shift(scores: Array, count: Any) -> tuple[Array, Array]:
 
     Each group has ``count`` rows, and any others are 0. Chance seldom takes the evidence past 1.
     """
-    scores = scores / (np.linalg.norm(scores, axis=1, keepdims=True) + 1e-300)
+    scores = scores / (np.linalg.norm(scores, axis=1, keepdims=True) + TINY)
     total = scores.sum(axis=1)
     inverse = np.linalg.pinv(scores.mT @ scores, 1e-8, hermitian=True)
     statistic = np.vecdot(total, times_vector(inverse, total))

@@ -110,21 +110,21 @@ def rises(estimate: Estimate) -> tuple[Array, Array]:
     probed = np.flatnonzero(eligible)[np.argsort(-errors[:, eligible], axis=1)[:, :_PROBED]]
     moves = 2 * pick(estimate.sandwich / errors[..., None], probed)
     moves = np.nan_to_num(moves / estimate.small_sample.widening[:, None, None], posinf=0, neginf=0)
-    bends = predicted = np.vecdot(moves @ local.at.hessian, moves)
+    curvatures = predicted = np.vecdot(moves @ local.at.hessian, moves)
     gradient = local.at.gradient + times_vector(local.at.hessian, theta - local.at.theta)
     slopes = times_vector(moves, gradient)
     objective = estimate.problem.objective()
     if not objective.cheap:
-        objective = estimate.problem.small_objective()  # which has slopes and bends of its own
+        objective = estimate.problem.small_objective()  # which has slopes and curvatures of its own
         short = np.minimum(1e-3 / np.abs(moves).max(axis=2), 0.1)
         steps = moves * short[..., None]
         gradients = objective.gradient(theta[:, None] + np.hstack([steps, -steps]))[1]
         up, down = (np.vecdot(each, moves) for each in np.split(gradients, 2, axis=1))
         slopes = (up + down) / 2
-        bends = (up - down) / (2 * short)
+        curvatures = (up - down) / (2 * short)
     risen = _rises(objective, theta, moves) - np.multiply.outer([1, -1], slopes)
     # A subsample says nothing of a rare level that it lacks, which the design's own check covers.
-    return probed, np.where(bends > predicted / 4, risen / (bends / 2), 1.0)
+    return probed, np.where(curvatures > predicted / 4, risen / (curvatures / 2), 1.0)
 
 
 def _at_an_end(estimate: Estimate) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from mmd_scale.arrays import TINY
 from mmd_scale.data.order import COORDINATES, clear_effect, runs_are_telling
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.notes import Note, NotesByGroup, note
@@ -49,7 +50,7 @@ def _of_the_errors(estimate: Estimate) -> Iterator[Note]:
         sums = spread.groups[problem.variance.clustered].sums[:, 2:] @ estimate.local.inverse
         # Von Neumann's estimate of the correlation, which a trend takes near 1 even in few sums.
         squared_differences = (np.diff(sums, axis=0) ** 2).sum(axis=0)
-        correlations = 1 - squared_differences / (2 * (sums**2).sum(axis=0) + 1e-300)
+        correlations = 1 - squared_differences / (2 * (sums**2).sum(axis=0) + TINY)
         varying = (sums**2).any(axis=0)
         threshold = np.clip(_CLEAR / stretches**0.5, _STILL_CORRELATED, _A_TREND)
         if (correlations * varying).max() > threshold:

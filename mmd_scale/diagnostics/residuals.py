@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import chdtri, ndtr
 
+from mmd_scale.arrays import TINY
 from mmd_scale.data.rows import Block
 from mmd_scale.diagnostics.adequacy import CHANCE, noisiness
 from mmd_scale.diagnostics.dispersion import overdispersed
@@ -55,7 +56,7 @@ def notes(estimate: Estimate) -> NotesByGroup:
     if model.specification.zeros:
         used = used & (equations.rows.y != 0)
     counts = (shares_by_bin(compared.scores, _EDGES) * used).sum(axis=2).T
-    expected = np.maximum(counts.sum(axis=1, keepdims=True), 1e-300) * _EXPECTED
+    expected = np.maximum(counts.sum(axis=1, keepdims=True), TINY) * _EXPECTED
     chi_squared = ((counts - expected) ** 2 / expected).sum(axis=1)
     for k in np.flatnonzero(chi_squared > noise * chdtri(len(_EXPECTED) - 1, CHANCE)).tolist():
         yield from ((k, each) for each in _misfit(model, counts[k], used[k].sum()))
@@ -114,7 +115,7 @@ def _has_a_fixed_shape(model: ScoresRegression) -> bool:
 
 def _shoulders(shares: Array) -> float:
     """Return the share in the second bins from the ends, over that between them."""
-    return float(shares[[1, -2]].sum() / max(shares[2:-2].sum(), 1e-300))
+    return float(shares[[1, -2]].sum() / max(shares[2:-2].sum(), TINY))
 
 
 def _with_the_effects_noise(

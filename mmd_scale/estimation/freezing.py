@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import outer
+from mmd_scale.arrays import TINY, outer
 from mmd_scale.estimation import lowest_rung, top_rung
 from mmd_scale.estimation.dependent_rows import RowScores, within_one_cluster
 from mmd_scale.estimation.estimate import Estimate, Findings
@@ -172,7 +172,7 @@ def _frozen_loss(problem: Problem, solution: Solution) -> QuadraticApproximation
     contamination = problem.contamination
     groups, p = solution.theta.shape
     size = p + contamination.estimated
-    explained = np.maximum(solution.explained, 1e-300)
+    explained = np.maximum(solution.explained, TINY)
     theta = contamination.joined(solution.theta, 1 - explained)
     mass = explained if contamination.estimated else np.ones(groups)
     hessian = np.zeros((groups, p + 1, p + 1))

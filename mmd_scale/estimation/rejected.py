@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import ndtri
 
-from mmd_scale.arrays import MAD_TO_DEVIATION, outer, pick
+from mmd_scale.arrays import MAD_TO_DEVIATION, TINY, outer, pick
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.estimation.roots import Solution
 from mmd_scale.matrices import inverse_of_positive
@@ -100,8 +100,8 @@ def _shift_by_a_score(
     weights = np.zeros((len(information) + 1, *closeness.shape))
     weights[0, k, of.rows] = information[0, 0, k, of.rows]
     pull = equations.total(weights)[k, :-1] / equations.weights[k].sum()
-    mean_information = weights.sum() / (closeness[k, of.rows].sum() + 1e-300)
-    return inverse_of_positive(solution.information[k]) @ pull / np.sqrt(mean_information + 1e-300)
+    mean_information = weights.sum() / (closeness[k, of.rows].sum() + TINY)
+    return inverse_of_positive(solution.information[k]) @ pull / np.sqrt(mean_information + TINY)
 
 
 def _squared_error_of_median(scores: Array) -> float:

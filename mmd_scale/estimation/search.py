@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, first_places, pick, times_vector
+from mmd_scale.arrays import TINY, diagonal, first_places, pick, times_vector
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.errors import Refusal
 from mmd_scale.inference.descent import Minima, adam, best_first, distinct
@@ -206,7 +206,7 @@ def _scored(problem: Problem, candidates: Array) -> Scored:
     sample = problem.rows.subsample[..., :_SCREENING_ROWS, :]
     terms = objective.criterion.sums_by_group(candidates, sample, None, False) / sample.shape[-2]
     thetas = contamination.joined(candidates, contamination.best_share(*terms[..., 0]))
-    explained = terms[1, ..., 0] / np.maximum(terms[0, ..., 0], 1e-300)
+    explained = terms[1, ..., 0] / np.maximum(terms[0, ..., 0], TINY)
     return Scored(thetas, objective.loss(thetas, terms)[0], explained)
 
 

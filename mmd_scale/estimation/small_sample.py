@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmd_scale import differences
-from mmd_scale.arrays import diagonal, outer
+from mmd_scale.arrays import TINY, diagonal, outer
 from mmd_scale.data.rows import Block
 from mmd_scale.few_rows import LEAST_FREEDOM, restored_share, t_widening
 from mmd_scale.inference.newton import QuadraticApproximation, measure
@@ -54,7 +54,7 @@ def corrected(
         return _for_independent_rows(problem, dependent, given.rows)
     independent = local.with_score_covariance(given.independent[None])
     wider, correction = _for_independent_rows(problem, independent, given.rows)
-    before, after = (np.abs(diagonal(each)) + 1e-300 for each in (independent.covariance, wider))
+    before, after = (np.abs(diagonal(each)) + TINY for each in (independent.covariance, wider))
     factors = np.maximum(np.sqrt(after / before) / given.widening, 1.0)
     covariance = dependent.covariance * outer(factors, factors)
     return covariance, correction._replace(widening=factors.max(axis=1))
@@ -116,7 +116,7 @@ def _steadiness(influence: Array, weights: Array) -> Array:
     squares = influence**2
     weights = weights[..., None]
     second, fourth = ((weights * squares**k).sum(axis=-2) for k in (1, 2))
-    return 2 / np.maximum((fourth / np.maximum(second**2, 1e-300)).max(axis=-1) - 1, 1e-9)
+    return 2 / np.maximum((fourth / np.maximum(second**2, TINY)).max(axis=-1) - 1, 1e-9)
 
 
 def _fitted_law(problem: Problem, theta: Array, share: Array) -> Objective | None:

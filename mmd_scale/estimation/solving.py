@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmd_scale.arrays import take_each
+from mmd_scale.arrays import TINY, take_each
 from mmd_scale.estimation.estimate import LOG_THOUSAND, Estimate, Part
 from mmd_scale.estimation.fixed_points import fixed_points
 from mmd_scale.estimation.multilevel.solving import penalised_estimate
@@ -214,7 +214,7 @@ def _of_the_model(
     a, b = local.at.terms
     contamination = problem.contamination
     mass = 1 - float(contamination.share(theta))
-    explained = float(np.clip(b / max(a, 1e-300), _LEAST_EXPLAINED, 1))
+    explained = float(np.clip(b / max(a, TINY), _LEAST_EXPLAINED, 1))
     covariances = objective.criterion.model_score_covariances(
         contamination.without_share(theta), mass, explained
     )

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from mmd_scale.arrays import TINY
 from mmd_scale.families.enumeration import Enumerated
 from mmd_scale.families.family import Derivatives, Family, Part, PartValues
 from mmd_scale.families.links import IDENTITY, LOG, LOGIT
@@ -177,7 +178,7 @@ class Beta(Family):
     parts = Part("mean", LOGIT), Part("precision", LOG)
 
     def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
-        return {"a": values[0] * values[1] + 1e-300, "b": (1 - values[0]) * values[1] + 1e-300}
+        return {"a": values[0] * values[1] + TINY, "b": (1 - values[0]) * values[1] + TINY}
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
         a, b = self.arguments(values, trials).values()
@@ -212,7 +213,7 @@ class Poisson(Family):
         return np.sqrt(values[0])
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
-        return y * np.log(values[0] + 1e-300) - values[0] - special.gammaln(y + 1)
+        return y * np.log(values[0] + TINY) - values[0] - special.gammaln(y + 1)
 
     def derivatives(self, y: Array, values: PartValues, trials: Any) -> Derivatives:
         return Derivatives([y - values[0]], [[values[0]]])
@@ -252,7 +253,7 @@ class NegativeBinomial(Family):
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
         size, odds = 1 / values[1], values[0] * values[1]
         log_ways = -np.log(y + size) - special.betaln(size, y + 1)
-        return log_ways + y * np.log(odds + 1e-300) - (y + size) * np.log1p(odds)
+        return log_ways + y * np.log(odds + TINY) - (y + size) * np.log1p(odds)
 
     def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
         return rng.poisson(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import ndtr
 
-from mmd_scale.arrays import cuts, pick
+from mmd_scale.arrays import TINY, cuts, pick
 from mmd_scale.families.family import LARGEST_COUNT, ROUNDING, Family, PartValues
 from mmd_scale.types import Array
 
@@ -77,7 +77,7 @@ class _Masses(NamedTuple):
         place = np.minimum((totals < chances[:, None]).sum(axis=1), totals.shape[1] - 1)
         width = pick(np.diff(self.counts, prepend=-1), place)
         excess = pick(totals, place) - chances
-        back = np.floor(width * excess / np.maximum(pick(steps, place), 1e-300))
+        back = np.floor(width * excess / np.maximum(pick(steps, place), TINY))
         return np.where(excess >= 0, pick(self.counts, place) - np.minimum(back, width - 1), np.nan)
 
 

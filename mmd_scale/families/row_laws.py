@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, log_ndtr, ndtr, ndtri
 
+from mmd_scale.arrays import TINY
 from mmd_scale.families.classes import Classes
 from mmd_scale.families.family import Family
 from mmd_scale.types import Array
@@ -152,7 +153,7 @@ class RowLaws:
         # A far covariate may take a positive parameter to 0 by rounding, which SciPy refuses.
         pairs = zip(self.family.parts, values, strict=True)
         values = [
-            np.maximum(value, 1e-300) if part.link.lower == 0 else value for part, value in pairs
+            np.maximum(value, TINY) if part.link.lower == 0 else value for part, value in pairs
         ]
         return np.reshape(self.family.draw(rng, values, self.trials), size).astype(float)
 

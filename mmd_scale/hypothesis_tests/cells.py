@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtr, ndtri
 
+from mmd_scale.arrays import TINY
 from mmd_scale.types import Array
 
 Kind = Literal["numbers", "dates", "labels"]
@@ -134,7 +135,7 @@ class Cells:
         indicators = np.eye(self.size)
         filled_cells = np.count_nonzero(shares[:-1])
         if self.kind != "labels":
-            ranks = (shares.cumsum() - shares / 2) / max(shares[:-1].sum(), 1e-300)
+            ranks = (shares.cumsum() - shares / 2) / max(shares[:-1].sum(), TINY)
             normal = ndtri(np.clip(ranks, _LEAST_RANK, 1 - _LEAST_RANK)) * present
             codings = [normal, np.abs(normal)] if filled_cells > 2 else [normal]
         elif filled_cells <= _CODINGS + 1:

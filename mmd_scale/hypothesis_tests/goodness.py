@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.arrays import TINY
 from mmd_scale.data.rows import Block, Cleaner, Rows
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.estimation.solving import bounded
@@ -64,7 +65,7 @@ class Refitter:
         """Return the squared distance now, that after a Gauss-Newton step, and the step."""
         mass_is_free = self.objective.contamination.estimated
         mean = law[:, 0]
-        mass = max(mean @ observed / (mean @ mean + 1e-300), _LEAST_MASS) if mass_is_free else 1.0
+        mass = max(mean @ observed / (mean @ mean + TINY), _LEAST_MASS) if mass_is_free else 1.0
         basis = law * np.r_[mass_is_free, mass * self.movable]
         gap = observed - mass * mean
         step = np.linalg.lstsq(basis, gap, _LEAST_SINGULAR)[0]

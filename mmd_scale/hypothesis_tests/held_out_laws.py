@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmd_scale import diagnostics
-from mmd_scale.arrays import cuts
+from mmd_scale.arrays import TINY, cuts
 from mmd_scale.data.rows import CLUSTERS, Block, Cleaner, Rows
 from mmd_scale.data.splits import Splitter
 from mmd_scale.data.survey import survey
@@ -231,7 +231,7 @@ class _Losses:
         # Each law says how many scores wide the row is. Only those that find it near are averaged.
         near = np.abs(np.clip(0, low, high)) < _FAR
         widths = (np.minimum(high - low, 1) * near).sum(axis=0) / np.maximum(near.sum(axis=0), 1)
-        return -np.log1p(near * normal_mass(low, high) / (_FLOOR * widths + 1e-300)).T
+        return -np.log1p(near * normal_mass(low, high) / (_FLOOR * widths + TINY)).T
 
     def _scores(self, model: ScoresRegression, theta: Array, x: Array) -> Array:
         """Return the ends of the interval of scores that each row was seen in."""

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.polynomial import legendre
 from scipy import special
 
-from mmd_scale.arrays import cuts
+from mmd_scale.arrays import TINY, cuts
 from mmd_scale.data.rows import Block
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.families.row_laws import normal_mass
@@ -261,7 +261,7 @@ def _table_of_checks(
 def _testable_directions(covariance: Array, before: Array) -> Array:
     """Return the directions that the fit has left variance in, each scaled to a variance of 1."""
     variances, axes = np.linalg.eigh(before)
-    nonzero = variances > _LEAST_VARIANCE * variances.max(initial=0) + 1e-300
+    nonzero = variances > _LEAST_VARIANCE * variances.max(initial=0) + TINY
     whitening = (axes[:, nonzero] / np.sqrt(variances[nonzero])).T
     shares, axes = np.linalg.eigh(whitening @ covariance @ whitening.T)
     testable = shares > _LEAST_VARIANCE_SHARE

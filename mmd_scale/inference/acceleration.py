@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from mmd_scale.arrays import TINY
 from mmd_scale.types import Array
 
 P = TypeVar("P")
@@ -78,7 +79,7 @@ class History(Generic[P]):
         latest = self.steps[-1].moves
         changes = np.array([step.moves - latest for step in self.steps])[:-1]
         products = changes @ changes.T
-        products += np.diag(_RIDGE * np.diag(products) + 1e-300)
+        products += np.diag(_RIDGE * np.diag(products) + TINY)
         weights = -np.linalg.solve(products, changes @ latest)
         weights /= max(np.abs(weights).sum() / _FURTHEST, 1.0)
         weights = np.append(weights, 1 - weights.sum())

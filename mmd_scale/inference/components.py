@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from mmd_scale.arrays import outer, times_vector
+from mmd_scale.arrays import TINY, outer, times_vector
 from mmd_scale.matrices import inverse_blocks, whitening
 from mmd_scale.types import Array
 
@@ -78,7 +78,7 @@ def distances(
     its own error.
     """
     pull = evidence.beside(covariance).pull
-    least = least_precision + 1e-6 * abs(np.trace(conditional.mean(axis=0))) + 1e-300
+    least = least_precision + 1e-6 * abs(np.trace(conditional.mean(axis=0))) + TINY
     spread = covariance + inverse_blocks(evidence.precision + least * np.eye(len(covariance)))
     return np.abs(np.vecdot(pull, times_vector(spread, pull)))
 
@@ -103,7 +103,7 @@ def judged(
     excess = (pull.T * weights) @ pull - np.tensordot(weights, precision, 1)
     products = np.tensordot(precision * weights[:, None, None], upper, (0, 0))
     information = np.einsum("abcd,kbc,lda->kl", products, basis, basis)
-    typical = np.tensordot(weights, upper, 1) / max(weights.sum(), 1e-300)
+    typical = np.tensordot(weights, upper, 1) / max(weights.sum(), TINY)
     gradient = np.tensordot(basis, excess, 2)
     information = (information + information.T) / 2
     return Judgement(distances, weights, basis, gradient, information, typical)

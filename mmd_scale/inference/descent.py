@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import pick, take_each
+from mmd_scale.arrays import TINY, pick, take_each
 from mmd_scale.types import Array, Function
 
 # In a race, from this iteration on, a start must be within this share of the best loss. BFGS
@@ -149,7 +149,7 @@ def adam(gradient: Callable[[Array], Array], start: Array, steps: int = 1500) ->
         slope = gradient(theta)
         mean = _MEAN_DECAY * mean + (1 - _MEAN_DECAY) * slope
         mean_square = _SQUARE_DECAY * mean_square + (1 - _SQUARE_DECAY) * slope * slope
-        size = np.sqrt(mean_square / (1 - _SQUARE_DECAY**step)) + 1e-300
+        size = np.sqrt(mean_square / (1 - _SQUARE_DECAY**step)) + TINY
         direction = mean / (1 - _MEAN_DECAY**step) / size
         theta = theta - _FIRST_STEP / np.sqrt(1 + step / _FULL_STEPS) * direction
         if step > steps - steps // 3:

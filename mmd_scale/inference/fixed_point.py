@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, outer, times_vector, without_nan
+from mmd_scale.arrays import TINY, diagonal, outer, times_vector, without_nan
 from mmd_scale.matrices import whitening
 from mmd_scale.types import Array
 
@@ -158,7 +158,7 @@ def solve(
 def inverse_for_a_step(at: Slopes, held: Array) -> Array:
     """Return the Jacobian's inverse, made more like the information's the larger the score is."""
     score = without_nan(at.score)
-    in_scores = np.abs(score * ~held / np.sqrt(diagonal(at.information) + 1e-300)).max(axis=1)
+    in_scores = np.abs(score * ~held / np.sqrt(diagonal(at.information) + TINY)).max(axis=1)
     least_slope = np.clip(in_scores / _FAR_FROM_THE_ROOT, LEAST_SLOPE, 1)
     return stable_inverse(at, held, least_slope)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, put_each, take_each, times_vector
+from mmd_scale.arrays import TINY, diagonal, put_each, take_each, times_vector
 from mmd_scale.types import Array, Curvature, Loss
 
 # Curvature under this share of the loss cannot be told from the error of its differences.
@@ -99,7 +99,7 @@ class QuadraticApproximation:
     def _size(self) -> Array:
         """The size of the loss, shaped to multiply the eigenvalues."""
         size = np.maximum(np.abs(self.at.value), self.at.terms[..., 0])
-        return np.maximum(size, 1e-300)[..., None]
+        return np.maximum(size, TINY)[..., None]
 
     @cached_property
     def inverse(self) -> Array:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mmd_scale.arrays import TINY
 from mmd_scale.types import Array
 
 _BATCH = 2048  # replicates computed at once, which bounds the memory
@@ -103,5 +104,5 @@ def neighbour_correlation(sums: Array) -> float:
     """Return the correlation of each fold's embedding with the next one's."""
     centred = sums - sums.mean(axis=0) - sums.mean(axis=1, keepdims=True) + sums.mean()
     # The small terms make the result about 0 where the folds differ only by rounding.
-    variance = np.trace(centred) + 1e-12 * np.trace(sums) + 1e-300
+    variance = np.trace(centred) + 1e-12 * np.trace(sums) + TINY
     return float(np.trace(centred, 1) / variance)

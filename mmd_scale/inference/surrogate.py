@@ -53,9 +53,9 @@ class Surrogate:
         gap = thetas - self.full.theta
         tilt = self.full.gradient - self.on_subsample.gradient
         gap = gap * (np.abs(gap).max(axis=1, keepdims=True) < _REACH)
-        bend = gap @ (self.full.hessian - self.on_subsample.hessian)
+        slope_change = gap @ (self.full.hessian - self.on_subsample.hessian)
         offset = self.full.value - self.on_subsample.value
-        return offset + ((tilt + bend / 2) * gap).sum(axis=1), tilt + bend
+        return offset + ((tilt + slope_change / 2) * gap).sum(axis=1), tilt + slope_change
 
     def value(self, thetas: Array) -> Array:
         return self.few.value(thetas) + self._correction(thetas)[0]
@@ -104,9 +104,9 @@ class Quadratic:
     def gradient(self, thetas: Array) -> tuple[Array, Array]:
         """Return the quadratic's values and gradients at some thetas."""
         gaps = thetas - self.at.theta
-        bends = gaps @ self.at.hessian
-        values = self.at.value + np.vecdot(gaps, self.at.gradient + bends / 2)
-        return values, self.at.gradient + bends
+        slope_changes = gaps @ self.at.hessian
+        values = self.at.value + np.vecdot(gaps, self.at.gradient + slope_changes / 2)
+        return values, self.at.gradient + slope_changes
 
 
 @dataclass(frozen=True)

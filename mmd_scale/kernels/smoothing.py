@@ -26,14 +26,14 @@ class Radial(NamedTuple):
     """E k(x, Y) for a round normal Y, and its derivatives in the mean and the log deviation phi.
 
     With u for x less the mean, the gradient in the mean is ``pull`` u, and the Hessian in it is
-    ``bend`` uu' - ``pull`` I. The derivative of that gradient in phi is ``pull_by_phi`` u.
+    ``curvature`` uu' - ``pull`` I. The derivative of that gradient in phi is ``pull_by_phi`` u.
     Derivatives past the order that was asked for are 0.
     """
 
     value: Array
     pull: Any = 0.0
     by_phi: Any = 0.0
-    bend: Any = 0.0
+    curvature: Any = 0.0
     pull_by_phi: Any = 0.0
     by_phi_twice: Any = 0.0
 
@@ -58,10 +58,10 @@ def radial(kernel: Kernel, squares: Array, variance: Array, d: int, order: int) 
             by_phi = (2 * variance) * (exponent - d / 2) * pull
             parts += [pull, by_phi]
         if order > 1:
-            bend = pull * (2 * rate)
+            curvature = pull * (2 * rate)
             quartic = (4 * exponent - 4 * (d + 2)) * exponent + d * (d + 2)
-            pull_by_phi = variance * (2 * exponent - (d + 2)) * bend
-            parts += [bend, pull_by_phi, 2 * by_phi + variance**2 * quartic * bend]
+            pull_by_phi = variance * (2 * exponent - (d + 2)) * curvature
+            parts += [curvature, pull_by_phi, 2 * by_phi + variance**2 * quartic * curvature]
         total = [old + new for old, new in zip(total, parts, strict=True)] if total else parts
     return Radial(*total)
 
@@ -85,5 +85,5 @@ def normal_terms(
         with_rows += [g.pull * gap, g.by_phi]
     if order > 1:
         between_draws += [0.0, 0.0, a.by_phi_twice]
-        with_rows += [g.bend * squares - g.pull, g.pull_by_phi * gap, g.by_phi_twice]
+        with_rows += [g.curvature * squares - g.pull, g.pull_by_phi * gap, g.by_phi_twice]
     return between_draws, with_rows

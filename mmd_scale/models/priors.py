@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from mmd_scale import differences
+from mmd_scale.arrays import TINY
 from mmd_scale.models.parameters import (
     LOG_PRIOR_WIDTH,
     PRIOR_WIDTH,
@@ -219,7 +220,7 @@ def _log_density(p: Parameter, law: Any, values: Array) -> Array:
         by_entry = law.logpdf(values) if hasattr(law, "logpdf") else law.logpmf(values)
         return by_entry.reshape(len(values), -1).sum(axis=1)
     if isinstance(p, Simplex):
-        return np.atleast_1d(law.logpdf(np.maximum(values, 1e-300).T))
+        return np.atleast_1d(law.logpdf(np.maximum(values, TINY).T))
     if isinstance(p, Covariance):
         out = np.full(len(values), -np.inf)
         usable = np.linalg.cond(values / p.unit) < _WORST_CONDITION

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtr, chdtri
 
-from mmd_scale.arrays import diagonal, median, put_each, quantiles, take_each
+from mmd_scale.arrays import TINY, diagonal, median, put_each, quantiles, take_each
 from mmd_scale.models.units import robust_sigma
 from mmd_scale.types import Array
 
@@ -77,7 +77,7 @@ def by_trimming(d: int) -> Weighting:
     """Return weights of 1 or 0, which keep out a nearer cluster than a round kernel does."""
     cut, kept = chdtri(d, _TRIMMED), 1 - _TRIMMED
     shrinking = np.full(d, chdtr(d + 2, cut) / kept)
-    return Weighting(lambda squares: (squares.sum(axis=2) < cut) + 1e-300, kept, shrinking)
+    return Weighting(lambda squares: (squares.sum(axis=2) < cut) + TINY, kept, shrinking)
 
 
 def robust_scatter(x: Array, weighting: Weighting, tolerance: float) -> Scatter:
@@ -102,7 +102,7 @@ def _merit(scatter: Scatter) -> Array:
     """Return the logarithm of how closely a law fits, which is least for under half of the rows."""
     log_volume = -np.log(diagonal(scatter.whitening)).sum(axis=1)
     minority_penalty = np.where(scatter.share < LEAST_SHARE, _MINORITY_PENALTY, 0.0)
-    return 2 * np.log(np.clip(scatter.share, 1e-300, 1)) - log_volume - minority_penalty
+    return 2 * np.log(np.clip(scatter.share, TINY, 1)) - log_volume - minority_penalty
 
 
 def fixed_point(x: Array, start: Scatter, weighting: Weighting, tolerance: float) -> Scatter:
@@ -158,4 +158,4 @@ def _inner_half(x: Array) -> Scatter:
 
 
 def _unit_vectors(vectors: Array) -> Array:
-    return vectors / (np.linalg.norm(vectors, axis=-1, keepdims=True) + 1e-300)
+    return vectors / (np.linalg.norm(vectors, axis=-1, keepdims=True) + TINY)

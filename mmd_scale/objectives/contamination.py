@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mmd_scale.arrays import TINY
 from mmd_scale.models.parameters import Parameter, Space
 from mmd_scale.types import Array
 
@@ -91,7 +92,7 @@ class Contaminated(Uncontaminated):
         return thetas[..., -1]
 
     def best_share(self, a: Array, b: Array) -> Array:
-        return 1 - np.clip(b / np.maximum(a, 1e-300), _LEAST_MASS, 1.0)
+        return 1 - np.clip(b / np.maximum(a, TINY), _LEAST_MASS, 1.0)
 
     def loss(self, thetas: Array, terms: Array) -> Array:
         a, b = terms

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from mmd_scale.arrays import cuts
+from mmd_scale.arrays import TINY, cuts
 from mmd_scale.data.rows import Block
 from mmd_scale.models.gaussian import MultivariateNormal
 from mmd_scale.models.mahalanobis import Mahalanobis
@@ -203,7 +203,7 @@ class MahalanobisCriterion(FullCovarianceCriterion):
         """
         height, inverse = self._height_and_inverse(cov, 2)
         current, frozen = (self._height_and_inverse(each, 4)[0] for each in (cov, self.model.shape))
-        return height / max(np.sqrt(current * frozen), 1e-300), inverse
+        return height / max(np.sqrt(current * frozen), TINY), inverse
 
     def _a_with_gradient(self, theta: Array, cov: Array) -> Array:
         return np.r_[1, np.zeros(len(theta))]

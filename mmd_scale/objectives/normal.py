@@ -112,7 +112,7 @@ class NormalCriterion(GaussianCriterion):
 
         by_g = -2 * mass * weights
         hessian = np.empty((count, d + 1, d + 1))
-        hessian[:, :d, :d] = (gaps * (by_g * g.bend)[:, None]) @ gaps.mT
+        hessian[:, :d, :d] = (gaps * (by_g * g.curvature)[:, None]) @ gaps.mT
         hessian[:, :d, :d] -= np.vecdot(by_g, g.pull)[:, None, None] * np.eye(d)
         hessian[:, d, :d] = hessian[:, :d, d] = times_vector(gaps, by_g * g.pull_by_phi)
         hessian[:, d, d] = np.vecdot(mass * (mass * a.by_phi_twice - 2 * g.by_phi_twice), weights)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import cuts, sums_by_code
+from mmd_scale.arrays import TINY, cuts, sums_by_code
 from mmd_scale.data.hashing import hash_numbers
 from mmd_scale.data.rows import CLUSTER, CLUSTERS, SECOND_CLUSTER, WEIGHT, Block, Rows
 from mmd_scale.few_rows import t_widening
@@ -213,7 +213,7 @@ def _add(group: Sequence[tuple[Array, list[Groups]]]) -> tuple[Array, list[Group
 def ratios(covariance: Array, independent: Array, inverse: Array) -> Array:
     """Return each coordinate's design effect: its variance over that from independent rows."""
     dependent, plain = (np.vecdot(inverse @ each, inverse) for each in (covariance, independent))
-    return np.where(plain > 0, dependent / np.maximum(plain, 1e-300), 1.0)
+    return np.where(plain > 0, dependent / np.maximum(plain, TINY), 1.0)
 
 
 def _unbiased(sums: Array, effect: float) -> tuple[float, float]:
@@ -224,7 +224,7 @@ def _unbiased(sums: Array, effect: float) -> tuple[float, float]:
     """
     sizes, squares = sums[:, 0], sums[:, 1]
     pairs = np.maximum(sizes**2 - squares, 0)
-    correlation = np.clip((effect - 1) * squares.sum() / max(pairs.sum(), 1e-300), 0, 1)
+    correlation = np.clip((effect - 1) * squares.sum() / max(pairs.sum(), TINY), 0, 1)
     variances = squares + correlation * pairs
     shares = sizes / sizes.sum()
     expected = variances * (1 - 2 * shares) + shares**2 * variances.sum()

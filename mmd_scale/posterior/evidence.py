@@ -8,6 +8,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import ndtri
 
+from mmd_scale.arrays import TINY
 from mmd_scale.types import Array
 
 # Evidence starts where a right model shows as much with this chance, and is whole after so many
@@ -34,8 +35,8 @@ def of_the_spread(influences: Array, variances: Array, counts: Array) -> float:
     Fitting shrinks the rows' influences, so too little spread must show after that is made up for.
     """
     squares = influences**2
-    totals = np.maximum(counts @ squares, 1e-300)
-    relative_error = np.sqrt(counts @ (squares / totals) ** 2) + 1e-300
+    totals = np.maximum(counts @ squares, TINY)
+    relative_error = np.sqrt(counts @ (squares / totals) ** 2) + TINY
     ratios = totals / variances
     shrinkage = max(1 - len(variances) / counts.sum(), 1e-3)  # (n - p) / n
     return from_errors(np.maximum(np.log(ratios), 1 - ratios / shrinkage) / relative_error)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import bdtrc, chdtri, ndtri, stdtrit
 
-from mmd_scale.arrays import times_vector, weighted_quantile, without_nan
+from mmd_scale.arrays import TINY, times_vector, weighted_quantile, without_nan
 from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.regression import basis, bulk, neighbours, tails
 from mmd_scale.regression.equations import Equations
@@ -124,7 +124,7 @@ def lies_at_random(equations: Equations, scores: Scores, used: Array) -> Array:
     high = None if scores.high is None else cut_off(scores.high)
     closeness = basis.over_intervals(cut_off(scores.low), high, NARROW, 0, False).values[0]
     weights = equations.weights * used
-    total = np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
+    total = np.maximum(weights.sum(axis=1, keepdims=True), TINY)
     deviations = (closeness - np.vecdot(closeness, weights)[:, None] / total) * used
     variance = np.vecdot(deviations**2, weights) / total[:, 0]
     pull = equations.first_totals(deviations)
@@ -318,7 +318,7 @@ class Scoring:
         unit = (self.spread * self._widening)[:, 0]
         weights = self.equations.weights * kept
         squared_weights = (weights**2 / self.equations.counts).sum(axis=1)
-        effective_count = weights.sum(axis=1) ** 2 / np.maximum(squared_weights, 1e-300)
+        effective_count = weights.sum(axis=1) ** 2 / np.maximum(squared_weights, TINY)
         effective_count = np.maximum(effective_count, 1)
         leverage = np.minimum(self.equations.model.coefficients / effective_count, _MOST_LEVERAGE)
         limits = -below * unit, above * unit, *self.limits

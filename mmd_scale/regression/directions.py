@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, outer, without_nan
+from mmd_scale.arrays import TINY, diagonal, outer, without_nan
 from mmd_scale.families.row_laws import RowLaws, normal_mass
 from mmd_scale.regression import basis
 from mmd_scale.regression.observations import cut_off
@@ -159,7 +159,7 @@ def _of_laws(laws: RowLaws, moving: Sequence[int], width: float) -> Directions:
         functions, products, with_score, widening = map(without_nan, find(laws, moving, width))
     # Each function is weighted by its expected derivative over its variance.
     slopes, variance = functions @ with_score, functions @ products @ functions.mT
-    sizes = np.sqrt(np.maximum(diagonal(variance), 1e-300))
+    sizes = np.sqrt(np.maximum(diagonal(variance), TINY))
     correlation = variance / outer(sizes, sizes) + _RIDGE * np.eye(sizes.shape[1])
     weights = np.linalg.solve(correlation, slopes / sizes[..., None]) / sizes[..., None]
     return Directions(weights.mT @ functions, weights.mT @ slopes, widening)

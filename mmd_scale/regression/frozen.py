@@ -47,16 +47,18 @@ class FrozenCriterion(Criterion):
         fixed_point = self.model.fixed_point
         assert fixed_point is not None
         gap = thetas - fixed_point.theta
-        bend = times_vector(fixed_point.information, gap) / 2
+        half_slope = times_vector(fixed_point.information, gap) / 2
         if totals.ndim > 2:
-            gap, bend = gap[:, None], bend[:, None]
+            gap, half_slope = gap[:, None], half_slope[:, None]
         shape = np.broadcast_shapes(totals.shape[:-1], gap.shape[:-1])
         terms = np.zeros((2, *shape, totals.shape[-1]))
         terms[0, ..., 0] = weight
         terms[1, ..., 0] = (
-            totals[..., 0] + np.vecdot(totals[..., 1:], gap) - weight * np.vecdot(gap, bend) / 2
+            totals[..., 0]
+            + np.vecdot(totals[..., 1:], gap)
+            - weight * np.vecdot(gap, half_slope) / 2
         )
-        terms[1, ..., 1:] = totals[..., 1:] - np.expand_dims(weight, -1) * bend
+        terms[1, ..., 1:] = totals[..., 1:] - np.expand_dims(weight, -1) * half_slope
         return terms
 
     def rows_by_group(self, thetas: Array, x: Array, gradient: bool) -> Array:

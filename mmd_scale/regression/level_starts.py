@@ -14,7 +14,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
-from mmd_scale.arrays import MAD_TO_DEVIATION, median, quantiles, thinning
+from mmd_scale.arrays import MAD_TO_DEVIATION, TINY, median, quantiles, thinning
 from mmd_scale.regression.bulk import BULK_ROWS, Bulk, falling_weights
 from mmd_scale.regression.starts import FAR, differs, solved_with_ridge
 from mmd_scale.regression.ties import Ties
@@ -177,7 +177,7 @@ class SparseFit:
 
     @cached_property
     def scale(self) -> float:
-        return robust_scale(self.residuals, np.full(len(self.z), self.unspent), self.ties) or 1e-300
+        return robust_scale(self.residuals, np.full(len(self.z), self.unspent), self.ties) or TINY
 
     def reweighted(self, weighting: Weighting) -> Self:
         weighted = self.x.T * (self.by_leverage * weighting(np.abs(self.residuals) / self.scale))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from mmd_scale.arrays import pick, thinning
+from mmd_scale.arrays import TINY, pick, thinning
 from mmd_scale.data.hashing import hash_numbers
 from mmd_scale.regression.row_terms import Comparison
 from mmd_scale.types import Array
@@ -66,18 +66,18 @@ def trend_of(sizes: Array, masses: Array, order: Array) -> tuple[Array, Array]:
     """
     places = np.empty(order.shape)
     np.put_along_axis(places, order, np.linspace(0, 1, order.shape[1]), axis=1)
-    total = np.maximum(masses.sum(axis=1, keepdims=True), 1e-300)
+    total = np.maximum(masses.sum(axis=1, keepdims=True), TINY)
 
     def mean(values: Array) -> Array:
         return np.vecdot(values, masses)[:, None] / total
 
     sizes = np.where(masses > 0, sizes, 0.0)
-    logs = np.log(sizes + _FLOOR * mean(sizes) + 1e-300)
+    logs = np.log(sizes + _FLOOR * mean(sizes) + TINY)
     logs, places = logs - mean(logs), places - mean(places)
-    slope = mean(logs * places) / (mean(places**2) + 1e-300)
+    slope = mean(logs * places) / (mean(places**2) + TINY)
     noise = mean((logs - slope * places) ** 2) / np.maximum(total - 2, 1)
     trend = np.exp(slope * places)
-    statistic = slope * np.sqrt(mean(places**2) / (noise + 1e-300))
+    statistic = slope * np.sqrt(mean(places**2) / (noise + TINY))
     return trend * np.sqrt(mean((sizes / trend) ** 2)), statistic[:, 0]
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmd_scale.arrays import median, sorted_quantiles
+from mmd_scale.arrays import TINY, median, sorted_quantiles
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.survey import with_variation
@@ -135,7 +135,7 @@ def _widths(columns: Array, sigma: Array) -> Array:
 
     A spline's column is all but 0 in most rows, and its width is that of the others.
     """
-    gaps, count = bandwidths.bulk_distances(columns, np.abs(columns).max(axis=-1) + 1e-300)
+    gaps, count = bandwidths.bulk_distances(columns, np.abs(columns).max(axis=-1) + TINY)
     wide = sorted_quantiles(gaps, 0.9, (gaps == 0).sum(axis=-1), count)
     return np.where(wide > 10 * sigma, wide / 2, sigma)
 

@@ -14,6 +14,7 @@ from scipy.special import ndtr
 
 from mmd_scale.arrays import (
     MAD_TO_DEVIATION,
+    TINY,
     median,
     pick,
     quantiles,
@@ -222,7 +223,7 @@ def _costs_at_any_scale(observed: Array, expected: Array, used_count: Array) -> 
 
     Few rows say little of a shape, which then starts near a normal law's.
     """
-    of_lines = _centred(observed) / (observed.std(axis=1, keepdims=True) + 1e-300)
+    of_lines = _centred(observed) / (observed.std(axis=1, keepdims=True) + TINY)
     of_laws = _centred(expected) / expected.std(axis=2, keepdims=True)
     misfits = ((of_lines[:, None] - of_laws) ** 2).mean(axis=2)
     from_normal = ((of_laws - _SCORES) ** 2).mean(axis=2)
@@ -234,7 +235,7 @@ def _costs(observed: Array, expected: Array, typical: Any, discrete: bool) -> Ar
 
     ``typical`` is the first coordinate of those laws.
     """
-    variance = observed.var(axis=1, keepdims=True) + 1e-300
+    variance = observed.var(axis=1, keepdims=True) + TINY
     if not discrete:
         return ((_centred(observed)[:, None] - _centred(expected)) ** 2).mean(axis=2) / variance
     # Counts are not centred, or a law of nearly all zeros would match any narrow residuals.

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mmd_scale.arrays import (
+    TINY,
     cuts,
     diagonal,
     median,
@@ -129,7 +130,7 @@ def _least_absolute(x: Array, z: Array, weights: Array) -> Array:
     for _ in range(_MOST_REWEIGHTINGS):
         before = beta[moving]
         gaps = np.abs(_residuals(x, z, before))
-        typical = median(gaps, keepdims=True) + 1e-300
+        typical = median(gaps, keepdims=True) + TINY
         reweighted = weights / np.maximum(gaps / typical, _LEAST_GAP)
         beta[moving] = _weighted(x, z, reweighted, before)
         change = np.abs((beta[moving] - before) @ x.mT).max(axis=2, keepdims=True)
@@ -247,7 +248,7 @@ def _halves(x: Array, z: Array) -> Array:
     gaps = gaps - median(gaps, axis=1, keepdims=True)
     gaps = gaps / np.maximum(median(np.abs(gaps), axis=1, keepdims=True), 1e-3)
     lengths = np.linalg.norm(gaps, axis=2, keepdims=True)
-    signs = gaps / np.maximum(lengths, 1e-300)
+    signs = gaps / np.maximum(lengths, TINY)
     axes = np.linalg.eigh(signs.mT @ signs)[1][..., -_AXES:]
     lopsided = np.argsort(-np.abs(signs.mean(axis=1, keepdims=True)))[..., :_MOST_DIRECTIONS]
     along = np.dstack([gaps @ axes, np.take_along_axis(gaps, lopsided, 2)])

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtrc, ndtr, rel_entr
 
-from mmd_scale.arrays import histogram
+from mmd_scale.arrays import TINY, histogram
 from mmd_scale.regression.observations import Scores, shares_by_bin
 from mmd_scale.types import Array
 
@@ -126,7 +126,7 @@ def reach(points: Points, rules: Sequence[Evidence], likeness: Array, nearest: f
     Any of the ``rules`` may show that, given each group's ``likeness``. The rows within ``nearest``
     are attached.
     """
-    logs = np.log(np.clip(points.scores, 1e-300, np.exp(_EDGES[-2])))
+    logs = np.log(np.clip(points.scores, TINY, np.exp(_EDGES[-2])))
     bins = np.maximum((logs - _EDGES[0]) / _BIN + 1, 0).astype(int)
     size = bins.max(initial=0) + 1
     counts, spread_counts = (histogram(bins, masses, size)[:, 1:] for masses in points[1:])
@@ -154,7 +154,7 @@ def _deepest_valley(
     )
     density = counts @ smoother
     inner_peak = np.maximum.accumulate(np.maximum(spread_counts @ smoother, 1.0), axis=1)
-    outer_peak = np.maximum.accumulate(density[:, ::-1], axis=1)[:, ::-1] + 1e-300
+    outer_peak = np.maximum.accumulate(density[:, ::-1], axis=1)[:, ::-1] + TINY
     sides = np.minimum(inner_peak, outer_peak)
     # The variance of a smoothed count is its mean over the root of 2.
     depth = (sides - density) / np.sqrt((sides + density) / np.sqrt(2))
@@ -203,4 +203,4 @@ def _least_entering(power: float) -> Array:
     allowed = np.exp(-power * _BIN * _STRETCHES)[:, None]
     shares = np.linspace(0, 1, _SHARES + 1)
     divergence = rel_entr(shares, allowed) + rel_entr(1 - shares, 1 - allowed)
-    return np.where(shares > allowed, _SURPRISE / (divergence + 1e-300), np.inf)
+    return np.where(shares > allowed, _SURPRISE / (divergence + TINY), np.inf)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.special import chdtri, ndtr
 
-from mmd_scale.arrays import cuts
+from mmd_scale.arrays import TINY, cuts
 from mmd_scale.data.rows import CLUSTERS, Cleaner
 from mmd_scale.families.classes import Mislabelled, Multinomial
 from mmd_scale.families.row_laws import normal_mass, score_of
@@ -82,7 +82,7 @@ def outlier_scores(model: Model, theta: Array, x: Array) -> Array:
         closeness = basis.over_intervals(low, high, NARROW, 0, False).values[0]
     else:
         self_kernel, row_kernel = criterion_for(model).rows(theta, x, False)[..., 0]
-        closeness = row_kernel / np.maximum(self_kernel, 1e-300)
+        closeness = row_kernel / np.maximum(self_kernel, TINY)
     return 1 - np.clip(closeness, 0, 1)
 
 
@@ -146,7 +146,7 @@ def _regression_scores(model: Regression, theta: Array, x: Array) -> tuple[Array
         low, high = low / widening, high / widening
     if laws.zeros:  # an exact zero spans the jump of the distribution function
         is_zero = (rows.y == 0) & seen_exactly(rows)
-        just_below_zero = np.full(1, -1e-300)
+        just_below_zero = np.full(1, -TINY)
         low = np.where(is_zero, laws.score(just_below_zero)[0], low)
         high = np.where(is_zero, laws.score(np.full(1, 0))[0], high)
     return low, high

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mmd_scale import diagnostics
+from mmd_scale.arrays import TINY
 from mmd_scale.data.assembly import side_by_side
 from mmd_scale.data.bandwidth import reported
 from mmd_scale.errors import one_of
@@ -141,7 +142,7 @@ class Fit:
         matrix = entries.entry_covariance[np.ix_(free, free)]
         labels = [entries.entries[k].label for k in free]
         with np.errstate(all="ignore"):
-            ratios = entries.flat(self.stderr)[free] / np.sqrt(np.abs(np.diag(matrix)) + 1e-300)
+            ratios = entries.flat(self.stderr)[free] / np.sqrt(np.abs(np.diag(matrix)) + TINY)
             return pd.DataFrame(matrix * np.outer(ratios, ratios), labels, labels)
 
     def test_terms(self) -> pd.DataFrame:

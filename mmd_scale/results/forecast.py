@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from mmd_scale.arrays import times_vector
+from mmd_scale.arrays import TINY, times_vector
 from mmd_scale.families.links import IDENTITY
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.regression.model import Regression, Split
@@ -138,7 +138,7 @@ class Forecast:
             rise = np.where(np.isfinite(rise), rise, up.quantile(middle) - down.quantile(middle))
             one_score_up = laws.quantile(np.ones(1)) - laws.quantile(middle)
             deviation = np.where(np.isfinite(deviation), deviation, one_score_up)
-        return deviation * 2 * step / np.maximum(np.abs(rise), 1e-300)
+        return deviation * 2 * step / np.maximum(np.abs(rise), TINY)
 
     def quantiles(self, levels: Array, critical_value: float) -> Array:
         """Return the interval of each row's quantile at each level, of shape (rows x levels, 3).
@@ -150,7 +150,7 @@ class Forecast:
             quantile = self.laws().quantile(score)
             slopes = self._gradient(functools.partial(_chance_of_more, quantile))
             move = times_vector(self.eta_covariance, slopes)
-            move = critical_value * move.T / np.sqrt(np.abs(np.vecdot(slopes, move)) + 1e-300)
+            move = critical_value * move.T / np.sqrt(np.abs(np.vecdot(slopes, move)) + TINY)
             by_level.append(
                 [quantile, self.laws(-move).quantile(score), self.laws(move).quantile(score)]
             )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, logit, stdtrit
 
+from mmd_scale.arrays import TINY
 from mmd_scale.types import Array
 
 #: The columns of a table of estimates. The last two are the ends of the interval.
@@ -80,7 +81,7 @@ def of_functions(
     rises = np.stack([function(theta + each) - function(theta - each) for each in steps], axis=-1)
     slopes = np.nan_to_num(rises) / (2 * step)
     errors = np.linalg.norm(slopes, axis=-1)
-    directions = slopes / np.maximum(errors, 1e-300)[..., None]
+    directions = slopes / np.maximum(errors, TINY)[..., None]
     moves = np.moveaxis(critical_value * directions @ axes.mT, -2, 0)  # one for each value
     lower = np.stack([function(theta - move)[..., k] for k, move in enumerate(moves)], axis=-1)
     upper = np.stack([function(theta + move)[..., k] for k, move in enumerate(moves)], axis=-1)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
+from mmd_scale.arrays import TINY
 from mmd_scale.regression.model import Regression
 from mmd_scale.results.figure import BLUE, MANY_POINTS, ORANGE, caption, panels
 from mmd_scale.results.shown_rows import Shown
@@ -88,7 +89,7 @@ def _draw_quantiles(axes: Any, scores: Array, shown: Shown) -> None:
     """
     order = np.argsort(scores)
     weights = np.where(shown.far, 0, shown.weight)
-    chances = (np.cumsum(weights[order]) - weights[order] / 2) / max(weights.sum(), 1e-300)
+    chances = (np.cumsum(weights[order]) - weights[order] / 2) / max(weights.sum(), TINY)
     least = 0.25 / max((~shown.far).sum(), 1)
     expected = ndtri(np.clip(chances, least, 1 - least))
     scatter(axes, expected, scores[order], shown.far[order])

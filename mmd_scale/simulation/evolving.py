@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
-from mmd_scale.arrays import thinning
+from mmd_scale.arrays import TINY, thinning
 from mmd_scale.kernels.landmarks import Landmarks
 from mmd_scale.models.black_box import BlackBox
 from mmd_scale.models.parameters import LOG_PRIOR_WIDTH, Parameter
@@ -51,7 +51,7 @@ class Distance:
         features = self.landmarks.mean(rows)
         mass = 1.0
         if self.contaminated:
-            best_mass = features @ self.data_features / (features @ features + 1e-300)
+            best_mass = features @ self.data_features / (features @ features + TINY)
             mass = np.clip(best_mass, _LEAST_MASS, 1)
         misfit = np.linalg.norm(mass * features - self.data_features)
         kernel_distance = misfit / np.linalg.norm(self.data_features)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mmd_scale.arrays import TINY
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.kernels.landmarks import Landmarks
 from mmd_scale.models.black_box import BlackBox, Linearisation
@@ -127,14 +128,14 @@ def _has_dependent_rows(model: BlackBox, last: Round) -> bool:
     if model.definition._inputs is not None:
         return True
     independent_variances = np.diag(last.independent_covariance(model.length))
-    design_effects = np.diag(last.covariance) / (independent_variances + 1e-300)
+    design_effects = np.diag(last.covariance) / (independent_variances + TINY)
     error = (2 / len(last.calls)) ** 0.5
-    return bool(np.abs(np.log(design_effects + 1e-300)).max() > _DEPENDENCE_ERRORS * error)
+    return bool(np.abs(np.log(design_effects + TINY)).max() > _DEPENDENCE_ERRORS * error)
 
 
 def _size(last: Round) -> float:
     """Return the norm of the law's mean features, which is never 0."""
-    return float(np.linalg.norm(last.mean)) + 1e-300
+    return float(np.linalg.norm(last.mean)) + TINY
 
 
 def _chance_gap(last: Round) -> float:

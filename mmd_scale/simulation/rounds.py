@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import thinning
+from mmd_scale.arrays import TINY, thinning
 from mmd_scale.kernels.landmarks import Landmarks
 from mmd_scale.models.parameters import Rounded
 from mmd_scale.simulation.calls import Calls
@@ -68,7 +68,7 @@ class Round:
     @cached_property
     def mass(self) -> float:
         """The mass of the model's law that best fits the data; 1 unless contaminated."""
-        best_scale = self.mean @ self.data_features / (self.mean @ self.mean + 1e-300)
+        best_scale = self.mean @ self.data_features / (self.mean @ self.mean + TINY)
         return float(np.clip(best_scale, *_MASS_RANGE)) if self.contaminated else 1.0
 
     @cached_property
@@ -76,7 +76,7 @@ class Round:
         """The halves, less what a change of the mass could do as well."""
         if not self.contaminated:
             return self.halves
-        unit = self.mean / (np.linalg.norm(self.mean) + 1e-300)
+        unit = self.mean / (np.linalg.norm(self.mean) + TINY)
         return self.halves - unit[:, None] * (unit @ self.halves)[:, None]
 
     @cached_property
@@ -133,7 +133,7 @@ class Round:
     def relative_bend(self) -> float:
         """The size of the bend, in units of one call's noise."""
         noise = np.sqrt(self.calls.var(axis=0).sum())
-        return float(np.linalg.norm(self.bend) / (noise + 1e-300))
+        return float(np.linalg.norm(self.bend) / (noise + TINY))
 
     def undetermined(self) -> Array:
         """Return the directions in z, as columns, that the simulations leave undetermined."""
@@ -184,7 +184,7 @@ class Experiment:
             centre[k] = np.clip(centre[k], *parameter.encode(np.array(parameter.range(())))[:, 0])
             slope = parameter.slope(centre[None, [k]]).item()
             length = np.linalg.norm(axes[k])
-            wanted = min(_LEAST_INTEGER_STEP / max(slope, 1e-300), 1.0)
+            wanted = min(_LEAST_INTEGER_STEP / max(slope, TINY), 1.0)
             along = np.outer(axes[k], axes[k]) / length**2
             axes = axes @ (np.eye(len(axes)) + max(wanted / length - 1, 0) * along)
         return centre, axes

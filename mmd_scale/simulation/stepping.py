@@ -8,6 +8,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.linalg import orth
 
+from mmd_scale.arrays import TINY
 from mmd_scale.simulation.calls import Calls
 from mmd_scale.simulation.rounds import Experiment, Round, within
 from mmd_scale.types import Array
@@ -65,7 +66,7 @@ def descend(experiment: Experiment, best: Array, widest: Array) -> tuple[Round, 
         if is_final and length < _CONVERGED_STEP:
             return this_round, True
 
-        move = axes @ step * min(1, LONGEST_STEP / (length + 1e-300))
+        move = axes @ step * min(1, LONGEST_STEP / (length + TINY))
         overshot = np.linalg.solve(axes, last_move) @ step < 0
         stride = max(stride / 2, _LEAST_STRIDE) if overshot else min(_STRIDE_GROWTH * stride, 1.0)
         centre = centre + stride * move / max(np.abs(move / widest).max() / _LONGEST_MOVE, 1)
@@ -90,7 +91,7 @@ def _first_ellipsoid(best: Array, widest: Array) -> tuple[Array, Array]:
     """Return a centre among the better half of the best thetas, and axes that span them all."""
     leaders = best[: max(len(best) // 2, 1)]
     # The member nearest to the others. Their mean may lie between two valleys.
-    gaps = np.abs((leaders[:, None] - leaders) / (leaders.std(axis=0) + 1e-300)).sum(axis=(1, 2))
+    gaps = np.abs((leaders[:, None] - leaders) / (leaders.std(axis=0) + TINY)).sum(axis=(1, 2))
     centre = leaders[gaps.argmin()]
     # The added rows keep every axis above 0.
     offsets = np.vstack([best - centre, 1e-6 * np.diag(widest)])

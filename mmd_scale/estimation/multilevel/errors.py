@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mmd_scale.arrays import TINY
 from mmd_scale.data.rows import Block
 from mmd_scale.estimation import roots
 from mmd_scale.estimation.dependent_rows import within_one_cluster
@@ -159,7 +160,7 @@ def _up_to_the_model(sandwich: Array, covariance: Array) -> Array:
 
     Rows that share a random effect may vary together more than a sum over single rows shows.
     """
-    factors = np.sqrt(np.maximum(np.diag(covariance) / (np.diag(sandwich) + 1e-300), 1.0))
+    factors = np.sqrt(np.maximum(np.diag(covariance) / (np.diag(sandwich) + TINY), 1.0))
     return sandwich * (np.outer(factors, factors) - 1)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from scipy.special import chdtrc, ndtri
 
-from mmd_scale.arrays import diagonal, without_nan
+from mmd_scale.arrays import TINY, diagonal, without_nan
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.estimation.multilevel.point import Point
 from mmd_scale.estimation.multilevel.system import Curve, Level, System
@@ -130,7 +130,7 @@ def _outlier_scores(distances: Array, level: Level, width: int) -> Array:
     """
     scores = cut_off(-ndtri(chdtrc(width, distances) / 2))
     far = 1 - np.minimum(basis.at_points(scores, NARROW, 0)[0], 1)
-    left_out = 1 - 2 * level.closeness / np.maximum(level.rows, 1e-300)
+    left_out = 1 - 2 * level.closeness / np.maximum(level.rows, TINY)
     return np.where(level.rows > 0, np.clip(np.maximum(far, left_out), 0, 1), np.nan)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal
+from mmd_scale.arrays import TINY, diagonal
 from mmd_scale.data.rows import Rows
 from mmd_scale.estimation.multilevel.judging import judgement
 from mmd_scale.estimation.multilevel.passes import tallies_at
@@ -87,8 +87,8 @@ def advanced(state: State, system: System, bounds: Limits, only_joining: bool) -
     excess = _excess(system.step, system, bounds)
     variances, smooth_moves = state.smoothed(system)
     # A penalty may hold a coefficient far more tightly than any fitted value shows.
-    by_the_rows = np.where(system.penalty > 0, np.diag(system.tallies.information) + 1e-300, np.inf)
-    errors = np.sqrt(np.maximum(np.diag(system.covariance), 1 / by_the_rows)) + 1e-300
+    by_the_rows = np.where(system.penalty > 0, np.diag(system.tallies.information) + TINY, np.inf)
+    errors = np.sqrt(np.maximum(np.diag(system.covariance), 1 / by_the_rows)) + TINY
     moves = [system.step / errors]
     factors, level_moves = [], []
     for k, old in enumerate(point.factors):
@@ -244,7 +244,7 @@ def _after_a_step(state: State, system: System, k: int, excess: float) -> tuple[
     full_length, length = (
         np.linalg.norm(each, axis=1, keepdims=True) for each in (full_step, step)
     )
-    share = np.minimum((length + 1e-300) / (full_length + 1e-300), 1.0)
+    share = np.minimum((length + TINY) / (full_length + TINY), 1.0)
     judged = judgement(system, k, share, state.judging)
     covariance, moves = components.stepped(judged, old.covariance, grouping.blocks)
     return new._replace(covariance=covariance).keeping(judged.weights > 0), moves

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mmd_scale.arrays import TINY
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.estimation import far_rows, kernel_or_top, ladder, lowest_rung, roots, top_rung
 from mmd_scale.estimation.estimate import Estimate
@@ -163,7 +164,7 @@ def _chosen_kernel(point: Point, pilot: Block, bounds: Limits) -> tuple[Rung, in
     equations = Equations(model, pilot)
     if model.response_width:
         spread = lowest_rung.typical_spread(equations, theta, model.name == "lognorm")[0]
-        return Rung(float(np.clip(model.response_width / max(spread, 1e-300), 1, WIDEST))), None
+        return Rung(float(np.clip(model.response_width / max(spread, TINY), 1, WIDEST))), None
     if len(model.ladder) == 1:
         return model.ladder[0], None
     rungs, _, (place,) = ladder.choice(equations, theta, bounds)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from mmd_scale.arrays import MAD_TO_DEVIATION, diagonal
+from mmd_scale.arrays import MAD_TO_DEVIATION, TINY, diagonal
 from mmd_scale.data.rows import WEIGHT, Block, Rows
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.estimation.multilevel import judging, refusals
@@ -204,7 +204,7 @@ def _unspent(view: View, system: System, scale: float) -> Array:
     by_theta = view.point.model.coefficients / rows
     by_effects = sum(each.sum() for each in system.freedoms) / rows
     shares = np.maximum(1 - by_theta - view.variance / scale**2, 0)
-    return shares * np.clip((1 - by_theta - by_effects) / (shares.mean() + 1e-300), 0, 1)
+    return shares * np.clip((1 - by_theta - by_effects) / (shares.mean() + TINY), 0, 1)
 
 
 def _advanced(state: State, system: System, scale: float) -> tuple[State, float]:

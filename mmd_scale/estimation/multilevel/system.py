@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import outer, times_vector
+from mmd_scale.arrays import TINY, outer, times_vector
 from mmd_scale.estimation.multilevel.elimination import Elimination
 from mmd_scale.estimation.multilevel.passes import LevelSums, Tallies
 from mmd_scale.estimation.multilevel.point import Factor, Point
@@ -317,7 +317,7 @@ class System:
         # The shapes move a level's rows together, which the effects of other factors do not.
         freedoms = np.array([each.sum() for each in self.freedoms])
         random = [not grouping.absorbed for grouping in model.groupings]
-        shared = freedoms[point.shapes.factor] / (freedoms[random].sum() + 1e-300)
+        shared = freedoms[point.shapes.factor] / (freedoms[random].sum() + TINY)
         missing = shared * np.tensordot(counted, by_level, 1)
         labels = np.array(model.space.labels)
         further = np.unique(model.owners)[1:]

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import times_vector
+from mmd_scale.arrays import TINY, times_vector
 from mmd_scale.data.rows import Block
 from mmd_scale.estimation.multilevel.point import Factor, Point
 from mmd_scale.inference.level_shapes import normal_grid
@@ -122,7 +122,7 @@ class View:
         members = self.members[shapes.factor]
         roots = self.point.shape_roots.take(members.levels, axis=0)
         directions = times_vector(roots.mT, members.covariates)
-        directions /= np.linalg.norm(directions, axis=1, keepdims=True) + 1e-300
+        directions /= np.linalg.norm(directions, axis=1, keepdims=True) + TINY
         return shapes.grid.nodes @ directions.T, shapes.masses.take(members.levels, axis=0).T
 
     @property

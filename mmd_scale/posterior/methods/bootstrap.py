@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import cuts
+from mmd_scale.arrays import TINY, cuts
 from mmd_scale.data.rows import Cleaner
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.inference.descent import Minima
@@ -132,7 +132,7 @@ class Bootstrap:
         starts = np.vstack([estimate.theta, estimate.rivals.thetas[contending][:_MOST_RIVALS]])
         inverse = None if local.undetermined.any() or len(starts) > 1 else local.inverse
         typical = np.trace(local.at.hessian @ estimate.sandwich) / len(estimate.theta)
-        tolerance = max(_TOLERANCE * typical / max(abs(local.at.value), 1e-300), 1e-15)
+        tolerance = max(_TOLERANCE * typical / max(abs(local.at.value), TINY), 1e-15)
         losses = Resampled(objective, seed, summary_points, problem.variance)
         stretch = _widening_for_groups(estimate)
         return cls(losses, starts, problem.space.integer, inverse, tolerance, stretch)

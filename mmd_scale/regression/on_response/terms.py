@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmd_scale.arrays import TINY
 from mmd_scale.families import by_mean
 from mmd_scale.families.family import Family
 from mmd_scale.families.links import LOG
@@ -59,7 +60,7 @@ def terms(
     """
     phi = others[:, :1] if others.size else np.zeros((len(t), 1))
     if isinstance(family, by_mean.LogNormal):
-        y = np.where(y > 0, np.log(np.maximum(y, 1e-300)) - scales.shift, -1e30)
+        y = np.where(y > 0, np.log(np.maximum(y, TINY)) - scales.shift, -1e30)
     if has_a_closed_form(family):
         return normal_terms(scales.kernel, y / scales.bandwidth - t, np.exp(2 * phi), order)
     if trials is not None and np.any((trials < 1) | (trials % 1 > 0)):
