@@ -63,7 +63,8 @@ def fit(
     data
         Rows, of shape (n,) or (n, d): NumPy, pandas, polars, Arrow, xarray, zarr or Dask.
     model
-        A built-in name, a ``scipy.stats`` family or its name, a ``Simulator`` or a ``ScoreModel``.
+        A built-in name, a ``scipy.stats`` family or its name, a ``Conditional``, a NumPyro program
+        through ``from_numpyro``, a ``Simulator`` or a ``ScoreModel``.
     fixed
         Values to hold, by name. None frees a parameter that is held by default.
     covariates

@@ -155,7 +155,7 @@ def learn(
         sides.setdefault(columns, []).append(Side(design_of(bar.left), bar.independent))
     for name in absorbed:
         columns = (name,) if name in table.columns else tuple(name.split(":"))
-        if columns in sides:
+        if set(columns) in map(set, sides):
             raise ValueError(f"the factor {name!r} is absorbed, and named once more: give it once")
         sides[columns] = []
     for columns, factor_sides in sides.items():

@@ -52,7 +52,7 @@ def notes(estimate: Estimate) -> NotesByGroup:
     plain_counts = model.family.discrete and not model.specification.zeros
     if plain_counts and np.all(seen_exactly(equations.rows)):
         yield from ((0, each) for each in _excess_zeros(compared, noise))
-    used = (equations.leverage_weights(model.kernel_shape) == 1) & model.heeded(equations.rows)
+    used = (equations.leverage_weights(model.fitted_rung) == 1) & model.heeded(equations.rows)
     if model.specification.zeros:
         used = used & (equations.rows.y != 0)
     counts = (shares_by_bin(compared.scores, _EDGES) * used).sum(axis=2).T

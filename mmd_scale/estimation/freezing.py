@@ -164,7 +164,7 @@ def frozen(
     fixed_point = FixedPoint(
         theta, solution.information, solution.influence, solution.explained, bandwidth
     )
-    return model.changed(fixed_point=fixed_point, kernel_shape=rung, rung=place)
+    return model.changed(fixed_point=fixed_point, fitted_rung=rung, rung=place)
 
 
 def _frozen_loss(problem: Problem, solution: Solution) -> QuadraticApproximation:

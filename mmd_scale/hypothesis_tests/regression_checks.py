@@ -149,7 +149,7 @@ class Checks:
         equations = Equations(model, block, self.memory).at(self.theta[None])
         rows = equations.rows
         compared = equations.compared(self.theta[None])
-        row_weights = equations.leverage_weights(model.kernel_shape)[0] * model.heeded(rows)
+        row_weights = equations.leverage_weights(model.fitted_rung)[0] * model.heeded(rows)
         pulls, slopes = compared.of_polynomials(basis.moments(NARROW).pulls[:4, :5], NARROW)
         used = row_weights * ((rows.y != 0) | (not model.specification.zeros))
         unit = np.eye(p + 1)[None, :p]

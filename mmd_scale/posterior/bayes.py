@@ -139,7 +139,7 @@ def _first_apart(estimate: Estimate, block: Block) -> tuple[Array, Array]:
         return ~possible | good_rows.far_from_the_rest(block.x[:, 0], block.counts), possible
     low_leverage = np.ones(len(block.x), bool)
     if regression:  # a row has low leverage if it keeps most of its weight
-        weights = Equations(regression, block).leverage_weights(regression.kernel_shape)[0]
+        weights = Equations(regression, block).leverage_weights(regression.fitted_rung)[0]
         low_leverage = weights > 0.5
     far = good_rows.in_either_tail(chances, block.counts, block.counts.sum())
     return far | ~possible | ~low_leverage, low_leverage & possible

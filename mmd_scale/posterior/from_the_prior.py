@@ -90,7 +90,7 @@ def _rough_regression(model: ScoresRegression, rows: Rows, seed: int) -> ScoresR
         origins=np.nan_to_num(origins, posinf=0, neginf=0),
         steps=steps,
         bulk=Bulk.of(sample[..., bulk_columns(model)]),
-        kernel_shape=TOP,
+        fitted_rung=TOP,
         attachment=no_limits,
     ).bound(units)
 

@@ -34,7 +34,7 @@ class FrozenCriterion(Criterion):
         assert fixed_point is not None
         block = Block(x if model.stacked else x.reshape(x.shape[-2:]))
         equations = Equations(model, block).at(fixed_point.theta)
-        terms = equations.terms(equations.compared(fixed_point.theta), model.kernel_shape)
+        terms = equations.terms(equations.compared(fixed_point.theta), model.fitted_rung)
         contributions = equations.left_out_contributions(
             terms, fixed_point.information * model.units.n
         )

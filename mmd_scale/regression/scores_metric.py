@@ -98,7 +98,9 @@ class ScoresRegression(Regression):
     ladder: tuple[Rung, ...] = LADDER
     #: Whether the ladder ends with the top rung, which keeps a tail that is attached to the bulk.
     keeps_tails = True
-    kernel_shape = LADDER[0]
+    #: The rung on which the fit was solved, or the lowest one until then. The attribute ``rung``
+    #: is only its place on the ladder, or None if there was no choice.
+    fitted_rung = LADDER[0]
     attachment: Attachment | None = None
     bulk: Bulk
     starts: Array
@@ -127,7 +129,7 @@ class ScoresRegression(Regression):
 
     @property
     def kernel_width(self) -> float:
-        return self.kernel_shape.width
+        return self.fitted_rung.width
 
     @property
     def fits_a_spread(self) -> bool:
@@ -194,8 +196,8 @@ class ScoresRegression(Regression):
         )
 
     def state(self) -> dict[str, Any]:
-        width = None if self.kernel_shape.flat else self.kernel_shape.width
-        return super().state() | {"rung": self.rung, "kernel": [width, self.kernel_shape.bulk_only]}
+        width = None if self.fitted_rung.flat else self.fitted_rung.width
+        return super().state() | {"rung": self.rung, "kernel": [width, self.fitted_rung.bulk_only]}
 
     def arrays(self) -> dict[str, Any]:
         assert self.fixed_point
@@ -217,11 +219,11 @@ class ScoresRegression(Regression):
             smoothness=state.get("smoothness", {}),
             factor_shares=None if state.get("doubts") is None else np.array(state["doubts"], float),
             effects=[Effects.restored(each) for each in state.get("effects", ())],
-            kernel_shape=Rung(*state["kernel"]) if state["kernel"][0] else TOP,
+            fitted_rung=Rung(*state["kernel"]) if state["kernel"][0] else TOP,
             attachment=state.get("attachment") and Attachment.restored(state["attachment"]),
         )
 
 
 def on_the_top_rung(model: object) -> bool:
     """Return whether a model was fitted by the likelihood of its attached rows."""
-    return isinstance(model, ScoresRegression) and model.kernel_shape.flat
+    return isinstance(model, ScoresRegression) and model.fitted_rung.flat

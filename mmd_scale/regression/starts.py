@@ -57,9 +57,11 @@ def without_leverage(x: Array, z: Array) -> Array:
 
 
 def high_breakdown(x: Array, z: Array, rng: np.random.Generator, effort: float) -> Array:
-    """Return four fits to each set: two that resist anything and may be equal, and two others.
+    """Return the coefficients of four fits to each set, as (sets, 4, columns).
 
-    ``effort`` is the share of the usual random subsets that is tried.
+    The first is the best fit of least trimmed squares. The second is the best such fit that differs
+    from it, or the first again if none does. The last two are fits of least absolute deviations, to
+    the central rows and to all. ``effort`` is the share of the usual random subsets that is tried.
     """
     if z.ndim == 1:
         return high_breakdown(x[None], z[None], rng, effort)[0]

@@ -23,7 +23,7 @@ def apart(model: Model, theta: Array, x: Array) -> Array:
     if on_the_top_rung(model):
         kept = equations.attached(equations.compared(theta[None]))[0]
     else:
-        kept = equations.leverage_weights(model.kernel_shape)[0] == 1
+        kept = equations.leverage_weights(model.fitted_rung)[0] == 1
         kept &= model.binary | (by_row.outlier_scores(model, theta, x) <= OUTLYING)
     return ~(kept & model.heeded(equations.rows))
 
