@@ -11,10 +11,9 @@ from scipy.sparse.linalg import splu
 
 from mmd_scale import differences
 from mmd_scale.arrays import MAD_TO_DEVIATION, TINY
-from mmd_scale.families.row_laws import normal_mass
 from mmd_scale.matrices import inverse_of_positive
+from mmd_scale.regression.likelihood import log_likelihoods
 from mmd_scale.regression.model import Regression, Split
-from mmd_scale.regression.observations import normal_scores, seen_exactly
 from mmd_scale.types import Array
 
 _HUBER = 1.345  # the threshold, in robust deviations, that is 95% efficient on normal noise
@@ -25,14 +24,15 @@ _LARGEST_LOG_RATIO = 9  # of a deviation to the scale: a factor of 8,000 is as g
 
 
 def maximum_likelihood(model: Regression, rows: Split, start: Array) -> tuple[Array, Array]:
-    """Return theta and its covariance, for standardised rows. Without a maximum they are NaN."""
-    exact = seen_exactly(rows)
+    """Return theta and its covariance, for standardised rows.
+
+    Both are NaN if no law at the start could give some row. Otherwise theta is where the search
+    stops, even if the likelihood has no maximum.
+    """
 
     def loss(theta: Array) -> float:
         laws = model.laws_at(model.etas(theta[None], rows), rows)
-        logs = model.family.log_density(rows.y, laws.values, rows.trials)
-        if not np.all(exact):
-            logs = np.where(exact, logs, np.log(normal_mass(*normal_scores(laws, rows)) + TINY))  # type: ignore[arg-type]
+        logs = log_likelihoods(laws, rows)
         return float(np.nan_to_num(-logs.mean(), nan=np.inf, posinf=np.inf))
 
     with np.errstate(all="ignore"):

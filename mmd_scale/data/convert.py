@@ -152,8 +152,10 @@ def _in_memory(data: Any, name: str) -> Array:
             f"{name} must be an array or a dataframe, not a path or text: read a file first, and "
             "give a formula as formula="
         )
-    if isinstance(data, np.ma.MaskedArray) and data.dtype.kind in "biuf":
-        return np.ma.filled(data.astype(float), np.nan)
+    if isinstance(data, np.ma.MaskedArray) and data.dtype.kind in "biufmOU":
+        floats = np.full(data.shape, np.nan)
+        floats[~np.ma.getmaskarray(data)] = _in_memory(data.compressed(), name)
+        return floats
     try:
         array = np.asarray(data)
     except ValueError as error:

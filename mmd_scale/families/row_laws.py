@@ -26,8 +26,11 @@ class RowLaws:
 
     ``coordinates`` are the parameters on their natural links, and broadcast against the rows.
 
-    A truncated law is that of the responses over ``low`` and up to ``high``. With ``zeros`` there
-    is one more coordinate, the logit of their share.
+    A truncated law is that of the responses over ``low`` and up to ``high``.
+
+    ``zeros`` is None, "hurdle", "inflated" or "implied". A hurdle has one more coordinate, the
+    logit of the chance of a zero. Inflation has one too, for the zeros that it adds to the
+    family's own. Implied zeros follow from the family's parameters, and have no coordinate.
     """
 
     family: Family

@@ -22,7 +22,10 @@ _SHORTEST = 0.1  # share of a step that is taken where steps keep turning back
 
 
 class Step(NamedTuple, Generic[P]):
-    """Where a plain step starts and ends, and its ``moves``: those of all unknowns, in errors."""
+    """The points at which a plain step starts and ends, and how far it moves each unknown.
+
+    ``moves`` is one vector, with each unknown's change in units of about its standard error.
+    """
 
     start: P
     end: P
@@ -33,7 +36,8 @@ class Step(NamedTuple, Generic[P]):
 class History(Generic[P]):
     """The latest ``steps`` on the same equations, and the ``share`` of each that is taken.
 
-    ``places`` says where each step starts, in the errors that measure its moves.
+    ``places`` holds each step's start as a vector in the units of ``moves``. It is measured from
+    the start of the first step since the history was last begun afresh.
     """
 
     steps: tuple[Step[P], ...] = ()

@@ -35,7 +35,8 @@ def drift_of(
 ) -> tuple[Verdict | None, list[str]]:
     """Return the verdict on the ``fresh`` files, and those of them that have drifted.
 
-    There is no verdict without both new rows and a reference. ``keys`` has the sound files too.
+    There is no verdict without both new rows and a reference. ``keys`` maps each file's path to its
+    digest. It holds the fresh files, and the earlier ones that are not marked as drifted.
     """
     if job.reference and summaries.is_summary(job.reference):
         return _judged(job, fresh, functools.partial(_against_a_summary, job))
@@ -149,7 +150,8 @@ def _verdict(
 def _against_a_summary(job: RefitJob, fresh: list[str]) -> Verdict | None:
     """Return the verdict on the fresh files against a stored summary, or None without rows.
 
-    A summary holds the fitted columns alone, and no gaps.
+    A summary holds the fitted columns alone, and no gaps. As against a table, it is the reference
+    that says whether the rows are tested as a series.
     """
     asked = sorted({"watch", "ignore", "residuals", "nan_policy"} & job.model_fields_set)
     if asked:
@@ -163,8 +165,5 @@ def _against_a_summary(job: RefitJob, fresh: list[str]) -> Verdict | None:
         if serial is None and reference.order_effect > CLEAR_EFFECT:
             serial = True
         test = TwoSampleTest(job.kernel, serial=serial, seed=job.seed)
-        outcome = test.run(reference, rows)
-        if any(each.code == "dependent-sample" for each in outcome.notes):
-            outcome = replace(test, serial=True).run(reference, rows)
-        return Verdict.of(outcome)
+        return Verdict.of(test.run(reference, rows))
     return None

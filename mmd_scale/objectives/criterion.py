@@ -42,7 +42,7 @@ class Criterion(ABC):
     roughness = 0.0
     #: Roughly the nanoseconds that one row costs for one theta.
     cost = 1.0
-    #: Whether ``moments`` gives anything.
+    #: Whether the Hessian has a closed form, so that ``moments_by_group`` does not return None.
     closed = False
 
     @abstractmethod
@@ -95,7 +95,10 @@ class Criterion(ABC):
         return None if moments is None else take_each(moments, None)
 
     def moments(self, theta: Array, block: Block, mass: float) -> Moments | None:
-        """Return a block's sums for a Newton step, or None if the Hessian has no closed form."""
+        """Return a block's sums for a Newton step, for one group. By default it returns None.
+
+        A ``closed`` criterion gives either this or ``moments_by_group``, which callers use.
+        """
         return None
 
     def gram(self, thetas: Array) -> Array | None:

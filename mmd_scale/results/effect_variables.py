@@ -8,6 +8,7 @@ import numpy as np
 
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.posterior.draws import Draws
+from mmd_scale.posterior.variances import DIMENSIONS
 from mmd_scale.results import regressions
 
 #: How the name of a posterior's variable of random effects starts.
@@ -63,6 +64,8 @@ def without_effects(posterior: Any) -> Any:
     """Return a posterior's dataset without the draws of random effects, or their axes."""
     import xarray as xr
 
-    names = [name for name in posterior.data_vars if name.startswith(PREFIX) and "sd" in posterior]
+    if DIMENSIONS["sd"] not in posterior.dims:  # so any name like an effect's is the user's own
+        return posterior
+    names = [name for name in posterior.data_vars if name.startswith(PREFIX)]
     dims = {dim for name in names for dim in posterior[name].dims[2:]}
     return xr.Dataset(dict(posterior.data_vars)).drop_dims(dims) if names else posterior

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -93,7 +92,7 @@ class Scorer:
     @cached_property
     def for_scores(self) -> dict[str, str]:
         """How to read each further column that outlier scores need. Empty if there can be none."""
-        if not self.effects:  # a row is scored beside its own level
+        if self.regression and not self.effects:  # a row is scored beside its own level
             return {}
         encoder = self.regression and self.regression.design.response_encoder
         has_labels = self.regression and regressions.labelled_classes(self.regression)
@@ -103,9 +102,12 @@ class Scorer:
         if self.fit._named.get(CENSORED) == SIDES and len(roles) == 1:
             roles = dict.fromkeys(roles, "censored")
             given = given - {CENSORED}
-        with contextlib.suppress(ValueError):
+        try:
             return roles and roles | self._options(*given)
-        return {}
+        except ValueError:
+            if self.regression:  # which still has its predictions to give
+                return {}
+            raise
 
     def can_score(self, columns: Any) -> bool:
         """Return whether a table with these columns has all that outlier scores need."""

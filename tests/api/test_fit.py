@@ -191,3 +191,10 @@ def test_a_bound_is_not_convergence():
 def test_names_stay_text_in_a_notebook():
     frame = pd.DataFrame(contaminated(50, 0, d=2), columns=["<script>", "b"])
     assert "&lt;script&gt;" in ms.fit(frame)._repr_html_()
+
+
+@pytest.mark.parametrize("dtype", [int, object, "timedelta64[D]"])
+def test_masked_values_of_any_type_are_missing(rng, dtype):
+    days = rng.integers(10, 40, 100)
+    masked = np.ma.array(days.astype(dtype), mask=days > 30)
+    assert ms.fit(masked, nan_policy="omit").params == ms.fit(days[days <= 30]).params

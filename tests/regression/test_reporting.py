@@ -247,3 +247,17 @@ def test_two_offsets_are_refused_in_the_shell(cli, tmp_path, tariff):
     flags = "--formula", "claims ~ age + offset(log(years))", "--offset", "years"
     result = cli("fit", tmp_path / "tariff.csv", "--model", "poisson", *flags)
     assert result.status == 2 and "not both" in result.err
+
+
+def test_a_saved_law_scores_a_file_or_says_what_it_lacks(cli, tmp_path, rng):
+    table = pd.DataFrame({"y": rng.gamma(2, size=100), "seen": rng.random(100) < 0.8})
+    table.to_csv(tmp_path / "t.csv", index=False)
+    command = "predict", tmp_path / "fit.json", tmp_path / "t.csv", "--out", tmp_path / "out.csv"
+    fit = ms.fit(table["y"])
+    fit.save(tmp_path / "fit.json")
+    assert cli(*command, "--no-effects").status == 0
+    scores = pd.read_csv(tmp_path / "out.csv")["outlier_score"]
+    assert scores.to_numpy() == pytest.approx(fit.outlier_scores(table["y"]))
+    ms.fit(table["y"], "weibull_min", event=table["seen"].to_numpy()).save(tmp_path / "fit.json")
+    refused = cli(*command, "--column", "y")
+    assert refused.status == 2 and "fit again with its column's name" in refused.err

@@ -54,6 +54,16 @@ def test_the_likeliest_counts_and_mixed_model(tmp_path):
     assert cell["estimates/sd"][0, 0] ** 2 == pytest.approx(expected.cov_re.iloc[0, 0], rel=0.01)
 
 
+def test_the_likeliest_amounts_with_zeros(tmp_path):
+    truth = {"intercept": 0.0, "coef": 0.5, "dispersion": 2.0, "power": 1.5}
+    amounts = {"model": "tweedie", "truth": truth, "estimators": ["mle"]}
+    table, cell = one_cell(planned(tmp_path, **LINE | amounts), 0.0, 300)
+    family = sm.families.Tweedie(var_power=float(cell["estimates/power"][0]))
+    expected = smf.glm("y ~ x + f", table, family=family).fit()
+    assert (table["y"] == 0).any()
+    assert cell["estimates/coef"][0, 0] == pytest.approx(expected.params["x"], rel=1e-3)
+
+
 def test_the_likeliest_censored_law(tmp_path):
     law = {"model": "weibull_min", "formula": "y ~ 1", "truth": {"intercept": 1.0, "c": 2.0}}
     law |= {

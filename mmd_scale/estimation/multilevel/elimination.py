@@ -81,7 +81,10 @@ class Elimination:
         return nested + remaining, loose
 
     def _eliminated(self) -> Inverse:
-        """Return the inverse of the matrix in ``_order``, as if no loose factor met a later one."""
+        """Return the inverse of the matrix in ``_order``, which is exact if no factor is loose.
+
+        Once the first factor is eliminated, a loose factor's level is taken to meet no other level.
+        """
         first, *others = self._order
         blocks = Blocks(self._within[first])
         if not others:

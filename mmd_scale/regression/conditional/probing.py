@@ -29,7 +29,8 @@ def off_the_start(definition: Conditional, seed: int = 0) -> dict[str, Any]:
 def first_call(model: Conditional, head: Any) -> tuple[Conditional, Any]:
     """Return the model once it has seen some rows, and those rows in the form that it takes.
 
-    Groups make a table of any covariates. A function that was written for an array gets one.
+    The rows are tried as they are. If that fails and they are a table of numbers, they are tried
+    as an array, which is flat for one column. If no form works, the first error is raised.
     """
     forms, faults = [head], []
     if not isinstance(head, np.ndarray) and all(each.kind in "biuf" for each in head.dtypes):
