@@ -195,7 +195,9 @@ moments.register(NormalMixture, lambda model: None)
 def bayes(model: Model, rows: Rows, prior: Any, shape: tuple[int, int], seed: int) -> Values:
     """Return exact draws from the ordinary posterior of a normal mean, and of a free scale.
 
-    The mean's prior is normal, or flat if ``prior`` is None. A free scale has the prior 1 / scale.
+    ``prior`` is the mean's, a frozen normal law of SciPy's, or None for a flat one. A free scale
+    has the prior 1 / scale, and its draws are exact only with a flat prior on the mean. ``shape``
+    is (chains, draws).
     """
     rng = np.random.default_rng([seed, _STREAM])
     n = rows.count

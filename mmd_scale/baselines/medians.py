@@ -83,7 +83,10 @@ def geometric_median(rows: Rows) -> Array:
 
 
 def _fit_centre(model: Law, rows: Rows) -> Values:
-    """Return the geometric median, and a free scale from the median distance to it."""
+    """Return the geometric median, and a free scale from the median distance to it.
+
+    A fixed location is kept. A free covariance has no such estimate, and is NaN.
+    """
     location = model.space.parameters[0]
     held = model.fixed.get(location.name)
     centre = geometric_median(rows) if held is None else np.zeros(rows.d) + held

@@ -88,7 +88,9 @@ def restricted_maximum_likelihood(
 ) -> tuple[Array, Array, float, Array]:
     """Return a mixed model's coefficients, their errors, its scale and its deviations, by REML.
 
-    Each factor is its rows' levels and what its effects multiply. The effects are independent.
+    Each factor is a pair: its rows' levels as codes from 0, and the columns (rows, terms) that its
+    effects multiply. The effects are independent. The scale is the standard deviation of the noise,
+    and the deviations are those of each factor's terms in turn.
     """
     n, p = x.shape
     blocks = [

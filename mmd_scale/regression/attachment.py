@@ -27,8 +27,8 @@ from mmd_scale.types import Array
 
 #: The deviations within which rows are kept at the start.
 FIRST_REACH = 3.0
-#: The lower quartile of the normal scores' sizes, where half of the rows are far. It is the median
-#: size of a standard normal score.
+#: The median size of a standard normal score. Where half of the rows are far, that is the lower
+#: quartile of all the sizes, so the quartile over this number estimates the good rows' spread.
 HALF_BAD = 0.6745
 # Evenly spread places along an interval of scores, which stand for all of it.
 _INTERVAL_PLACES = (np.arange(4) + 0.5) / 4
@@ -65,7 +65,12 @@ class Eligibility(NamedTuple):
 
 
 def points_of(scores: Scores, units: Array, masses: Array, heap: Array) -> Points:
-    """Return the rows' scores over their ``units``. An interval off 0 gives several points."""
+    """Return the rows' scores over their ``units``, as points among which to seek a valley.
+
+    If any row is an interval, every row gives four points that share its mass. Those of an interval
+    that is finite and excludes 0 are spread along it, and the others lie at the row's score nearest
+    to 0. ``heap`` marks the rows that share the commonest response.
+    """
     nearest = scores.nearest
     points = (nearest / units)[..., None]
     if scores.high is not None:
@@ -120,7 +125,7 @@ def first_kept(equations: Equations, theta: Array, eligible: Array) -> Array:
 
 
 def lies_at_random(equations: Equations, scores: Scores, used: Array) -> Array:
-    """Return the groups in which the sizes of the ``used`` rows' scores follow no covariate."""
+    """Return for each group whether the sizes of the ``used`` rows' scores follow no covariate."""
     high = None if scores.high is None else cut_off(scores.high)
     closeness = basis.over_intervals(cut_off(scores.low), high, NARROW, 0, False).values[0]
     weights = equations.weights * used
@@ -344,10 +349,10 @@ class Scoring:
         return self if np.array_equal(limits, self.limits) else replace(self, limits=limits)
 
     def _disagree_with_the_fit(self, remote: Array) -> Array:
-        """Return the groups whose ``remote`` rows disagree with the fit.
+        """Return for each group whether its ``remote`` rows disagree with the fit.
 
-        That is judged by regressing their scores on their covariates. A few of them whose
-        responses are far out by themselves have no say, since they stand apart anyway.
+        That is judged by regressing their scores on their covariates. Those whose responses are far
+        out by themselves stand apart anyway, so they have no say unless they are the majority.
         """
         assert self._terms.information is not None
         equations = self.equations

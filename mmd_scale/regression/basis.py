@@ -49,7 +49,12 @@ def slopes_at_points(values: Array, width: float) -> Array:
 
 
 class Basis(NamedTuple):
-    """The functions' values along a first axis, and any derivatives in a row's two ends."""
+    """The functions' values along a first axis, and any derivatives in a row's two ends.
+
+    ``by_low`` and ``by_high`` are the derivatives in the lower and the upper end of a row's
+    interval. An exact score has its whole derivative in ``by_low``, and ``by_high`` is None if all
+    are exact. Both are None if no derivatives were asked for.
+    """
 
     values: Array
     by_low: Array | None = None

@@ -28,7 +28,12 @@ UNCHECKED = 15.0
 
 
 class Bulk(NamedTuple):
-    """An ellipsoid in all the covariates, for each group. Its radius is 1 after ``whitening``."""
+    """An ellipsoid around the continuous covariates of most rows, for each group.
+
+    A row's gap from the ``centre`` (groups, columns), times the ``whitening`` (groups, columns,
+    columns), has length 1 on the ellipsoid. The whitening is 0 for a column of many ties, such as
+    an indicator. It is all 0 where no ellipsoid could be estimated, so that every row is inside.
+    """
 
     centre: Array
     whitening: Array
@@ -99,7 +104,11 @@ def _whitening(covariance: Array) -> Array:
 
 
 def weights(squared_radii: Array, bulk_only: bool) -> Array:
-    """Return 1 for each row that counts, and next to 0 for the others."""
+    """Return 1 for each row that counts, and next to 0 for the others.
+
+    With ``bulk_only``, the rows inside the bulk count. Otherwise all within the radius
+    ``UNCHECKED`` do.
+    """
     limit = 1.0 if bulk_only else UNCHECKED**2
     return np.where(squared_radii <= limit, 1.0, _WEIGHT_OUTSIDE / np.maximum(squared_radii, 1.0))
 

@@ -51,6 +51,9 @@ def directions(
     """Return the directions of some of the parameters, for every row.
 
     The ``memory`` keeps those of each set of shapes, which other rows of one model often share.
+
+    ``moving`` lists the places of those parameters among the laws' coordinates, ``width`` is the
+    kernel's in normal scores, and ``groups`` is the number of groups.
     """
 
     def of_shapes(shapes: Array) -> Directions:

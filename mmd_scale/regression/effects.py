@@ -20,11 +20,13 @@ OUTLYING = 0.99
 class Effects(NamedTuple):
     """One factor's ``values``, of shape (levels, terms), and the ``errors`` of each.
 
-    A level's share in the variance of a fitted value is in ``variances``. Its effects fall by
-    their ``loadings`` times any rise of the first predictor's intercept and coefficients from
-    their estimates, the ``centre``. ``covariance`` is that of a new level's effects, and
-    ``spreads`` has each term's ``Spread`` as a row. ``correlations`` has a row for each correlated
-    pair: its estimate, and the error of its Fisher transform.
+    A level's share in the variance of a fitted value is in ``variances``. Its effects fall by their
+    ``loadings`` times any rise of the first predictor's intercept and coefficients from their
+    estimates, the ``centre``. ``covariance`` is that of a new level's effects, and ``spreads`` has
+    each term's ``Spread`` as a row. ``correlations`` has a row for each correlated pair: its
+    estimate, and the error of its Fisher transform.
+
+    ``outlier_scores`` has a number from 0 to 1 for each level, or NaN for a level without rows.
     """
 
     values: Array
@@ -78,7 +80,11 @@ class Membership(NamedTuple):
         return products
 
     def variance(self, by_level: Array, of_new: Array | None = None) -> Array:
-        """Return the variance of each row's sum of effects, from each level's covariance."""
+        """Return the variance of each row's sum of effects, from each level's covariance.
+
+        ``by_level`` has the shape (levels, terms, terms). ``of_new`` is the covariance for a level
+        that the fit has not seen, and is needed if any row has one.
+        """
         row_covariances = by_level.take(self.levels, axis=0)
         if of_new is not None:
             row_covariances[self.new] = of_new

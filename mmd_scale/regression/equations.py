@@ -31,7 +31,12 @@ _OF_THE_ROWS = ("rows", "squared_radii", "gradients")  # the cached properties t
 
 
 class Sums(NamedTuple):
-    """Weighted sums of the scores and the closeness; of minus their slopes; of the information."""
+    """Weighted sums over the rows, in theta's p coordinates.
+
+    ``scores`` (groups, p + 1) adds up the rows' scores and, last, their closeness. ``jacobian``
+    (groups, p + 1, p) is minus the derivative of that in theta. ``information`` has the shape
+    (groups, p, p).
+    """
 
     scores: Array
     jacobian: Array
@@ -46,7 +51,8 @@ class Equations:
     block: Block
     #: The directions of the laws that have been met.
     memory: dict[Any, Directions] = field(default_factory=dict)
-    #: The rows of the top rung. Without them, each row's score says whether it is attached.
+    #: A mask (groups, rows) of the rows that the top rung keeps. If it is None, the limits of the
+    #: model's attachment say which those are.
     kept: Array | None = None
 
     @cached_property
@@ -139,7 +145,11 @@ class Equations:
         return Equations
 
     def bending(self, terms: RowTerms) -> Callable[[Array, Array], Array] | None:
-        """Return what corrects a step for the predictors' curvature, if they have any."""
+        """Return what corrects a step for the predictors' curvature, or None if they are lines.
+
+        That function takes each group's step in theta and a mask of the coordinates that are held
+        at a bound, and returns the corrected steps.
+        """
         return None
 
     def compared(self, theta: Array) -> Comparison:
@@ -189,7 +199,11 @@ class Equations:
         return self.kept_by(self.model.attachment, compared) if self.kept is None else self.kept
 
     def terms(self, compared: Comparison, rung: Rung, derivatives: bool = True) -> RowTerms:
-        """Return the rows' terms. Under a kernel, a leverage point still has its closeness."""
+        """Return the rows' terms on a rung.
+
+        On the top rung they are the likelihood's, and are all 0 for a row that is not attached.
+        Under a kernel, a leverage point has next to no weight but keeps its closeness.
+        """
         if rung.flat:
             assert self.model.attachment
             terms = compared.likelihood_terms(self.model.attachment.leverage, derivatives)
@@ -254,9 +268,10 @@ class Equations:
         return matrix
 
     def by_level(self, codes: Array, size: int, entries: Array) -> Array:
-        """Return the rows' entries for each predictor added up by level, as (size, p).
+        """Return the sum over each level's rows of their entries times their gradients: (size, p).
 
-        Each row's level has one of so many ``codes``. It is for one group, without the weights.
+        ``codes`` gives each row's level, from 0 to ``size`` - 1, and ``entries`` has a number for
+        each moving predictor and row. It is for one group, without the rows' weights.
         """
         sums = np.zeros((self.model.space.size, size)).T  # stored by column, as the terms are
         for gradients, entry in zip(self.gradients, entries, strict=True):

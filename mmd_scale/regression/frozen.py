@@ -22,7 +22,7 @@ class FrozenCriterion(Criterion):
     """The frozen loss, whose first term is 1 and whose second is a row's closeness."""
 
     model: ScoresRegression
-    cost = 300.0
+    cost = 300.0  # nanoseconds for a row
 
     def __init__(self, model: ScoresRegression) -> None:
         self.model = model

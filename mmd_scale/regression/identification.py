@@ -24,7 +24,10 @@ _ROUNDING, _NOT_ZERO = 1e-6, 1e-4
 
 
 class Redundant(Refusal):
-    """A covariate, numbered from 0, adds nothing to the others."""
+    """A covariate adds nothing to the others. ``column`` is its place, numbered from 0.
+
+    Too few rows for the parameters raise this too, with the last covariate's place.
+    """
 
     lacks_information = True
 
@@ -79,6 +82,9 @@ def unseparated(rows: Rows, designer: Designer, names: list[str], atoms: tuple[f
 
     A separating direction lowers the prediction only where the response is 0, and raises it only
     where that is 1. For counts, it must leave every positive row alone.
+
+    ``names`` are the design's columns. ``atoms`` are the ends of the support that have mass of
+    their own: (0,) for counts, and (0, 1) for a binary response.
     """
     from scipy.optimize import linprog
 

@@ -143,7 +143,8 @@ class SparseFit:
     """The ``coefficients`` of a sparse design x, in which the levels are columns, for responses z.
 
     The rows have weights ``by_leverage`` in the dense columns, which are at ``places``.
-    The fit leaves the ``unspent`` share of the rows' noise in their residuals.
+    The fit leaves the ``unspent`` share of the rows' noise in their residuals. No prior holds a
+    level back, so ``largest_level_move`` stays 0.
     """
 
     x: Any

@@ -40,8 +40,10 @@ class Known(NamedTuple):
 class Lines(NamedTuple):
     """Some fits to the ``rows`` that were used, best guess first.
 
-    ``coefficients`` are those of the standardised design, of shape (..., fits, columns), and are
-    added to ``shift``. ``etas`` and ``residuals`` have the shape (..., rows, fits).
+    ``coefficients`` are those of the standardised design, of shape (..., fits, columns). ``shift``
+    is each group's centre of the linked responses, which is added to every fit's intercept.
+    ``etas`` are the fitted values on the link's scale, with the shift and any offset. They and the
+    ``residuals`` have the shape (..., rows, fits).
     """
 
     rows: Split

@@ -47,6 +47,10 @@ class Specification:
     plain law. ``others`` are the designs of any further parameters, by name. A row ends with the
     columns of the ``groupings``, whose levels have effects on the first parameter, and with those
     named in ``tail``. ``constants`` are those that are the same in every row.
+
+    ``zeros`` is None, "hurdle" if every exact zero has a share of its own, or "inflated" if that
+    share is added to the zeros that the family gives. The names in ``tail`` and in ``constants``
+    are among ``GIVEN``.
     """
 
     family: Family
@@ -105,7 +109,13 @@ class Predictor(NamedTuple):
 
 
 class Split(NamedTuple):
-    """Standardised rows taken apart, with each predictor's covariates. The first may be sparse."""
+    """Standardised rows taken apart, with each predictor's covariates. The first may be sparse.
+
+    ``y`` holds the responses. ``given`` maps names in ``GIVEN`` to a value for each row, or one for
+    all. Its "censored" is 0 for a row that is not censored on one side, positive where the true
+    response is at least y, and negative where it is at most y. ``members`` has the rows' levels of
+    each grouping.
+    """
 
     y: Array
     covariates: list[Any]
@@ -145,14 +155,17 @@ class Regression(Model):
 
     def __init__(self, specification: Specification, fixed: Mapping[str, Any]) -> None:
         self.specification, self.family = specification, specification.family
+        #: Whether it is one law for all rows, with no design.
         self.plain = specification.design is None
         self.design = specification.design or Design(width=0, names=None)
         self.name = self.family.name
+        #: The number of the first predictor's covariates.
         self.width = self.design.width
         self.tail = specification.tail
         self.predictors = self._predictors()
         self.steps = np.ones((1, len(self.predictors)))
         self.origins = 0 * self.steps
+        #: ``known`` has each predictor's fixed coefficients by name, with NaN for a free one.
         self.known, rest = self._single(fixed)
         self.groupings = specification.groupings
         self.grouping_width = sum(each.width for each in self.groupings)
@@ -172,8 +185,11 @@ class Regression(Model):
                 unpenalised[1 + smooth.penalised] = False
         # A plain law is fitted by maximum likelihood, but the mean of studies by REML.
         by_reml = not self.plain or SE in self.tail
+        #: How many entries of the first predictor each cost the residuals a degree of freedom.
         self.coefficients = int(self.unpenalised[0].sum()) if by_reml else 0
+        #: The number of the first predictor's free coefficients, without its intercept.
         self.slopes = int(self.moving[0][1:].sum())
+        #: Whether the response is a class, of two or of more.
         self.binary = self.family.categorical
 
     def _predictors(self) -> list[Predictor]:
@@ -330,7 +346,7 @@ class Regression(Model):
         return self.family.labels if isinstance(self.family, Classes) else ()
 
     def lenient(self) -> Self:
-        """Return the model for which a row is missing if it has a level or a value too new."""
+        """Return the model for which an unseen level, or a value beyond a spline, is missing."""
         predictors = [
             each._replace(design=each.design and replace(each.design, lenient=True))
             for each in self.predictors
@@ -444,7 +460,8 @@ class Regression(Model):
             with np.errstate(all="ignore"):
                 first = self.family.parts[0].link.apply(link.inverse(first))
         if low is not None and self.family.discrete:
-            # A count at the limit can be seen. A limit of 0 would then say nothing.
+            # A count at the limit can be seen, so the law's own limit lies just under it. A limit
+            # of 0 would then say nothing, and so it means that zeros cannot be seen.
             low = np.where(low == 0, 0.0, np.ceil(low) - 1)
         limits = low, rows.given.get(HIGH), self.specification.zeros
         return RowLaws(self.family, [first, *etas[1:]], rows.trials, *limits)

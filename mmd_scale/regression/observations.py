@@ -86,7 +86,7 @@ def check_responses(model: Regression, rows: Split) -> None:
 
 
 def check_given(rows: Split) -> None:
-    """Refuse trials and limits that no row can have."""
+    """Refuse standard errors, trials and limits that no row can have."""
     if SE in rows.given and np.any(rows.given[SE] <= 0):
         raise Refusal("se must be positive in every row")
     if TRIALS in rows.given and np.any((rows.trials < 1) | (rows.trials % 1 > 0)):
@@ -187,9 +187,8 @@ def about_zero(laws: RowLaws, rows: Split) -> tuple[RowLaws, Split]:
 def widening_by_effects(model: Regression, theta: Array, rows: Split, known: bool) -> Array:
     """Return the factor by which doubt about its levels' effects widens each new row's score.
 
-    Unless ``known`` is true, only the levels that are new to the fit count.
-
-    That of the levels that are ``known`` to the fit may be left out.
+    The variance of a level that is new to the fit always counts. The doubt about the effects of
+    the levels that the fit has seen counts only if ``known`` is true.
     """
     pairs = zip(rows.members, model.effects, strict=True)
     variance = sum(

@@ -24,7 +24,11 @@ from mmd_scale.types import Array
 def prepare(
     rows: Rows, model: Regression, kernel: Kernel, seed: int, allow_separation: bool
 ) -> tuple[Rows, Standardization]:
-    """Return surveyed rows whose designs can be fitted, and their covariates' standard units."""
+    """Return surveyed rows whose designs can be fitted, and their covariates' standard units.
+
+    Covariates that separate the responses are refused, unless ``allow_separation`` is true or the
+    model has a share of exact zeros.
+    """
     rows = _checked(_with_every_level(rows), model)
     units = standardization(rows, model, kernel, seed)
     for predictor, moving in zip(model.predictors, model.unpenalised, strict=True):

@@ -59,6 +59,9 @@ class Comparison:
     """Rows beside their laws at some values of the predictors, for a kernel of any width.
 
     The exact scores of a continuous law are multiplied by ``stretch``.
+
+    ``etas`` holds each predictor's values, of shape (groups, rows or 1). ``memory`` keeps the
+    directions of the laws that have been met.
     """
 
     model: Regression
@@ -147,9 +150,10 @@ class Comparison:
         return Scores(np.where(zero, -anywhere, low), np.where(zero, anywhere, high))
 
     def nearest_scores(self, unless_under: Array) -> Array:
-        """Return each row's ``plain_scores`` nearest to 0, or 0 if surely under ``unless_under``.
+        """Return each row's ``plain_scores`` nearest to 0, with few distribution functions.
 
-        Distribution functions are dear, and most rows are far from any limit.
+        Those are dear, and most rows are far from any limit. So a row whose size is surely under
+        its group's ``unless_under`` may get 0, and a very far one a quick bound on its score.
         """
         for limit, scores in self._screenings:
             if (limit <= unless_under).all():

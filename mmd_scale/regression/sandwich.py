@@ -68,9 +68,9 @@ class Pooled(NamedTuple):
 class Meat(NamedTuple):
     """Sums over rows, which add across blocks.
 
-    ``products`` are those of the scores and the closeness. Each row has a share in the variance of
-    each predictor. ``shares`` adds those up, and ``noise`` their squares. Both
-    have the shape (groups, predictors).
+    ``products`` (groups, p + 1, p + 1) adds up the outer products of the rows' scores and
+    closeness. Each row has a share in the variance of each predictor. ``shares`` adds those up, and
+    ``noise`` adds up their squares. Both have the shape (groups, predictors).
     """
 
     products: Array

@@ -75,6 +75,9 @@ class FixedPoint(NamedTuple):
 
     ``influence`` takes a row's scores and closeness to its effect on theta and on the share that
     the laws explain. ``bandwidth`` is the kernel's width in the response's units, at a typical row.
+
+    ``information`` is the mean information of a row in theta, and ``explained`` is that share of
+    the rows.
     """
 
     theta: Array

@@ -59,7 +59,11 @@ def started(
     plain_fit: PlainFit | None,
     known: Known | None = None,
 ) -> ScoresRegression:
-    """Return the model in standard units, with its ``starts`` and the bulk of its covariates."""
+    """Return the model in standard units, with its ``starts`` and the bulk of its covariates.
+
+    ``plain_fit`` is needed only for a family whose first parameter is not its centre. ``known`` is
+    a line that is already fitted, and with it the model keeps the bulk that it has.
+    """
     model = model.changed(units=units)
     lines = starting_lines(model, rows, known)
     group_count = len(rows.samples)
@@ -120,9 +124,10 @@ def _no_shift(linked: Array) -> float:
 def matched_constants(
     model: Regression, lines: Lines, sample: Array, plain_fit: PlainFit | None
 ) -> Array:
-    """Return each predictor for each line, of shape (groups, lines, predictors).
+    """Return a start of each predictor for each line, of shape (groups, lines, predictors).
 
-    The first is what must be added to the line.
+    The first predictor's is what must be added to the line. Each other's is a constant on its
+    link's scale. ``sample`` holds standardised rows.
     """
     family, rows = model.family, model.split(sample)
     group_count = len(sample) if model.stacked else 1
@@ -163,7 +168,8 @@ def matched_constants(
 def _matched(model: Regression, lines: Lines, held: Mapping[int, float], exact: float) -> Array:
     """Return the family's coordinates whose quantiles are most like each line's residuals'.
 
-    The share of the rows that is ``exact`` varies less than all, so the law starts wider.
+    ``held`` has the fixed coordinates by place. ``exact`` is the share of the rows that are not
+    censored. Those vary less than all the rows would, so the law starts wider.
     """
     family = model.family
     with np.errstate(all="ignore"):

@@ -75,7 +75,7 @@ def high_breakdown(x: Array, z: Array, rng: np.random.Generator, effort: float) 
 
 
 def differs(changes: Array, residuals: Array, times: float = 1.0) -> Array:
-    """Return whether a fifth of the fitted values change by some times the median residual."""
+    """Return whether over a fifth of the ``changes`` exceed ``times`` the median residual size."""
     return quantiles(np.abs(changes), 0.8) > times * median(np.abs(residuals))
 
 

@@ -148,7 +148,11 @@ def reach(points: Points, rules: Sequence[Evidence], likeness: Array, nearest: f
 def _deepest_valley(
     counts: Array, spread_counts: Array, rules: Sequence[Evidence], likeness: Array, first: int
 ) -> Array:
-    """Return the edge at each group's deepest valley with enough evidence, or 0 for none."""
+    """Return the place in ``_EDGES`` of each group's deepest valley with enough evidence.
+
+    It is 0 for a group that has none. ``counts`` and ``spread_counts`` are the histograms of the
+    points' two kinds of mass, and no valley lies before the place ``first``.
+    """
     smoother, broad = (
         _smoother(k * _SMOOTHING)[: counts.shape[1], : counts.shape[1]] for k in (1, 2)
     )
@@ -179,7 +183,11 @@ def _smoother(width: float) -> Array:
 
 
 def _level_stretches(counts: Array, power: float, first: int) -> Array:
-    """Return the edges within a stretch that clearly more rows survive than a power law allows."""
+    """Return a mask (groups, edges) of the stretches in which the tail stays too level.
+
+    Clearly more rows survive such a stretch than a tail of z to the minus ``power`` allows. None
+    starts before the edge ``first``.
+    """
     size = counts.shape[1]
     beyond = np.zeros((len(counts), size + _STRETCHES[-1]))
     beyond[:, :size] = counts[:, ::-1].cumsum(axis=1)[:, ::-1]

@@ -33,7 +33,10 @@ def few_rows(rows: Rows, model: Regression) -> list[Note]:
 
 
 def rare_levels(rows: Rows, model: Regression, names: list[str]) -> list[tuple[int, Note]]:
-    """Return a note for each group in which a contrast rests on a few rows."""
+    """Return the place and a note of each group in which a contrast rests on a few rows.
+
+    ``names`` are those of the first predictor's covariates.
+    """
     x = rows.samples[..., model.covariate_columns]
     indicators = ((x == 0) | (x == 1)).all(axis=1) & model.moving[0][1:]
     return [

@@ -112,10 +112,12 @@ class Curves:
         shares: Array | float = 0.5,
         rows: Array | None = None,
     ) -> Array:
-        """Return where at most so many steps lead, under Cauchy's loss on some ``rows``.
+        """Return where descents of Cauchy's loss lead from some thetas, each in its group.
 
-        Its width follows a quantile of the residuals, at first at the given ``shares``. With a
-        share of 1 it is like least squares, which a narrow peak needs.
+        The loss's width follows a quantile of the residuals. That is first the one at ``shares``,
+        if it is above the median, and then the median. Each stage takes at most so many ``steps``.
+        With a share of 1 the loss is like least squares, which a narrow peak needs. ``rows`` is a
+        mask (thetas, rows) of those that count, by default all.
         """
         thetas = thetas.copy()
         n = self.rows.y.shape[1]
@@ -148,7 +150,10 @@ class Curves:
         return merits - _WITHOUT_A_VALUE * (residuals == _HUGE).sum(axis=1)
 
     def patterned(self, thetas: Array) -> Array:
-        """Return the groups whose neighbouring residuals, along a covariate, may be alike."""
+        """Return for each group whether neighbouring residuals, along a covariate, may be alike.
+
+        That is always so for a group with too few rows to tell.
+        """
         groups = np.arange(len(thetas))
         residuals = self.residuals(self.middles(thetas, groups), groups)
         limit = 3 * np.sort(np.abs(residuals), axis=1)[:, [self._half]] + 1e-150
@@ -288,7 +293,10 @@ class _Descents:
 
 
 def alike(values: Array, x: Array, chance: float = _CHANCE) -> Array:
-    """Return the groups whose values, of mean 0, are like their neighbours' along a covariate."""
+    """Return for each group whether its values are like their neighbours' along some covariate.
+
+    The values have mean 0. ``chance`` is that of seeing a pattern where there is none.
+    """
     ordered = pick(values, np.argsort(x.mT, kind="stable"))
     n, d = x.shape[1:]
     products = np.vecdot(ordered[..., 1:], ordered[..., :-1]).max(axis=1, initial=0)

@@ -64,7 +64,11 @@ class ConditionalRegression(ScoresRegression):
         return [np.arange(1 + len(each.labels)) == 0 for each in self.predictors]
 
     def moved_by(self, predictors: Any, coefficients: int) -> Self:
-        """Return the model in which only some predictors move, the first by so many entries."""
+        """Return the model in which only some predictors move.
+
+        ``predictors`` has a flag for each, and ``coefficients`` is the number of theta's
+        coordinates that move the first.
+        """
         moving = [
             moving_entries & moves
             for moving_entries, moves in zip(self._moving(), predictors, strict=True)

@@ -99,14 +99,21 @@ def started(
 
 
 def _rounding(model: ConditionalRegression, rows: Split) -> Array:
-    """Return each group's step where its responses mostly tie, lest a fit shrink onto the ties."""
+    """Return each group's step of rounding, lest a fit shrink onto its tied responses.
+
+    It is 0 unless the family has a location and over a fifth of the responses repeat an earlier
+    one.
+    """
     ties = Ties.of(rows.y, np.ones(rows.y.shape))
     mostly = (np.diff(np.sort(rows.y)) == 0).mean(axis=1) > _MANY_TIES
     return ties.step * mostly * (model.family.moves == "loc")
 
 
 def _least_noise(model: ConditionalRegression, rows: Split, start: Array, noisy: Array) -> Any:
-    """Return a typical row's scale where the ``noisy`` coordinates are at their lower bounds."""
+    """Return a typical row's scale where the ``noisy`` coordinates are at their lower bounds.
+
+    It is 0 if one of them has no lower bound, or if the family has no location.
+    """
     lowest = np.where(noisy, model.space.box()[0], start)
     if model.family.moves != "loc" or not np.isfinite(lowest).all():
         return 0.0

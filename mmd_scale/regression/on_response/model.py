@@ -85,7 +85,11 @@ class ResponseRegression(Regression, LossModel):
     def started(
         self, rows: Rows, units: Standardization, bandwidth: Any, plain_fit: PlainFit
     ) -> Self:
-        """Return the model with its robust linear starts, and a bandwidth from their residuals."""
+        """Return the model with its robust linear starts and its bandwidth.
+
+        ``bandwidth`` is a number, or the rule "robust" or "median", which is applied to a line's
+        residuals.
+        """
         model = self.changed(units=units)
         lines = starting_lines(model, rows)
         group_count = len(rows.samples)

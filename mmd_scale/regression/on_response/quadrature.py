@@ -200,7 +200,11 @@ class Integrals:
 
 
 def differences(at: Any, eta_step: Any, phi_step: float, order: int) -> Array:
-    """Return a function's value and its central differences, from its values so many steps off."""
+    """Return a function's value and its central differences, in the sequence of ``DERIVATIVES``.
+
+    ``at(i, j)`` gives the function i steps off in eta and j steps off in phi. The ``order`` 0, 1 or
+    2 gives 1, 3 or 6 entries along a first axis.
+    """
     terms = [at(0, 0)]
     if order:
         terms += [(at(1, 0) - at(-1, 0)) / (2 * eta_step), (at(0, 1) - at(0, -1)) / (2 * phi_step)]

@@ -48,6 +48,7 @@ def in_bandwidths(family: Family) -> bool:
 
 
 def has_a_closed_form(family: Family) -> bool:
+    """Return whether the family's terms need no quadrature, as for a normal or log-normal law."""
     return isinstance(family, by_mean.Normal | by_mean.LogNormal)
 
 

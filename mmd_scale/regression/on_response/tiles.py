@@ -21,12 +21,16 @@ from mmd_scale.types import Array
 
 #: How often each entry of a list of terms is differentiated in eta and in phi.
 DERIVATIVES = ((0, 0), (1, 0), (0, 1), (2, 0), (1, 1), (0, 2))
-_OWN_TERMS, _FAR_TERMS = 11, 5  # over 2 units; right to 1e-6, and for wild rows to 1e-3
+# The terms of a's series along each side of a tile, which is 2 units long. The first number is
+# right to 1e-6. The second is for wild rows, and is right to 1e-3.
+_OWN_TERMS, _FAR_TERMS = 11, 5
 _CROSS_TERMS = (7, 10, 12)  # in phi, eta and w, over one unit of each
 _COUNT_TERMS = (7, 16, 1)  # a single count's chance changes faster with eta
 _TOLERANCE = 2e-5  # of a series' last terms beside its size. What they leave out is a tenth.
 _NEAR = 5  # eta further than this from the typical one belongs to a wild row or theta
-_WIDE, _FURTHEST = 1.5, 400.0  # widths: of a tile in the bulk, and beyond which nothing changes
+# In widths of the smoothed law: the length of a tile near the mean, and the distance from the mean
+# beyond which g no longer changes.
+_WIDE, _FURTHEST = 1.5, 400.0
 _SMOOTH_FROM = 1.5  # the bandwidth from which a sum over whole numbers has no ripple
 
 
