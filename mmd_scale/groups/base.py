@@ -51,7 +51,8 @@ class Groups(ABC):
 
     The groups that have rows are numbered from 0, and those numbers are their ``codes``.
     ``cells`` are their flat places on the ``axes``, in rising order. Where keys are nested, most
-    places have no group.
+    places have no group. ``axes`` has the labels along each axis by its name, and ``sizes`` has
+    each group's number of rows.
     """
 
     axes: dict[str, Any]
@@ -88,7 +89,7 @@ class Groups(ABC):
         """Return the digest by which a store of format 2 knew these rows."""
 
     def labels(self) -> list[Any]:
-        """Return each group's label on each axis."""
+        """Return, for each axis, the labels that the groups have on it, in the order of codes."""
         places = np.unravel_index(self.cells, self.shape) if self.shape else ()
         return [
             axis[axis_places] for axis, axis_places in zip(self.axes.values(), places, strict=True)
@@ -113,7 +114,7 @@ class Groups(ABC):
     ) -> Any:
         """Return a list of ``work(piece, *entries)`` for each task of the plan, in order.
 
-        The entries are that task's own in the lists ``each``.
+        Each of the lists ``each`` has one entry for each task. ``label`` names the tasks.
         """
         calls = [
             (work, make, len(arguments), *arguments, *more)

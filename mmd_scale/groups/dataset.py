@@ -100,6 +100,7 @@ def as_dataset(groups: Groups, fitter: Fitter, variables: Variables) -> xr.Datas
 def warn_by_cause(groups: Groups, codes: Iterable[str]) -> None:
     """Give one warning for all the groups, from the note codes of each.
 
+    Each of the ``codes`` is one group's note codes, joined by spaces, of which the first counts.
     A label that no row has counts as an empty group. A mere combination of labels does not.
     """
     causes = collections.Counter(each.partition(" ")[0] for each in codes)
@@ -149,7 +150,10 @@ def variable_name(parameter: str) -> str:
 
 
 def check_names(groups: Groups, fitter: Fitter, more: Iterable[str] = ()) -> None:
-    """Refuse a key or a coordinate whose name the estimates need."""
+    """Refuse a key or a coordinate whose name the result needs.
+
+    Those names are ``more`` if it has any, and otherwise the estimates' variables and dimensions.
+    """
     needed = more or [*_variables(fitter, (1,), *fitter.blank(1)), *own_coordinates(fitter)]
     clashes = sorted({*groups.axes, *groups.coords} & set(needed))
     if clashes:

@@ -42,7 +42,9 @@ def on_earlier_axes(groups: Groups, layout: grid.Layout, location: str) -> grid.
 def had_these_rows(groups: Groups, fitter: Fitter, location: str, attributes: Any) -> bool:
     """Return whether a store of format 2 was made from these rows.
 
-    Its digest saw no order, signs or names, so each group's estimate must lie among its draws too.
+    Its digest saw no order, signs or names, so the groups are fitted again. For the first few that
+    are done and have no doubts, each interval must overlap the range of the stored draws, unless
+    there was a prior.
     """
     if migrations.stored_digest(attributes) != groups.earlier_digest():
         return False

@@ -187,7 +187,11 @@ class Fitter:
     def _write_stack(
         self, table: Table, which: Array, x: Array, model: Law | Regression, names: Any
     ) -> Array:
-        """Fit stacked groups, but for any that are refused. Return the places of those written."""
+        """Fit stacked groups, but for any that are refused. Return the places of those written.
+
+        ``x`` has the shape (groups, rows, columns), and ``names`` are those of its columns.
+        ``which`` has each group's place in the table.
+        """
         if not len(which):
             return which
         try:
@@ -249,7 +253,7 @@ class Fitter:
         table.texts[which] = [texts([*group_notes, *absent]) for group_notes in notes]
 
     def absent(self, columns: tuple[str, ...] | None) -> list[Note]:
-        """Return a note of the columns that a group's own design lacks, in a list, or no note."""
+        """Return a list with one note if a group's own design lacks columns, or an empty list."""
         if not self.columns or not columns:
             return []
         names = [name for name in self.columns if name not in columns]

@@ -64,6 +64,11 @@ class GridGroups(Groups):
     """The cells of a DataArray as groups, whose rows lie along ``dim``.
 
     An option may be a DataArray or a coordinate's name, or anything that all cells share.
+
+    ``arrays`` has the data and the options of the first two kinds by name, each of shape
+    (*cells, rows), with a last axis of columns for covariates, whose names are ``names``.
+    ``common`` has the shared options that have a value for each row. ``template`` is the data
+    without ``dim``, and ``row_labels`` has the labels along ``dim``.
     """
 
     def __init__(self, data: Any, dim: Any, settings: Settings) -> None:

@@ -47,7 +47,11 @@ def as_table(role: str, value: Any) -> Any:
 
 
 def joined(tables: dict[str, Any], roles: Roles, originals: dict[str, Any]) -> Any:
-    """Return the tables side by side. The ``originals`` are what each was made from."""
+    """Return the tables side by side, with the names that ``roles`` gives their columns.
+
+    ``tables`` has each argument's table by the argument's name, and ``originals`` has what it was
+    made from. The result is lazy if any of the tables is.
+    """
     renamed = {role: _renamed(table, list(roles[role])) for role, table in tables.items()}
     first_lazy = next((table for table in tables.values() if is_lazy(table)), None)
     if all(alignment.of_one_table(first_lazy, table) for table in tables.values()):
@@ -103,6 +107,7 @@ def _cut(table: Any, part_lengths: tuple[int, ...], lengths: tuple[int, ...]) ->
 
 
 def _between(parts: list[pd.DataFrame], start: int, stop: int) -> pd.DataFrame:
+    """Return the rows from ``start`` to ``stop`` of some consecutive partitions."""
     return pd.concat(parts).iloc[start:stop]
 
 

@@ -118,7 +118,11 @@ class GroupSampler:
         return results | {f"sample_stats/{name}": float(facts.get(name, np.nan)) for name in _FACTS}
 
     def of_piece(self, piece: Piece, seeds: list[int], known: dict[int, Results]) -> Results:
-        """Return a piece's results, with those that are ``known`` put in at their places."""
+        """Return a piece's results, with those that are ``known`` put in at their places.
+
+        ``seeds`` has one for each of the piece's groups. ``known`` has the results of huge groups
+        and of places with no group, by their rising places in the arrays that are returned.
+        """
         settings = self.fitter.settings
         by_group = [self.one(piece.arguments(k, settings), seed) for k, seed in enumerate(seeds)]
         for place, results in known.items():
@@ -127,6 +131,9 @@ class GroupSampler:
 
     def run(self, groups: Groups, plan: list[Array], work: Any, *each: Any) -> list[Any]:
         """Return ``work`` of each list of codes, in which -1 stands for a place with no group.
+
+        It is called as ``work(piece, seeds, known, *entries)``, with the arguments of ``of_piece``
+        and that task's entry in each of the lists ``each``.
 
         A huge group is spread over the cluster by itself, before the tasks of the others.
         """

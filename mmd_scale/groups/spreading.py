@@ -32,6 +32,7 @@ def spread(groups: Groups, values: Array, blank: Any) -> Any:
 class _Sparse(BackendArray):
     """An array over the groups' ``axes`` that is laid out only where it is read.
 
+    ``axes`` has those axes' lengths, and ``rows`` the values at each of the flat places ``cells``.
     The last of the ``rows`` stands at every place that is not among the ``cells``.
     """
 

@@ -66,9 +66,10 @@ def stored_posteriors(
 
 
 def _callers_values(groups: Groups, fitter: Fitter) -> Any:
-    """Return the design, if a formula uses the caller's own functions, which may have changed.
+    """Return the model's columns if a formula uses the caller's own functions, and else None.
 
-    It is in single precision, since the last digits of a function differ between machines.
+    Those functions may have changed, so their values join the store's fingerprint. They are in
+    single precision, since the last digits of a function differ between machines.
     """
     model = fitter.model
     if not isinstance(model, Regression):

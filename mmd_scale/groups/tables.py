@@ -64,6 +64,8 @@ class TableGroups(Groups):
     """A table's rows, grouped by the keys ``by``.
 
     One ``frame`` joins the data, the keys and every argument that has a value for each row.
+    ``roles`` says which of its columns belong to each argument, and ``keys`` are its names for the
+    columns of ``by``. ``unlabelled`` counts the rows that are left out for a missing key.
     """
 
     def __init__(self, data: Any, by: Any, settings: Settings) -> None:
@@ -190,7 +192,11 @@ class _Marker:
 
 
 def _marked(coded: Any, keys: list[str], tasks: Array, ranks: Array, part: Any, info: Any) -> Any:
-    """Return a partition's planned rows, with their task, group's rank in it, and position."""
+    """Return a partition's planned rows, with their task, group's rank in it, and position.
+
+    ``coded`` is the function that gives each row's group. By group, ``tasks`` has its task, or -1
+    if it has none, and ``ranks`` its place in that task. ``info`` is Dask's ``partition_info``.
+    """
     codes = coded(part)
     place = (info["number"] << _POSITION_BITS) + np.arange(len(part))
     part = part.drop(columns=keys).assign(task=tasks[codes], rank=ranks[codes], place=place)
@@ -203,6 +209,7 @@ def _in_order(part: pd.DataFrame) -> pd.DataFrame:
 
 
 def _only(part: pd.DataFrame, coded: Any, code: int) -> pd.DataFrame:
+    """Return a partition's rows of one group. The function ``coded`` gives each row's group."""
     return part[coded(part) == code]
 
 

@@ -90,7 +90,10 @@ def _link_of_means(model: Regression) -> Link:
 
 @dataclass(frozen=True)
 class _Rows:
-    """The ``parts`` of a table, without the rows that stand apart. They may be lazy."""
+    """The ``parts`` of a table, without the rows that stand apart. They may be lazy.
+
+    ``by`` names the columns whose values define the groups, each of which gets its own average.
+    """
 
     fit: Fit
     model: Regression
@@ -150,7 +153,10 @@ class _Rows:
         return level_rules.sorted_levels(list(values))
 
     def extent(self, column: str) -> tuple[float, float, float]:
-        """Return a column's least and greatest values, and the range of its middle 80%."""
+        """Return a column's least and greatest values, and the range of its middle 80%.
+
+        That range is a mean over the table's parts. If it is 0, the whole range stands in for it.
+        """
         probabilities = [0, 0.1, 0.9, 1]
         quantiles = np.array(
             self._each(lambda part: part[column].astype(float).quantile(probabilities))
@@ -164,7 +170,7 @@ class _Rows:
     def averages(self, settings: list[Setting]) -> tuple[Any, Array]:
         """Return the groups' keys, and their means, of shape (groups, settings, classes, 1 + p).
 
-        The last axis has the mean and its slopes in theta.
+        The last axis has the mean and its p slopes in theta. The keys are None without ``by``.
         """
         import pandas as pd
 

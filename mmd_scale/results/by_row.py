@@ -74,7 +74,10 @@ def of_block(function: ByRow, model: Model, theta: Array, part: Any) -> Array:
 
 
 def outlier_scores(model: Model, theta: Array, x: Array) -> Array:
-    """Return 1 less each row's closeness to its law. On normal scores the narrow kernel judges."""
+    """Return 1 less each row's closeness to its law. On normal scores the narrow kernel judges.
+
+    A multinomial model, or one with wrong labels, gives its family's ``doubt`` of the row's label.
+    """
     if isinstance(model, Regression) and isinstance(model.family, Multinomial | Mislabelled):
         return np.ravel(model.family.doubt(x[:, 0], model.laws(theta, x).values))
     if model.metric == "scores":

@@ -20,7 +20,11 @@ _LEVEL = 0.05  # the customary p-value, up to which a column counts as having mo
 def plot_columns(
     by_column: pd.DataFrame, shown: dict[str, tuple[Cells, Array]], names: Sequence[str], ax: Any
 ) -> Any:
-    """Return a figure of the columns that moved, or else of those that came nearest to it."""
+    """Return a figure of the columns that moved, or else of those that came nearest to it.
+
+    ``by_column`` is the table of a ``Verdict``, and ``names`` are those of the two samples. For
+    each column, ``shown`` has its cells and each sample's share of rows in them, gaps last.
+    """
     moved = int((by_column["p_value"] <= _LEVEL).sum())
     wanted = min(moved or ACROSS, len(by_column))
     figure, all_axes = wrapped_panels(ax, wanted, _MOST_PANELS, size=(4.0, 3.2), margin=(1.2, 0.6))

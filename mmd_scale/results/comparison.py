@@ -39,7 +39,10 @@ _ENTRY_OPTIONS = (
 
 
 def entries(models: Any, settings: Settings, shared_model: bool = False) -> dict[str, Settings]:
-    """Return the settings of each model that is to be compared, by its label in the table."""
+    """Return the settings of each model that is to be compared, by its label in the table.
+
+    ``shared_model`` says that the caller gave one model for all the entries, so none may name one.
+    """
     if not isinstance(models, Mapping | list | tuple) or not models:
         raise TypeError("models must be a list such as ['gamma', 'lognorm'], or a dict of them")
     by_label: dict[str, Settings] = {}
@@ -59,7 +62,10 @@ def entries(models: Any, settings: Settings, shared_model: bool = False) -> dict
 
 
 def _as_options(entry: Any) -> dict[str, Any]:
-    """Return an entry's options. It is those, a model and its options, a formula or a model."""
+    """Return an entry as a dict of options.
+
+    An entry is such a dict already, a pair of a model and its options, a formula, or a model.
+    """
     if isinstance(entry, Mapping):
         options = dict(entry)
     elif isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[1], Mapping):

@@ -78,7 +78,8 @@ def _one_contrast(
 def _null_value(entries: Entries, given: Any, function: Callable[[Array], float]) -> float:
     """Return a function's value when the coefficients are 0, such as 1 for an odds ratio.
 
-    An equation is tested as it stands, and so is a straight line such as "x - 1".
+    The result is 0 for an equation, for a linear function such as "x - 1", and for a function that
+    is not finite there.
     """
     if isinstance(given, str) and "=" in given:
         return 0.0

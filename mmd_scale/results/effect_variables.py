@@ -34,7 +34,10 @@ def count_of(drawn: Draws) -> int:
 
 
 def added_to(posterior: Any, drawn: Draws) -> Any:
-    """Return a posterior's dataset with each random factor's effects, along its levels."""
+    """Return a posterior's dataset with each random factor's effects, along its levels.
+
+    The dataset is unchanged if the effects' draws would be over ``MOST_NUMBERS`` numbers.
+    """
     if not 0 < count_of(drawn) <= MOST_NUMBERS:
         return posterior
     for grouping, effects in zip(_groupings(drawn), drawn.effects, strict=True):

@@ -60,8 +60,9 @@ class Entries:
 
     An entry is one number of a parameter, in the user's units. ``theta`` includes any
     contamination, ``inverse`` is the inverse of the loss's Hessian, and ``freedom`` the degrees of
-    freedom of t intervals. The arrays may have a first axis of groups, and then so has every
-    result.
+    freedom of t intervals. ``covariance`` is that of theta, and ``columns`` are the names that
+    label the entries of a parameter without labels of its own. The arrays may have a first axis of
+    groups, and then so has every result.
     """
 
     model: Model

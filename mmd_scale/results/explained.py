@@ -22,7 +22,9 @@ _FAR = 50.0
 def r_squared(model: Model, theta: Array, sample: Array) -> float | None:
     """Return the fitted values' variance, over that plus the variance of a row's law.
 
-    It is on the link's scale for a continuous response, and on its own for counts.
+    It is on the link's scale for a continuous response, and on the response's own for counts.
+    ``sample`` holds standardised rows. The result is None without covariates, for a family that is
+    not ``central``, with under two rows that are kept, and where the share is not finite.
     """
     regression = regressions.with_covariates(model)
     if regression is None or not regression.family.central:

@@ -53,8 +53,9 @@ def panels(
 def wrapped_panels(
     ax: Any, wanted: int, most: int, size: tuple[float, float], margin: tuple[float, float]
 ) -> tuple[Any, list[Any]]:
-    """Return a figure and up to ``wanted`` Axes, which are the user's or at ``most`` so many.
+    """Return a figure and a list of up to ``wanted`` Axes.
 
+    They are the user's ``ax``, or else no more than ``most`` new ones, in rows of ``ACROSS``.
     ``size`` is the width and height of one panel in inches, and ``margin`` what the figure adds.
     """
     count = min(wanted, most if ax is None else np.size(ax))
@@ -80,7 +81,7 @@ def only_some(drawn: int, total: int, what: str) -> str:
 
 
 def column_label(names: Any, k: int, count: int) -> str:
-    """Return the axis label of the k-th of ``count`` columns: its name, or else its number."""
+    """Return the k-th of ``count`` columns' label: its name, its number, or "" if it is alone."""
     if names:
         return str(names[k])
     return f"column {k}" if count > 1 else ""

@@ -51,8 +51,13 @@ class Fit:
 
     Attributes
     ----------
+    model, kernel, columns
+        The names of the model and of the kernel, and those of the columns, or None if unnamed.
     params, stderr
-        By name. A fixed parameter's error is 0, and that of one the data leaves open is infinite.
+        The estimates and their standard errors, by parameter name. A fixed parameter's error is 0,
+        and that of one the data leaves open is infinite.
+    converged
+        False if one of the notes says that the estimate may be no minimum.
     n, left_out
         The rows used, and those left out for a missing value.
     contamination, events
@@ -65,13 +70,16 @@ class Fit:
     notes, note_codes
         The warnings, and remarks on the fit; and for each, a short code that names its kind.
     metric, rung, bandwidth
-        What the kernel measured distances in; the rung of its ladder of widths, from 0 to the top
-        rung 4, or None if there was no ladder; and that width in the data's units, at a typical
-        row. The top rung gives that of the widest kernel.
+        What the kernel measured distances in, which is "response", "scores" or "mahalanobis"; the
+        rung of its ladder of widths, from 0 to the top rung 4, or None if there was no ladder; and
+        that width in the data's units, at a typical row. The top rung gives that of the widest
+        kernel.
     r_squared
         The share of the variation that a regression explains, among the rows that are no outliers.
+        It is None for a fit without covariates, and wherever else it is not defined.
     errors, degrees_of_freedom
-        Which kind of rows the errors are for; and those of the intervals' t quantiles.
+        The kind of rows that the standard errors assume, such as "independent rows" or "rows in 40
+        clusters"; and the degrees of freedom of the t intervals, infinite for normal intervals.
     """
 
     model: str
@@ -274,7 +282,9 @@ class Fit:
 
         The mean is over the table's rows, or over those with each value of the columns ``by``, and
         over the law of any random effects. ``at`` chooses the column's values. Rows that stand
-        apart are left out if the table has the formula's response, or if ``response`` gives it.
+        apart are left out if the table has the formula's response, or if ``response`` gives its
+        values. The rows are weighted only where the fit's ``weights`` or ``counts`` named a column
+        that this table has too.
         """
         return averages.means(self, table, column, by, at, level, response)
 
@@ -298,7 +308,7 @@ class Fit:
         offset: Any = None,
         unseen: str = "raise",
     ) -> Any:
-        """Return the chance that the response is later, by row and time, with its interval.
+        """Return the chance that the response exceeds each time, by row, with its interval.
 
         A law without covariates takes only the ``times``.
         """
@@ -318,8 +328,8 @@ class Fit:
     def apart(self, data: Any, covariates: Any = None, **options: Any) -> Any:
         """Return whether each row stands apart, so that the fit leaves it out.
 
-        A row in a long tail may have a high outlier score, and yet be kept. The arguments are those
-        of ``outlier_scores``.
+        A row in a long tail may have a high outlier score, and yet be kept. A row with a missing
+        value gets False. The arguments are those of ``outlier_scores``.
         """
         return self._for_each_row(left_out.apart, data, covariates, options) == 1
 
@@ -361,7 +371,7 @@ class Fit:
         return by_row.for_each_row(function, self._model, self._theta, x)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the fields as plain lists and numbers for JSON, with None for infinity."""
+        """Return the fields as plain lists and numbers for JSON, with None for NaN or infinity."""
         facts = {f.name: getattr(self, f.name) for f in fields(self) if f.name[0] != "_"}
         extra_state = {
             "options": self._named,

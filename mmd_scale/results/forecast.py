@@ -86,7 +86,10 @@ class Forecast:
         return self.laws().outcomes().T
 
     def survival(self, times: Array, critical_value: float) -> Array:
-        """Return the interval of each row's chance to outlast each time, symmetric in its score."""
+        """Return the interval of each row's chance to outlast each time, symmetric in its score.
+
+        The shape is (rows x times, 3), with each row's times together.
+        """
         chances = []
         for time in times[:, None]:
             score = functools.partial(RowLaws.score, y=time)

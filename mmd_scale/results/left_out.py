@@ -31,8 +31,9 @@ def apart(model: Model, theta: Array, x: Array) -> Array:
 def share_apart(estimate: Estimate) -> float:
     """Return the share of the rows that one group's estimate leaves out.
 
-    A kernel gives it with a noise of about a quarter over the root of the rows. Within four such
-    errors, the subsample's rows that stand apart are the better count.
+    A kernel's estimate of it has a standard error of about 1 / (4 sqrt(n)). So the share of the
+    subsample's rows that stand apart is returned instead, if it is within four such errors. The top
+    rung's share and a reported contamination are returned as they are.
     """
     problem, contamination = estimate.problem, estimate.problem.contamination
     unexplained = (
@@ -58,7 +59,10 @@ def events(estimate: Estimate) -> int | None:
 
 
 def in_words(share: float, count: int, events: int | None, exact: bool) -> list[str]:
-    """Return what a report says of the rows left out, and of any events."""
+    """Return what a report says of the rows left out, and of any events.
+
+    A ``share`` of the ``count`` rows stands apart. Unless it is ``exact``, the report says "About".
+    """
     sentences = []
     if events is not None:
         sentences.append(f"The rows hold {events:,} events, and {count - events:,} are censored.")

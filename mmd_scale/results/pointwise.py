@@ -27,7 +27,11 @@ _MOST_BY_DEFAULT = 10**7
 
 
 class Extras(NamedTuple):
-    """The arguments of ``sample`` that ask for further groups."""
+    """The arguments of ``sample`` that ask for further groups.
+
+    A ``predictive`` of None leaves the choice to ``settled``, which goes by the cost. A
+    ``log_prior`` of None follows ``log_likelihood``.
+    """
 
     predictive: bool | None = False
     log_likelihood: bool = False
@@ -126,6 +130,7 @@ def datasets(name: str, observed: Array, by_row: dict[str, Array]) -> dict[str, 
 def floored(logs: Array, observed: Array, apart: int, rng: np.random.Generator) -> Array:
     """Return log likelihoods that are no lower than that of being one of the rows ``apart``.
 
+    ``logs`` has the shape (chain, draw, row), and ``apart`` is the number of rows that stand apart.
     Such a row may lie anywhere in the responses' range, whatever the model. Without this floor,
     a comparison of models would favour the one that spreads widest.
     """

@@ -94,7 +94,8 @@ def plot_predictive(
 ) -> Any:
     """Return a figure of the data, under 30 data sets simulated from the posterior.
 
-    ``model`` is needed only where it is code of your own.
+    ``model`` is needed only where it is code of your own. ``covariates`` and ``options`` are those
+    of ``plot_fit``. The data sets come from draws of the first chain.
     """
     posterior = one_posterior(draws)
     rng = np.random.default_rng(0)
@@ -162,7 +163,10 @@ def _from_a_law(
 
 
 def _draw_data_sets(drawn: list[histograms.Histogram], data_sets: list[tuple[Array, Any]]) -> None:
-    """Draw each data set's density over the histograms, less the share of outliers beside it."""
+    """Draw each data set's density over the histograms.
+
+    A data set is a pair of rows and a share of outliers. Its density is scaled by 1 - that share.
+    """
     for k, (x, outlier_share) in enumerate(data_sets):
         label = None if k else "posterior predictive"
         for column, (axes, edges) in zip(x.T, drawn, strict=False):

@@ -40,8 +40,9 @@ def new_rows(
     """Return the model in the user's units, and its matrix of new rows, without a response.
 
     ``given`` has any offset and trials of those rows, and ``named`` the columns that the fit took
-    them from. The laws are those before any censoring or truncation. Without trials a binomial's
-    mean is its probability.
+    them from. The laws are those before any censoring or truncation. Trials are used if they are
+    given or if ``needs_trials``, and otherwise a binomial's mean is its probability. ``unseen`` is
+    "raise" or "nan", as in ``Fit.predict``.
     """
     model = regressions.required(model, "predict")
     one_of("unseen", unseen, ("raise", "nan"))
@@ -87,7 +88,7 @@ def predicted(
     level: float,
     unseen: str,
 ) -> Any:
-    """Return the means, or a table with intervals. Dask input gives a lazy result."""
+    """Return the means, or a table of intervals or of classes' chances, lazily for Dask input."""
     one_of("interval", interval, (None, "mean", "response"))
     if interval and quantiles is not None:
         raise ValueError("give interval or quantiles, not both: quantiles come with intervals")

@@ -49,7 +49,10 @@ def one_posterior(draws: Any) -> Any:
 def restored_regression(
     draws: Any, covariates: Any, model: Any = None
 ) -> tuple[Regression, dict[str, Any]]:
-    """Return the regression that some draws are of, and its options with a value for each row."""
+    """Return the regression that some draws are of, and its options with a value for each row.
+
+    Each such option maps to its column's name, or to None if it was given as values.
+    """
     facts = dict(draws.attrs)
     if facts.get("kind") == "groups":
         stats = draws["sample_stats"].to_dataset()

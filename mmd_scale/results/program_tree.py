@@ -148,7 +148,10 @@ def observed(model: Any, data: Any, covariates: Any) -> Array:
 def new_responses(
     posterior: Any, model: Any, covariates: Any, seed: int, data: Any = None
 ) -> Array:
-    """Return a draw of the response's site for each draw and each row, as (chain, draw, row)."""
+    """Return a draw of the response's site for each draw and each row, as (chain, draw, row).
+
+    With ``data``, the rows that have a gap are left out. Without it, the rows are the covariates'.
+    """
     import jax
 
     if not isinstance(model, Program):

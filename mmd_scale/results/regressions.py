@@ -22,7 +22,7 @@ from mmd_scale.regression.scores_metric import ScoresRegression
 def with_covariates(model: Model) -> Regression | None:
     """Return the model if it is a regression on covariates, and else None.
 
-    A censored or truncated law is a ``Regression`` too, but a ``plain`` one, without any.
+    A censored or truncated law is a ``Regression`` too, but a ``plain`` one, with no covariates.
     """
     return model if isinstance(model, Regression) and not model.plain else None
 

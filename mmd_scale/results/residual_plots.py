@@ -24,7 +24,7 @@ _RATIO_FOR_LOGS, _FAR_RANGES, _MARGIN = 30, 200, 0.3
 
 
 def scatter(axes: Any, x: Array, y: Array, far: Array, colour: Any = BLUE, label: str = "") -> None:
-    """Draw rows as dots, and outliers as crosses."""
+    """Draw rows as dots, and the outliers, which the mask ``far`` marks, as crosses."""
     style = {"rasterized": len(x) > MANY_POINTS}
     axes.scatter(x[~far], y[~far], 7, colour, alpha=0.3, linewidth=0, **style)
     axes.scatter(

@@ -32,6 +32,10 @@ class Scorer:
 
     ``responses`` are the columns that were fitted, unless a formula names them. The other fields
     are the arguments of ``Fit.predict``.
+
+    How to read a column is given as a role: "number"; "level", for labels as text; "key", for
+    labels of their own type; "censored", for a response whose cells say how it is censored; or
+    "any", which goes by what the file holds.
     """
 
     fit: Fit
@@ -75,7 +79,7 @@ class Scorer:
 
     @cached_property
     def needed(self) -> dict[str, str]:
-        """How to read each column that a prediction needs. "any" goes by what the file holds."""
+        """The role of each column that predictions need, or that scores do without covariates."""
         if not self.regression:
             return self.for_scores or dict.fromkeys(self.responses, "number")
         roles = self._options(OFFSET, TRIALS)
@@ -114,7 +118,11 @@ class Scorer:
         return bool(self.for_scores) and set(self.for_scores) <= set(columns)
 
     def __call__(self, table: pd.DataFrame) -> dict[str, Array]:
-        """Return the new columns of some rows, by name."""
+        """Return the new columns of some rows, by name.
+
+        They are any predictions, an "outlier_score" if the table allows one, and a "note", which is
+        None unless the row has no finite result or has a new level of a random factor.
+        """
         columns = self._predictions(table) if self.regression else {}
         if self.can_score(table.columns):
             columns["outlier_score"] = self._scores(table)

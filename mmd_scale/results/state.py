@@ -68,7 +68,10 @@ def _family(model: Any, fixed: Mapping[str, Any], state: Mapping[str, Any]) -> F
 
 
 def specification(model: Any, fixed: Mapping[str, Any], state: Mapping[str, Any]) -> Specification:
-    """Return what a regression's ``state`` says of it."""
+    """Return the specification in a regression's saved ``state``.
+
+    ``model`` is the family's name or the user's own model, and ``fixed`` has the fixed parameters.
+    """
     design = state["design"] and restore_design(state["design"])
     others = {name: restore_design(each) for name, each in state.get("others", {}).items()}
     function = state.get("function") and restored_function(model, design, state["function"])

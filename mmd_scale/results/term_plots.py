@@ -177,7 +177,10 @@ class _View:
         return Forecast(model, self.fit.params, self.fit._entries.entry_covariance, rows)
 
     def _predictor(self, k: int, columns: dict[str, Any]) -> tuple[Array, Array]:
-        """Return a predictor and its error, with all but some columns at their typical values."""
+        """Return predictor k and its standard error, at the values that ``columns`` gives by name.
+
+        Every other column is at its typical value.
+        """
         bare = replace(self.model.specification, tail=(), constants={}, groupings=())
         model = Regression(bare, self.model.given).lenient()
         rows = pd.DataFrame(self._typical | columns)

@@ -78,6 +78,8 @@ def _wald_test(
 ) -> Test:
     """Return the test that some entries are 0, were their ``interactions`` 0: a test of type II.
 
+    ``term_places`` and ``interactions`` are places in the list of entries.
+
     A smooth, which has an ``edf``, is tested along the directions that its penalty has left free,
     as in Wood (2013).
     """

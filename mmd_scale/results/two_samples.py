@@ -26,6 +26,7 @@ def verdict_on(
 
     Tables are tested by column. Arrays and single columns of numbers have one kernel on whole
     rows, and so has a table of numbers beside a summary, or with a chosen bandwidth or kernel.
+    Anything that is not numbers is tested by column, as is everything under nan_policy="keep".
     """
     one_of("nan_policy", nan_policy, ("raise", "omit", "keep"))
     samples = [
@@ -106,7 +107,10 @@ def _rounded_alike(samples: list[Any]) -> list[Any]:
 
 
 def _types(sample: Any) -> list[Any]:
-    """Return each column's type of float. A file's reader has widened it, so its values say."""
+    """Return each column's type of float, which is a double for a column of any other type.
+
+    A file's reader has made every column a double, so its first values show which were single.
+    """
     if isinstance(sample, Labelled):
         head = np.asarray(sample.values[:_HEAD], float)
         with np.errstate(over="ignore"):

@@ -43,10 +43,16 @@ class Verdict:
     bandwidth
         The bandwidth of the statistic and the witness. Where several were tried, it is the one
         with the strongest evidence. It is NaN for tables that were tested by column.
+    kernel
+        The kernel's name, or "by column" for tables that were tested by column.
     n
         The number of rows in each sample.
+    replicates
+        The number of permutations, bootstrap samples or simulations behind the p-value.
+    notes, note_codes
+        The warnings and remarks; and for each, a short code that names its kind.
     fit
-        The fit that ``goodness_of_fit`` tested.
+        The fit that ``goodness_of_fit`` tested, or None for two samples.
     by_check
         For a regression, a table of the ways in which it could fail, worst first. The p-values
         allow for their number, and ``statistic`` and ``pvalue`` are those of the first.
@@ -142,7 +148,7 @@ class Verdict:
         """Return a figure of the first four columns, with both laws above and the witness below.
 
         ``ax`` is one Axes, for the witness alone, or two for each column. Tables that were tested
-        by column show the columns that moved, each in one Axes.
+        by column show the columns that moved, each in one Axes. ``names`` label the two laws.
         """
         if self.kernel == BY_COLUMN:
             from mmd_scale.results.column_plot import plot_columns
@@ -170,8 +176,9 @@ class Verdict:
     def _drifted(self, level: float, min_effect: float) -> list[str]:
         """Return what differs both clearly and by enough to matter.
 
-        A shift that moves some share of the rows is like a correlation of twice that. Without
-        columns, the effect size is the MMD.
+        That takes a p-value of at most ``level``, and an effect size of at least ``min_effect``. A
+        change of correlation must reach twice that, since a shift that moves some share of the rows
+        is like a correlation of twice the share. Without columns, the effect size is the MMD.
         """
         if self.by_column is None:
             differ = self.pvalue <= level and self.statistic**0.5 >= min_effect

@@ -27,7 +27,11 @@ _LONGEST_NAME = 255  # bytes in the name of a file, on the usual filesystems
 
 
 def stamp(kind: str) -> dict[str, Any]:
-    """Return the root attributes that every store has."""
+    """Return the root attributes that every store has.
+
+    ``kind`` is "posterior", "chains", "sweep", "groups", "estimates", "history" or "summary". A
+    remote store is a "replacement" while another is copied over it.
+    """
     return {
         "format_version": FORMAT_VERSION,
         "kind": kind,

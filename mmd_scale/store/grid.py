@@ -42,11 +42,13 @@ class Layout:
 
     ``axes`` span the cells and may grow. A batch is ``batch_size`` cells along the last axis.
     ``others`` are the remaining coordinates, and ``axis_attributes`` say how to read an axis.
-    Variables are named "group/name".
+    Variables are named "group/name". ``kind`` is as in ``format.stamp``, and ``attributes`` are
+    further ones for the root.
 
-    ``settings`` must stay the same for the life of the store, except those that ``growing`` names
-    for an axis. So must the data's ``fingerprint``. For a store from before fingerprints,
-    ``had_this_data`` decides instead, from the store's location and attributes.
+    ``settings`` must stay the same for the life of the store, and so must the data's
+    ``fingerprint``. The exceptions are in ``growing``, which maps each axis that may grow to the
+    setting that gives its labels. For a store from before fingerprints, ``had_this_data`` decides
+    whether the data is the same, from the store's location and attributes.
     """
 
     kind: str
@@ -88,7 +90,11 @@ class Layout:
 
 
 class Batch(NamedTuple):
-    """Cells that share a chunk, by their indices and labels on the leading axes and the last."""
+    """Cells that share a chunk.
+
+    They have one index on each of the ``leading`` axes, and each its own index on the ``last``.
+    ``leading_values`` and ``last_values`` are the labels at those indices.
+    """
 
     leading: tuple[int, ...]
     last: list[int]
@@ -168,7 +174,10 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Grid:
-    """The writer's handle on a store, small enough to send with every task."""
+    """The writer's handle on a store, small enough to send with every task.
+
+    ``dims`` are the names of the axes that span the cells.
+    """
 
     lease: Lease
     dims: tuple[str, ...]
@@ -193,7 +202,8 @@ class Grid:
     def write(self, batch: Batch, values: Mapping[str, Array], errors: list[str]) -> None:
         """Write a batch's results, and mark each cell that has no error as done.
 
-        Each value has the batch's cells on its first axis.
+        Each value has the batch's cells on its first axis. ``errors`` has a message for each cell,
+        which is empty if it succeeded.
         """
         self.lease.check()
         group = format.group(self.lease.store, "r+")

@@ -43,7 +43,11 @@ class Lease:
 
     @contextlib.contextmanager
     def anew(self, overwrite: bool = True) -> Iterator[Lease]:
-        """Yield this lease, or with ``overwrite`` that of a store which then replaces this one."""
+        """Yield this lease, or with ``overwrite`` a copy of it whose ``store`` is a draft.
+
+        The draft replaces the store if the block ends well. If there is no committed store to
+        protect, the draft is the store itself.
+        """
         if not overwrite:
             yield self
             return
@@ -61,7 +65,7 @@ class Lease:
         return json.dumps(facts).encode()
 
     def _take(self, location: str) -> None:
-        """Create the file, or replace one whose writer is dead."""
+        """Create the file, or replace one whose writer is dead. Refuse if its writer is alive."""
         while not locations.create(location, self._text()):
             record = _read(location)
             if record is None or not self._is_abandoned(location, record):

@@ -21,10 +21,11 @@ _DASK_FROM = 2**30
 
 @borrowed_settings()
 def open_draws(path_or_url: Any) -> xr.DataTree:
-    """Return a stored posterior, sweep, set of chains or history of refits, as a lazy DataTree.
+    """Return a stored posterior, sweep, set of chains or groups, or history, as a lazy DataTree.
 
-    The axes of the cells are sorted, and a cell that is not done is NaN in every result.
-    A store that is unfinished, or over 1 GB, holds Dask arrays: for ArviZ, select and ``load``.
+    The axes of the cells are sorted, but the keys of groups keep their own order. A cell that is
+    not done is NaN in every result. A store that has such cells, or is over 1 GiB, holds Dask
+    arrays: for ArviZ, select and ``load``.
 
     Examples
     --------

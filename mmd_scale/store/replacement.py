@@ -39,7 +39,8 @@ def current(store: str) -> str:
 def drafting(store: str) -> Iterator[str]:
     """Yield where to write a store's replacement, which takes its place if the block ends well.
 
-    The caller must hold the store's lease.
+    That is the store's own location if there is no committed store to protect. The caller must hold
+    the store's lease.
     """
     if not format.committed(format.root(store)):
         yield store

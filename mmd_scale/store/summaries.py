@@ -57,7 +57,10 @@ def encoded(summary: Summarised) -> bytes:
 
 
 def decoded(metadata: dict[str, Any], kind: type[S], label: Any) -> S:
-    """Return the summary in a root's metadata as an instance of ``kind``. Refuse a damaged one."""
+    """Return the summary in a root's metadata as an instance of ``kind``.
+
+    A damaged one is refused, with a message that calls it ``label``.
+    """
     try:
         facts, cells = metadata["attributes"], None
         n, d, finest = facts["n"], facts["d"], facts["bandwidth"]
