@@ -58,7 +58,12 @@ class Dependence(NamedTuple):
 
 
 class TableOutcome(NamedTuple):
-    """What the test found. ``shares`` are those of each column's cells, of shape (2, cells)."""
+    """What the test found.
+
+    ``by_column`` has each column's "statistic", "p_value" and "effect_size", with the clearest
+    change first. ``dependence`` is None if no pair of columns could be tested. ``shares`` has each
+    table's share of rows in a column's cells, of shape (2, cells).
+    """
 
     statistic: float
     pvalue: float
@@ -244,7 +249,8 @@ def _correlations(tally: _Tally, by_cell: list[Array], products: Array, first: i
     """Return the folds' products as of scores that are standardised within each table.
 
     A change in a column's own law is then none in its dependence. A pair counts for nothing if
-    one of its scores is all but constant in either table, which has so many ``first`` folds.
+    one of its scores is all but constant in either table. ``first`` is the number of folds that
+    belong to the first table.
     """
     by_column = list(zip(by_cell, (scores.astype(float) for scores in tally.scores), strict=True))
     sums, squares = (

@@ -55,7 +55,8 @@ class Cells:
     def of(cls, name: str, samples: Sequence[pd.Series], columns: int) -> Cells:
         """Return the cells that some rows of each sample suggest, whichever sample they are of.
 
-        The tables have so many ``columns``.
+        ``name`` is the column's, for messages. ``columns`` is the number of columns in a table,
+        which share a limit on the number of labels.
         """
         present = [each.dropna() for each in samples]
         if any(len(each) and pd.api.types.is_list_like(each.iloc[0]) for each in present):
@@ -90,7 +91,7 @@ class Cells:
         return len(self.edges) + 2
 
     def numbers(self, column: pd.Series) -> Array:
-        """Return floats, with NaN for a gap. Dates are seconds since 1970."""
+        """Return floats, with NaN for a gap. Times are in seconds, and dates count from 1970."""
         if self.kind == "dates":
             times = _times(column).dt.floor(self.precision)
             return np.asarray((times - pd.Timestamp(0, tz="UTC").as_unit("s")).dt.total_seconds())
@@ -130,7 +131,11 @@ class Cells:
         return [np.c_[ordered, indicators[:, -1]], indicators]
 
     def scores(self, shares: Array, most: int) -> Array:
-        """Return a few standardised scores of the cells, of shape (scores, cells)."""
+        """Return a few standardised scores of the cells, of shape (scores, cells).
+
+        A score codes each cell as a number, with mean 0 and variance 1 under the cells' ``shares``
+        of the rows. There are at most ``most``, and one that hardly varies is left out.
+        """
         present = np.arange(self.size) < self.size - 1
         indicators = np.eye(self.size)
         filled_cells = np.count_nonzero(shares[:-1])
@@ -218,7 +223,10 @@ def _coarser_unit(samples: Sequence[pd.Series]) -> str:
 
 
 def _coarser_float(samples: Sequence[pd.Series]) -> Any:
-    """Return the coarsest type of float that a sample has, or had before it was read as another."""
+    """Return the coarsest type of float that any sample has, or may have had before it was read.
+
+    A sample of floats counts as float32 if that type holds all its values exactly.
+    """
     if any(each.dtype == np.float16 for each in samples):
         return np.float16
     for each in samples:

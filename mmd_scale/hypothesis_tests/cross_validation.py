@@ -73,7 +73,11 @@ def standings(data: Any, settings: Settings, entries: Mapping[str, Settings]) ->
 
 
 class HeldOutLoss(NamedTuple):
-    """One model's held-out loss, and its fit to each training set; or why it has none."""
+    """One model's held-out loss in each split, and its fit to each training set.
+
+    ``note`` describes a refusal or a common fault, or is empty. A model that has failed has losses
+    of NaN, and one that was refused has no fits either.
+    """
 
     losses: Array
     fits: list[Estimate]

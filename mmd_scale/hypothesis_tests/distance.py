@@ -24,7 +24,11 @@ _TOLERANCE = 1e-10  # for each sample, so that MMD squared is right to 1e-9
 
 @dataclass(frozen=True)
 class TwoSampleDistance:
-    """Two surveyed samples, the points that stand for them, and the kernel between them."""
+    """Two surveyed samples, the points that stand for them, and the kernel between them.
+
+    Each of the ``points`` is a sample's summary, or its own rows. If the estimate is ``unbiased``,
+    it leaves out each row's pair with itself, and can be negative.
+    """
 
     x: Rows
     y: Rows

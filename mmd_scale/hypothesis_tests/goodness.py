@@ -160,7 +160,7 @@ def _replicated(
 def _mapped(label: str, work: functools.partial[Array], batches: list[tuple[Any]]) -> Array:
     """Return the batches' results joined, computed on a cluster if there is one.
 
-    Threads would only take turns.
+    Otherwise they are computed one after another, since threads would only take turns.
     """
     if execution.client():
         return execution.map_reduce(label, work, batches, np.concatenate)

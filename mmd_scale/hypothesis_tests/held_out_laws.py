@@ -51,7 +51,11 @@ _FAR = 8.0  # the normal score beyond which a law's slope is lost in rounding
 
 
 class Candidate(NamedTuple):
-    """A declared model, its own rows' cleaner, and its ``columns`` among all the models'."""
+    """A declared model, its own rows' cleaner, and its ``columns`` among all the models'.
+
+    ``columns`` is its slice of the rows in which all the models' columns lie side by side, and
+    ``names`` are the names of those columns.
+    """
 
     model: ScoresRegression
     settings: Settings
@@ -214,6 +218,8 @@ class _Losses:
     """Computes held-out rows' losses under each model, of shape (rows, models), when called.
 
     For each model, ``fits`` has its columns, and its fitted model and theta without each fold.
+    ``spread`` is the responses' typical distance from their median, which sets the width of the
+    interval that stands for an exact value. The rows' last column is their fold.
     """
 
     fits: list[tuple[slice, list[tuple[Any, Array]]]]

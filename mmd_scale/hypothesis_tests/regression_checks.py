@@ -62,7 +62,8 @@ class Ranking(NamedTuple):
 class Check(NamedTuple):
     """One way in which a fit could fail, which ``size`` functions of a row measure.
 
-    They are a ``pull`` times polynomials in a ``ranking``; or without one, that pull and the next.
+    They are a ``pull`` times the polynomials of degrees 1 to ``size`` in a ``ranking``. Without a
+    ranking they are ``size`` successive pulls, starting from that one.
     """
 
     name: str
@@ -221,6 +222,8 @@ def _table_of_checks(
     """Return a table of the checks, worst first, with p-values that allow for their number.
 
     Each is set against the least p-value of all the checks, in draws from their joint normal law.
+    The columns are "statistic", "df" and "p_value". A check that the fit has left no variance in
+    has no row.
     """
     import pandas as pd
 
@@ -259,7 +262,11 @@ def _table_of_checks(
 
 
 def _testable_directions(covariance: Array, before: Array) -> Array:
-    """Return the directions that the fit has left variance in, each scaled to a variance of 1."""
+    """Return the directions that the fit has left variance in, each scaled to a variance of 1.
+
+    They are the rows of the result. ``covariance`` is that of a check's functions once the fit is
+    projected out, and ``before`` is that without the projection.
+    """
     variances, axes = np.linalg.eigh(before)
     nonzero = variances > _LEAST_VARIANCE * variances.max(initial=0) + TINY
     whitening = (axes[:, nonzero] / np.sqrt(variances[nonzero])).T

@@ -17,7 +17,8 @@ _LEAST_ROWS = 24  # a round limit: with fewer, too few are held out to tell any 
 class Standing(NamedTuple):
     """A model's held-out loss, and the standard error of its difference from the best model's.
 
-    A model that could not be fitted has only a ``note``, which says why.
+    ``parameters`` is their number. ``note`` describes a fault that was common among the model's
+    fits, or is empty. A model that could not be fitted has a loss of NaN, and its note says why.
     """
 
     loss: float = np.nan

@@ -66,7 +66,11 @@ class Table:
 
     @classmethod
     def of(cls, table: Any, name: str, nan_policy: str) -> Table:
-        """Return the counted table, or refuse one that is empty, or has gaps and may not."""
+        """Return the counted table, or refuse one that is empty, or has gaps and may not.
+
+        ``nan_policy`` is "raise" to refuse gaps, "omit" to leave their rows out, or "keep" to take
+        them as values. ``name`` is the sample's, for messages.
+        """
         parts = list(table.to_delayed()) if dask.is_dask_collection(table) else [table]
         count = functools.partial(_counted, nan_policy != "keep")
         listed = functools.partial(_listed, count)

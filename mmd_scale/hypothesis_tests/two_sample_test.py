@@ -49,7 +49,10 @@ PERMUTATIONS_STREAM = 2
 
 
 class Outcome(NamedTuple):
-    """What a test found. ``rows`` are the samples as they were surveyed."""
+    """What a test found. ``rows`` are the samples as they were surveyed.
+
+    ``replicates`` is the number of permutations or simulated samples behind the p-value.
+    """
 
     statistic: float
     pvalue: float
@@ -61,7 +64,11 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class TwoSampleTest:
-    """The checked options of a test. With no bandwidth, it tries a ladder of them."""
+    """The checked options of a test. With no bandwidth, it tries a ladder of them.
+
+    If ``serial`` is True, the folds are runs of neighbouring rows. Otherwise rows are dealt at
+    random, and if it is None, a note says where they seem to depend on their neighbours.
+    """
 
     kernel_name: str = "gaussian"
     bandwidth: Any = None
@@ -173,7 +180,11 @@ class TwoSampleTest:
         return cells.grid if cells else Grid.within(aim, self.kernel, finest), cells
 
     def fold_assignments(self, counts: list[int], grid: Grid | None) -> list[FoldAssignment]:
-        """Return how so many rows of each sample are dealt into folds. A summary has no count."""
+        """Return how each sample's rows are dealt into folds.
+
+        ``counts`` has each sample's number of rows. It has only one entry if the other sample is a
+        summary, which is not dealt.
+        """
         multiple = 2 if len(counts) == 1 else 1  # beside a summary, one sample has all the folds
         if self.serial:
             by_cube_root = _SERIAL_FOLDS * min(counts) ** (1 / 3)
@@ -211,7 +222,10 @@ def movable_folds(assignments: list[FoldAssignment]) -> Array:
 
 
 def unequal_gaps(counts: list[tuple[int, int]]) -> list[Note]:
-    """Return a note if the samples' rows, used and left out, are in clearly unequal shares."""
+    """Return a note if the two samples have clearly unequal shares of rows left out for gaps.
+
+    ``counts`` has each sample's numbers of rows that were used and that were left out.
+    """
     totals = np.sum(counts, axis=1)
     gaps = np.array(counts)[:, 1]
     shares = gaps / totals

@@ -19,7 +19,8 @@ _HEAD = 1024  # the first rows, whose median is near enough to all the others to
 def as_two_samples(x: Any, y: Any, nan_policy: str) -> list[Rows]:
     """Return x and y as rows, and refuse them if their columns do not match.
 
-    A summary becomes its sample of rows, with the count of all that it stands for.
+    That is so if they differ in number, or have the same names in another order. Other names are
+    not compared. A summary becomes its sample of rows, with the count of all that it stands for.
     """
     a, b = sides = [
         data.sampled() if isinstance(data, Summarised) else as_rows(data, name, nan_policy)

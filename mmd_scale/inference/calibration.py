@@ -11,7 +11,10 @@ from mmd_scale.types import Array
 
 
 class Calibration(NamedTuple):
-    """The posterior is exp(-alpha L(centre + correction (theta - centre))) times the prior."""
+    """The posterior is exp(-alpha L(centre + correction (theta - centre))) times the prior.
+
+    ``correction`` is a (p, p) matrix, and None stands for the identity.
+    """
 
     alpha: float
     correction: Array | None = None
@@ -20,8 +23,9 @@ class Calibration(NamedTuple):
 def calibrate(hessian: Array, covariance: Array, used: Array) -> Calibration | None:
     """Return alpha and C of determinant 1, for which alpha C'HC is the covariance's inverse.
 
-    C is the solution nearest to the identity. Neither depends on how theta is scaled. The result is
-    None if either matrix is singular.
+    C is the solution nearest to the identity. Neither depends on how theta is scaled. Only the
+    coordinates in the mask ``used`` count, and C is None if there is just one. The whole result is
+    None if there are none, or if either matrix is not positive definite in them.
     """
     block = np.ix_(used, used)
     try:

@@ -48,7 +48,8 @@ class Judgement(NamedTuple):
     """Each level's squared distance and weight, and the equations of the covariance.
 
     The covariance is a sum of the ``basis`` matrices, and the ``gradient`` and the ``information``
-    are in their coefficients. ``precision`` is that of a typical level's estimate, about 0.
+    are in their coefficients. ``precision`` is the inverse of a typical level's spread around 0,
+    which is the effects' covariance plus that of the level's estimate.
     """
 
     distances: Array
@@ -75,7 +76,8 @@ def distances(
     """Return each level's squared distance from 0, in the spread of its estimate.
 
     An estimate that is less precise than ``least_precision`` is too far from normal to be judged by
-    its own error.
+    its own error, so that much is added to every level's precision. ``conditional`` is as in
+    ``judged``, and here only sets the size of a ridge.
     """
     pull = evidence.beside(covariance).pull
     least = least_precision + 1e-6 * abs(np.trace(conditional.mean(axis=0))) + TINY
@@ -162,7 +164,8 @@ def _at_least(
 def smoothness_step(coefficients: Array, covariance: Array, variance: float) -> tuple[float, float]:
     """Return a smooth's next variance, and that step in standard errors.
 
-    It is Fellner and Schall's update, lengthened towards Fisher's where that is the longer.
+    The penalised ``coefficients`` have the prior ``variance`` and the posterior ``covariance``. The
+    step is Fellner and Schall's update, lengthened towards Fisher's where that is the longer.
     """
     hat = np.eye(len(covariance)) - covariance / variance
     freedom = max(np.trace(hat), 1e-12)
@@ -178,7 +181,8 @@ def smoothness_step(coefficients: Array, covariance: Array, variance: float) -> 
 class Spread(NamedTuple):
     """What is known of one variance, as of a mean square in an analysis of variance.
 
-    The ``estimate`` plus the ``noise`` is taken as a chi-squared with some degrees of ``freedom``.
+    ``noise`` is the sampling variance of a level's estimate. The ``estimate`` plus the noise is
+    taken as a multiple of a chi-squared with some degrees of ``freedom``.
     """
 
     estimate: float

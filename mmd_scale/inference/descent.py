@@ -45,7 +45,10 @@ def descend(
 
     It stops where the predicted gain is under ``tolerance`` of the loss.
     No step moves a coordinate by more than 1, because a bounded loss has plateaus to fall on.
-    Starts with one number in ``races`` share a loss, and those far behind its best are dropped.
+    ``movable`` is a mask of the coordinates that may change, by default all of them.
+    ``inverse`` is a first guess at the inverse Hessian, for all the starts or for each.
+    Starts with the same number in ``races`` share a loss. Those far behind its best stop where they
+    are, and count as settled.
     ``at_starts`` are the losses and the gradients there, if they are known.
     """
     thetas = starts.copy()

@@ -21,7 +21,11 @@ _LEAST_LOG = -700.0  # whose exponential is still a float
 
 
 class Mixing(NamedTuple):
-    """The worst R-hat and bulk ESS of any coordinate, or NaN where the chains are too short."""
+    """The worst R-hat and bulk ESS of any coordinate, and the ``draws`` in all chains together.
+
+    Both are NaN where the chains are too short or no coordinate varies. R-hat is also NaN for a
+    single chain.
+    """
 
     r_hat: float
     ess_bulk: float
@@ -38,8 +42,8 @@ class Mixing(NamedTuple):
 def mixing(draws: Array) -> Mixing:
     """Return the mixing diagnostics of draws of shape (chain, draw, p).
 
-    Coordinates that mostly rest on one value are left out. Those are a whole number that is
-    certain, or a contamination of 0.
+    Coordinates that mostly rest on one value are left out, such as a whole number that is certain,
+    or a contamination of 0. If all of them do, only those that never move are left out.
     """
     from arviz_stats.base import array_stats
 
@@ -65,5 +69,5 @@ def pareto_k(log_weights: Array) -> tuple[float, bool]:
 
     finite = np.maximum(log_weights - log_weights.max(), _LEAST_LOG)
     with np.errstate(all="ignore"):
-        k = float(array_stats.psislw(-finite)[1])
+        k = float(array_stats.psislw(-finite)[1])  # which takes minus the log weights
     return k, efficiency(normalised(finite)) < (_EVEN_IF_HEAVY if k > _HEAVY_TAIL else _EVEN)

@@ -30,11 +30,11 @@ _SINGULAR = 3e-14  # an eigenvalue of a correlation matrix, under which it is ro
 
 
 class Slopes(NamedTuple):
-    """A mean score, which is 0 at the root, and minus its ``jacobian``.
+    """A mean ``score``, which is 0 at the root. ``jacobian`` is minus its derivative in theta.
 
-    The ``information`` is what that would be for rows from the fitted laws. A group that is
-    ``lost`` has left its rows behind. ``bending`` takes a step and the held coordinates to the
-    step that has the effect which the Jacobian expects.
+    The ``information`` is what that would be for rows from the fitted laws. ``lost`` marks the
+    groups whose laws explain next to no rows, or whose sums are not finite. ``bending`` takes a
+    step and the held coordinates to the step that has the effect which the Jacobian expects.
     """
 
     score: Array
@@ -45,10 +45,13 @@ class Slopes(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """Bounds on theta, and for each group the coordinates that each move laws on their own.
+    """Bounds on theta, and which coordinates limit the length of a step.
 
-    The bounds of a ``curved`` model are the user's, and differ by group. No check of a design has
-    shown that its coordinates can be told apart.
+    ``separate`` (groups, p) marks the intercepts and the indicators' coefficients. Each can move a
+    few rows' laws far while the others stay, so its own step is limited too.
+
+    A ``curved`` model is a user's function. Its bounds are the user's, and differ by group. No
+    check of a design has shown that its coordinates can be told apart.
     """
 
     lower: Array
@@ -76,7 +79,10 @@ class Limits(NamedTuple):
         return ((theta <= self.lower) & (pull <= 0)) | ((theta >= self.upper) & (pull >= 0))
 
     def shortened(self, theta: Array, step: Array) -> Array:
-        """Return a step that ends just past the first bound on its way."""
+        """Return a step that ends just past the first bound on its way.
+
+        A step that meets no bound keeps its length. Coordinates that press on a bound do not move.
+        """
         room = np.where(step > 0, self.upper, self.lower) - theta
         step = step * ~self.pressing(theta, step)
         with np.errstate(all="ignore"):
@@ -125,7 +131,8 @@ def solve(
     """Return each group's root near a start, and whether its steps came to an end.
 
     ``function`` takes some groups' thetas and their places, and gives means over n rows. Far from
-    the root the steps are those of Fisher's scoring, and near it Newton's. A start of NaN is left.
+    the root the steps are those of Fisher's scoring, and near it Newton's. A group whose start is
+    not finite keeps it, and has not converged. Nor has a group that is ``lost``.
     """
     theta = start.copy()
     converged = np.zeros(len(start), bool)
@@ -180,7 +187,8 @@ def _is_last(step: Array, in_errors: Array, curved: bool) -> Array:
 def _undoes(step: Array, last: Array, information: Array, shares: Array) -> Array:
     """Return the groups whose step takes back most of the ``last``, which was then too long.
 
-    That was one of the ``shares`` of a whole step. One that is under half as long shows progress.
+    The last step was cut to its group's entry in ``shares``, and ``step`` is not cut yet. A step
+    that is under half as long as the last shows progress, and so never counts.
     """
     square = np.abs(_product(step, information, step))
     turns_back = _product(last, information, step) < -_UNDONE * shares * square

@@ -33,7 +33,8 @@ def descend_by_metric(
     """Return what ``descend`` does, after Levenberg-Marquardt steps if no ``inverse`` is known.
 
     Those close in fast from afar. Where the model is wrong they crawl at the end, so BFGS follows.
-    Starts with one number in ``races`` lie next to each other.
+    Without a ``metric``, or if it returns None, BFGS runs alone. Starts that have the same number
+    in ``races`` must lie next to each other.
     """
     every, radii = np.arange(len(starts)), np.ones(len(starts))
     metrics = metric(starts, every) if metric and inverse is None and movable.any() else None

@@ -18,12 +18,13 @@ _WARM_UP = 100  # chains start from the proposal, so near the posterior
 _LENGTH, _FEWEST_LEAPS, _MOST_LEAPS = 3.0, 6, 32
 _DIVERGENCE = 1000.0  # the error in energy from which Stan, too, calls a trajectory divergent
 _ACCEPTANCE = 0.8  # the chance of acceptance that tuning aims at; it is Stan's default too
-_SHORTEST_STEP = 0.3  # of the typical one. Steps vary, so that no trajectory is periodic.
+# Steps vary from this multiple of the typical one to 1 more, so that no trajectory is periodic.
+_SHORTEST_STEP = 0.3
 # Tuning runs a chain for each dimension, within these limits, or the fewest where a pass is dear.
 _FEWEST_CHAINS, _MOST_CHAINS = 6, 32
 # The moves in each window of tuning, and the first of them whose positions set the metric.
 _MOVES, _SETTLED = 60, 20
-_OLD_METRIC = 20  # draws to a dimension, as which the last metric counts
+_OLD_METRIC = 20  # in an update, the last metric weighs as much as so many draws per dimension
 _TIGHT = 0.4  # a low quantile of the chains' acceptance, so that the step suits tight places
 _GAIN_POWER = 0.6  # Robbins and Monro's gains must fall by a power between 0.5 and 1
 #: Positions, their log densities, and the gradients of those.
@@ -34,7 +35,8 @@ State = tuple[Array, Array, Array]
 class Hamiltonian:
     """A sampler that follows each trajectory with an independence step, to cross between modes.
 
-    ``factor`` is the Cholesky factor of the metric, and ``step`` the typical leapfrog step.
+    ``factor`` is the Cholesky factor of the metric, which is the inverse of the mass matrix and
+    approximates the posterior's covariance. ``step`` is the typical leapfrog step in its units.
     """
 
     target: Target
@@ -68,14 +70,14 @@ class Hamiltonian:
         momentum = np.array([rng.standard_normal(z.shape[1]) for rng in rngs])
         uniforms = np.array([rng.random(3) for rng in rngs])
         step = self.step * (_SHORTEST_STEP + uniforms[:, :1])
-        energy = density - 0.5 * (momentum**2).sum(axis=1)
+        log_joint = density - 0.5 * (momentum**2).sum(axis=1)
         for _ in range(np.clip(round(_LENGTH / self.step), _FEWEST_LEAPS, _MOST_LEAPS)):
             momentum = momentum + step / 2 * (slope @ self.factor)
             z = np.clip(np.nan_to_num(z + step * (momentum @ self.factor.T)), -1e9, 1e9)
             losses, slope = self.target.loss_and_slope(z)
             momentum = momentum + step / 2 * (slope @ self.factor)
         density = self.target.log_prior(z) - self.target.calibration.alpha * losses
-        gain = density - 0.5 * (momentum**2).sum(axis=1) - energy
+        gain = density - 0.5 * (momentum**2).sum(axis=1) - log_joint
         chance = np.nan_to_num(np.exp(np.minimum(gain, 0)))
         state = _select_state(uniforms[:, 1] < chance, (z, density, slope), state)
 

@@ -31,7 +31,11 @@ def minimise(
     metric: Metric | None = None,
     iterations: int = 200,
 ) -> Minima:
-    """Return the minima from ``descend``, and then from integer jumps for as long as they help."""
+    """Return the minima from ``descend``, and then from integer jumps for as long as they help.
+
+    ``integer`` is a mask of the whole-number coordinates, and the other arguments are those of
+    ``descend_by_metric``. With ``races``, only starts near the least loss of all the races jump.
+    """
     smooth = ~integer if movable is None else movable & ~integer
     starts = np.where(integer, starts.round(), starts)
     best = descend_by_metric(
@@ -104,7 +108,11 @@ def flood(
     depth: float,
     inverse: Array | None = None,
 ) -> Minima:
-    """Return the connected lattice points whose least loss is within ``depth`` of ``value``."""
+    """Return the connected lattice points whose least loss is within ``depth`` of ``value``.
+
+    The search spreads from ``theta``, whose loss is ``value``. It ends early once it has found at
+    least ``most_points``.
+    """
     thetas, values, edge = [theta], [value], theta[None]
     visited = {tuple(theta[integer])}
     while len(edge) and len(thetas) < most_points(integer):

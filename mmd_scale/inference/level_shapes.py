@@ -52,7 +52,8 @@ def normal_grid(per_axis: int, axes: int = 1) -> Grid:
 def shapes_from(log_likelihoods: Array, grid: Grid) -> Array:
     """Return each level's masses on a grid, from its rows' log likelihood at each node.
 
-    They are the likelihood's times that normal law which standardises the mean and the covariance.
+    The masses are the likelihood times a normal density, which is chosen so that they have the mean
+    0 and the identity as covariance. A level for which none is found gets the grid's own masses.
     """
     powers = _centred_powers(grid.nodes)
     logs = np.log(grid.masses) + _without_parabola(log_likelihoods, powers, grid.masses)

@@ -42,7 +42,11 @@ _PILOT, _PLATEAU_PILOT = 384, 3000
 
 @dataclass(frozen=True)
 class Independence:
-    """An independence Metropolis sampler. ``efficiency`` is its proposal's effective share."""
+    """An independence Metropolis sampler.
+
+    ``efficiency`` is the effective sample size of the proposal's importance weights, as a share of
+    their number.
+    """
 
     target: Target
     proposal: Mixture

@@ -190,7 +190,9 @@ def polish(
 ) -> tuple[Array, QuadraticApproximation, Any]:
     """Return the minimiser near theta, the loss around it, and whether the steps came to an end.
 
-    ``known`` is the loss around theta, if that has been measured. Each group steps on its own.
+    ``known`` is the loss around theta, if that has been measured, and ``guide`` is as in
+    ``measure``. Each group steps on its own. A very short last step is taken without a pass, so the
+    loss that is returned may have been measured just before it.
     """
     if theta.ndim == 1:
         guide, known = (each and each.take(None) for each in (guide, known))

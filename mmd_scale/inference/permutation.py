@@ -18,7 +18,9 @@ _ROUNDING = 1e-13  # of a mean of the kernel, under which two statistics tie
 class Decision(NamedTuple):
     """A test's p-value, and its statistic at ``rung``: the bandwidth with the most evidence.
 
-    ``by_rung`` are the p-values of each, allowing for their number, and ``evidence`` ranks them.
+    ``rung`` is an index among the statistics that were tried, such as one for each bandwidth.
+    ``by_rung`` has the p-value of each, allowing for their number. ``evidence`` has each one's rank
+    among its replicates, with ties broken, so that a higher value is stronger evidence.
     """
 
     pvalue: float
@@ -36,7 +38,10 @@ def _squared_mmds(sums: Array, weights: Array) -> Array:
 def permuted(
     sums: Array, weights: Array, movable: Array, count: int, rng: np.random.Generator
 ) -> Decision:
-    """Return the decision of a test on the kernel sums between folds."""
+    """Return the decision of a test on the kernel sums between folds.
+
+    ``sums`` has the shape (rung, fold, fold). The other arguments are those of ``replicated``.
+    """
     return decided(replicated(functools.partial(_squared_mmds, sums), weights, movable, count, rng))
 
 
@@ -63,8 +68,9 @@ def replicated(
 def flipped(sums: Array, sizes: Array, count: int, rng: np.random.Generator) -> Decision:
     """Return the decision of a sign-flip test against a last fold that cannot be split.
 
-    The other folds' gaps from the last take random signs. Its own noise cancels under such signs,
-    and is added back by the ratio of the sizes.
+    ``sums`` has the shape (rung, fold, fold), and ``sizes`` has each fold's number of rows. In each
+    of ``count`` replicates, the other folds' gaps from the last take random signs. The last fold's
+    own noise cancels under such signs, and is added back by the ratio of the sizes.
     """
     n, m = sizes[:-1].sum(), sizes[-1]
     batches = []

@@ -41,7 +41,8 @@ _DEEP, _SHALLOW = _Cover(0.9, (4,), 0.03, 0.02), _Cover(0.6, (4, 24, 200), 0.06,
 class Mixture:
     """A mixture of multivariate Student-t laws, with ``freedom`` degrees of freedom each.
 
-    Component j keeps at least ``floors[j]`` of the mass, and does not move if that is positive.
+    ``covariances`` are the laws' scale matrices, which are smaller than their true covariances.
+    Component j keeps about ``floors[j]`` of the mass or more, and stays put if that is positive.
     Such components are defensive: they cover the prior's plateau and the modes found by search.
     """
 

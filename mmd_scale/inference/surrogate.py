@@ -135,7 +135,8 @@ def polish_in_few_passes(
 ) -> tuple[Array, QuadraticApproximation, bool]:
     """Return what ``polish`` does, starting from the minimiser on a large ``pilot`` of the rows.
 
-    One pass is usual. The error of the pilot is about its distance from a ``half`` of itself.
+    ``loss`` is on all the rows, and one pass over them is usual. ``half`` is the loss on half of
+    the pilot's rows, and how far the two disagree measures the pilot's error.
     """
     theta, local, _ = polish(pilot, theta, movable)
     for _ in range(_MOST_PASSES):

@@ -23,7 +23,8 @@ _LEAST_CURVATURE = 0.02  # so that no direction is wider than 7 of the quadratic
 class Target:
     """The posterior as a density of the unbounded coordinates z, in which samplers move.
 
-    Theta is z, clipped smoothly to the prior's bounds over a width of ``softness``.
+    Theta is z, clipped smoothly to the prior's bounds over a width of ``softness``. ``centre`` is
+    the theta about which the calibration's linear correction acts.
     """
 
     loss: SampledLoss
@@ -106,7 +107,7 @@ class Target:
         return density, slope
 
     def loss_and_slope(self, z: Array) -> tuple[Array, Array]:
-        """Return the loss, and the gradient of ``log_density``. That spares the prior's density."""
+        """Return the loss, and the gradient of ``log_density``, without calling ``log_prior``."""
         alpha, correction = self.calibration
         theta, log_stretch = self.theta(z)
         losses, gradients = self.loss.gradient(self.corrected(theta))

@@ -60,7 +60,7 @@ def approximate(
     """Return the variational Gaussian, fitted by L-BFGS from a normal approximation.
 
     It works in that approximation's units. The reparameterised draws stay fixed, so that stopping
-    is a test of the gradient.
+    is a test of the gradient. Unless it is ``full_rank``, the Gaussian has a diagonal covariance.
     """
     p = len(mean)
     noise = _balanced_noise(p, rng)

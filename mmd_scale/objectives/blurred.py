@@ -20,7 +20,8 @@ _NUDGE = 1e-3
 class Bumps(NamedTuple):
     """The nodes' kernels, each height * k(rate (x - centre)^2), and which thetas are invalid.
 
-    The arrays have the shape (thetas, 1 + p, nodes): values, and then any derivatives in theta.
+    The first three arrays have the shape (thetas, 1 + p, nodes): values, and then any derivatives
+    in theta. ``invalid`` is a mask of the thetas.
     """
 
     centres: Array

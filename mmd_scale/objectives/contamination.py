@@ -49,7 +49,7 @@ class Uncontaminated:
         return np.zeros(thetas.shape[:-1])
 
     def best_share(self, a: Array, b: Array) -> Array:
-        """Return the contamination that minimises the loss, given the terms A and B."""
+        """Return the contamination, from 0 to 0.95, with the least loss at the terms A and B."""
         return np.zeros(a.shape)
 
     def clipped(self, thetas: Array) -> Array:
@@ -61,7 +61,10 @@ class Uncontaminated:
         return (np.arange(size) == size - 1) & self.estimated
 
     def loss(self, thetas: Array, terms: Array) -> Array:
-        """Return the losses, and then any gradients, along the last axis."""
+        """Return the losses, and then any gradients, along the last axis.
+
+        An estimated contamination's slope comes last, even if the ``terms`` have no gradients.
+        """
         return terms[0] - 2 * terms[1]
 
     def hessian(self, theta: Array, terms: Array, model_hessian: Array) -> Array:
@@ -69,7 +72,10 @@ class Uncontaminated:
         return model_hessian
 
     def metric(self, thetas: Array, gram: Array) -> Array:
-        """Return what the Hessian would be if the rows came from each theta."""
+        """Return what the Hessian would be if the rows came from each theta.
+
+        ``gram`` is the result of ``Criterion.gram`` at the model's part of the thetas.
+        """
         return 2 * gram[:, 1:, 1:]
 
 

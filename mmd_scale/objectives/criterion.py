@@ -25,8 +25,9 @@ NO_THETA = np.empty((1, 0))
 class Moments(NamedTuple):
     """Weighted sums over rows, for a law of mass w, whose loss is w^2 a - 2 w g.
 
-    They are of the terms (2, 1 + p); of the products of the scores, with the contamination's
-    last; and of the loss's Hessian in the model's own parameters.
+    ``terms`` sums a and g with their gradients, and has the shape (2, 1 + p). ``products`` sums the
+    outer products of the rows' scores, of which the contamination's comes last. ``hessian`` sums
+    the loss's Hessian in the model's own p parameters.
     """
 
     terms: Array
@@ -55,7 +56,7 @@ class Criterion(ABC):
     def rows(self, theta: Array, x: Array, gradient: bool) -> Array:
         """Return the terms of each row, of shape (2, rows, 1 + p).
 
-        A criterion gives either this or ``rows_by_group``.
+        A criterion overrides this, ``rows_by_group`` or both, since each default calls the other.
         """
         return self.rows_by_group(theta[None], x[None], gradient)[:, 0]
 

@@ -18,7 +18,7 @@ _FEW = 2048  # points, whose sums take less time than tasks would
 _NEGLIGIBLE = 1e-17  # a value of the kernel that is lost in rounding beside its peak of 1
 _CENTRE_POINTS = 64  # whose median is near enough to the bulk to keep its differences exact
 _FAR = 1e140  # bandwidths: as good as infinitely far, and its square is finite
-_LEAST_PANEL = 8  # points in a mean fold, under which a panel for each would be too small to pay
+_LEAST_PANEL = 8  # points in an average fold, up to which a panel for each fold would not pay
 _LEAST_TASKS = 8  # which keep a laptop's cores busy
 
 

@@ -142,7 +142,10 @@ class FullCovarianceCriterion(GaussianCriterion):
         return Moments(np.array([weight_sum * a, cross]), products, hessian)
 
     def _weight_of_a(self, mass: float, weight: float, closeness: float) -> float:
-        """Return what multiplies the Hessian of a, from the sums of the weights and of g."""
+        """Return what multiplies the Hessian of a, from the sums of the weights and of g.
+
+        ``weight`` is the sum of the rows' weights, and ``closeness`` their weighted sum of g.
+        """
         return mass**2 * weight
 
     def _log_hessian(
@@ -156,7 +159,8 @@ class FullCovarianceCriterion(GaussianCriterion):
     ) -> Array:
         """Return the Hessian of a weighted sum of -log det(I + tV) / 2 - r'(I + tV)^-1 r.
 
-        ``first`` and ``second`` are the weighted sums of u and uu'. Without a first, r is 0.
+        ``inverse`` is that of I + tV, and u is it times r. ``total`` is the sum of the weights, and
+        ``first`` and ``second`` are the weighted sums of u and uu'. If ``first`` is None, r is 0.
         """
         space, d = self.model.space, self.model.d
         by_mean = np.zeros((len(theta), d))
@@ -183,7 +187,7 @@ class FullCovarianceCriterion(GaussianCriterion):
 
 
 class MahalanobisCriterion(FullCovarianceCriterion):
-    """The same in a frozen metric, with the law's embedding scaled to the length 1.
+    """A multivariate normal's terms in a frozen metric, with its embedding scaled to length 1.
 
     The first term is then 1. So far rows do not widen the law, whether or not their share is
     estimated, and the minimum is that with the contamination.

@@ -122,7 +122,10 @@ class GaussianCriterion(Criterion):
         return out
 
     def _expected_kernel(self, gaps: Array, variance: Array, gradient: bool) -> Smoothed:
-        """Return E k(x, Y) and any gradients at each gap mean - x, of shape (components, n, d)."""
+        """Return E k(x, Y) and any gradients, each with first axes of (components, n).
+
+        The ``gaps`` are mean - x, and have the shape (components, n, d).
+        """
         if self.full:
             return self._expected_kernel_full(gaps, variance, None, gradient)
         height, rate = self._smoothed_kernel(variance)

@@ -21,9 +21,10 @@ _TILE = 6000  # rows: few enough for a cache, and enough to dwarf the cost of th
 
 
 class NormalCriterion(GaussianCriterion):
-    """Rows that many thetas share are summed by the pair loops, as for a mixture.
+    """The terms of the loss for one round normal law, with their Hessian in closed form.
 
-    Derivatives are first taken in a free mean's columns, and in the log deviation, held or not.
+    Rows that many thetas share are summed by the pair loops, as for a mixture. Derivatives are
+    first taken in a free mean's columns, and in the log deviation, held or not.
     """
 
     closed = True
@@ -31,7 +32,8 @@ class NormalCriterion(GaussianCriterion):
     def _smoothed(self, thetas: Array, x: Array, order: int) -> tuple[Radial, Radial, Array]:
         """Return a and g to an ``order``, and the rows less the mean, (groups, columns, rows).
 
-        A mean that is held has no columns there.
+        The ``order`` is that of the highest derivative. If the mean is held, the last array has no
+        columns.
         """
         space, kernel, d = self.model.space, self.model.units.kernel, self.model.d
         values = space.decode(thetas)

@@ -54,7 +54,10 @@ class Objective:
 
     @property
     def cheap(self) -> bool:
-        """Whether passes can be spent freely: the rows are in memory, in one part or a summary."""
+        """Whether passes can be spent freely.
+
+        The rows must be in memory, and be one part or a summary without weights or clusters.
+        """
         summary = self.rows.size < self.rows.count and not self.rows.cleaner.row_metadata
         return not self.rows.lazy and (len(self.rows.parts) == 1 or summary)
 
@@ -104,12 +107,18 @@ class Objective:
         return self.loss(theta[..., None, :], self.row_terms(theta, x, True))[1]
 
     def metric(self, thetas: Array) -> Array | None:
-        """Return the Hessians expected under the model, or None. They need no pass."""
+        """Return the Hessians expected under the model, which need no pass.
+
+        The result is None if the criterion has no ``gram``.
+        """
         gram = self.criterion.gram(self.contamination.without_share(thetas))
         return None if gram is None else self.contamination.metric(thetas, gram)
 
     def on(self, block: Block) -> Objective:
-        """Return the same loss on other standardised rows, which have a first axis of groups."""
+        """Return the same loss on other standardised rows, which have a first axis of groups.
+
+        Their weights are scaled to add up to 1, and ``n`` stays the number of rows of the data.
+        """
         weights = block.weights / block.weights.sum(axis=1, keepdims=True)
         block = Block(block.x, weights).cut(slice(None) if self.stacked else 0)
         return replace(self, rows=Rows.of_block(block, Totals(self.n, 1.0)))

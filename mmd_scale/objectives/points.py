@@ -43,7 +43,8 @@ class PointCriterion(Criterion):
     def _like_sizes(self, thetas: Array, width: int) -> Iterator[tuple[Array, Self]]:
         """Yield the indices of thetas with similar numbers of points, and their criterion.
 
-        Thetas with few points then do not pay for those with many.
+        Thetas with few points then do not pay for those with many. ``width`` is how many numbers
+        are held for each coordinate of a point, which limits the size of a batch.
         """
         sizes = np.ceil(np.log2(self.model.counts(thetas)))
         for size in set(sizes.tolist()):

@@ -33,8 +33,9 @@ class Resampled:
     A row's weight depends on the seed, the draw and the row's number, never on the chunks. The rows
     of a cluster, or of a stretch, share theirs.
 
-    On a summary, ``noisy`` holds points with counts. Their gamma weights less those counts carry
-    the noise, and the summary's own points carry the loss.
+    On a summary, ``noisy`` holds further points whose weights are positive counts of rows. In each
+    draw such a point weighs a gamma variate less its count, which is 0 on average. So those points
+    add only the resampling's noise to the loss on the summary's own points.
     """
 
     objective: Objective

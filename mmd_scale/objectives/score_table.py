@@ -17,7 +17,11 @@ _BEND, _STEP, _POINTS = 32.0, 2.0**-11, 2**14
 
 
 def scorer(objective: Objective, theta: Array) -> Callable[[Array], Array]:
-    """Return a function from standardised rows to their scores, which are right to about 1e-4."""
+    """Return a function from standardised rows to their scores at theta, of shape (rows, p).
+
+    For many rows of one column under a smooth kernel it interpolates, and is right to about 1e-4.
+    Otherwise it is exact.
+    """
     criterion = objective.criterion
     exact = functools.partial(_exact_scores, objective.on_nothing(), theta)
     if (

@@ -67,7 +67,8 @@ def sums_and_gradient(
 ) -> tuple[Array, Array]:
     """Return ``kernel_sums``, and gradients at y's ``points``, of shape (2, points, d).
 
-    They are the gradients, in each point, of the kernel's sum over y and of its sum over x.
+    ``points`` are y's own unweighted rows, while x and y may be summaries. The gradients, in each
+    point, are those of the kernel's sum over y and of its sum over x.
     """
     metric = _Metric(kernel, bandwidth)
     _announce(x.size**2 / 2 + 2 * points.size * (x.size + y.size), x.d)
@@ -156,7 +157,10 @@ def _cut_panel(
 
 
 def _pair_sum(metric: _Metric, term: int, a: Panel, b: Panel | None) -> Array:
-    """Return three sums, all 0 but that of ``term``, over two panels or over ``a`` with itself."""
+    """Return three sums, all 0 but that of ``term``, over two panels or over ``a`` with itself.
+
+    Within one sample, each pair of different rows counts twice, once in each order.
+    """
     out = np.zeros(3)
     if b is not None:
         out[term] = _weighted_sum(metric, a, b) * (1 if term == XY else 2)

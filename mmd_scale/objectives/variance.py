@@ -29,7 +29,11 @@ _MOST_FREEDOM = 1e6  # beyond which a t law is normal to six digits
 
 
 class Groups(NamedTuple):
-    """Each group's key, and its sums: of the weights, of their squares, and of weighted scores."""
+    """Each group's key, and its sums: of the weights, of their squares, and of weighted scores.
+
+    ``sums`` has the shape (groups, 2 + p). If the groups are ``folded``, each is a pool of
+    clusters, and its key is the number of that pool.
+    """
 
     keys: Array
     sums: Array
@@ -65,8 +69,10 @@ class Groups(NamedTuple):
 class ScoreCovariance(NamedTuple):
     """J, and the degrees of ``freedom`` of a t interval.
 
-    ``independent`` is J were the rows only weighted, and ``rows`` how many unweighted ones they
-    are worth. ``groups`` have centred scores, scaled to a mean weight of 1, in the order of keys.
+    ``covariance`` is J. ``independent`` is what J would be if the rows were weighted but did not
+    depend on each other, and ``rows`` is how many unweighted rows they are worth. ``groups`` has an
+    entry for each grouping of ``Variance.keys``, sorted by key. Its scores are centred, and its
+    weights are scaled so that the mean row has 1.
     """
 
     covariance: Array
@@ -84,7 +90,9 @@ class ScoreCovariance(NamedTuple):
 def freedom_of(slopes: Array, variances: Array, components: Array) -> Array:
     """Return Satterthwaite's degrees of freedom for some linear functions of theta.
 
-    Each of the ``components`` is an estimated part of theta's covariance, over its freedom's root.
+    ``slopes`` (functions, p) are their gradients, and ``variances`` their sampling variances. Each
+    of the ``components`` is an estimated part of theta's covariance, divided by the square root of
+    its degrees of freedom. A result is at least 1, and is infinite from a million on.
     """
     shares = np.einsum("ia,fab,ib->fi", slopes, components, slopes, optimize=True)
     with np.errstate(all="ignore"):
@@ -149,7 +157,8 @@ class Variance:
     ) -> ScoreCovariance:
         """Return J and its degrees of freedom, from one pass over the rows.
 
-        ``inverse`` is the inverse of the Hessian.
+        ``scores`` takes some rows to an array of shape (rows, p). ``inverse`` is the inverse of the
+        Hessian, or the identity where the scores' own means are what is estimated.
         """
         n, size = rows.count, len(inverse)
         block_sums = functools.partial(self._sums, scores, rows.total_weight / n, size)
@@ -219,8 +228,8 @@ def ratios(covariance: Array, independent: Array, inverse: Array) -> Array:
 def _unbiased(sums: Array, effect: float) -> tuple[float, float]:
     """Return the factor that undoes the bias of centring, and Satterthwaite's degrees of freedom.
 
-    Both take the rows of a group as equally correlated. For G equal groups they are G / (G - 1) and
-    G - 1.
+    ``sums`` are those of ``Groups``. Both results take the rows of a group as equally correlated,
+    by as much as gives the design ``effect``. For G equal groups they are G / (G - 1) and G - 1.
     """
     sizes, squares = sums[:, 0], sums[:, 1]
     pairs = np.maximum(sizes**2 - squares, 0)

@@ -15,7 +15,11 @@ from mmd_scale.types import Array
 
 @dataclass(frozen=True)
 class Witness:
-    """A witness ``function`` of points in the user's units, with ``samples`` of both laws."""
+    """A witness ``function`` of points in the user's units, with ``samples`` of both laws.
+
+    It takes points of shape (points, columns) to the kernel's mean under the first law less that
+    under the second. For a regression, the points are normal scores.
+    """
 
     function: Callable[[Array], Array]
     kernel: Kernel

@@ -74,7 +74,9 @@ class Posterior:
     def run(self, chains: Sequence[int], draws: int) -> Chains:
         """Return the chains with these numbers, as thetas of shape (chains, draws, p).
 
-        Any numerical error of the model, such as a simulator's, is added to them as noise.
+        The sampler's diagnostics come with them. A posterior on the likelihood gets any share of
+        outliers drawn here. Any other gets the model's numerical error, such as a simulator's,
+        added as noise.
         """
         rngs = {
             chain: np.random.default_rng([self.seed, streams.CHAINS, chain]) for chain in chains

@@ -319,14 +319,14 @@ class _Bayes:
 
 
 def _agree(first: Target, second: Target, normal: Normal) -> bool:
-    """Return whether two targets have the same density at some draws of a normal law."""
+    """Return whether two targets' log densities differ by nearly a constant, over a normal law."""
     z = np.random.default_rng(0).multivariate_normal(*normal, _CHECKED_DRAWS, method="cholesky")
     with np.errstate(invalid="ignore"):
         return bool((first.log_density(z) - second.log_density(z)).std() <= TOLERATED)
 
 
 def _narrowed(target: Target, mean: Array, covariance: Array) -> Array:
-    """Return the covariance, narrowed until the log density falls by about 1/2 along each axis.
+    """Return the covariance, narrowed until the log density falls by under 2 at one deviation.
 
     A curvature says little where the posterior is a curved ridge, or ends at a wall.
     """

@@ -92,7 +92,11 @@ class Draws:
         return self.posterior.estimate.problem.contamination.without_share(thetas)
 
     def _notes_on_the_fit(self) -> list[Note]:
-        """Return the estimate's notes, without those that do not bear on exact Bayes."""
+        """Return the estimate's notes.
+
+        Those that do not bear on exact Bayes are dropped, if the posterior is on the likelihood and
+        is not ``unheld``.
+        """
         notes, good_rows = diagnostics.notes(self.posterior.estimate), self.posterior.good_rows
         if good_rows is None or good_rows.unheld:
             return notes

@@ -32,7 +32,8 @@ def from_errors(errors: Array) -> float:
 def of_the_spread(influences: Array, variances: Array, counts: Array) -> float:
     """Return the evidence that the rows' ``influences`` (rows, p) do not give the ``variances``.
 
-    Fitting shrinks the rows' influences, so too little spread must show after that is made up for.
+    ``counts`` is how many rows of data each row stands for. Fitting shrinks the influences, so too
+    little spread counts as evidence only if it remains once that shrinkage is undone.
     """
     squares = influences**2
     totals = np.maximum(counts @ squares, TINY)
@@ -43,10 +44,17 @@ def of_the_spread(influences: Array, variances: Array, counts: Array) -> float:
 
 
 def of_the_centre(gaps: Array, variances: Array, count: int) -> float:
-    """Return the evidence that a kernel's estimate differs from the likelihood's."""
+    """Return the evidence that a kernel's estimate differs from the likelihood's.
+
+    ``gaps`` are their differences in each coordinate, ``variances`` are the estimates' sampling
+    variances, and ``count`` is the number of rows.
+    """
     return from_errors(np.abs(gaps) / (_USUAL_GAP * (1 + _WILD_ROWS / count) * np.sqrt(variances)))
 
 
 def of_many_rows(count: int) -> float:
-    """Return the share that a fit under a kernel has for the number of rows alone."""
+    """Return how far the number of rows alone moves a posterior to a fit under a kernel.
+
+    It rises from 0 at 500 rows to 1 at 2,000, in proportion to the logarithm of the count.
+    """
     return float(np.clip(np.log(count / _FEW_ROWS) / np.log(MANY_ROWS / _FEW_ROWS), 0, 1))

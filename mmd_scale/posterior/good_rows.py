@@ -18,9 +18,10 @@ _FAR = 5.0
 def improbable(chances: Array, counts: Array, total: float) -> Array:
     """Return which rows lie further out in one tail than chance allows, among ``total`` rows.
 
-    ``chances`` (draws, rows) are those of a response at least as far out as each row's. A row that
-    no other is expected beyond is improbable if too many lie there, and so is every row beyond it.
-    A row that is improbable even alone says nothing against the rows further in.
+    ``chances`` (draws, rows) are those of a response at least as far out as each row's, and
+    ``counts`` is how many rows of data each stands for. A row is tested if fewer than one of the
+    total is expected as far out. It is improbable if too many lie that far, and then so is every
+    row beyond it. A row that is improbable even alone says nothing against the rows further in.
     """
     mean_chances = chances.mean(axis=0)
     outermost_first = np.argsort(mean_chances)

@@ -58,7 +58,7 @@ def _has_deterministic_sites(data: Any, settings: Settings) -> bool:
 
 
 def _obstacle(data: Any, settings: Settings, sampling: Sampling) -> str | None:
-    """Return why a program cannot be run whole, if it cannot."""
+    """Return why a program cannot be run whole, as words to follow "such a run", or None."""
     defaults = vars(Settings()) | vars(Sampling())
     given = vars(settings) | vars(sampling)
     for name, value in given.items():
@@ -98,7 +98,10 @@ def bound_to(model: Any, data: Any, covariates: Any, nan_policy: str = "raise") 
 
 
 def _gaps_that_matter(model: Any, table: Any, y: Array) -> Array:
-    """Return the rows with a gap in some column without which the program does not run."""
+    """Return a mask of the rows with a gap in a column without which the program does not run.
+
+    An array's columns have no names to leave out, so there every gap counts.
+    """
     if isinstance(table, np.ndarray):
         return np.isnan(table.reshape(len(y), -1)).sum(axis=1) > 0
     needed = []

@@ -61,13 +61,16 @@ class RowLikelihood:
         return law.logpdf(y) if self.model.continuous else law.logpmf(y)
 
     def tail_chances(self, thetas: Array) -> Array:
-        """Return the chances of a response as low and as high as each row's: (2, thetas, rows)."""
+        """Return P(Y <= y) and P(Y >= y) for each row's response y, of shape (2, thetas, rows)."""
         law, y = self._law(thetas)
         at_least = law.sf(y) if self.model.continuous else law.sf(y - 1)
         return np.array([law.cdf(y), at_least])
 
     def _law(self, thetas: Array) -> tuple[Any, Array]:
-        """Return the laws at some thetas and the responses, both on the user's scale."""
+        """Return the laws at some thetas and the responses, both on the user's scale.
+
+        For a continuous law with a location, both are measured from the standard units' centre.
+        """
         values, units = self.model.space.with_held(thetas), self.model.units
         y = units.centre + units.bandwidth * self.block.x[:, 0]
         if not self.model.continuous:  # standard units leave a count with a rounding error

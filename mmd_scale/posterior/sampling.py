@@ -34,7 +34,11 @@ MOST_DRAWS = 50_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """The arguments that ``sample`` has and ``fit`` has not."""
+    """The arguments that ``sample`` has and ``fit`` has not.
+
+    ``method`` is "mcmc", "vi" or "bootstrap". ``approximation`` is "full-rank" or "mean-field", and
+    applies only to "vi". ``draws`` is the number in each chain.
+    """
 
     prior: Any = None
     alpha: float | None = None

@@ -30,7 +30,8 @@ def posterior_on(
 ) -> Posterior:
     """Return the posterior on a surrogate of the loss if that is close enough, or on the loss.
 
-    ``prepare`` makes a posterior from a surrogate, or from None for the loss on every row.
+    ``prepare`` makes a posterior from a surrogate, or from None for the problem's own loss. A fit
+    on normal scores always gets its quadratic, which is not checked.
     """
     if estimate.problem.model.metric == "scores":  # whose frozen loss is known without any row
         return prepare(Quadratic(estimate.local.at, estimate.local.n))

@@ -118,16 +118,20 @@ class Variances:
         return values
 
     def log_priors(self, values: Mapping[str, Array]) -> dict[str, Array]:
-        """Return the log prior density of each variable at some draws."""
+        """Return the log prior density of each variable at some draws.
+
+        It is summed over the variable's entries. A law is not rescaled for being cut to the range.
+        """
         return {
             name: np.sum([law.logpdf(values[name][..., k]) for k, law in enumerate(laws)], axis=0)
             for name, laws in self.laws.items()
         }
 
     def beside(self, thetas: Array) -> dict[str, Array]:
-        """Return one draw of each variable for each of the thetas, of shape (chains, draws, p).
+        """Return one draw of each variable for each theta, of shape (chains, draws, entries).
 
-        A chain's thetas are the seed of its draws, so a chain gets the same ones on any worker.
+        ``thetas`` has the shape (chains, draws, p). A chain's thetas are the seed of its draws, so
+        a chain gets the same ones on any worker.
         """
         if not self.tables:
             return {}

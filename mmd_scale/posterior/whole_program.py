@@ -44,7 +44,7 @@ class Chain(NamedTuple):
 
 
 class WholeRun(NamedTuple):
-    """Chains, which rows they ``kept``, and the ``power`` of those rows' likelihood."""
+    """Chains, a mask of the rows that they ``kept``, and the ``power`` of their likelihood."""
 
     chains: list[Chain]
     kept: Array
@@ -97,7 +97,10 @@ class Runner:
         return jax.random.key(np.random.default_rng([self.seed, *numbers]).integers(2**31))
 
     def chain(self, number: int, kept: Array, power: float = 1.0) -> Chain:
-        """Return one chain, on the likelihood of the ``kept`` rows raised to a ``power``."""
+        """Return one chain, on the likelihood of the ``kept`` rows raised to a ``power``.
+
+        Its ``number`` picks its random stream. It has ``draws`` draws, or 500 if that is more.
+        """
         import jax
 
         values, stats = jax.tree.map(np.asarray, self._compiled(self.key(number), kept, power))
@@ -175,6 +178,10 @@ class _Judged:
 
     A row's surprise is how far its log density lies under a new response's. It needs no
     distribution function, and for a normal law it is the squared score.
+
+    Three arrays have one axis. ``signs`` is -1 for a row under the median of its new responses, and
+    otherwise 1. ``kept`` marks the rows of the trial chain. ``log_posteriors`` has each draw's log
+    density.
     """
 
     log_likelihoods: Array

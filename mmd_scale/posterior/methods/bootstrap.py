@@ -62,7 +62,11 @@ def _widening_for_groups(estimate: Estimate) -> float:
 
 @dataclass(frozen=True)
 class OneStep:
-    """A sampler for many rows in groups: a draw is one Newton step, from the groups' sums."""
+    """A sampler for many rows in groups: a draw is one Newton step, from the groups' sums.
+
+    The groups are clusters or stretches of a series. Each step starts at the estimate ``theta``.
+    ``inverse`` is the inverse Hessian there, times the factor that widens the draws.
+    """
 
     theta: Array
     groups: Groups
@@ -103,6 +107,7 @@ class Bootstrap:
 
     The first of the ``starts`` is the estimate, and ``inverse`` is any inverse Hessian there.
     ``integer`` marks the whole-number coordinates. The draws are widened by the factor ``stretch``.
+    A search ends where its predicted gain is under ``tolerance`` of the loss.
     """
 
     losses: Resampled

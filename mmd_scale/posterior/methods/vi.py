@@ -38,7 +38,7 @@ class VariationalFit(Method):
         target, normals, masses, prior_draws, notes, _ = options["gibbs"]
         approximation = options["approximation"]
         rng = np.random.default_rng([seed, streams.VARIATIONAL])
-        # The check of the tails is skipped where it is both slow and needless.
+        # The search for mass on the plateau is skipped where it is both slow and needless.
         narrow = target.calibration.alpha > _NARROW and not target.loss.cheap
         mean, covariance = normals[masses.argmax()]
         gaussian = variational.approximate(
