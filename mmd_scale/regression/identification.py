@@ -77,28 +77,27 @@ def independent(rows: Rows, designer: Designer, names: list[str]) -> Rows:
     )
 
 
-def unseparated(rows: Rows, designer: Designer, names: list[str], atoms: tuple[float, ...]) -> Rows:
+def unseparated(
+    rows: Rows, designer: Designer, names: list[str], inside: Callable[[Array], Array]
+) -> Rows:
     """Return rows whose subsample shows no separation, or refuse covariates that separate.
 
     A separating direction lowers the prediction only where the response is 0, and raises it only
-    where that is 1. For counts, it must leave every positive row alone.
-
-    ``names`` are the design's columns. ``atoms`` are the ends of the support that have mass of
-    their own: (0,) for counts, and (0, 1) for a binary response.
+    where that is the largest possible. It must leave the other rows alone, and ``inside`` says
+    which of some raw rows those are. ``names`` are the design's columns.
     """
     from scipy.optimize import linprog
 
-    of_counts = len(atoms) == 1
     for _ in range(_ROUNDS):
         signed = _signed(designer, rows.subsample)
-        positive = rows.subsample[:, 0] > 0
-        if of_counts and np.linalg.matrix_rank(signed[positive]) == signed.shape[1]:
+        left_alone = signed[inside(rows.subsample)]
+        if len(left_alone) and np.linalg.matrix_rank(left_alone) == signed.shape[1]:
             return rows
-        limits = np.vstack([-signed, signed[positive & of_counts]])
+        limits = np.vstack([-signed, left_alone])
         solution = linprog(-signed.sum(axis=0), limits, np.zeros(len(limits)), bounds=(-1, 1))
         if not solution.success or -solution.fun < _NOT_ZERO:
             return rows
-        test = functools.partial(_on_the_wrong_side, designer, solution.x, of_counts)
+        test = functools.partial(_on_the_wrong_side, designer, solution.x, inside)
         with_witnesses = _with_witnesses(rows, test)
         if with_witnesses is None:
             involved = [
@@ -132,10 +131,12 @@ def _off_the_plane(designer: Designer, null: Array, x: Array) -> Array:
     return np.abs(_levelled(designer(x)) @ null.T) > _NOT_ZERO
 
 
-def _on_the_wrong_side(designer: Designer, direction: Array, counts: bool, x: Array) -> Array:
+def _on_the_wrong_side(
+    designer: Designer, direction: Array, inside: Callable[[Array], Array], x: Array
+) -> Array:
     """Return which rows contradict a separating direction, as (rows, 1)."""
     side = _signed(designer, x) @ direction
-    return ((side < -_ROUNDING) | (counts & (x[:, 0] > 0) & (side > _ROUNDING)))[:, None]
+    return ((side < -_ROUNDING) | (inside(x) & (side > _ROUNDING)))[:, None]
 
 
 def _with_witnesses(rows: Rows, test: Callable[[Array], Array]) -> Rows | None:

@@ -39,7 +39,9 @@ def prepare(
         rows = identification.independent(rows, designer, names)
         may_separate = allow_separation or model.specification.zeros
         if model.family.atoms and predictor is model.predictors[0] and not may_separate:
-            rows = identification.unseparated(rows, designer, names, model.family.atoms)
+            rows = identification.unseparated(
+                rows, designer, names, functools.partial(_inside, model)
+            )
     return rows, units
 
 
@@ -57,6 +59,14 @@ def notes(rows: Rows, model: Regression) -> list[Note]:
         if has_rare_levels.any():
             raise Refusal("some groups have rare levels", groups=has_rare_levels)
     return few_rows + [level_note for _, level_note in rare]
+
+
+def _inside(model: Regression, x: Array) -> Array:
+    """Return which raw rows have a response over 0 and under the largest that is possible."""
+    largest = max(model.family.atoms) or np.inf
+    if model.family.takes_trials:
+        largest = model.split(x).trials
+    return (x[:, 0] > 0) & (x[:, 0] < largest)
 
 
 def _with_every_level(rows: Rows) -> Rows:

@@ -287,6 +287,12 @@ Y, X, _ = simulated("normal", 50)
             "separation: column 1",
         ),
         (np.round(Y**2) * (X[:, 1] < 1), np.c_[X[:, 1] > 1], {"model": "poisson"}, "separation"),
+        (
+            np.where(X[:, 1] > 1, 5, np.round(Y**2) % 5),
+            np.c_[X[:, 1] > 1],
+            {"model": "binom", "trials": 5},
+            "separation",
+        ),
         (Y[:-1], X, {}, "mismatched lengths"),
         (pd.Series(Y)[::-1], pd.DataFrame(X), {}, "different indexes"),
         (Y[:3], X[:3], {}, "too few rows"),
