@@ -85,7 +85,10 @@ _BY_MEAN_IN_REGRESSIONS = ("gamma", "beta", "nbinom", "binom", "betabinom")
 
 
 def usual_name(model: Any) -> Any:
-    """Return this package's name for another tool's, in any case. Anything else stays as it is."""
+    """Return the usual name for a name in ``FAMILIES`` or ``ALIASES``, in upper or lower case.
+
+    The name of a link, "probit" or "cloglog", is refused. Anything else stays as it is.
+    """
     if not isinstance(model, str) or model in FAMILIES:
         return model
     word = re.sub(r"[ .-]", "_", model.strip().lower())
@@ -97,7 +100,12 @@ def usual_name(model: Any) -> Any:
 def as_seen(
     family: Family, labels: Sequence[Any], link: str | None, mislabelled: bool, errors: bool
 ) -> Family:
-    """Return a family for the ``labels`` of its classes, or for rows with known ``errors``."""
+    """Return the form of a family that suits what the data and the options turned out to be.
+
+    With ``errors``, each row has a known standard error, which only the normal family takes. A
+    family of classes gets their ``labels``, an ordinal one the ``link`` of that name or the logit,
+    and with ``mislabelled`` a share of wrong labels. Any other family is returned as it is.
+    """
     if errors:
         if family.name != "normal":
             raise ValueError(f"se is for the normal model, and not for {family.name}")
@@ -120,7 +128,10 @@ def as_seen(
 
 
 def family_state(family: Family) -> dict[str, Any]:
-    """Return the arguments of ``as_seen`` that give a family of classes again."""
+    """Return, under "classes", the arguments of ``as_seen`` that give a family of classes again.
+
+    Any other family gives an empty dict.
+    """
     if not isinstance(family, classes.Classes):
         return {}
     clean = getattr(family, "clean", family)

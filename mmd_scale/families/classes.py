@@ -23,8 +23,8 @@ _FIRST_SHARE = 0.03  # of wrong labels, at which a fit starts: a guess that is s
 # Were most labels wrong, two classes could swap, and every coefficient change its sign.
 _UNDER_A_HALF = natural_link(0.0, 0.5)
 _STEP = 1e-5  # for a link's slope: about the cube root of rounding, as suits an exact function
-# A number is a code, and no grade, if it lies this many times the grades' range beyond them,
-# and more than the second number. By this rule of thumb, 99 and -9 are codes beside grades 1 to 5.
+# A number is a code, and not a grade, if its gap from the grades is over both the first number
+# times their range and the second number. So 99 and -9 are codes beside grades 1 to 5.
 _CODE_GAP, _LEAST_CODE_GAP = 1.5, 5
 
 
@@ -53,7 +53,7 @@ class Classes(Family):
         return self.chances(values)
 
     def doubt(self, y: Array, values: PartValues) -> Array:
-        """Return how unlikely each label is beside the likeliest, from 0 to 1."""
+        """Return 1 less the ratio of the chance of each row's label to that of its likeliest."""
         chances = self.chances(values)
         return 1 - _of_the_label(chances, y) / chances.max(axis=0)
 
@@ -180,7 +180,11 @@ class Ordinal(Classes):
 
 
 def _without_codes(labels: Sequence[Any]) -> range:
-    """Return the places of the grades among labels. Numbers such as 99 or -9 are none."""
+    """Return the places of the labels that are grades, without codes such as 99 or -9.
+
+    Codes are looked for only among rising numbers whose least step is 1. Unless the other numbers
+    on both sides lie far from the longest run of consecutive ones, every label is a grade.
+    """
     try:
         numbers = np.array(labels, float)
     except (TypeError, ValueError):

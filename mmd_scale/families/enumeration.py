@@ -112,7 +112,10 @@ class Enumerated(Family):
     def _by_row(
         self, method: Callable[..., Array], at: Array, ends: Any, values: PartValues, trials: Any
     ) -> Array:
-        """Return a method of each row's masses, which reach its end, at its value ``at``."""
+        """Return ``method(masses, at)`` for each row, where ``method`` is one of ``_Masses``.
+
+        A row's masses are computed for the counts from 0 to at least its entry of ``ends``.
+        """
         given = np.broadcast_arrays(at, ends, LARGEST_COUNT if trials is None else trials, *values)
         at, ends, limits, *values = map(np.ravel, given)
         # Rows whose ends have as many binary digits are added up together.

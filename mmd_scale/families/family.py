@@ -34,7 +34,8 @@ class Part(NamedTuple):
 class Derivatives(NamedTuple):
     """A log density's gradient in the parameters on their links, and minus its Hessian.
 
-    A location's are for a step of one scale. Each entry is a number, or has one for each row.
+    The derivatives in a location are per ``Family.spread``, and not per unit of the response.
+    Each entry is a number, or has one for each row.
     """
 
     gradient: Sequence[Any]
@@ -55,7 +56,7 @@ class Family:
     #: What the responses are, for messages.
     support = "real"
     discrete = False
-    #: Whether the first parameter only shifts the law, or only scales it.
+    #: "loc" if the first parameter only shifts the law, "scale" if it only scales it, else None.
     moves: Literal["loc", "scale"] | None = None
     #: Whether the first parameter is about a typical response, so that a line through the
     #: responses is a start for its coefficients.
@@ -65,7 +66,8 @@ class Family:
     smooth = True
     #: Whether the law is symmetric on the first link's scale, so that any kernel centres it alike.
     symmetric = False
-    #: Whether the log density's curvature is the same for every response, and so is its mean.
+    #: Whether the log density's curvature does not depend on the response, so that the observed
+    #: curvature equals the expected one.
     canonical = False
     #: Whether a response is one of a few classes, so that none is far out.
     categorical = False
@@ -105,7 +107,10 @@ class Family:
         raise NotImplementedError
 
     def start(self, y: Array) -> list[float]:
-        """Return coordinates to start from, or none if matching the residuals' quantiles serves."""
+        """Return a start for each parameter on its link's scale, given some responses.
+
+        An empty list means that the family has no start of its own, and a general one serves.
+        """
         return []
 
     def inside(self, y: Array, trials: Any = None) -> Array:
@@ -163,7 +168,10 @@ class Family:
         return None
 
     def score_bound(self, y: Array, values: PartValues, trials: Any) -> Array | None:
-        """Return a quick bound on the size of each response's nearest score, if there is one."""
+        """Return a quick upper bound on the size of each response's normal score, or None.
+
+        A count covers an interval of scores, and the bound is for the one that is nearest to 0.
+        """
         return None
 
     def mean(self, values: PartValues, trials: Any) -> Array:

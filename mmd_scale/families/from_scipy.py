@@ -48,7 +48,10 @@ class ScipyFamily(Family):
         return *shapes, Part("loc", IDENTITY), *scale
 
     def shape_parameters(self, data_spread: Any = 1.0) -> list[Parameter]:
-        """Return the shapes with their bounds. A whole number's prior grows with the spread."""
+        """Return the shapes as parameters with their bounds.
+
+        The default prior of a whole-number shape has a width in proportion to ``data_spread``.
+        """
         if not hasattr(self.distribution, "_shape_info"):
             # SciPy takes the shapes of a user's subclass as positive.
             return [Parameter(name, lower=0.0) for name in self.shapes]

@@ -14,7 +14,10 @@ _LARGEST_EXPONENT = 700.0  # a float overflows past exp(709)
 
 
 class Link(NamedTuple):
-    """A link and its inverse, which is defined between ``lower`` and ``upper``."""
+    """A link: ``apply`` maps the values between ``lower`` and ``upper`` to the whole line.
+
+    ``inverse`` maps them back.
+    """
 
     name: str
     apply: Callable[[Any], Any]

@@ -25,6 +25,7 @@ class RowLaws:
     """A family's laws, one for each row.
 
     ``coordinates`` are the parameters on their natural links, and broadcast against the rows.
+    ``trials`` is each row's number of trials or known standard error, as in ``Family``.
 
     A truncated law is that of the responses over ``low`` and up to ``high``.
 
@@ -72,7 +73,7 @@ class RowLaws:
 
     @cached_property
     def zero_logit(self) -> Array:
-        """The logit of the chance of a zero, which inflation adds to the family's own."""
+        """The logit of the whole chance of a zero. With inflation it includes the family's own."""
         if self.family.implies_zeros:
             return self.family.zero_logit(self.values)
         logit = np.asarray(self.coordinates[-1])

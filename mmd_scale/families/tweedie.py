@@ -110,7 +110,10 @@ def _counts(middle: Array, variance: Array) -> tuple[Array, Array]:
 
 
 def _mixed(tail: Any, y: Array, values: PartValues) -> Array:
-    """Return a tail of the gamma law, averaged over the positive numbers of amounts."""
+    """Return a tail of the gamma law, averaged over the positive numbers of amounts.
+
+    ``tail`` is ``gammainc`` for the chance of y or less, and ``gammaincc`` for that of more.
+    """
     y, rate, shape, scale = np.broadcast_arrays(y, *_compound(values))
     chances = np.full(y.shape, tail(1.0, 0.0))
     positive = y > 0

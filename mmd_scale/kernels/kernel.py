@@ -26,9 +26,10 @@ class Kernel(ABC):
     sixteenth_derivative: ClassVar[float]
     #: Distances between which six Gauss-Legendre nodes follow k. Past the last, k is negligible.
     panel_ends: ClassVar[tuple[float, ...]]
-    #: Squared distances are cut off here, which keeps exp on its fast path.
+    #: Callers cap squared distances here before they call k, which keeps exp on its fast path.
     far: ClassVar[float] = 1e200
-    #: Which of the loops in ``pair_loops`` is this kernel's own. Without one, the Gaussian serves.
+    #: Which of the loops in ``pair_loops`` is this kernel's own. With None, the kernel is summed as
+    #: its mixture of Gaussian kernels.
     loop: ClassVar[int | None] = None
 
     @property
@@ -120,6 +121,7 @@ class Kernel(ABC):
         """Return the sums of ``field`` at rate 1, without the derivative in the rate.
 
         Queries are (batch, m, d). Sources, and weights, are shared or have a batch axis too.
+        The result is (batch, m, 1), or with ``gradient`` (batch, m, 1 + d).
         """
         shape, owners = queries.shape, None
         if sources.ndim == 2:

@@ -71,8 +71,9 @@ def normal_terms(
 ) -> tuple[list[Any], list[Any]]:
     """Return E k(Y, Y') and E k(x, Y) for a normal Y in one column, with derivatives to an order.
 
-    ``gap`` is x less the mean t. After the value, each list has the derivatives in t, phi, (t, t),
-    (t, phi) and (phi, phi).
+    ``gap`` is x less the mean t, and phi is the log of Y's standard deviation. Each list starts
+    with the value. Order 1 adds the derivatives in t and phi, and order 2 those in (t, t),
+    (t, phi) and (phi, phi) too.
     """
     gap = np.clip(gap, -1e30, 1e30)
     squares = gap * gap

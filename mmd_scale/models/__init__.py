@@ -1,1 +1,1 @@
-"""Families, simulators, parameter transforms and priors."""
+"""The bases of all models, normal laws, users' own models, parameter transforms and priors."""

@@ -42,8 +42,8 @@ class Numerics(NamedTuple):
     """How a model's law is approximated. ``tuned`` can refine it at so many ``levels``.
 
     The error of a ``random`` approximation scatters its replicates around the truth. Otherwise
-    a replicate is a finer rule, which shows how far off this one is. A law that is computed to
-    full precision can be differenced at a ``stride`` under the usual one.
+    a replicate is a finer rule, which shows how far off this one is. ``stride`` multiplies the
+    steps of the loss's finite differences. It can be under 1 for a law that has full precision.
     """
 
     levels: int
@@ -84,7 +84,8 @@ class Model(ABC):
     stepped = False
     #: Frozen laws by name that come with the model, for the parameters that the user gives none.
     prior: Mapping[str, Any] = {}
-    #: What the kernel measures distances in. Any metric but "response" follows the fitted law.
+    #: What the kernel measures distances in: "response" is the data's own scale, "scores" the
+    #: rows' normal scores under the fitted law, and "mahalanobis" that law's covariance.
     metric = "response"
     #: Which rung of its ladder of widths such a metric took, from 0, if it had the choice.
     rung: int | None = None
@@ -284,13 +285,14 @@ class LossModel(Model):
 
     @property
     def constrained(self) -> bool:
-        """Whether the user has fixed any value."""
+        """Whether the user has fixed any parameter that is free by default."""
         return bool(self.fixed)
 
     def quadrature_points(self, theta: Array, sample: Array) -> Block | None:
         """Return standardised points whose weights add up to 1, and stand for rows from P_theta.
 
-        The thetas, the sample and the result have a first axis of groups.
+        The thetas, the sample and the result have a first axis of groups. A model that has no
+        such points returns None.
         """
         return None
 
@@ -328,7 +330,7 @@ class Law(LossModel):
         return rows
 
     def known_bandwidth(self) -> Array | None:
-        """Return the robust bandwidth if the fixed parameters settle it, and else None."""
+        """Return each column's bandwidth in the user's units if ``fixed`` settles it, or None."""
         return None
 
     def bandwidth_by_rule(self, rule: str, sample: Array) -> Array:

@@ -105,7 +105,10 @@ class BlackBox(Law):
         return len(inputs[1]) if inputs else min(self.units.n, _LONGEST)
 
     def called(self, values: Values, size: int, rng: np.random.Generator) -> Array | Failure:
-        """Return one call's rows in the user's units, of shape (size, d), or its ``Failure``."""
+        """Return one call's rows in the user's units, of shape (size, d), or its ``Failure``.
+
+        Any covariates are the last columns. A result of the wrong shape raises a ``ValueError``.
+        """
         vector = np.array([values[name] for name in self.definition.names], float)
         where = ", ".join(f"{name}={float(values[name]):.4g}" for name in self.definition.names)
         try:

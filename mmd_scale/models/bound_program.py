@@ -15,9 +15,10 @@ from mmd_scale.types import Array
 
 @dataclass(frozen=True)
 class BoundProgram:
-    """``table`` is as the program takes it, and ``y`` the data.
+    """A NumPyro ``program``, its ``table`` in the form that it takes, and the responses ``y``.
 
-    The site of the ``response`` observes the data, unless the program ``observes`` them itself.
+    ``response`` names the site that stands for the data. ``observes`` says whether the program
+    itself gives that site the data, or a function of them. Otherwise the site is given ``y``.
     """
 
     program: Any
@@ -85,7 +86,10 @@ class BoundProgram:
             sites.call(self.program, self.response, self.table, self.y)
 
     def at(self, values: Mapping[str, Any], key: Any) -> tuple[dict[str, Any], Any]:
-        """Return the values of all other sites and the response's law. The prior draws the rest."""
+        """Return the values of the latent and deterministic sites by name, and the response's law.
+
+        A latent site that ``values`` lacks is drawn from its prior, with the JAX random ``key``.
+        """
         from numpyro import handlers
 
         model = handlers.substitute(handlers.seed(self, key), dict(values))
@@ -114,7 +118,7 @@ class BoundProgram:
             raise IndexError(f"the program cannot take some row: {text}")
 
     def log_priors(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the log prior density of each sample site, given the others."""
+        """Return the log prior density of each latent site, given the others."""
         from numpyro import handlers
 
         trace = handlers.trace(handlers.substitute(self, dict(values))).get_trace()

@@ -110,7 +110,10 @@ class Conditional:
         return Law(distribution, dict(zip(names, frozen.args, strict=False)) | frozen.kwds)
 
     def linearised(self, params: dict[str, Any], table: Any) -> tuple[Law, dict[str, Array]]:
-        """Return the law, and its arguments' derivatives, of shape (entries, rows or 1)."""
+        """Return the law, and the derivatives of each of its arguments, by the argument's name.
+
+        Each has the shape (entries, rows or 1), over the entries of all of ``params`` in order.
+        """
         raise NotImplementedError
 
     def fingerprint(self) -> list[Any]:

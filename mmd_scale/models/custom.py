@@ -23,7 +23,8 @@ _LEAST_CALLS = 100  # in a budget, for each parameter: a rule of thumb
 class UserModel:
     """The names, bounds and start of a user's parameters.
 
-    After construction they are tuples in the order of the names.
+    After construction they are tuples in the order of the names. A start that was not given is
+    None, and an open bound is infinite.
     """
 
     names: Sequence[str]

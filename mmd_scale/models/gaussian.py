@@ -23,7 +23,9 @@ from mmd_scale.models.units import Standardization, robust_sigma
 from mmd_scale.types import Array
 
 _LEAST_ROWS = 4  # that a mixture must leave unexplained for a component to be moved to them
-_UNEXPLAINED = 3  # deviations beyond a component's typical radius, the root of the columns
+# A component leaves a row unexplained if it lies this many deviations beyond the typical distance
+# from the mean, which is sqrt(d) deviations in d columns.
+_UNEXPLAINED = 3
 # Of those rows, so many are searched for clusters, and so many places are tried for a component.
 _CLUSTERED_ROWS, _MOST_PLACES = 1024, 4
 # A mixture's starts: the rows that they are made from, and how many have random centres. A row's
@@ -86,7 +88,10 @@ class GaussianModel(Law):
 
     @abstractmethod
     def cotangents(self, values: Values, weight: Array, mean: Array, variance: Array) -> Values:
-        """Return gradients in the parameters, from those in the weights, means and variances."""
+        """Return gradients in the parameters by name, by the chain rule at ``values``.
+
+        ``weight``, ``mean`` and ``variance`` hold the gradients in the results of ``components``.
+        """
 
 
 class Normal(GaussianModel):
@@ -278,7 +283,10 @@ class NormalMixture(Normal):
         return self.space.encode({"weights": weights, "loc": loc, "scale": scale})
 
     def canonical(self, thetas: Array) -> Array:
-        """Return the thetas with their components in order, which leaves each law as it is."""
+        """Return the thetas with their components in order, which leaves each law as it is.
+
+        They stay as they are if a fixed parameter differs between the components.
+        """
         held = [p.held for p in self.space.parameters if p.held is not None]
         if any((value != value[0]).any() for value in held):  # the user has labelled them
             return thetas

@@ -41,7 +41,8 @@ class Mahalanobis(MultivariateNormal):
     """The kernel is exp(-r' M^-1 r), for a gap r and the ``matrix`` M, in standard units.
 
     M is the squared ``width`` times ``shape``, which is the covariance at the fixed point on the
-    subsample. On rung 0 it is narrower along a few directions.
+    subsample, or the covariance that the user has fixed. On rung 0, M is narrower along a few
+    directions, and on rung 1 it is not. The rung is None if the width or the covariance was given.
     """
 
     metric = "mahalanobis"
@@ -50,7 +51,11 @@ class Mahalanobis(MultivariateNormal):
     width = 1.0
 
     def frozen_on(self, sample: Array, width: float | None) -> Self:
-        """Return the model with the metric of some rows, whose fixed point is its hint."""
+        """Return the model with the metric of some rows, whose fixed point is its hint.
+
+        The rows are in the user's units. ``width`` is in the law's own standard deviations, and
+        with None it is chosen from the rows.
+        """
         x = self.units.standardise(sample)[None]
         mean, shape, matrix, width, rung = _ladder(x) if width is None else _round_kernel(x, width)
         deviations = np.sqrt(np.diag(shape))

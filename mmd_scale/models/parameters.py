@@ -44,15 +44,16 @@ class Parameter:
     unit: Any = 1.0
     origin: Any = 0.0
     spread: Any = 1.0
-    #: The default prior's standard deviation in u, unless that is the usual one.
+    #: The default prior's standard deviation in u. None stands for ``PRIOR_WIDTH`` if the
+    #: parameter is ``linear``, and otherwise for ``LOG_PRIOR_WIDTH``.
     width: Any = None
     integer: bool = False
     #: Its value in standard units, if it is fixed.
     held: Array | None = None
     #: The names of its axes in results.
     dims: tuple[str, ...] = ()
-    #: An intercept is taken at the covariates' centre. Less this times the next parameter's
-    #: coordinates, it is the user's, at covariates of 0.
+    #: For an intercept, which theta holds at the covariates' centre. Its coordinate, less the dot
+    #: product of this with the coordinates that follow it, is the one at covariates of 0.
     centring: Array | None = None
     #: The bounds, even infinite ones, that are values at which it may be fixed.
     closed: tuple[float, ...] = ()
@@ -140,7 +141,11 @@ class Parameter:
             return np.log(self.slope(u)).reshape(len(u), -1).sum(axis=1)
 
     def range(self, place: tuple[int, ...]) -> tuple[float, float]:
-        """Return the bounds of one entry in the user's units. Scaling keeps a bound of 0."""
+        """Return the bounds of the entry at the index ``place``, in the user's units.
+
+        They are not converted, since a bound of 0 is the same in any unit. A whole number's are
+        given as infinite.
+        """
         return (-math.inf, math.inf) if self.linear else (self.lower, self.upper)
 
     @property
@@ -392,7 +397,10 @@ class Space:
         return np.hstack([np.broadcast_to(u, (count, u.shape[1])) for u in coded])
 
     def encode_by_group(self, values: Mapping[str, Any]) -> Array:
-        """Return thetas from standard values of single numbers, of shape (groups, thetas)."""
+        """Return thetas of shape (groups, thetas, size), from standard values (groups, thetas).
+
+        Each parameter must be a single number. A theta with any impossible value is all NaN.
+        """
         arrays = np.broadcast_arrays(*(values[p.name] for p, _ in self.free))
         coded = [p.encode(a.T) for (p, _), a in zip(self.free, arrays, strict=True)]
         thetas = np.stack(coded).T

@@ -73,7 +73,10 @@ class PointModel(Law):
         return np.where(self.space.integer, 1.0, self.step)
 
     def around(self, thetas: Array) -> tuple[Array, Array]:
-        """Return points and weights on the thetas' stencil, of shape (1 + 2p, batch, m, ...)."""
+        """Return points and weights at each theta, and a step each way in each of p coordinates.
+
+        The points have the shape (1 + 2p, batch, m, d), and the weights (1 + 2p, batch, m).
+        """
         stencil = differences.stencil(thetas, self.steps)
         size, count, p = stencil.shape
         model = self.take(np.arange(size * count) % count)

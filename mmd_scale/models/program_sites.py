@@ -148,7 +148,10 @@ def scipy_law(site: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
 
 @dataclass(frozen=True)
 class SitePrior:
-    """A site's law, with the methods of a joint law of SciPy's."""
+    """A site's NumPyro ``law``, with the methods of a joint law of SciPy's.
+
+    ``simplex`` says whether its values are weights that add up to 1.
+    """
 
     law: Any
     simplex: bool

@@ -43,9 +43,12 @@ def from_numpyro(program: Callable[[Any], Any], response: str = "y") -> Conditio
 
 @dataclass(frozen=True)
 class Program(Conditional):
-    """Its parameters are ``latent``, once it has seen a table.
+    """A regression whose ``law`` is a NumPyro program, with the data at the site ``response``.
 
-    It is ``compiled`` if it works on a dict of JAX's arrays, and else it gets a DataFrame.
+    ``for_table`` fills in the other fields. ``latent`` has the parameters' sites by name, and
+    ``distribution`` SciPy's name for the response's law. The program is ``compiled`` if it works
+    on JAX's arrays, and else it gets the table as it is. ``version`` is a digest of what a compiled
+    program computes.
     """
 
     response: str = field(kw_only=True)
@@ -115,7 +118,10 @@ class Program(Conditional):
         )
 
     def _run(self, params: dict[str, Any], table: Any, derivatives: bool) -> Any:
-        """Return SciPy's arguments for the table's rows, after their derivatives if asked for."""
+        """Return SciPy's arguments for the table's rows, by name.
+
+        With ``derivatives`` it returns a pair, of their derivatives and then the arguments.
+        """
         import jax
 
         n, size = len(table), _LEAST_ROWS
@@ -166,6 +172,7 @@ def _repeated(table: Any, size: int) -> Any:
 def _evaluator(program: Any, response: str, derivatives: bool, compiled: bool, version: str) -> Any:
     """Return the function from parameters and a table to SciPy's arguments, and any derivatives.
 
+    That function returns a pair, of JAX's record of any index out of range and of those results.
     The ``version`` keeps a program whose globals have changed from meeting its old compiled code.
     """
     import jax

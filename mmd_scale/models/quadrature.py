@@ -40,8 +40,9 @@ _PLOTTED_SCORES = np.linspace(-6, 6, 4001)
 class Rule(NamedTuple):
     """The nodes in panels of probability, which may differ by group.
 
-    ``places`` say which of the distinct ``levels`` each node has. A panel of no width only fills
-    a place, and its nodes have no weight.
+    ``edges`` are the panels' ends, from 0 to 1. ``places`` say which of the distinct probabilities
+    in ``levels`` each node has, and each group's ``weights`` add up to 1. A panel of no width only
+    fills a place, and its nodes have no weight.
     """
 
     edges: Array
@@ -109,7 +110,8 @@ class QuantileModel(PointModel):
     continuous = True
     #: Until ``tuned`` has fitted one to the law, a coarse rule serves.
     rule = Rule.on(_graded(1e-3))
-    #: A far node's kernel is this share of its distance wide. Within 1 / blur nothing is blurred.
+    #: A far node's kernel is as wide as this share of its distance from the median. Within
+    #: 1 / blur bandwidths of the median, nothing is blurred.
     blur = _BLUR
 
     @abstractmethod

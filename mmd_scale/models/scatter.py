@@ -39,7 +39,7 @@ class Scatter(NamedTuple):
 
     @property
     def whitening(self) -> Array:
-        """The matrices that take a row's gap from the mean, on their left, to standard scores."""
+        """Each group's matrix W for which ``(row - mean) @ W`` is the row's standard scores."""
         variances = diagonal(self.covariance)[..., None] * np.eye(self.mean.shape[-1])
         ridge = _RIDGE * variances + 1e-24 * np.eye(self.mean.shape[-1])
         return np.linalg.inv(np.linalg.cholesky(self.covariance + ridge)).mT
@@ -99,14 +99,21 @@ def robust_scatter(x: Array, weighting: Weighting, tolerance: float) -> Scatter:
 
 
 def _merit(scatter: Scatter) -> Array:
-    """Return the logarithm of how closely a law fits, which is least for under half of the rows."""
+    """Return the log of each law's squared share over its volume, where more is better.
+
+    A law that explains under ``LEAST_SHARE`` of the rows ranks below all others.
+    """
     log_volume = -np.log(diagonal(scatter.whitening)).sum(axis=1)
     minority_penalty = np.where(scatter.share < LEAST_SHARE, _MINORITY_PENALTY, 0.0)
     return 2 * np.log(np.clip(scatter.share, TINY, 1)) - log_volume - minority_penalty
 
 
 def fixed_point(x: Array, start: Scatter, weighting: Weighting, tolerance: float) -> Scatter:
-    """Return the fixed point that steps from a start lead to. Each group stops on its own."""
+    """Return the fixed point that steps from a start lead to.
+
+    Each group stops once a step changes its law by at most ``tolerance``, in standard scores, or
+    else after ``_MOST_STEPS`` steps.
+    """
     scatter = start
     unsettled = np.arange(len(x))
     d = x.shape[2]

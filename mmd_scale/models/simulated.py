@@ -45,6 +45,7 @@ _PATH_NODES = 4  # of the Gauss-Legendre rule for a log weight, which is exact u
 class _Frozen(PointModel):
     """A user's model whose random numbers are drawn once, and then serve for every theta."""
 
+    #: Each ``level`` doubles the points, and each ``replicate`` has other random numbers.
     level = replicate = 0
     tries = 4
     stepped = True
@@ -64,7 +65,11 @@ class _Frozen(PointModel):
         return parameters
 
     def _rescale_coordinates(self, factors: Array) -> Self:
-        """Return a copy in which the unit of each free coordinate is changed by its factor."""
+        """Return a copy with a new unit for each free coordinate.
+
+        A linear coordinate's unit is multiplied by its factor. That of a logarithm or a logit
+        becomes its factor, up to 1.
+        """
         spreads = self.spreads | {
             name: self.spreads[name] * factor if p.linear else min(factor, 1.0)
             for name, factor, (p, _) in zip(

@@ -26,7 +26,8 @@ class Standardization:
 
     ``sigma`` is each column's robust standard deviation and ``reach`` its interquartile range,
     which also spans a large second cluster. Both are in standard units. For stacked groups, each
-    array has a first axis of groups.
+    array has a first axis of groups. ``centre`` is each column's median, and it and ``bandwidth``
+    are in the user's units. ``n`` is the number of rows, and ``seed`` the fit's random seed.
     """
 
     centre: Array

@@ -38,7 +38,8 @@ _LEAST_FOR_A_SPREAD = 4  # members. With fewer, the first generation's spread se
 class Distance:
     """The distance from the data, whose mean features are ``data_features``, to simulated rows.
 
-    Where the two are too far apart for the kernel, the gap between their quartiles shows the way.
+    Where the two are too far apart for the kernel, the gap from the data's ``quartiles`` shows the
+    way. If the data is ``contaminated``, the simulated rows need explain only half of it or more.
     """
 
     landmarks: Landmarks

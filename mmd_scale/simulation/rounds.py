@@ -40,6 +40,7 @@ _STEPPED_WEIGHT = 1e-2
 class Round:
     """One round of calls on an ellipsoid, and the linear fit of the mean features that they give.
 
+    A place z is the theta ``centre + axes @ z``.
     ``halves`` are two independent estimates of the slopes in z, of shape (2, feature, p). ``calls``
     and ``moments`` are as in ``Linearisation``. ``bend`` is how far the mean features on the
     ellipsoid lie from those at the centre. ``data_features`` are the data's mean features. If the
@@ -115,7 +116,10 @@ class Round:
         )
 
     def next_axes(self, widest: Array, length: int) -> Array:
-        """Return the next ellipsoid's axes, which follow the estimate's errors up to ``widest``."""
+        """Return the next ellipsoid's axes, which follow the estimate's errors up to ``widest``.
+
+        ``widest`` has a limit for each coordinate of theta, and a call has ``length`` rows.
+        """
         # The covariance that outliers add, by taking the place of a share of the rows.
         replaced = (
             max(1 - self.mass, 0)

@@ -121,6 +121,7 @@ def open_shift(experiment: Experiment, last: Round, linear: Array) -> Array:
 
     Its slope is 0 there, so the others' errors would take it as known. It is moved inwards for as
     long as the data allows, as in a profile likelihood. ``linear`` marks those without a bound.
+    The result is 0 if no parameter is at its bound, or if too few calls are left.
     """
     calls, identity = experiment.calls, np.eye(len(linear))
     shift = np.zeros(len(last.mean))

@@ -18,7 +18,8 @@ from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.models.units import Standardization
 from mmd_scale.types import Array
 
-# These are on a fixed interval, or their shapes already are the ends of their support.
+# These hold loc at 0 and scale at 1 by default, since they are on a fixed interval, or their shapes
+# already are the ends of their support.
 _STANDARD = ("beta", "ksone", "kstwo", "loguniform", "reciprocal")
 # The relative error that a series in a shape may have, for quantiles from a formula and from a
 # table. A table's own error is about 1e-5, so its series need not be as close.

@@ -45,6 +45,7 @@ def along_one_shape(
 ) -> Array:
     """Return which sorted coordinates of a shape a series serves, and fill their rows of ``out``.
 
+    ``quantiles`` maps coordinates to their exact quantiles, of shape (coordinates, levels).
     A series is made for a cell that holds as many coordinates as it has terms, and is used if its
     last terms are under the relative ``error``. ``memory`` keeps it under the levels' ``key``.
     """

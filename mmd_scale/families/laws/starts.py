@@ -30,12 +30,8 @@ _SHARES_OF_A_RANGE = np.array([0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98])  # for a sh
 # 64, since SciPy's series grow with the shapes.
 _DISTANCES = 2.0 ** np.r_[-4:6, 6:16:2]
 _DISTANCES_IF_EXPENSIVE = _DISTANCES[_DISTANCES <= 64]
-_MULTIPLES_OF_A_COUNT = (
-    1.5,
-    2.5,
-    5,
-    10,
-)  # of a typical row, for a shape such as a number of trials
+# A whole-number shape, such as a number of trials, is tried at these multiples of a typical row.
+_MULTIPLES_OF_A_COUNT = (1.5, 2.5, 5, 10)
 
 #: Shapes from the bulk's means and variances, of shape (groups, 1); its rows; and what is fixed.
 Moments = Callable[[Array, Array, Array, Mapping[str, Any]], dict[str, Any]]
@@ -91,7 +87,8 @@ def shapes(
 ) -> Values:
     """Return values of the shapes to try, each of shape (groups, values). NaN fills a place.
 
-    ``x`` is each group's sorted data, less any held loc and scale.
+    ``x`` is each group's sorted data, less any held loc and divided by any held scale. A law that
+    is ``expensive`` to compute gets fewer values.
     """
     # The beta law's moments give its shapes only on a known interval.
     if family in _BY_MOMENTS and (family != "beta" or {"loc", "scale"} <= fixed.keys()):
@@ -157,8 +154,10 @@ def _grid(p: Parameter, x: Array, expensive: bool) -> Array:
 def matched(shapes: Values, quartiles: Array, x: Array, held: Values) -> Values:
     """Return the shapes three times over, with locs and scales that match the data's quartiles.
 
-    ``quartiles`` has each set of shapes' own quartiles, (groups, values, 3), and ``x`` each group's
-    sorted data. Every result has the shape (groups, 3 x values).
+    The three copies suit clean data, and data of which a third lies above, or below, the rest.
+    ``quartiles`` has each set of shapes' own quartiles, (groups, values, 3), ``x`` each group's
+    sorted data, and ``held`` any fixed loc or scale. Every result has the shape
+    (groups, 3 x values).
     """
     low, middle, high = sorted_quantiles(x, _DATA_LEVELS.T)[..., None]
     with np.errstate(all="ignore"):
