@@ -18,8 +18,8 @@ from mmd_scale.types import EXACT_IN_A_FLOAT, Array
 class Columns(NamedTuple):
     """A source of columns. ``encode`` turns any piece of it into ``width`` columns of numbers.
 
-    ``labels`` are what messages call the columns. A source that lost its index or its coordinates
-    on the way keeps its ``original``.
+    ``name`` and ``labels`` are what messages call the source and each of its columns. If ``source``
+    was converted and so lost its index or coordinates, ``original`` is what the user gave.
     """
 
     name: str
@@ -66,7 +66,10 @@ def labels(name: str, source: Any) -> Columns:
 
 
 def _label_numbers(piece: Any) -> Array:
-    """Return small numbers as they are, and 53 bits of a hash for any other label."""
+    """Return labels as floats, of shape (rows, 1), with NaN for a missing label.
+
+    A number under 2**53 in size stays as it is. Any other label becomes 53 bits of a hash.
+    """
     import pandas as pd
 
     piece = only_column(piece)

@@ -52,9 +52,11 @@ def given(bandwidth: Any, d: int, columns: Any = None) -> Array | None:
 def by_rule(rule: str, sample: Array, pair_share: float = 1.0, counts: bool = False) -> Array:
     """Return a rule's bandwidth for each column of a sample, of shape (..., rows, columns).
 
-    "median" is the median of the non-zero distances. "robust" is their lower quartile, scaled to
-    sqrt(2 d) sigma. That quartile is of the closest ``pair_share`` of the pairs, which a mixture's
-    clusters hold. ``counts`` have a natural unit of 1.
+    The result has the shape (..., columns), and is the same for every column. "median" is the
+    median of the non-zero distances between rows. "robust" is their lower quartile, scaled so that
+    it is sqrt(2 d) sigma for normal rows of d columns. That quartile is of the closest
+    ``pair_share`` of the pairs, which a mixture's clusters hold. ``counts`` says that the values
+    are counts, whose natural unit is 1. A constant sample is refused.
     """
     from scipy.special import chdtri
 
@@ -151,8 +153,9 @@ def _pairwise_quantile(sample: Array, level: float) -> float:
 def bulk_distances(column: Array, unit: Any) -> tuple[Array, Array]:
     """Return the rows' sorted distances from their median, and how many lie short of any void.
 
-    Moving the others further away changes nothing. A bulk of equal rows is a ``unit`` wide. The
-    rows lie along the last axis.
+    A void is an unusually large jump between successive distances, beyond the nearest 55% of the
+    rows. Moving the rows beyond it further away does not change the count. A bulk of equal rows is
+    taken to be ``unit`` wide. The rows lie along the last axis.
     """
     distances = np.sort(np.abs(column - np.median(column, axis=-1, keepdims=True)))
     outer = distances[..., math.ceil(_BULK_ROWS * column.shape[-1]) - 1 :]
@@ -168,7 +171,7 @@ def bulk_distances(column: Array, unit: Any) -> tuple[Array, Array]:
 
 
 def _median_jump(jumps: Array, counted: Array) -> Array:
-    """Return the median of the ``counted`` jumps on the last axis, or 0 where they are under 3."""
+    """Return the median of the ``counted`` jumps on the last axis, or 0 if there are under 3."""
     if not jumps.shape[-1]:
         return np.zeros(jumps.shape[:-1])
     count = counted.sum(axis=-1)

@@ -39,7 +39,10 @@ def gap_quantile(x: Array, level: float) -> float:
 
 @jit
 def gap_quantiles(x: Array, levels: Array) -> Array:
-    """Return ``gap_quantile`` of each set in x, (set, row), at its level. None may be constant."""
+    """Return ``gap_quantile`` of each set in x, (set, row), at its level.
+
+    Every set must be sorted, and must not be constant.
+    """
     out = np.empty(len(x))
     for k in range(len(x)):
         out[k] = gap_quantile(x[k], levels[k])

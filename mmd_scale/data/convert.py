@@ -73,7 +73,8 @@ def _fuse_lengths(lengths: Sequence[int], width: int) -> list[int]:
 def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
     """Return a real NumPy or Dask array of shape (n, d), and the names of its columns or None.
 
-    Each chunk of a Dask array holds whole rows.
+    Each chunk of a Dask array holds whole rows. A ``SideBySide`` is returned as it is. ``name`` is
+    what messages call the data.
     """
     data = as_pandas(data)
     columns = column_labels(data)

@@ -39,7 +39,8 @@ class Layer(NamedTuple):
 class Layers(NamedTuple):
     """The layers that cover a number of consecutive ``parts``, keyed by their cells' width.
 
-    The width is infinite for the parts that have no summary.
+    The width is infinite for the parts whose summary would be too large. A layer's indices count
+    from the first of these parts.
     """
 
     parts: int

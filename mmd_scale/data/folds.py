@@ -58,7 +58,8 @@ class FoldAssignment:
 class Folds(NamedTuple):
     """Points, and the weight that each fold gives them, as a sparse matrix (point, fold).
 
-    Folds of rows are ``apart``: they follow each other, and every weight is 1.
+    ``apart`` is true if the points are the rows themselves, sorted by fold, each with a weight of 1
+    in its own fold alone. Otherwise they come from summaries, and the folds share the nodes.
     """
 
     points: Array

@@ -14,9 +14,9 @@ import numpy as np
 
 from mmd_scale.types import EXACT_IN_A_FLOAT, Array
 
-#: Marks a table whose index is only its rows' positions.
+#: The key in a table's ``attrs`` that says that its index is only its rows' positions.
 POSITIONAL = "mmd_scale_positional"
-#: The words that stand for numbers where numbers are needed, in any case.
+#: The words that stand for numbers where numbers are needed, in upper or lower case.
 ANSWERS = {"yes": 1, "no": 0, "true": 1, "false": 0}
 _DAY = 86_400  # seconds
 _FIRST_VALUES = 100  # a round number of values, by which a Dask column of objects is judged
@@ -143,9 +143,10 @@ def _holds_numbers(column: Any) -> bool:
 
 
 def _as_exact_numbers(column: Any) -> Any:
-    """Return numbers as 64-bit integers if they are that, and else as floats.
+    """Return a column of numbers as 64-bit integers if all are whole, and else as floats.
 
-    Whole numbers beyond 64 bits stay as they are, since they can only be ids.
+    One value of the type float, even 2.0, makes them all floats. Whole numbers beyond 64 bits stay
+    Python's integers, since they can only be ids.
     """
     import pandas as pd
 

@@ -11,7 +11,10 @@ GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def hash_numbers(keys: Array) -> Array:
-    """Return 64 well-mixed bits for each float or whole number, by SplitMix64's finaliser."""
+    """Return 64 well-mixed bits for each key, by SplitMix64's finaliser.
+
+    Floats must be float64. Keys of uint64 are hashed by their bits, and other integers as floats.
+    """
     if keys.dtype != np.uint64:
         keys = keys + 0.0  # which makes floats of them, and 0.0 of -0.0
     z = np.ascontiguousarray(keys).view(np.uint64) + GOLDEN

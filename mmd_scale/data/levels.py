@@ -91,8 +91,10 @@ def merged_order(orders: Iterable[Sequence[Any]], name: str) -> list[Any]:
 def places(values: Iterable[Any], levels: Sequence[str], of_text: bool = True) -> list[int]:
     """Return each value's place among levels that are written as text, or -1.
 
-    With ``of_text``, a text must match to the letter unless it is a time. Any other value goes by
-    its meaning, so that the numbers 2 and 2.0 are one level, and so are a date and its midnight.
+    A text that matches a level to the letter takes that place. Other values go by their
+    ``meaning``, so that the numbers 2 and 2.0 are one level, and so are a date and its midnight. A
+    meaning that several levels share gives -1. With ``of_text``, a text goes by its meaning only if
+    it is a date or a duration.
     """
     by_text = {level: k for k, level in enumerate(levels)}
     by_meaning: dict[Any, int] = {}

@@ -30,7 +30,8 @@ _NO_INFLUENCE = 30  # bandwidths, where a row's influence is 1e-194, and does no
 def runs_are_telling(rows: Rows, columns: int) -> Array:
     """Return, for each group, whether its runs can show dependence.
 
-    They cannot if they are too few, or sorted by a column's values, which is no dependence.
+    They cannot if they are too few, or if any of the first ``columns`` columns is constant in them
+    or nearly sorted. Sorting by a column's values is no dependence.
     """
     if rows.runs is None or rows.runs.shape[-3] < LEAST_RUNS:
         return np.zeros(rows.subsample.shape[:-2], bool)

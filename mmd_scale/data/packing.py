@@ -19,11 +19,12 @@ WIDE = 32
 class Packing:
     """The layout of packed rows, in which a term takes two columns for each entry in a row.
 
-    Of ``width`` covariates, each of the ``spans`` holds one entry of a row. A term whose rows have
-    several entries that are not 0, such as a smooth for each level, repeats its span as often.
+    ``width`` is the number of covariates when they are unpacked. Each of the ``spans`` is a range
+    of them, (start, end), in which it holds one entry of a row. A term whose rows have several
+    entries that are not 0, such as a smooth for each level, repeats its span as often.
 
-    A packed row is the response, the other covariates, the number of each span's column, the
-    value there, and then any further columns.
+    A packed row is the response, the covariates outside the spans, the index among all covariates
+    of each span's entry, the value of each such entry, and then any further columns.
     """
 
     width: int

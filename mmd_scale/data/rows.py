@@ -46,7 +46,10 @@ class Block(NamedTuple):
     start: int = 0
 
     def cut(self, which: slice | Array | int) -> Block:
-        """Return the rows that ``which`` selects, with their weights and extra columns."""
+        """Return the rows that ``which`` selects, with their weights and extra columns.
+
+        The result's ``start`` is 0, wherever those rows lay.
+        """
         weight = None if self.weight is None else self.weight[which]
         return Block(_rows_of(self.x, which), weight, {k: v[which] for k, v in self.extra.items()})
 
@@ -106,7 +109,11 @@ class Totals(NamedTuple):
 
 
 class ResponseRequirement(NamedTuple):
-    """What the first column must meet, and the words for a row that does not."""
+    """What the first column must meet, and the words for a row that does not.
+
+    ``test`` gives a mask of the responses that are allowed. A refusal says that the data holds
+    ``fault``, and ends with the ``advice``.
+    """
 
     test: Callable[[Array], Array]
     fault: str
@@ -213,9 +220,11 @@ class Rows:
     out, until ``survey`` has read the data. That also fills in ``subsample``, whose rows are
     spread over all the data and shuffled, so that any first few are a subsample too. It takes a
     larger ``pilot`` where that is asked for, and ``runs`` of neighbouring rows, (run, row, d).
-    Weights repeat the subsample's rows, and ``unrepeated`` is its first column before that.
-    Weighted parts say which ``totals`` they stand for. A pass over parts that were
-    ``copied`` from a lazy source does not count as a read of it.
+
+    With sampling weights, the subsample is resampled in proportion to them, and ``unrepeated`` is
+    its first column before that. Weighted parts say which ``totals`` they stand for. ``columns``
+    are the columns' names, and ``left_out`` counts the rows omitted for a missing value. A pass
+    over parts that were ``copied`` from a lazy source does not count as a read of it.
 
     Small groups of one length may be ``stacked``. They are then one block, and its arrays, the
     subsample and the runs all have a first axis of groups.
@@ -317,7 +326,9 @@ class Rows:
     ) -> Any:
         """Return ``function`` of every block, combined in a fixed order. This is one pass.
 
-        A function that can take ``packed`` blocks is given them as they are.
+        ``label`` names the pass, and ``combine`` makes one result from a list of consecutive ones.
+        With ``packed``, the function is given packed blocks as they are. Otherwise it gets such a
+        block unpacked, a tile at a time, and every tile's ``start`` is 0.
         """
         if self.cleaner.packing and not packed:
             function = functools.partial(_by_tiles, function, self.cleaner, combine)

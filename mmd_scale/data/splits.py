@@ -23,8 +23,9 @@ PARTS = 6
 class Splitter:
     """Splits rows into ``PARTS`` parts, and keeps each cluster within one part.
 
-    Without clusters, each part is ``stretch`` neighbouring rows, or random rows if that is 0.
-    ``inner`` is the summariser that is applied to each part.
+    Without clusters, each part is ``stretch`` neighbouring rows, and the last takes all the rest.
+    If ``stretch`` is 0, rows go to parts at random, by the ``seed``. ``inner`` is the summariser
+    that is applied to each part.
     """
 
     seed: int

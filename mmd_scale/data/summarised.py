@@ -20,7 +20,7 @@ from mmd_scale.kernels import Kernel
 from mmd_scale.types import Array
 
 #: Rows in the sample, which gives starts and checks: half a survey's subsample, to keep a stored
-#: summary small. So few rows are kept whole, with no cells.
+#: summary small. Data of at most this many rows is kept whole, with no cells.
 KEPT = 2048
 # By the number of columns: the bound in MMD, and how many times smaller than the rows' own a
 # bandwidth may be. A cell has 8, 64 or 512 numbers, so room to spare is cheap only on a line.
@@ -29,8 +29,8 @@ _TOLERANCES, _MARGINS = (1e-8, 1e-7, 1e-6), (8.0, 2.0, 1.0)
 _LARGE = 2**16  # whose sums take 512 kB
 # A grid that is guessed from only some of the rows is made this much finer, as the guess may err.
 _CAUTION = 2.0
-# A bandwidth's rule is shown cells that give up this power of the margin. Any power from 0 to 1
-# lies between the cells that a summary has and those that its bandwidth needs.
+# For a bandwidth's rule, cells are widened by the margin to this power. A power of 0 would give the
+# cells that a summary has, and 1 those that its bandwidth needs. Any power between would serve.
 _MARGIN_GIVEN_UP = 0.7
 _FEW_TIES = 0.9  # a round share of distinct values, above which a column's ties are ignored
 
@@ -40,9 +40,11 @@ class Summarised:
     """A summary of n rows that no longer needs them: its ``cells``, and a random ``sample``.
 
     Every row draws a priority, and the sample holds the rows with the least ``priorities``.
+    ``cells`` is None if the sample holds all the rows. ``left_out`` counts the rows, beside the n,
+    that had a missing value, and ``columns`` are the columns' names.
 
-    ``finest`` is the bandwidth that the user asked the cells to serve. ``order_effect`` is how
-    much the rows' order seemed to inflate a variance.
+    ``finest`` is each column's least bandwidth that the user asked the cells to serve, or None.
+    ``order_effect`` is the factor by which the rows' order seemed to inflate a variance.
     """
 
     n: int

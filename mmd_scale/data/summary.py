@@ -121,8 +121,10 @@ def _read_only(array: Array) -> Array:
 class Summary:
     """A summary of ``count`` rows on a grid.
 
-    ``cells`` has the full cells' indices, (cell, d), and ``sums`` their power sums,
-    (cell, ORDER**d). ``sparse`` has the rows of all the other cells.
+    A cell is full if it has more rows than nodes. ``cells`` has the full cells' indices, (cell, d),
+    and ``sums`` their power sums, (cell, ORDER**d), with those of any folds side by side. The
+    powers are of the rows' places in the cell, on [-1, 1]. ``sparse`` has the rows of all the other
+    cells.
     """
 
     grid: Grid

@@ -60,9 +60,9 @@ class _Findings(NamedTuple):
 def survey(rows: Rows, summariser: Summariser | None = None, pilot: Any = None) -> tuple[Rows, Any]:
     """Return the rows with their true lengths and their samples, and the summariser's result.
 
-    The samples do not depend on the chunking. It takes one pass, or two for much data whose rows
-    were not counted or were left out. ``pilot`` gives the size of the pilot from the number of
-    rows.
+    The samples do not depend on the chunking. It takes one pass, or two for much data whose lengths
+    were unknown, whose rows have counts, or of which rows were left out. ``pilot`` is a function
+    that gives the size of the pilot from the number of rows, or None for no pilot.
     """
     has_counts = COUNT in rows.cleaner.row_metadata
     lengths_known = rows.lengths is not None
@@ -220,8 +220,8 @@ def _read(
     rows: Rows, places: list[Array], before: Mapping[Any, int], keep: int, by: Summariser | None
 ) -> _Findings:
     """Return what one pass over all the parts finds. ``_survey_part`` describes the arguments."""
-    differing_in = functools.partial(_survey_part, rows.cleaner, places, before, keep, by)
-    return rows.read(differing_in, "summarise" if by else "subsample", functools.partial(_join, by))
+    survey_part = functools.partial(_survey_part, rows.cleaner, places, before, keep, by)
+    return rows.read(survey_part, "summarise" if by else "subsample", functools.partial(_join, by))
 
 
 def _survey_part(

@@ -16,7 +16,10 @@ CHUNK_BYTES = 2**24
 
 
 def from_zarr(stored: Any) -> Any:
-    """Return a Dask array of whole stored chunks, decoded if xarray wrote it."""
+    """Return a Dask array of whole stored chunks, decoded if xarray wrote it.
+
+    An array that is empty or has no axes is returned as a NumPy array.
+    """
     import dask.array as da
 
     if not stored.ndim or not stored.size:

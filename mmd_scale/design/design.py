@@ -40,8 +40,10 @@ class Design:
     """The ``width`` columns of covariates, beside any intercept, and their ``names``.
 
     Covariates that are an array have no ``encoder``. With a ``formula``, one table holds them and
-    the response, which ``response_encoder`` makes. ``reads`` is how often the covariates were
-    read to learn all that. If it is ``lenient``, a level that it never saw counts as missing.
+    the response, which ``response_encoder`` makes. ``packing`` is the layout of rows whose wide
+    terms are packed, or None if there are none. ``reads`` is how often the covariates were read to
+    learn all that. If the design is ``lenient``, a level that it never saw, or a value beyond a
+    B-spline's ends, counts as missing and is not refused.
     """
 
     width: int
@@ -142,7 +144,11 @@ class Design:
     def of_terms(
         cls, text: str, parsed: Parsed, learnt: Mapping[str, Variable], examples: Any
     ) -> Design:
-        """Return the design of a formula whose variables have learnt all that they need."""
+        """Return the design of a formula whose variables have learnt all that they need.
+
+        ``text`` is the formula after R's rules, and ``learnt`` has each variable by its text.
+        ``examples`` is a pandas table of the columns that they read, which may have no rows.
+        """
         left, right = (
             {factor: learnt[factor] for factor in _factors_of(side)}
             for side in (parsed.response, parsed.terms)
@@ -303,7 +309,8 @@ def _learn(
 def _check_booleans(terms: Sequence[Term], learnt: Mapping[str, Variable], examples: Any) -> None:
     """Refuse a boolean that R, to which it is a factor, would give a column for each value.
 
-    That is so in a term whose other factors are no term themselves.
+    That is so where the formula lacks the term that would be left without the boolean, as y ~
+    x:flag lacks x, and y ~ 0 + flag lacks the intercept.
     """
     present = {frozenset(term.factors) for term in terms}
     if any(len(term.factors) == 1 and learnt[term.factors[0]].levels for term in terms):

@@ -39,7 +39,11 @@ class Part(NamedTuple):
         return bool(np.count_nonzero(self.coding, axis=1).max() <= 1)
 
     def entries(self, values: Array) -> tuple[Array, Array]:
-        """Return the columns and values of each row's entries, from its numbers or its level."""
+        """Return the columns and values of each row's entries, from its numbers or its level.
+
+        ``values`` are numbers, (row, column), or each row's place among the levels. Both results
+        have the shape (row, entry), but the columns have one row if they are the same for all rows.
+        """
         if self.coding is None:
             return np.arange(self.width)[None], values[:, -self.width :]
         if not self.single:
@@ -115,7 +119,11 @@ class Encoder:
         return Packing(self.width, spans) if spans else None
 
     def matrix(self, packing: Packing | None, lenient: bool, table: Any) -> Array:
-        """Return the columns of a pandas table's rows. A row with a missing value is NaN."""
+        """Return the columns of a pandas table's rows. A row with a missing value is NaN.
+
+        The rows are packed if there is a ``packing``. A row with a level that the fit never saw, or
+        a value beyond a B-spline's ends, is NaN if ``lenient``, and is otherwise refused.
+        """
         present = table.notna().all(axis=1).to_numpy()
         usable = self._within_range(table, lenient) if present.all() else present
         shape = len(table), self.width - (packing.saved if packing else 0)
@@ -229,8 +237,9 @@ def check_size(
 ) -> None:
     """Refuse a design of too many columns, from its variables' widths and its factors' levels.
 
-    Beside the terms that it contains, a term adds a column for each product of its factors'
-    contrasts. Those of every subset of its factors are counted once.
+    ``widths`` has the number of columns of each numeric variable, and ``factors`` the number of
+    levels of each factor, both by text. Beside the terms that it contains, a term adds a column for
+    each product of its factors' contrasts. Those of every subset of its factors are counted once.
     """
     counts: dict[frozenset[str], int] = {}
     for term in terms:

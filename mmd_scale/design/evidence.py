@@ -51,9 +51,11 @@ class Moments(NamedTuple):
 class Evidence:
     """What some rows say about a design. A row is *complete* if no value of it is missing.
 
-    ``levels`` has each factor's values, and whether a complete row has each. ``orders`` has the
-    lists of categories that it came with. ``sample`` holds the columns that stateful functions
-    read, and ``moments`` are exact for their arguments. ``examples`` are a few complete rows.
+    ``complete`` is the number of complete rows, each as often as its count says. ``examples`` are a
+    few of them. ``levels`` has each factor's values, and whether a complete row has each.
+    ``orders`` has the lists of categories that it came with. Both go by the factor's text.
+    ``sample`` holds the columns that stateful functions read, and the column ``TIMES``. ``moments``
+    are those of each stateful call's first argument over all complete rows, by the call's text.
     """
 
     complete: float

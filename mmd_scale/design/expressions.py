@@ -153,7 +153,10 @@ class Expression:
         available: Collection[str],
         context: Mapping[str, Any],
     ) -> Expression:
-        """Return the expression of a tree, or refuse one that is more than arithmetic."""
+        """Return the expression of a tree, or refuse one that is more than arithmetic.
+
+        ``available`` are the table's columns, and ``context`` the caller's names that it may use.
+        """
         check = _Check(argument, available, context)
         check.visit(tree, top=True)
         return cls(text, tree, argument, tuple(check.columns), check.callers_names)

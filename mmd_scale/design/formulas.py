@@ -85,7 +85,10 @@ def spelt_out(formula: Any, columns: Sequence[str], aside: Collection[str]) -> l
 
 
 def without_offsets(formula: Any) -> tuple[Any, str | None]:
-    """Return the formulas without the first one's terms offset(...), and the sum of those."""
+    """Return the formulas without the first one's terms offset(...), and the sum of those.
+
+    The sum is the text of an expression, or None if there is no such term.
+    """
     if formula is None or not any("offset" in each.text for each in listed(formula)):
         return formula, None
     first, *further = listed(formula)

@@ -58,14 +58,21 @@ def listed(name: str) -> Any:
 
 
 def takes(name: str, count: int, keywords: Collection[Any]) -> bool:
-    """Return whether an elementwise function gets only inputs, and no array to write into."""
+    """Return whether an elementwise function gets only inputs, and no array to write into.
+
+    ``count`` is the number of its positional arguments, and ``keywords`` names the others.
+    """
     if name == "clip":
         return set(keywords) <= {"a_min", "a_max", "min", "max"} and count + len(keywords) <= 3
     return not keywords and count == (3 if name == "where" else getattr(np, name).nin)
 
 
 def transform(name: str, state: dict[str, Any], /, *arguments: Any, **options: Any) -> Any:
-    """Return a stateful function's value. It fills an empty ``state``, and obeys a full one."""
+    """Return a stateful function's value. It fills an empty ``state``, and obeys a full one.
+
+    If the state of bs() has "extend", as in a refit, the spline goes on beyond its ends, unless the
+    call chooses its own extrapolation.
+    """
     if name == "bs" and state.get("extend") and len(arguments) <= len(_SPLINE_OPTIONS["bs"]) + 1:
         options.setdefault("extrapolation", "extend")
     return listed(name)(*arguments, **options, _state=state)

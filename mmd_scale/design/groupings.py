@@ -30,7 +30,10 @@ _MOST_EFFECTS = 12  # of one level, whose covariance then has 78 numbers
 
 
 class Side(NamedTuple):
-    """What one level's effects multiply: the ``design`` on the left of a bar."""
+    """What one level's effects multiply: the ``design`` on the left of a bar.
+
+    The effects are ``independent`` of each other if the term has two bars, as (x || g) has.
+    """
 
     design: Design
     independent: bool
@@ -90,7 +93,11 @@ class Grouping:
         return [numbers, *(s.design.covariates(table) for s in self.sides if s.design.width)]
 
     def numbers(self, table: Any) -> Array:
-        """Return each row's level number, of shape (rows, 1), or NaN for a missing label."""
+        """Return each row's level number, of shape (rows, 1), or NaN for a missing label.
+
+        A level that the fit never saw is ``NEW``. For an absorbed factor it is refused, or is NaN
+        if the grouping is ``lenient``.
+        """
         numbers = np.full(len(table), np.nan)
         present = table.notna().all(axis=1).to_numpy()
         labels = _labels(table if present.all() else table[present])
@@ -108,7 +115,11 @@ class Grouping:
         return numbers[:, None]
 
     def taken_apart(self, columns: Array) -> tuple[Array, Array]:
-        """Return each row's level, and what its effects multiply, from its ``encoded`` columns."""
+        """Return each row's level, and what its effects multiply, from its ``encoded`` columns.
+
+        The shapes are (row,) and (row, effect). A missing label has the level ``NEW``, and its
+        multipliers are NaN.
+        """
         ones = np.ones((len(columns), 1))
         parts: list[Array] = []
         start = 1
@@ -148,7 +159,10 @@ class Grouping:
 def learn(
     bars: Sequence[Bar], absorbed: Sequence[str], table: Any, design_of: Callable[[str], Design]
 ) -> tuple[Grouping, ...]:
-    """Return a grouping for each factor, in one pass. ``design_of`` takes the left of a bar."""
+    """Return a grouping for each factor after a bar, then for each ``absorbed`` one, in one pass.
+
+    ``design_of`` gives the design of the text on the left of a bar.
+    """
     sides: dict[tuple[str, ...], list[Side]] = {}
     for bar in bars:
         columns = next((key for key in sides if set(key) == set(bar.columns)), bar.columns)

@@ -46,7 +46,10 @@ def without_by(call: Any) -> ast.expr | None:
 
 
 def columns(x: Any, _state: dict[str, Any], **options: Any) -> dict[int, Array]:
-    """Return the smooth's columns. An empty ``_state`` is filled from these values of x."""
+    """Return the smooth's columns at x, by their numbers from 1.
+
+    An empty ``_state`` is filled from these values of x, and from the ``options`` of s().
+    """
     x = np.asarray(x, float)
     if not _state:
         _state |= _learnt(np.unique(x), **options)
@@ -57,7 +60,11 @@ def columns(x: Any, _state: dict[str, Any], **options: Any) -> dict[int, Array]:
 
 
 def _spline(knots: Array, values: Array, cyclic: bool, x: Array, order: int = 0) -> Array:
-    """Return the cubic splines that have some values at the knots. They go on straight outside."""
+    """Return, at x, the cubic splines that have some ``values`` at the knots, as (point, spline).
+
+    ``order`` is that of the derivative. Beyond the knots a ``cyclic`` spline repeats, and any other
+    goes on straight. There, only order 0 is right for the latter.
+    """
     from scipy.interpolate import CubicSpline
 
     if cyclic:
@@ -73,7 +80,12 @@ def _spline(knots: Array, values: Array, cyclic: bool, x: Array, order: int = 0)
 def _learnt(
     x: Array, k: Any = SIZE, bs: Any = "cr", cyclic: Any = False, period: Any = None
 ) -> dict[str, Any]:
-    """Return the knots, at quantiles of the different values, and each column's values there."""
+    """Return the knots, at quantiles of the different values, and each column's values there.
+
+    ``x`` holds those values, sorted, and ``k`` is the most knots. The smooth is cyclic if
+    ``cyclic`` or ``bs`` says so, or if it has a ``period``, which is in the units of x. The keys of
+    the result are "knots", "coefficients" for the values, and "cyclic".
+    """
     if not isinstance(k, int) or not 3 <= k <= _LARGEST:
         raise ValueError(f"k must be a whole number from 3 to {_LARGEST}")
     if bs not in (*_CYCLIC, *_OPEN):

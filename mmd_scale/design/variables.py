@@ -32,7 +32,8 @@ _SAME_WITHIN = {"rtol": 1e-9, "atol": 1e-12}
 class Variable:
     """An expression whose values are numbers, or a factor's ``levels``.
 
-    ``unused`` are the levels that only incomplete rows had. They count as missing.
+    ``learnt`` holds the means and knots of its stateful calls. ``unused`` are the texts of the
+    levels that only incomplete rows had. They count as missing.
     """
 
     expression: Expression
@@ -59,7 +60,10 @@ class Variable:
         return as_floats(value, f"{self.expression.argument}: {self.name}")[:, None]
 
     def beyond_range(self, table: Any) -> tuple[Array, str] | None:
-        """Return any rows that lie outside a B-spline's ends, and words for the first of them."""
+        """Return a mask of the rows outside a B-spline's ends, and words for the first of them.
+
+        The result is None if there is no such row, or if the spline extrapolates.
+        """
         for call in calls_in(self.expression.tree, ["bs"]) if self.learnt else ():
             text = ast.unparse(call)
             state = self.learnt[text]
@@ -77,7 +81,10 @@ class Variable:
         return None
 
     def codes(self, table: Any, lenient: bool) -> Array:
-        """Return each row's place among the levels, or -1 where it counts as missing."""
+        """Return each row's place among the levels, or -1 where it counts as missing.
+
+        A level that the fit never saw counts as missing if ``lenient``, and is otherwise refused.
+        """
         import pandas as pd
 
         labels = list(map(str, self.levels or ()))
@@ -106,7 +113,10 @@ class Variable:
         return dict(zip(["contrasts"], positional, strict=False)) | named
 
     def coding(self, reduced: bool) -> Array:
-        """Return the columns of each level, of shape (levels, columns)."""
+        """Return the columns of each level, of shape (levels, columns).
+
+        A ``reduced`` coding has a column fewer than there are levels, as beside an intercept.
+        """
         import pandas as pd
         from formulaic.transforms import encode_contrasts
 
@@ -125,8 +135,9 @@ def learn_levels(
 ) -> Variable:
     """Return a factor whose levels are those of complete rows, in the order of their columns.
 
-    That is the order of its categories if it has any. Otherwise levels go by size, or ``by_name``
-    as a person would sort them. The levels of an ``earlier`` fit stay first.
+    If C() was given ``levels``, those are the levels, in that order. Otherwise the order is that of
+    the factor's categories if it has any, and else levels go by size, or ``by_name`` as a person
+    would sort them. The levels of an ``earlier`` fit stay first.
     """
     completeness = evidence.levels[expression.text]
     bare = Variable(expression)

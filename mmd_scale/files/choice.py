@@ -61,7 +61,10 @@ class Choice:
         return chooser.for_a_fit(with_heads)
 
     def data_and_covariates(self, frame: Any) -> tuple[Any, Any]:
-        """Return the data and the covariates. An expression's columns stay with the covariates."""
+        """Return the data, and the covariates or None.
+
+        The covariates include the columns that an option's expression reads, as log(exposure) does.
+        """
         aside = {*self.fitted, *self.covariates, *self.options.values(), *self.by}
         covariates = [*self.covariates, *(name for name in self.roles if name not in aside)]
         return frame[self.fitted], frame[covariates] if self.covariates else None
@@ -287,7 +290,11 @@ def _parse_with_response(texts: list[str]) -> list[parsing.Parsed]:
 
 
 def _role_of(column: Column, wanted: str) -> Any:
-    """Return how to read a column. "any" goes by what it holds, and times serve as numbers."""
+    """Return the ``Role`` in which to read a column that is ``wanted`` in some way.
+
+    "any" goes by what the column holds. Dates and durations that are wanted as numbers keep their
+    own role. Any other wish, even "censored", is returned as it is.
+    """
     if wanted in ("any", "number") and column.kind in ("date", "duration"):
         return column.kind
     if wanted == "any":

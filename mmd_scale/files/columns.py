@@ -31,7 +31,17 @@ _ID = re.compile(r"(.* )?(id|idx|index|key)|row( ?(number|no|name)s?)?|no\.?|#")
 
 @dataclass(frozen=True)
 class ReadingOptions:
-    """The options for reading a file that the command line and a configuration share."""
+    """The options for reading a file that the command line and a configuration share.
+
+    ``columns`` names the data, ``covariates`` a regression's covariates, and ``factors`` further
+    covariates that are read as levels. ``all_columns`` takes every numeric column as data, even one
+    that looks like an id.
+
+    ``delimiter`` is one character, "tab" or "space". ``decimal`` and ``thousands`` are the marks
+    within numbers. ``skip`` is the number of lines above the table, and ``header`` says whether the
+    table's first line names the columns. A ``delimiter``, ``skip`` or ``header`` of None is found
+    from the file. ``encoding`` is UTF-8 by default, and ``sheet`` names a workbook's sheet.
+    """
 
     columns: Sequence[str] = ()
     covariates: Sequence[str] = ()
@@ -52,7 +62,8 @@ class Request(ReadingOptions):
 
     #: The codes for a missing value.
     missing: Sequence[str] = ()
-    #: Options with a value for each row, each with the name of its column.
+    #: Options with a value for each row, each with its column's name. An offset or trials may be
+    #: an expression or a number instead, and an end of truncation a number.
     row_metadata: Mapping[str, str] = field(default_factory=dict)
     formula: str | list[str] | None = None
     #: Whether a response such as <0.5 is censored.
@@ -61,11 +72,13 @@ class Request(ReadingOptions):
     keys: Sequence[str] = ()
     #: Factors whose fixed effects are not listed.
     absorb: Sequence[str] = ()
-    #: Whether the ``columns`` may hold text, dates and exact integers, and whether all are read.
+    #: Whether the ``columns`` may hold text, dates and exact integers, and not only numbers.
     mixed: bool = False
+    #: Whether every column but an index is read as data.
     whole_table: bool = False
     #: In place of the choices above, the columns to read and how: those that are ``wanted`` must
-    #: be in the file, and ``optional`` ones are read if they are.
+    #: be in the file, and ``optional`` ones are read if they are. Each name has a ``choice.Role``,
+    #: or "any" to go by what the column holds, or "censored" for cells such as <0.5.
     wanted: Mapping[str, str] = field(default_factory=dict)
     optional: Mapping[str, str] = field(default_factory=dict)
 
@@ -124,7 +137,11 @@ class Request(ReadingOptions):
 
     @property
     def aside(self) -> list[str]:
-        """Return the names of the columns that are not data: by-row options and keys of groups."""
+        """Return the names of the columns that a choice of data by default must pass over.
+
+        They are those of by-row options, of groups' keys, of absorbed factors, and the ``wanted``
+        and ``optional`` ones.
+        """
         return [*self.row_metadata.values(), *self.keys, *self.absorb, *self.wanted, *self.optional]
 
     @property
@@ -136,8 +153,10 @@ class Request(ReadingOptions):
 class Column(NamedTuple):
     """A column of a file, as its first rows show it.
 
-    An "unknown" column has no value among those, and an "empty" one has none at all. ``head``
-    holds its first numbers. Of the ``cells`` that were seen, ``words`` were no numbers.
+    A "flag" holds true and false. An "index" labels the rows and is no data by default, as pandas'
+    index, a coordinate or a number in a folder's name. An "unknown" column has no value among the
+    first rows, and an "empty" one has none at all. ``head`` holds the first numbers. ``cells``
+    counts the filled cells that were seen, and ``words`` those of them that were text.
     """
 
     name: str

@@ -21,9 +21,10 @@ _MOST_DIGITS = 76  # of Arrow's widest decimal type
 class Labels(NamedTuple):
     """The rule for reading one column of labels.
 
-    Every file's values are cast to one ``common`` type, and then to text unless ``typed``.
+    Every file's values are cast to one ``common`` type of Arrow, and then to text unless ``typed``.
 
-    With ``drops_point_zero``, the text 1.0 is the label 1. ``order`` is that of an ordered factor.
+    With ``drops_point_zero``, the text 1.0 is the label 1. ``order`` lists the levels of an ordered
+    factor, and is None for any other.
     """
 
     common: Any

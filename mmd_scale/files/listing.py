@@ -129,7 +129,11 @@ def _table_files(folder: str) -> list[str]:
 
 
 def walk(folder: str, prefix: str = "", visited: set[str] | None = None) -> Iterator[str]:
-    """Yield the files under a local folder, through links but not round a circle of them."""
+    """Yield the files under a local folder, through links but not round a circle of them.
+
+    Each path is relative to the folder. A hidden folder is yielded by its name, and is not entered.
+    ``prefix`` and ``visited`` serve the recursion.
+    """
     visited = set() if visited is None else visited
     real = os.path.realpath(folder)
     if real not in visited:

@@ -16,9 +16,10 @@ from mmd_scale.runtime import locations
 
 
 def check_apart(outputs: Mapping[str, Any], inputs: Iterable[Any]) -> None:
-    """Refuse outputs that overlap an input or each other. They are given by their options' names.
+    """Refuse outputs that overlap an input or each other.
 
-    An input is a file, a folder, a glob or a URL. None is passed over on either side.
+    ``outputs`` maps each option's name to its location. An input is a file, a folder, a glob or a
+    URL. An output or an input that is None is ignored.
     """
     targets = {
         option: locations.canonical(locations.absolute(name))

@@ -16,7 +16,11 @@ class Partitioned:
     """A file's table, with a constant column for each key in the names of its folders."""
 
     def __init__(self, table: Any, keys: Mapping[str, str | None], text_names: set[str]) -> None:
-        """Keys in ``text_names`` are text, and the rest numbers. Only named keys are read."""
+        """Add a column for each of the folders' ``keys`` that the file itself lacks.
+
+        Keys in ``text_names`` are text. The others are numbers of the kind "index", so that they
+        are not taken for data by default.
+        """
         self.table, self.label, self.remark = table, table.label, table.remark
         stored = {column.name for column in table.columns}
         self.keys = {name: value for name, value in keys.items() if name not in stored}

@@ -33,9 +33,14 @@ _MOST_REMARKS = 3  # on the layouts of single files, since a folder's files tend
 class Source:
     """The data and the covariates that were read from files, with remarks for the user.
 
-    ``needs`` maps the advice to give on failure to the locations that workers must read.
+    ``data`` and ``covariates`` are each a ``Labelled`` matrix or a table, of pandas or Dask. With a
+    formula, ``data`` is the whole table.
 
-    ``options`` have a value for each row. ``keys`` is a table of the groups' labels.
+    ``needs`` holds the locations that workers must be able to read, keyed by the advice to give if
+    they cannot.
+
+    ``options`` are arguments for the fit, by name: each is a column, a number or an expression's
+    text, and "formula" is there if a '.' was spelt out. ``keys`` is a table of the groups' labels.
     """
 
     data: Any
@@ -161,7 +166,8 @@ def _open_tables(
 ) -> tuple[list[Any], list[str]]:
     """Return the tables of the files that have rows, and a remark that counts the other files.
 
-    Each table has the columns that its folders name, too.
+    The remark is in a list, which is empty if every file has rows. Each table has the columns that
+    its folders name, too, unless ``label`` names the one file itself.
     """
     from mmd_scale.files.partitions import Partitioned, text_keys
 

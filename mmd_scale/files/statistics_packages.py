@@ -16,7 +16,10 @@ from mmd_scale.runtime import locations
 def package_table(
     path: str, label: str, request: Request, scratch: Path, stata: bool
 ) -> ParquetTable:
-    """Return a file's table. A column with labels for its values keeps its numbers."""
+    """Return the table of a file of Stata if ``stata``, and else of SPSS.
+
+    A column with labels for its values keeps its numbers.
+    """
     system, inner = locations.filesystem(path)
     local = str(scratch / "original")
     system.get_file(inner, local)

@@ -35,7 +35,8 @@ _HEAD_CHARACTERS = LONGEST_LINE
 _LEAST_LINE = _HEAD_CHARACTERS // HEAD_ROWS
 _MOST_HEAD_LINES = 20_000  # a round limit, which also counts the comments above the table
 _PROGRESS_SECONDS = 0.25  # between two reports, which is often enough for a bar to look smooth
-_NO_LEVEL = tuple(word for word in MISSING if word != "none")  # "none" is a common level
+# The cells that count as missing in a column of labels, where "none" is a common level.
+_NO_LEVEL = tuple(word for word in MISSING if word != "none")
 # A cell that marks a row of totals.
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
@@ -134,7 +135,10 @@ class TextTable:
         return glob.escape(out.name)
 
     def _copy(self, out: Any) -> bool:
-        """Write the tidy lines to ``out``. If that is None, return whether the file is tidy."""
+        """Write the tidy lines to ``out``. If that is None, return whether the file is tidy.
+
+        Once it has read to the end, it warns if the last row looks like a total.
+        """
         last_line = ""
         blank = self.layout.delimiter + " \t\n"
         with decoded(self.path, self.label, self.request.encoding) as text:

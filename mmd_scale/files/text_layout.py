@@ -77,6 +77,7 @@ class Layout:
     escape: str
     skip: int
     columns: list[Column]
+    #: What to tell the user about the header, or None if the file simply starts with it.
     remark: str | None
     #: Whether cells are parted by runs of spaces.
     spaced: bool = False
@@ -94,7 +95,10 @@ class Layout:
         return "" if _is_comment(line, self.delimiter, width, self.columns[0].kind) else line
 
     def may_span(self, line: str, quoted: bool) -> bool:
-        """Return whether a line's odd quote can open or close a cell, and is no mark for inches."""
+        """Return whether a line's odd quote can open or close a cell, and is no mark for inches.
+
+        ``quoted`` says whether the line starts inside a quoted cell.
+        """
         return quoted or line.startswith(self.quote) or self.delimiter + self.quote in line
 
     @classmethod
@@ -260,9 +264,10 @@ def _second_table(rows: list[_Row], names: Sequence[str], path: str) -> ValueErr
 
 
 def _is_comment(line: str, delimiter: str, width: int, kind: str) -> bool:
-    """Return whether a line is a comment.
+    """Return whether a line is a comment, in a table of ``width`` columns.
 
-    A cell may start with # too, as a colour, a ticket or a spreadsheet's error does.
+    A cell may start with # too, as a colour, a ticket or a spreadsheet's error does. ``kind`` is
+    that of the table's first column.
     """
     line = line.lstrip()
     if not line.startswith("#") or _ERROR.match(line):
@@ -339,7 +344,9 @@ def _is_mostly_numeric(cells: Sequence[str]) -> bool:
 def _split_header(rows: list[_Row], request: Request, path: str) -> tuple[_Row | None, list[_Row]]:
     """Return the header, or None, and the rows under it.
 
-    The header is the leading row that has the most words above the columns of numbers.
+    Unless the request says whether there is one, the header is one of the rows above the first row
+    of data. A row with a name that the request asks for is preferred, and then the one with the
+    most words above the columns of numbers. A first row that could be either is refused.
     """
     if request.header is not None:
         return (rows[0], rows[1:]) if request.header else (None, rows)

@@ -1,4 +1,4 @@
-"""A text file's lines: unpacked, decoded, and without those that hold no data."""
+"""A text file's lines: unpacked, decoded, and with those that hold no data left empty."""
 
 from __future__ import annotations
 
