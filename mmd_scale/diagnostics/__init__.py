@@ -33,7 +33,7 @@ Check = Callable[[Estimate], Iterable[tuple[int, Note]]]
 
 
 def notes(estimate: Estimate) -> list[Note]:
-    """Return the notes on one group's estimate."""
+    """Return the notes on one group's estimate. One that rests on a prior has none."""
     if estimate.by_prior:
         return []
     return notes_by_group(bounded(estimate).take(None))[0]
@@ -49,7 +49,10 @@ def faults(estimate: Estimate) -> list[Note]:
 
 
 def without_errors(estimate: Estimate, notes: list[list[Note]]) -> Array:
-    """Return the coordinates that have no error: those left open, and all if it diverged."""
+    """Return a mask of the coordinates that get no standard error, given each group's notes.
+
+    They are the undetermined ones, and all of a group that is on a plateau or has not converged.
+    """
     diverged = [
         any(each.code in ("plateau", "not-converged") for each in group_notes)
         for group_notes in notes
@@ -66,8 +69,11 @@ def _keeps_tails(estimate: Estimate) -> bool:
     return model.keeps_tails and model.rung is not None
 
 
-def _as_of_the_law(cause: Note) -> Note:
-    """Return a misfit as a remark. The estimates are the usual ones in spite of it."""
+def _misfit_as_remark(cause: Note) -> Note:
+    """Return a note of a misfit as a remark, and any other note as it is.
+
+    It is for fits whose estimates are the usual ones in spite of a misfit.
+    """
     if cause.code not in _MISFITS:
         return cause
     text = f"{cause.text}. The errors allow for this, and intervals for new responses do not"
@@ -86,7 +92,7 @@ def notes_by_group(estimate: Estimate) -> list[list[Note]]:
         _add_causes(causes, faults)
         remarks.add(convergence.remarks)
     if _keeps_tails(estimate):
-        causes.by_group = [list(map(_as_of_the_law, each)) for each in causes.by_group]
+        causes.by_group = [list(map(_misfit_as_remark, each)) for each in causes.by_group]
     return list(map(_in_order, causes.by_group, faults.by_group, remarks.by_group))
 
 

@@ -60,7 +60,7 @@ def notes(estimate: Estimate) -> NotesByGroup:
 
 
 def noisiness(estimate: Estimate) -> float:
-    """Return how much noisier the subsample is than independent rows, at the most."""
+    """Return the largest design effect, at least 1, by which checks scale a chance variance."""
     return max(float(estimate.effects.max()), 1.0)
 
 
@@ -98,7 +98,10 @@ def _place_counts(weights: Array) -> Array:
 
 
 def _shift(estimate: Estimate) -> Array:
-    """Return how far the estimate would move at half the bandwidth, or 0 if by chance."""
+    """Return how far each group's estimate would move at half the bandwidth, as ``shift`` does.
+
+    It is 0 where chance explains the move, or where the rows are too few to tell.
+    """
     problem = estimate.problem
     sample = estimate.problem.sample[:, : _ROWS // 2]
     movable = estimate.local.movable
@@ -113,7 +116,9 @@ def _shift(estimate: Estimate) -> Array:
 def shift(scores: Array, count: Any) -> tuple[Array, Array]:
     """Return how far from 0 the mean of scores (groups, rows, p) is, and the evidence for that.
 
-    Each group has ``count`` rows, and any others are 0. Chance seldom takes the evidence past 1.
+    The distance is in standard deviations of one row's scores, by Mahalanobis' measure. The
+    evidence is the chi-squared statistic over its critical value at ``CHANCE``, so it seldom passes
+    1 by chance. Each group has ``count`` rows, and any others are 0.
     """
     scores = scores / (np.linalg.norm(scores, axis=1, keepdims=True) + TINY)
     total = scores.sum(axis=1)

@@ -101,7 +101,8 @@ def _rises(objective: Objective, theta: Array, moves: Array) -> Array:
 def rises(estimate: Estimate) -> tuple[Array, Array]:
     """Return the probed coordinates, and the loss's rises over those of a parabola.
 
-    The rises are two errors away on each side, of shape (2, groups, coordinates).
+    The rises are two standard errors away on each side, of shape (2, groups, coordinates). Each is
+    a ratio, which is 1 for a parabola. The coordinates are indices into theta, by group.
     """
     local = estimate.local
     theta = estimate.theta
@@ -151,7 +152,10 @@ def _at_an_end(estimate: Estimate) -> Array:
 
 
 def shape(estimate: Estimate) -> NotesByGroup:
-    """Yield where the loss is not the parabola that the errors take it for."""
+    """Yield notes where the loss is not the parabola that the errors take it for.
+
+    A large numerical error in the estimate gets a note here too.
+    """
     problem, local = estimate.problem, estimate.local
     of_the_model = ~problem.contamination.coordinate(estimate.theta.shape[1])
     numerical_errors = estimate.in_errors(np.sqrt(diagonal(estimate.error)) * of_the_model)

@@ -23,7 +23,7 @@ _REMOTE = 3.0
 _LEAST_SHARE = 0.02  # of remote rows, under which their effect is not tested
 _LEAST_FAR = 0.005  # the same for far outliers
 _ROWS_TO_A_COEFFICIENT = 5  # which the other rows need, to check the remote ones
-_FAR = 1e-3  # an outlier is this much less close to its law than the law's own rows are
+_FAR = 1e-3  # of the closeness of a law's own rows, under which a row is a far outlier
 _LARGE_MOVE = 1.5  # standard errors, beyond which a move of the estimate deserves a note
 _CLEAR_PULL = 4  # standard errors of the mean pull, within which it is put down to chance
 _LARGE_SHIFT = 0.15  # in standard deviations of the estimate from one row
@@ -163,7 +163,10 @@ def _remote_in(estimate: Estimate) -> Array:
 
 
 def remote_among(x: Array) -> Array:
-    """Return which rows of x (..., row, column) are remote. An indicator makes none so."""
+    """Return a mask of the rows of x (..., row, column) that are remote in any column.
+
+    A column that has one value in over half of its rows, as an indicator does, makes no row remote.
+    """
     ordered = np.sort(x, axis=-2)
     n = x.shape[-2]
     spans = ordered[..., n // 2 :, :] - ordered[..., : n - n // 2, :]

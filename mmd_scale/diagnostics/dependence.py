@@ -14,7 +14,8 @@ from mmd_scale.objectives.variance import ratios
 from mmd_scale.types import Array
 
 _FEW = 8  # degrees of freedom, under which t intervals cover less than 93% or are very wide
-# Correlations of neighbouring stretches: one that matters, and one that chance hardly gives to 9.
+# The threshold for the correlation of neighbouring stretches lies between these two. The first is
+# the least that matters, and chance hardly gives the second even to as few as nine stretches.
 _STILL_CORRELATED, _A_TREND = 0.5, 0.85
 _CLEAR = 3.6  # standard errors of such a correlation, which chance gives one time in 6,000
 # Shares of independent rows' variance, under which the clusters' sums say nothing: of an estimate,
@@ -71,7 +72,10 @@ def _lone(estimate: Estimate) -> Array:
 
 
 def _order_effects(estimate: Estimate) -> Array:
-    """Return how much more the mean scores of runs of rows vary than independent rows' would."""
+    """Return how much more the mean scores of runs of rows vary than independent rows' would.
+
+    It is a ratio of variances for each group, and 1 where the runs show nothing clear.
+    """
     problem = estimate.problem
     groups, p = estimate.theta.shape
     telling = runs_are_telling(problem.data, problem.model.responses)

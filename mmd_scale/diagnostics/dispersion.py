@@ -73,7 +73,10 @@ class _Squares(NamedTuple):
         return cls(mean, np.sqrt(np.abs(mean_square - mean**2)), weight)
 
     def excess_over(self, expected: _Squares, noise: float) -> Array:
-        """Return by how many standard errors the mean passes the ``expected`` one."""
+        """Return by how many standard errors the mean passes the ``expected`` one.
+
+        ``noise`` is the design effect that multiplies the variance of the rows' mean.
+        """
         error = expected.deviation * np.sqrt(noise / self.weight + 1 / _DRAWS)
         return (self.mean - expected.mean) / error
 

@@ -92,7 +92,11 @@ def _for_long_tails(model: ScoresRegression) -> str:
 
 
 def _excess_zeros(compared: Comparison, noise: float) -> Iterator[Note]:
-    """Yield a note on more zeros than the laws give, which warns if they move the fit."""
+    """Yield a note on more zeros than the laws give, which warns if they move the fit.
+
+    It is for a single group, since fits of counts are never stacked. ``noise`` is the design
+    effect.
+    """
     zero = compared.rows.y == 0
     chances = np.nan_to_num(ndtr(compared.laws.score(np.zeros(1))[0]))
     least = max(_EXCESS, _CLEAR * (noise * zero.mean() / len(zero)) ** 0.5)
@@ -114,7 +118,7 @@ def _has_a_fixed_shape(model: ScoresRegression) -> bool:
 
 
 def _shoulders(shares: Array) -> float:
-    """Return the share in the second bins from the ends, over that between them."""
+    """Return the share of the scores between 1.28 and 1.96 in size, over that under 1.28."""
     return float(shares[[1, -2]].sum() / max(shares[2:-2].sum(), TINY))
 
 

@@ -42,7 +42,10 @@ def notes(estimate: Estimate) -> NotesByGroup:
 
 
 def _outside(estimate: Estimate) -> tuple[Array, str]:
-    """Return which rows of each group's subsample are outside the support, and the support."""
+    """Return a mask of each group's sampled rows outside the support, and the support in words.
+
+    A law without covariates is checked only at its lower end, and only if that end is fixed.
+    """
     model = estimate.problem.model
     sample = estimate.problem.sample
     if isinstance(model, Regression):
@@ -82,6 +85,9 @@ def _graded(estimate: Estimate, outside_note: Note, y: Array, outside: Array, ze
 
     They do if they are a heap of zeros for which the user has not allowed, or if they are many,
     differ, and adjoin the other rows.
+
+    ``y`` has one group's sampled responses, and ``outside`` marks those outside the support.
+    ``zeros`` is the share of ``y`` that are both 0 and outside.
     """
     inner = y[~outside]
     outer = y[outside]

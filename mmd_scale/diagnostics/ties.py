@@ -98,7 +98,11 @@ def _roundings(
 
 
 def _unaccounted(problem: Problem) -> Array:
-    """Return which rows of the subsample are not censored, in an outlying level, or zeros apart."""
+    """Return a mask of the subsample's rows whose ties the model does not account for.
+
+    It leaves out censored rows, those in an outlying level, and zeros that the model has a part
+    for. A law without covariates gets a single True, which stands for every row.
+    """
     if not isinstance(problem.model, Regression):
         return np.ones(1, bool)
     rows = problem.model.split(problem.rows.subsample)
@@ -110,7 +114,10 @@ def _unaccounted(problem: Problem) -> Array:
 
 
 def _distinct(ordered: Array) -> tuple[Array, Array]:
-    """Return each group's distinct values and their counts. Infinity and 0 fill the places."""
+    """Return each group's distinct values and their counts, from its sorted responses.
+
+    Groups with fewer values than others are padded, with a value of infinity and a count of 0.
+    """
     n = ordered.shape[1]
     places, real = first_places(np.diff(ordered, prepend=np.nan) != 0, n)
     values = np.where(real, pick(ordered, places), np.inf)

@@ -1,1 +1,1 @@
-"""From settings and rows to the minimiser of the loss and its covariance."""
+"""From settings and rows to an estimate, which minimises a loss or solves equations."""

@@ -37,9 +37,10 @@ _PILOT_ROWS = 1024
 _ROWS_TO_A_PARAMETER = 20
 _PILOT_ITERATIONS = 50
 _PILOT_TOLERANCE = 1e-6
-_BELIEVED, _ROUNDS = 2, 3  # a first fit is made again, up to twice, if it was more rungs away
+# A first fit is repeated if it advises a move of over _BELIEVED rungs, up to _ROUNDS fits in all.
+_BELIEVED, _ROUNDS = 2, 3
 _HINTS = 3  # minima of the first fit that become starts: the best, and two rivals
-_RUNGS = 9  # the widest ones, under which efficiency only falls
+_RUNGS = 9  # so many of the widest rungs are compared, since efficiency only falls under them
 _NEARLY = 1.3  # times the best variance is as good. Normal data gets about that from the rule.
 _TOLERABLE = 3.0  # times the best variance, for a kernel that reaches the tail of a spike
 # The 90% quantile of the distances from the centre, over their median. A normal law has 2.4.
@@ -49,7 +50,11 @@ M = TypeVar("M", bound=LossModel)
 
 
 class Ladder(NamedTuple):
-    """For each group: its present rung, its highest, and the bulk's 99% distance in rung 0's."""
+    """The bandwidths that are open to each group, as rungs.
+
+    ``rung`` is the present one, and ``top`` the highest that stays within the bulk. ``tail`` is the
+    99% quantile of the bulk's distances from its median, in units of rung 0's bandwidth.
+    """
 
     rung: Array
     top: Array
@@ -159,7 +164,11 @@ def _(model: ResponseRegression) -> Advice | None:
 def _by_variance(
     model: QuantileModel | Discrete, theta: Array, sample: Array, ladder: Ladder
 ) -> Array:
-    """Return the lowest rung on which the parameters' variances are nearly the best."""
+    """Return the lowest rung on which the parameters' variances are nearly the best.
+
+    If the law is a spike with a long tail, a higher rung that reaches towards the tail is taken
+    instead, as long as its variances are under ``_TOLERABLE`` times the best.
+    """
     law = model.quadrature_points(theta, sample)
     assert law
     low, centre, high = _quantiles(law.x[..., 0], law.weights, [0.002, 0.5, 0.998])

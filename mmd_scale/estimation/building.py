@@ -298,7 +298,11 @@ def build_regression(
     alpha: float | None = None,
     allow_separation: bool = False,
 ) -> Problem:
-    """Return the problem of a model in which each row has a law of its own."""
+    """Return the problem of a model in which each row has a law of its own.
+
+    With ``allow_separation``, covariates that separate the responses, as they may 0 from 1, are not
+    refused.
+    """
     inputs, rows, model = _declared_regression(data, settings, alpha)
     problem = regression_on(rows, model, settings, alpha, allow_separation)
     return replace(problem, named=inputs.named)
@@ -342,7 +346,10 @@ def _regression_in_standard_units(
 
 
 def _plain_fit(model: Regression, settings: Settings, y: Array) -> dict[str, Array]:
-    """Return the values of one law for some responses, with the kernel on their own scale."""
+    """Return the parameters, by name, of one law that is fitted to the first of some responses.
+
+    It reads at most ``SUBSAMPLE`` of them, and allows for contamination.
+    """
     fixed = {k: v for k, v in model.fixed.items() if k in dict(model.family.parts)}
     law_settings = Settings(
         model=settings.model, fixed=fixed, estimate_contamination=True, serial=False
@@ -368,7 +375,10 @@ def _ladder_size(d: int) -> Callable[[int], int]:
 
 
 def assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Problem:
-    """Return the problem of a model in standard units, and of rows still in the user's units."""
+    """Return the problem of a model in standard units, and of rows still in the user's units.
+
+    ``details`` are further fields of the ``Problem``, and must include its ``rule``.
+    """
     # The other metrics always allow for far outliers, and an alpha is for the plain loss.
     is_plain_law = model.metric == "response" and isinstance(model, Law)
     room_by_default = is_plain_law and details.get("alpha") is None

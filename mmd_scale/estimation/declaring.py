@@ -109,7 +109,11 @@ def _specification(
     designs: Mapping[str, Design],
     constants: Mapping[str, float],
 ) -> Specification:
-    """Return the specification of a line, with the factors of any effects."""
+    """Return the specification of a regression, with the factors of any effects.
+
+    ``designs`` are by parameter, as from ``_designs``. ``constants`` are the options that are one
+    number for all rows.
+    """
     tail = tuple(name for name in GIVEN if name in inputs.options)
     first_design = designs.get("")
     others = {name: design for name, design in designs.items() if name}
@@ -208,7 +212,7 @@ def _check_options(family: Family, settings: Settings, has_trials: bool) -> None
 
 
 def _link(family: Family, name: str | None) -> Link | None:
-    """Return the link that the user names, unless it is the family's own."""
+    """Return the link that the user names, or None if the family's own is to be used."""
     if name is None or family.name == "ordinal":  # whose link is the family's own
         return None
     link = LINKS[name]
@@ -227,7 +231,11 @@ def _link(family: Family, name: str | None) -> Link | None:
 def _designs(
     inputs: Inputs, settings: Settings, family: Family, labels: Sequence[Any]
 ) -> dict[str, Design]:
-    """Return each design by its parameter's name. That of the first has the name ""."""
+    """Return each design by its parameter's name. That of the first has the name "".
+
+    There are none without covariates or a formula. ``labels`` are the classes of a categorical
+    response that has no formula.
+    """
     others: list[Columns] = inputs.some((*GIVEN, *ROW_METADATA))
     earlier: Mapping[str, Design] = settings._earlier_designs or {}
     if settings.formula is None:
@@ -269,7 +277,7 @@ def _groupings(inputs: Inputs, settings: Settings, design: Design | None) -> tup
 
 
 def _aside(settings: Settings, columns: Sequence[str]) -> list[str]:
-    """Return the columns that options with a value for each row name."""
+    """Return the columns that options or ``absorb`` read, which a formula's dot leaves out."""
     given = (getattr(settings, name) for name in (*GIVEN_OPTIONS, *ROW_METADATA))
     names = [value for value in given if isinstance(value, str)]
     text = settings.offset
@@ -292,7 +300,12 @@ def _no_such_parameter(name: str, names: Sequence[str], family: Family) -> Value
 def _with_a_metric(
     specification: Specification, fixed: dict[str, Any], settings: Settings, alpha: float | None
 ) -> Regression:
-    """Return the model on normal scores, unless an option asks for the response's own scale."""
+    """Return the model on normal scores, unless an option asks for the response's own scale.
+
+    A given ``alpha`` asks for that scale too, unless the model needs normal scores. With effects or
+    smooths and no ``metric``, a number in ``bandwidth`` is a width in the response's units, and the
+    model stays on normal scores.
+    """
     if settings.metric == "mahalanobis":
         raise ValueError("metric='mahalanobis' is for the mvnormal model")
     has_a_width = isinstance(settings.bandwidth, numbers.Real)
@@ -333,7 +346,11 @@ def _needing_scores(specification: Specification) -> list[str]:
 def _on_scores(
     specification: Specification, fixed: dict[str, Any], settings: Settings
 ) -> Regression:
-    """Return the regression on normal scores, with the whole ladder or the user's one width."""
+    """Return the regression on normal scores, with the whole ladder or the user's one width.
+
+    For a law without covariates, a loc or a scale that the family does not estimate is entered in
+    ``fixed``, in place.
+    """
     width = settings.bandwidth
     defaults = {"loc": 0.0, "scale": 1.0}
     if settings.kernel != "gaussian":

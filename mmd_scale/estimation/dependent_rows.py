@@ -23,6 +23,9 @@ class RowScores:
 
     A cluster's sum loses nothing to a coefficient that lies within it, so only a share of each
     leverage is ``counted``.
+
+    ``kind`` makes the equations of some rows, which are evaluated at ``theta`` on a ``rung``.
+    ``grouped`` says whether the scores will be added up by cluster or by stretch of rows.
     """
 
     kind: Callable[..., Equations]
@@ -61,7 +64,11 @@ def within_one_cluster(model: ScoresRegression, rows: Rows) -> list[Array]:
 
 
 def _moments_of_clusters(model: ScoresRegression, names: list[str], block: Block) -> Array:
-    """Return the count of each column's and level's rows, and two moments of their clusters."""
+    """Return sums over the rows of each column, and then of each level, with a row for each.
+
+    They are the count of rows, the sums of their clusters' hashes in each of the factors ``names``,
+    and the sums of those hashes' squares. Hashes that do not vary show a single cluster.
+    """
     keys = np.column_stack([hash_numbers(block.extra[name]) / 2.0**64 for name in names])
     equations = Equations(model, block)
     moments = np.c_[np.ones(len(keys)), keys, keys**2]

@@ -31,8 +31,9 @@ _COMPARED_ROWS = 1024  # which give the spread of a difference in losses to abou
 class Findings:
     """What a pass has found of a group's rows.
 
-    So many lie ``outside`` the support, and so many are ``events`` that no censoring hid. The
-    ``notes`` are on rows that were left out.
+    ``outside`` counts the rows outside the support. ``events`` counts those whose response was seen
+    exactly, or between two finite ends. The ``notes`` are on rows that were left out, and on any
+    effects and smooths.
     """
 
     outside: int
@@ -43,7 +44,9 @@ class Findings:
 class ByVariance(NamedTuple):
     """How theta depends on the variance of each random term.
 
-    Its covariance has ``slopes`` (terms, p, p) in them, and it ``moves`` for one error of each.
+    ``slopes``, of shape (terms, p, p), are the derivatives of theta's covariance in those
+    variances. ``moves``, of shape (terms, p), are theta's changes when each rises by one standard
+    error.
     """
 
     slopes: Array
@@ -54,7 +57,8 @@ class ByVariance(NamedTuple):
 class Estimate:
     """The fitted theta of a problem, with its covariance and the loss around it.
 
-    ``theta`` may have a negative contamination, which a posterior's prior then cuts off.
+    ``theta`` may have a negative contamination, which a posterior's prior then cuts off. ``local``
+    is the quadratic approximation of the loss there, and ``converged`` has a flag for each group.
 
     ``rivals`` are the other minima, with their losses less theta's. ``steps`` are the plausible
     values of integer parameters, likewise. ``error`` is the covariance of the numerical error.
@@ -101,7 +105,10 @@ class Estimate:
 
     @cached_property
     def calibration(self) -> Calibration | None:
-        """The calibration that gives one group's posterior its ``calibrated_covariance``."""
+        """The calibration that gives one group's posterior its ``calibrated_covariance``.
+
+        It is None where ``calibrate`` finds none, as it may if the covariance is singular.
+        """
         if self.theta.ndim > 1:
             assert len(self.theta) == 1
             return self.take(0).calibration
@@ -161,7 +168,10 @@ class Estimate:
 
     @property
     def explained(self) -> Any:
-        """B / A: the share of the rows that the model accounts for."""
+        """The share of the rows that the model accounts for, which is B / A of the loss's terms.
+
+        A is the kernel's mean between two draws from the law, and B that between a draw and a row.
+        """
         a, b = self.local.at.terms.T
         return b / np.where(a > 0, a, np.inf)
 
@@ -201,7 +211,10 @@ class Estimate:
         return ", ".join(dict.fromkeys(self.labels[which]))
 
     def could_be_best(self, rivals: Minima, errors: float) -> Array:
-        """Return which of one group's rivals are behind by under so many standard errors."""
+        """Return a mask of one group's rivals whose excess loss is under ``errors`` of its errors.
+
+        Those are standard errors of the difference between the rival's loss and the estimate's.
+        """
         objective = self.problem.small_objective()
         sample = self.problem.rows.subsample[:_COMPARED_ROWS]
         row_losses = objective.by_row(self.theta, sample)

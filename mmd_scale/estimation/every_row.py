@@ -42,9 +42,10 @@ _FOR_MATRICES, _LEAST_SHARE = 2**18, 1 / 8
 
 
 class Ending(NamedTuple):
-    """A rung's ``place``, and its solution on all the rows.
+    """The ``place`` among the rungs that all the rows take, and their ``solution`` there.
 
-    ``row_counts`` are those of a pass's tally, and ``skewed`` says whether the rows' scores are.
+    ``row_counts`` has the numbers of impossible rows and of events. ``skewed`` says whether the
+    family is symmetric and yet the rows' normal scores are clearly skewed.
     """
 
     place: int
@@ -235,7 +236,11 @@ def _corrected(pilot: Equations, rung: Rung, origin: Array, full: Slopes) -> roo
 def _pass(
     problem: Problem, pilot: Equations, solution: Solution, rungs: Sequence[Rung], theta: Array
 ) -> Pass:
-    """Return the pass at a theta. Leverages are skipped where even the pilot's are slight."""
+    """Return the ``Pass`` at a theta, which is not yet run, given the pilot's ``solution``.
+
+    Where even the pilot's leverages are slight they are skipped, and the matrices may then come
+    from a share of the rows.
+    """
     count = problem.rows.count
     at = pilot.at(theta)
     information = solution.information * count

@@ -80,7 +80,11 @@ class Zone:
         return outer._replace(low=-below, high=above, squared_radius=squared_radius)
 
     def _reach(self, points: tails.Points, inner: Array, outer: Array, beyond: Array) -> Array:
-        """Return one side's limit, in the fit's own scores."""
+        """Return one side's limit, as a positive size in the fit's own scores.
+
+        ``points`` are the zone's rows with that side as their upper tail. ``inner`` and ``outer``
+        are the sizes of the zone's ends, and ``beyond`` counts the rows past the outer one.
+        """
         spread = self.outer.spread
         as_a_heap = np.array(True)
         last = attachment.points_of(Scores(outer[None], None), spread, beyond[None], as_a_heap)

@@ -115,7 +115,8 @@ def _under_a_kernel(
 ) -> Iterator[Part]:
     """Yield the estimates of the groups that take each of the kernel's rungs.
 
-    The ``rival`` is the pilot's top rung, which serves if only all the rows show a skew.
+    The ``rival`` is the pilot's equations and solution on the top rung, if that is usable. It
+    replaces the kernel where the pass over all the rows shows a skew that the pilot did not.
     """
     pilot_rows = pilot.size
     rungs, climb, chosen = ladder.choice(pilot, start, bounds)

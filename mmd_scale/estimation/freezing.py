@@ -30,8 +30,9 @@ class Penalties(NamedTuple):
     """What effects and smooths add to theta's errors.
 
     ``products`` are those of their priors' scores, as a ``Solution`` has the rows'. ``covariance``
-    is the doubt of their variances. The effects take some degrees of ``freedom``. So many of those
-    and of the coefficients are ``nested`` within a cluster.
+    is added to theta's, chiefly for the uncertainty of their variances. ``freedom`` is the degrees
+    of freedom that the effects take. ``nested`` is how many of those, and of the coefficients,
+    belong to a single cluster.
     """
 
     products: Array
@@ -49,9 +50,10 @@ def estimate_on(
     row_counts: Array,
     penalties: Penalties | None = None,
 ) -> Estimate:
-    """Return the estimate on a rung, which has a ``place`` on the ladder, with its findings.
+    """Return the estimate on a rung, with its findings.
 
-    ``row_counts`` has each group's impossible rows and events, as ``Equations`` counts them.
+    ``place`` is the rung's index on the ladder, ``len(LADDER)`` for the top rung, or None if the
+    user chose the width. ``row_counts`` has each group's numbers of impossible rows and of events.
     """
     notes, extra_covariance = rejected_sets(pilot, solution, rung)
     if rung.flat:
@@ -95,7 +97,10 @@ def _sandwich(
     local: QuadraticApproximation,
     penalties: Penalties,
 ) -> tuple[Array, ScoreCovariance | None]:
-    """Return the covariance of theta and any contamination, and J if the rows are not plain."""
+    """Return the covariance of theta and any contamination, and J, that of a row's scores.
+
+    J is None unless the rows are weighted, clustered or in serial order.
+    """
     signs = np.r_[np.ones(solution.theta.shape[1]), -1.0]  # contamination falls as closeness rises
     influence = (signs[:, None] * solution.influence)[:, : local.at.theta.shape[1]]
     if problem.variance.plain:
@@ -141,7 +146,11 @@ def _spread(
 
 
 def _widening(problem: Problem, solution: Solution, spread: ScoreCovariance | None) -> Array:
-    """Return the factors that widen each error as a t interval is, beyond what a spread does."""
+    """Return the factor for each group's coordinates that widens its error as a t interval is.
+
+    The intervals of weighted or dependent rows are widened by their ``spread`` already, so that
+    part is divided out. No factor is under 1.
+    """
     model = problem.scores_model
     residual_freedom = problem.rows.count * solution.explained - model.coefficients
     freedom = np.minimum(solution.freedom, residual_freedom[:, None])[:, model.predictor_places]

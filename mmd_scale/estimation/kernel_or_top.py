@@ -25,18 +25,21 @@ from mmd_scale.types import Array
 
 # A kernel replaces the likelihood where its errors are smaller by this factor, as for t(3) noise.
 _CLEAR_GAIN = 1.15
-#: The sizes of scores between which the two sides of a fit are compared. Its tails start at 3.
+# The edges of the bins of absolute normal scores in which the two sides of a fit are compared, and
+# the index of the first bin that counts as a tail, which starts at a score of 3.
 _SIZES, _TAILS = np.array([1.0, 2.0, 3.0, 6.0]), 3
 _NEAR = 6.0  # deviations, within which bad rows overlap the good ones
 _CHANCE = 0.01  # of seeing skew, or too many rows in a tail, where there is neither
 # A tail counts as too slow where its chance is under this many over the rows. A kernel that takes
 # over from an honest tail moves the mean by more errors the more rows there are.
 _HINT = 10.0
-_SURELY_ALIKE = 0.2  # the least likeness for that, since few overdispersed counts often pass 0.02
+# An overlap counts only if the p-value that the bulk is like the model's own is at least this,
+# since a small sample of overdispersed counts often passes 0.02.
+_SURELY_ALIKE = 0.2
 
 
 def kernel_may_be_better(model: ScoresRegression) -> bool:
-    """Return whether there are rows enough to try a kernel.
+    """Return whether a kernel is worth trying: there are rows enough, and they are not classes.
 
     With few rows to a coefficient or an effect, a kernel too often seems precise by chance.
     """
@@ -149,7 +152,11 @@ def _falls_slowly(sides: Array) -> Array:
 
 
 def counts_by_side(scores: Array, counts: Array) -> Array:
-    """Return the rows under and over the fit by the size of their scores, as (groups, 2, sizes)."""
+    """Return counts of the rows by the sign and size of their scores, as (groups, 2, bins).
+
+    The side under the fit comes first. ``_SIZES`` are the edges between the bins, and each row adds
+    its entry in ``counts``.
+    """
     size = len(_SIZES) + 1
     bins = np.searchsorted(_SIZES, np.abs(scores)) + size * (scores > 0)
     return histogram(bins, counts, 2 * size).reshape(len(scores), 2, size)

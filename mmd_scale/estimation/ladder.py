@@ -45,7 +45,7 @@ class Climb(NamedTuple):
 
 
 def climb(equations: Equations, start: Array, rungs: Sequence[Rung], bounds: Limits) -> Climb:
-    """Return the solution on each rung. A rung that fails is not started from."""
+    """Return the solutions on the ``rungs``, each found from the last sound one or ``start``."""
     steps = list[Step]()
     for rung in rungs:
         steps.append(step_to(equations, start, rung, bounds))
@@ -102,9 +102,14 @@ def _harmless(
 def chosen_rungs(
     climb: Climb, thetas: Sequence[Array], rows: float, shrink: float, slack: float
 ) -> Array:
-    """Return each group's rung, by Hausman's test on the rungs' ``thetas``.
+    """Return the index of each group's rung, by Hausman's test on the rungs' ``thetas``.
 
-    The variances are those of so many ``rows``, times ``shrink``. ``slack`` is as for ``SLACK``.
+    Of the sound rungs below the first that disagrees with a lower one, it is the most precise. Rung
+    0, which leaves out leverage points, is taken only if rung 1 is not among them.
+
+    ``rows`` is the number of rows that the climb was on. Its variances are multiplied by
+    ``shrink``, which is under 1 if the ``thetas`` come from more rows. ``slack`` is as for
+    ``SLACK``.
     """
     solutions = climb.solutions
     test = _Hausman(climb, thetas, rows, shrink, slack)

@@ -28,12 +28,17 @@ _TYPICAL_ROWS = 64  # whose laws give the median spread
 #: A root that only leads to another is sought as if from this share of the rows, and so to about
 #: three times the usual tolerance.
 ROUGH_SHARE = 0.1
-# The normal scores between which a law's spread is measured. Rare counts have none at their middle.
+# The normal scores between which a law's spread is measured. Counts take the wide pair on the
+# link's scale, since both middle quantiles of a rare count are 0.
 _MIDDLE_SCORES, _WIDE_SCORES = (-0.5, 0.5), (-2.5, 2.5)
 
 
 def best_start(equations: Equations, bounds: Limits) -> Array:
-    """Return the best of the fixed points that the model's starts lead to on the lowest rung."""
+    """Return the best of the fixed points that the model's starts lead to on the lowest rung.
+
+    A model with a single start gets that start back, unsolved. For classes with a share of wrong
+    labels, it is the fixed point at which that share is held.
+    """
     starts = equations.model.starts
     function = slopes_function(equations, equations.model.blurred(LADDER[0]))
     if equations.model.binary and equations.model.family.vanishing:
@@ -95,7 +100,11 @@ def _typical_laws(equations: Equations, theta: Array) -> RowLaws:
 
 
 def typical_spread(equations: Equations, theta: Array, linked: bool) -> Array:
-    """Return the median change of the response, or of its link, over a unit of the normal score."""
+    """Return each group's median change of the response over a unit of the normal score.
+
+    With ``linked`` the change is on the scale of the link, and for counts it then spans five units,
+    from -2.5 to 2.5. For classes it is 1.
+    """
     model = equations.model
     laws = _typical_laws(equations, theta)
     if model.binary:

@@ -27,7 +27,8 @@ from mmd_scale.types import Array
 _MOST = 0.62
 _CHANCE = 0.002  # of a false note, where outliers fall at random
 _REGIONS = 5  # of equally many rows, along each covariate
-# Rows beyond the second score are plain outliers. Noise that only seems so leaves many between.
+# In normal scores: a row beyond the first counts as rejected, and one beyond the second is plainly
+# an outlier. Noise that is merely larger than the model's leaves many rows between the two.
 _REJECTED, _FAR = 3.0, 6.0
 _MEDIAN_ERROR = 1.25  # the standard error of a normal sample's median, over that of its mean
 _MOST_NOTES = 3  # of a group, since more would repeat one cause
@@ -38,7 +39,10 @@ _Levels = tuple[Any, Callable[[int], str]]
 
 
 class _Set(NamedTuple):
-    """Some rows of a group, and what messages call them."""
+    """The indices of some ``rows`` of a ``group``, and the ``name`` that messages give them.
+
+    They are a level of a factor if ``is_level``, and otherwise a range of one covariate.
+    """
 
     group: int
     name: str
@@ -121,7 +125,11 @@ def _advice(model: ScoresRegression) -> str:
 
 
 def _is_low(means: Array, counts: Array, overall: Any, spread: Any) -> Array:
-    """Return which of some sets' mean closeness is low, beyond what chance does to any of them."""
+    """Return which of some sets' mean closeness is low, beyond what chance does to any of them.
+
+    ``counts`` are the sets' numbers of rows. ``overall`` and ``spread`` are the mean and the
+    standard deviation of the closeness of all the rows.
+    """
     critical_value = -ndtri(_CHANCE / counts[0].size if counts.ndim > 1 else _CHANCE / counts.size)
     low = means < _MOST * overall
     return low & ((overall - means) * np.sqrt(counts) > critical_value * spread)

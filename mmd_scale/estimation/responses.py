@@ -58,7 +58,10 @@ def labels_of(data: Any, family: Family) -> list[Any]:
 
 
 def _has_labels(dtype: Any, family: Family) -> bool:
-    """Return whether responses of a dtype are labels. Numbers are, unless they must be 0 or 1."""
+    """Return whether responses of a dtype are the labels of a categorical family's classes.
+
+    Text and categories always are. Numbers are too, unless the family requires them to be 0 or 1.
+    """
     return family.requirement is None or holds_labels(dtype)
 
 

@@ -30,8 +30,8 @@ from mmd_scale.types import Array
 
 #: From some groups' thetas and their places, to their equations.
 SlopesFunction = Callable[[Array, Array], Slopes]
-# A constant ends this far from its start, on its link's scale: a factor of 1,100 in a logarithm.
-# One without a link has the square of that room, since its unit is only a guess.
+# A constant may move at most this far from its start, on its link's scale: a factor of 1,100 in a
+# logarithm. One without a link has the square of that room, since its unit is only a guess.
 _FURTHEST = 7.0
 _INSIDE = 1e-6  # normal scores from a user's bound, at which a function may have no value
 _LEAST_EXPLAINED = 0.02  # steps stop where the laws explain no more than this share of the rows
@@ -69,7 +69,11 @@ class Solution(NamedTuple):
 
 
 def limits(model: ScoresRegression, sample: Array) -> Limits:
-    """Return the bounds of the constant shapes, and which coordinates move laws on their own."""
+    """Return the bounds on theta, and which coordinates are intercepts or belong to indicators.
+
+    Only parameters after the first that have no formula are bounded. A user's function has the
+    user's own bounds instead, and no coordinate is marked.
+    """
     if model.specification.function:
         lower, upper = model.space.box(len(sample))
         return Limits(lower + _INSIDE, upper - _INSIDE, np.zeros(lower.shape, bool), curved=True)
@@ -108,7 +112,9 @@ def slopes_of(sums: Sums, weight: Array | float) -> Slopes:
 def in_real_noise(slopes: Slopes, model: ScoresRegression, rung: Rung) -> Slopes:
     """Return the equations of a quasi-likelihood, where rows vary more than their family allows.
 
-    They have the same root, but the solver measures its steps in standard errors.
+    They are divided by the dispersion. That leaves the root as it is, and matters because the
+    solver measures its steps in standard errors. Under a kernel, or where the model fits a spread,
+    they are returned unchanged.
     """
     if not rung.flat or model.fits_a_spread:
         return slopes

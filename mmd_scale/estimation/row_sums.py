@@ -23,8 +23,9 @@ _TILE = 50_000  # rows: few enough for a cache, and so many that threads seldom 
 class Tally(NamedTuple):
     """The sums to which every row of a pass adds.
 
-    ``scores`` are those of each rung. ``row_counts`` are the impossible rows and the events, and
-    ``sides`` has the ``counts_by_side``.
+    ``scores`` has each rung's sums of the scores and, last, of the closeness. ``row_counts`` has
+    the numbers of impossible rows and of events. ``sides`` has the ``counts_by_side`` for a
+    symmetric family under a kernel, and is otherwise a single 0.
     """
 
     scores: Array
@@ -45,7 +46,11 @@ class Matrices(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """All that a pass gives. The ``unsettled`` rows are gathered, and are in none of the sums."""
+    """All that a pass gives. ``matrices`` is None if no row was sampled for them.
+
+    ``unsettled`` is empty, or holds one block of the rows that only the outer limits keep. Those
+    rows add no scores to the sums, though their weights and ``row_counts`` are counted.
+    """
 
     tally: Tally
     matrices: Matrices | None
@@ -55,6 +60,10 @@ class Totals(NamedTuple):
 @dataclass(frozen=True)
 class Pass:
     """A function from a block to its totals, whose matrices come from a ``share`` of its rows.
+
+    Scores are added up on all the ``rungs``, and matrices on the last. ``pooled`` serves to correct
+    the meat for leverage, and is None where that is skipped. ``kind`` makes the equations of some
+    rows, and ``memory`` is a cache that those equations share. An empty block gives None.
 
     On the top rung, rows are unsettled if only the ``outer`` limits keep them.
     """
@@ -118,9 +127,9 @@ class Pass:
         return Matrices(equations.sums(terms), meat, weights.sum(), squares)
 
 
-def totals_over(rows: Rows, look: Pass) -> Totals:
+def totals_over(rows: Rows, row_pass: Pass) -> Totals:
     """Return the totals of a pass, with matrices that stand for all the rows."""
-    totals: Totals = rows.reduce(look, "equations", added, packed=True)
+    totals: Totals = rows.reduce(row_pass, "equations", added, packed=True)
     assert totals.matrices
     sums, meat, weight, squares = totals.matrices
     scale = rows.total_weight / weight

@@ -26,7 +26,7 @@ from mmd_scale.types import Array, Function
 
 _SCREENING_ROWS = 1024  # which rank the candidates well enough to choose a few
 _EXPENSIVE = 1000  # nanoseconds for one row and one theta, from which a descent takes a second
-_LEFT_OUT = 1e-4  # a row is, if it is this much less close to the law than the law's own are
+_LEFT_OUT = 1e-4  # of the closeness of the law's own rows, under which a row counts as left out
 _REARRANGEMENTS = 3  # each frees one component of a mixture, and a fourth has not been seen to help
 _NOISE = 3.0  # fitting noise lowers the loss by up to so many times its size, over n
 # A minimum whose loss is higher by this much over n holds under a millionth of the posterior.
@@ -192,7 +192,10 @@ def _from_cluster(problem: Problem, near: Array) -> Array:
 
 
 class Scored(NamedTuple):
-    """Candidates, each with the contamination that suits it; its loss; the share it explains."""
+    """Candidates with their ``losses``, and the share of the rows that each has ``explained``.
+
+    Each of the ``thetas`` includes the contamination that suits it best, if that is estimated.
+    """
 
     thetas: Array
     losses: Array
@@ -313,7 +316,11 @@ class Refined(NamedTuple):
 
 
 def refine(problem: Problem, theta: Array) -> Iterator[Refined]:
-    """Refine each group's model until its error hardly moves the estimate."""
+    """Yield the groups in parts, each once its numerics are fine enough or can be no finer.
+
+    They are fine enough when their error hardly moves the estimate. ``theta`` has each group's
+    rough minimiser, from which the descent on each finer rule starts.
+    """
     movable = ~problem.space.integer
     numerics = problem.model.numerics
     groups = np.arange(len(theta))

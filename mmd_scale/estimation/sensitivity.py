@@ -20,7 +20,11 @@ ROWS = 2**15
 
 
 class Shifts(NamedTuple):
-    """For each entry: the least and the most that it changes by, and the noise in each."""
+    """Each entry's largest fall ``down``, at most 0, and its largest rise ``up``, at least 0.
+
+    ``noise`` is the standard error that they have for coming from a sample of the rows, and is 0 if
+    the sample holds every row. All three are in the entry's own units.
+    """
 
     down: Array
     up: Array
@@ -40,7 +44,8 @@ def shifts(
     The rows that pull an entry furthest one way are dropped and the rest fitted again, and then
     those that pull it the other way.
 
-    ``block`` is a sample of the rows. ``entries`` maps thetas to the numbers that users see.
+    ``block`` is a sample of the rows, and ``inverse`` is the inverse of the loss's Hessian at
+    ``theta``. ``entries`` maps thetas to the numbers that users see.
     """
     x = block.x
     weights = block.weights / block.weights.sum()

@@ -21,7 +21,8 @@ from mmd_scale.problems.problem import Problem
 from mmd_scale.types import Array
 
 _STEP = 0.05  # in theta: wide, since the gain is itself made of differences
-# From this many effective rows the plain sandwich covers 94%. The correction is whole at half.
+# From this many effective rows the plain sandwich covers 94%, and is not corrected. The correction
+# has its full strength at half as many.
 _MANY = 250
 _BIAS_MATTERS = 1000  # rows over the coefficients squared, past which the bias is 4% of an error
 _GAIN_ROWS = 100  # to a coefficient, at which a subsample gives that bias to about 1%
@@ -29,9 +30,13 @@ _ROWS = 512  # of covariates, which stand for all of them
 
 
 class SmallSampleCorrection(NamedTuple):
-    """How many ``rows`` a normal law would need for as steady a J, and what was done about it.
+    """How each group's covariance was corrected for few rows.
 
-    ``strength`` runs from 0, for many rows, to 1. ``widening`` is of the standard errors.
+    ``rows`` is the effective number of rows: how many a normal law would need for as steady a J,
+    the covariance of the scores. ``strength`` runs from 0, for many rows, to 1. ``widening`` is the
+    largest factor by which a standard error grew.
+
+    A fit on normal scores has its count of events in ``rows``, and a ``strength`` of 0.
     """
 
     rows: Array
@@ -42,7 +47,7 @@ class SmallSampleCorrection(NamedTuple):
 def corrected(
     problem: Problem, local: QuadraticApproximation, given: ScoreCovariance | None
 ) -> tuple[Array, SmallSampleCorrection]:
-    """Return each group's covariance, from the J of its rows or from one that is ``given``.
+    """Return each group's covariance and its correction, from the rows' J or a ``given`` one.
 
     Dependent rows have their errors widened by as much as independent ones would, less what the t
     quantiles of their intervals do already.
@@ -120,7 +125,10 @@ def _steadiness(influence: Array, weights: Array) -> Array:
 
 
 def _fitted_law(problem: Problem, theta: Array, share: Array) -> Objective | None:
-    """Return the loss on stand-ins for rows from the fitted law, with a share of them far away."""
+    """Return the loss on stand-ins for rows from the fitted law, with a share of them far away.
+
+    It is None if the model has no quadrature points to stand for its law.
+    """
     model_theta = problem.contamination.without_share(theta)
     law = problem.loss_model.quadrature_points(model_theta, problem.sample[:, :_ROWS])
     if law is None:

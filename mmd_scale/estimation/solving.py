@@ -1,4 +1,8 @@
-"""The minimiser of the loss on all the rows, and its uncertainty."""
+"""The estimate on all the rows, and its uncertainty.
+
+A loss is minimised here. A regression on normal scores is handed to ``fixed_points``, or to
+``multilevel`` if it has effects or smooths.
+"""
 
 from __future__ import annotations
 
@@ -46,9 +50,10 @@ def estimate(problem: Problem) -> Estimate:
 
 
 def estimate_groups(problem: Problem) -> Iterator[Part]:
-    """Yield every group's estimate: a search on few points, and then Newton steps on all.
+    """Yield every group's estimate, in parts that each have some groups' places and estimate.
 
-    Groups come in several parts where some need finer numerics than others.
+    A loss takes a search on few points, and then Newton steps on all. Groups come in separate parts
+    where they differ in their numerics, in their need of room for outliers, or in their rung.
     """
     if isinstance(problem.model, ScoresRegression):
         if problem.model.specification.penalties:
@@ -233,7 +238,10 @@ def _pilot(problem: Problem) -> Objective | None:
 
 
 def _with_steps(estimate: Estimate) -> Estimate:
-    """Return the estimate with the plausible values of any whole numbers, which are its rivals."""
+    """Return the estimate with the plausible values of any integer parameters as its ``steps``.
+
+    They replace its rivals. It has not converged if one of them is clearly better than theta.
+    """
     integer = estimate.problem.space.integer
     if not integer.any():
         return estimate

@@ -26,7 +26,7 @@ from mmd_scale.regression.scores_metric import TOP, Attachment
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
-# Rounds of scoring and fitting; two or three are usual. After the first count, or once a round
+# Rounds of scoring and fitting; two or three are usual. After _FREE_ROUNDS of them, or once a round
 # undoes the last, rows may only join, which ends any cycle.
 _FREE_ROUNDS, _MOST_ROUNDS = 6, 20
 _MARGIN = 1.05  # around a kept row's score, which the last steps to the root change by less
@@ -83,7 +83,10 @@ class _Choice:
         self.only_joining = np.zeros(len(start), bool)
 
     def renew(self, at: Equations, theta: Array, groups: Array, round_number: int) -> Array:
-        """Score some groups' rows again, under their fit. Return whether each group's changed."""
+        """Score some groups' rows again, and return which of those groups now keep other rows.
+
+        ``at`` and ``theta`` are the equations and the fit of those ``groups`` alone.
+        """
         kept = self.kept[groups]
         compared = at.compared(theta)
         eligibility, ties = take_each(self.eligibility, groups), take_each(self.ties, groups)

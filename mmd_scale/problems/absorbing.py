@@ -21,7 +21,11 @@ def columns_of(names: Sequence[str]) -> list[str]:
 
 
 def with_columns(data: Any, settings: Settings) -> tuple[Any, Any, list[str]]:
-    """Return the data and the covariates, of which one has the factors; and the factors' names."""
+    """Return the data, the covariates, and the names of the columns of absorbed factors.
+
+    Factors that ``absorb`` gives as labels are added as columns: to the data if there is a formula,
+    and otherwise to the covariates. Without ``absorb`` the list of names is empty.
+    """
     covariates = as_pandas(settings.covariates)
     given = settings.absorb
     if given is None:
@@ -56,7 +60,11 @@ def without(covariates: Any, names: Sequence[str]) -> Any:
 
 
 def _joined(table: Any, labels: Any) -> tuple[Any, list[str]]:
-    """Return a table with further columns of labels, and their names."""
+    """Return a table with columns of labels added, and those columns' names.
+
+    A column of labels keeps any name of its own, and replaces a column of that name in the table.
+    Unnamed ones are called "absorb", or "absorb_0", "absorb_1" and so on.
+    """
     import pandas as pd
 
     if not is_frame(table):

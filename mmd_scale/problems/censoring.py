@@ -58,7 +58,11 @@ def _side_numbers(piece: Any, events: bool = False) -> Array:
 
 
 def limits(name: str, source: Any) -> Columns:
-    """Return a column of limits, which may be infinite. A gap in ``censored_to`` is the lowest."""
+    """Return a column of limits, in which a huge number stands for an infinite one.
+
+    A missing value stays NaN, except in ``censored_to``. There it becomes a huge negative number,
+    which lies under the response and so gives the row no interval.
+    """
     columns = assembly.numbers(name, source, 1)
     gap = -_BEYOND if name == CENSORED_TO else np.nan
     return columns._replace(encode=functools.partial(_finite, columns.encode, gap))
@@ -72,7 +76,9 @@ def _finite(encode: Any, gap: float, piece: Any) -> Array:
 def taken_apart(data: Any, given: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Return the responses of SciPy's ``CensoredData`` and the options that go with them.
 
-    Any other data is returned as it is, with no options.
+    The responses come sorted by kind: exact, left-censored, right-censored and then intervals. The
+    options are ``censored`` and ``censored_to``. ``given`` has the user's other arguments, which
+    are checked for a clash. Any other data is returned as it is, with no options.
     """
     if not is_a(data, "scipy.stats", "CensoredData"):
         return data, {}

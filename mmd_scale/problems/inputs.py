@@ -41,8 +41,9 @@ _READERS |= dict.fromkeys((CENSORED_TO, LOW, HIGH), censoring.limits)
 class Inputs:
     """The data, the covariates, and the options that have a value for each row.
 
-    ``options`` has each option's columns, by its argument's name. ``named`` has the column name or
-    expression that it was given as, or None if it was given as values.
+    ``options`` has each option's columns by its argument's name, except that ``event`` is turned
+    into ``censored``. ``named`` has, by the argument's own name, the column name or expression that
+    the option was given as, or None if it was given as values.
     """
 
     data: Any
@@ -175,7 +176,11 @@ class Inputs:
     def beside(
         self, columns: Sequence[Columns], names: Any, nan_policy: str, reads: int = 0, **more: Any
     ) -> Rows:
-        """Return the rows of some columns, followed by any weights, counts and clusters."""
+        """Return the rows of some columns, followed by any weights, counts and clusters.
+
+        ``names`` are the column names that the rows report, and ``reads`` counts the passes already
+        made over the source. ``more`` is passed on to ``as_rows``.
+        """
         row_metadata = self.some(ROW_METADATA)
         columns = [*columns, *row_metadata]
         matrix, further_reads = assembly.paired(columns)
@@ -193,6 +198,7 @@ def column_names(value: Any) -> list[str]:
 
 
 def _same(value: Any, constant: float | None) -> bool:
+    """Return whether a value is a single number that equals the fit's ``constant``."""
     return isinstance(value, numbers.Real) and value == constant
 
 

@@ -42,12 +42,16 @@ def tolerance(alpha: float) -> float:
 class Problem:
     """A model, its rows and the options that the estimation needs.
 
-    ``data`` is in the user's units. ``rows`` is it, or its summary, in standard units.
+    ``data`` has the rows in the user's units. ``rows`` has them, or their ``summary``, in standard
+    units once ``on`` has been called, and is the same as ``data`` until then. The ``rule`` says
+    when to summarise, and ``why_exact`` gives any reason why every row is used instead.
 
-    ``alpha`` is the user's, if there is one. ``notes`` come from setting the problem up.
-    ``named`` are the options with a value for each row, each with its column if it named one.
-    With ``all_minima`` the search also follows starts that are far behind, which a prior may
-    favour.
+    ``alpha`` is the user's weight of the loss in the log posterior, if one was given. ``notes``
+    come from setting the problem up. ``variance`` says whether the errors allow for weights,
+    clusters or serial order, and ``check_order`` whether the diagnostics look for dependence on the
+    rows' order. ``named`` are the options with a value for each row, each with its column if it
+    named one. With ``all_minima`` the search also follows starts that are far behind, which a prior
+    may favour.
 
     The model and the rows may be stacked groups. The engine's arrays always have a first axis of
     groups, whose length is 1 otherwise.
@@ -132,7 +136,7 @@ class Problem:
     def small_objective(self) -> Objective:
         """Return the objective if it has few points, and otherwise that of the subsample.
 
-        A packed design takes its pilot in place of the subsample.
+        A packed design takes its pilot in place of the subsample, if it has one.
         """
         if self.small:
             return self.objective()
@@ -172,7 +176,10 @@ class Problem:
         return self.contamination.joined(model_thetas, self.contamination.share(thetas))
 
     def good_for(self, alpha: float) -> Problem:
-        """Return this problem, on a finer summary or on every row if alpha needs that."""
+        """Return this problem, on a finer summary or on every row if alpha needs that.
+
+        It raises ``TooCoarse`` if the summary is too coarse and the rows themselves are gone.
+        """
         if (self.summary_bound or 0) <= tolerance(alpha):
             return self
         units = self.model.units

@@ -30,7 +30,12 @@ _ON_SCORES_ALONE = (
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The arguments that ``fit`` and ``sample`` share."""
+    """The arguments that ``fit`` and ``sample`` share, which the docstring of ``fit`` describes.
+
+    Three are rewritten on creation. ``truncated`` becomes ``truncated_below`` and
+    ``truncated_above``, a pair of ``clusters`` becomes ``clusters`` and ``second_clusters``, and a
+    formula's ``offset(...)`` moves to ``offset``.
+    """
 
     model: Any = "normal"
     fixed: Any = None
@@ -111,12 +116,20 @@ class Settings:
 
     @property
     def names_a_loss(self) -> bool:
-        """Whether the options spell out a plain law's loss, whose posterior is then wanted."""
+        """Whether the options ask for a particular loss, so that a posterior should be that loss's.
+
+        They do so with ``metric='response'``, ``estimate_contamination=False``, or a kernel or a
+        bandwidth other than the default.
+        """
         spelt_out = self.metric == "response" or self.estimate_contamination is False
         return spelt_out or bool(self.needing_the_response_metric())
 
     def for_a_test(self, caller: str, data: Any) -> Settings:
-        """Return the settings on normal scores if each row has a law, and else on the response."""
+        """Return the settings for a hypothesis test, whose function's name is ``caller``.
+
+        The metric is "scores" if each row has a law of its own, and otherwise "response". Options
+        that need another metric are refused.
+        """
         by_row = self.law_by_row or is_a(data, "scipy.stats", "CensoredData")
         response_options = [] if self.metric == "scores" else self.needing_the_response_metric()
         if by_row and (response_options or self.metric == "response"):
@@ -153,7 +166,7 @@ def _two_factors(clusters: Any) -> list[Any]:
 
 
 def truncation_ends(truncated: Any) -> dict[str, Any]:
-    """Return the two ends of ``truncated`` as options of their own, less any that is infinite."""
+    """Return the ends of ``truncated`` by their options' names, less any None or infinite one."""
     if truncated is None:
         return {}
     if not isinstance(truncated, tuple | list) or len(truncated) != 2:

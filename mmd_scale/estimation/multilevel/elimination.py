@@ -109,7 +109,10 @@ class Elimination:
         return Eliminated(blocks, sparse.hstack(pulls, "csr"), Apart(parts))
 
     def solve(self, sides: Sequence[Array]) -> list[Array]:
-        """Return the inverse times some columns, of which each factor has (levels, width, any)."""
+        """Return the inverse times some right-hand ``sides``, in the same shapes.
+
+        Each factor has one array of them, of shape (levels, width, columns).
+        """
         right = np.vstack([sides[k].reshape(self._shapes[k].size, -1) for k in self._order])
         solved = self._iterated(right) if self._loose else self._inverse.times(right)
         ends = np.cumsum([self._shapes[k].size for k in self._order])

@@ -75,7 +75,7 @@ def _judgements(system: System, profiles: Mapping[int, Profile]) -> dict[int, Ju
 
 
 def _freedom(solution: Solution, system: System, count: int) -> Array:
-    """Return the degrees of freedom of the errors, at most those that so many rows have left.
+    """Return the errors' degrees of freedom, at most those that the fit leaves of ``count`` rows.
 
     With random effects they are infinite here, since the levels say how sure the errors are.
     """
@@ -165,7 +165,7 @@ def _up_to_the_model(sandwich: Array, covariance: Array) -> Array:
 
 
 def _penalties(problem: Problem, system: System, extra: Array) -> Penalties:
-    """Return what the effects and the smooths add to the errors."""
+    """Return what the effects and the smooths add to the errors, with an ``extra`` covariance."""
     nested_columns, *nested_levels = within_one_cluster(system.point.model, problem.rows)
     nested_factors = [k for k, each in enumerate(nested_levels) if each.all()]
     products = system.prior_variance

@@ -80,7 +80,11 @@ def effects(
 
 
 def _first_predictor(point: Point) -> tuple[Array, Array]:
-    """Return theta's slopes in the user's intercept and coefficients, and their values."""
+    """Return theta's derivatives in the first predictor's coefficients, and those coefficients.
+
+    The coefficients are in the user's units, with the intercept first. The derivatives have the
+    shape (p, coefficients).
+    """
     model = point.model
     first = point.model.predictors[0]
     units = model.units
@@ -96,9 +100,11 @@ def _first_predictor(point: Point) -> tuple[Array, Array]:
 def _components(
     grouping: Grouping, to_terms: Array, covariance: Array, judged: Judgement, freedom: float
 ) -> tuple[Array, Array, Array]:
-    """Return the covariance, the spreads and the correlations, for the basis ``to_terms``.
+    """Return the ``covariance``, ``spreads`` and ``correlations`` of a factor's ``Effects``.
 
-    The noise of a level's estimate is itself known only to some degrees of ``freedom``.
+    ``to_terms`` takes the effects from the factor's basis to the user's terms. The spreads have a
+    row for each term: its variance, the variance of the noise in a level's estimate, and their
+    degrees of freedom. That noise is itself known only to some degrees of ``freedom``.
     """
     term_covariance = to_terms @ covariance @ to_terms.T
     slopes = to_terms @ judged.basis @ to_terms.T

@@ -22,9 +22,10 @@ _GROWTH = 2.0
 
 
 def first_kept(distances: Array, width: int) -> Array:
-    """Return which levels count at first, from the squared distances of their ``width`` effects.
+    """Return a mask of the levels that count at first, from their effects' squared distances.
 
-    Several far levels would hide each other, so they stay out until the others are fitted.
+    Each level has ``width`` effects. Several far levels would hide each other, so they stay out
+    until the others are fitted.
     """
     scores = _scores(distances, width)
     near = scores < FIRST_REACH

@@ -24,7 +24,7 @@ _SPARSEST = 8  # keys to a row, at which empty sums cost about as much as sortin
 
 
 class LevelSums(NamedTuple):
-    """For the levels that have some ``keys``, their rows' sums side by side."""
+    """Sums by level. Row i of ``sums`` belongs to the level whose index is ``keys[i]``."""
 
     keys: Array
     sums: Array
@@ -161,7 +161,11 @@ def _coded(levels: Array) -> tuple[Array, Array]:
 
 
 def _cross_information(first: tuple[Membership, Factor], second: Any, information: Array) -> Any:
-    """Return the information between two factors' effects, as coordinates that may repeat."""
+    """Return the information between two factors' effects, as a sparse matrix in COO form.
+
+    Its coordinates may repeat. ``first`` and ``second`` each have the rows' membership in a factor,
+    and that factor. ``information`` is each row's, in the first predictor.
+    """
     left, left_factor = first
     right, right_factor = second
     values = left.covariates[:, :, None] * (right.covariates * information[:, None])[:, None]

@@ -28,9 +28,13 @@ _LEAST_TRUST = 1e-6
 class Factor(NamedTuple):
     """One factor's effects as they stand, for covariates that are multiplied by a ``basis``.
 
-    ``variances`` are each level's share in the variance of a fitted value. A level's rows count
-    by its ``trust``, and its prior by its ``weights`` too. Its ``masses`` are the part of its rows'
-    sampling weights that they share, which makes the level count more and its rows no more precise.
+    ``values`` are the effects, of shape (levels, terms), and ``covariance`` is that of the law
+    which they are drawn from. ``variances``, of shape (levels, terms, terms), are each level's
+    share in the variance of a fitted value.
+
+    A level's rows count by its ``trust``, which is 1, or nearly 0 if it stands apart. Its prior
+    counts by its ``weights`` too. Its ``masses`` are the part of its rows' sampling weights that
+    they share, which makes the level count more and its rows no more precise.
     """
 
     basis: Array
@@ -95,6 +99,9 @@ class Point:
     Until there is a ``rung``, the terms are those of the start's ``least_squares``.
     Weights are divided by their ``unit``. Theta takes a mean share of each row's noise, which is
     its ``leverage``, and the absorbed effects take their ``absorbed_leverage``.
+
+    ``judged`` is the fit that chooses the top rung's rows. ``shapes`` are the posteriors of one
+    factor's levels, or None while all are taken as normal. ``memory`` is a cache for comparisons.
     """
 
     model: ScoresRegression

@@ -20,7 +20,8 @@ from mmd_scale.inference.components import Judgement
 from mmd_scale.inference.fixed_point import Limits
 from mmd_scale.types import Array
 
-_CLOSE, _MOST_STEPS = 0.05, 12  # standard errors, and steps; three are usual
+# A refit ends at a step of under so many standard errors, or after so many steps. Three are usual.
+_CLOSE, _MOST_STEPS = 0.05, 12
 _LEAST_SHARE = 0.1  # of the information, under which the profile is too flat to be measured
 
 

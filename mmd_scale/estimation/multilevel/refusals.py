@@ -42,7 +42,11 @@ def check_terms(model: ScoresRegression, rows: Rows) -> None:
 
 
 def _check_varying(grouping: Grouping, levels: Array, y: Array) -> None:
-    """Refuse a response that is constant within each level of a factor."""
+    """Refuse a response that is constant within each level of a factor.
+
+    That takes ``_LEAST_REPEATS`` rows beyond the first of each level, since fewer may tie by
+    chance.
+    """
     count = len(np.unique(levels))
     if len(y) - count >= _LEAST_REPEATS and len(np.unique(np.c_[levels, y], axis=0)) == count:
         raise Refusal(

@@ -183,7 +183,10 @@ def _excess(step: Array, system: System, bounds: Limits) -> float:
 def solved(
     state: State, rows: Rows, bounds: Limits, rung: Rung, tolerance: float, most_steps: int
 ) -> tuple[State, System]:
-    """Return the state after steps on a rung, and the system that gave the last of them."""
+    """Return the state after steps on a rung, and the system that gave the last of them.
+
+    The steps end with one of under ``tolerance`` standard errors, or after ``most_steps``.
+    """
     same_rung = rung == state.point.rung
     if not same_rung:
         state = replace(state, point=replace(state.point, rung=rung), history=History())
@@ -256,7 +259,10 @@ def _shortened(steps: Array, longest: float) -> Array:
 
 
 def _capped(point: Point, k: int, variances: Array) -> Array:
-    """Return the variances within a bound, which an outlying level has no prior to give."""
+    """Return factor k's ``variances`` by level, each scaled down if its trace passes a bound.
+
+    An outlying level has next to no prior, so nothing else would bound its variance.
+    """
     model = point.model
     absorbed = point.model.groupings[k].absorbed
     if point.on_top:

@@ -28,10 +28,13 @@ from mmd_scale.types import Array
 
 # Steps on the narrow kernel end under this many standard errors of a pilot, or at this count.
 _ROUGH, _MOST_ROUGH = 2.0, 8
-_BETWEEN_ROUNDS = 0.5  # and those between two choices of the attached rows
-_CLOSE, _MOST_STEPS = 0.02, 80  # and those on the last rung, in errors. About five are usual.
-_CONVERGED = 0.1  # standard errors, which change an interval's coverage by 0.1%
-_CHEAP = 5000  # rows, under which passes cost so little that the steps go on
+_BETWEEN_ROUNDS = 0.5  # the same tolerance, for the steps between two choices of the attached rows
+# Steps on the last rung end under this many standard errors, or at this count. Five are usual.
+_CLOSE, _MOST_STEPS = 0.02, 80
+# A fit has converged if its last step is under so many standard errors, which change an interval's
+# coverage by 0.1%.
+_CONVERGED = 0.1
+_CHEAP = 5000  # rows, under which passes cost so little that the tolerance is tightened
 # The root mean square of the effects' posterior variances, in the first predictor's unit. Under it,
 # normal laws in the posteriors' place bias the effects' deviation by well under 1%.
 _VAGUE = 0.1
@@ -106,9 +109,10 @@ def _attached(
 
 
 def _with_shapes(state: State) -> State:
-    """Return the state with normal shapes for its finest random factor, if its levels say little.
+    """Return the state with a grid for its finest random factor's posteriors, if they are vague.
 
-    Exact continuous rows leave the posteriors about normal, however few they are.
+    The shapes on that grid start as normal, and later steps fit them. Exact continuous rows need
+    none, since they leave the posteriors about normal however few they are.
     """
     point = state.point
     model = point.model

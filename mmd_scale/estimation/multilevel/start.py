@@ -1,4 +1,4 @@
-"""The weighted least squares of effects and smooths, for the start of any line beside levels."""
+"""The start of a fit with effects or smooths, by reweighted least squares."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def standardised(rows: Rows, model: ScoresRegression) -> Rows:
 
 
 def first_state(model: ScoresRegression, rows: Rows) -> State:
-    """Return the state of a started model without any effects."""
+    """Return the state at the model's first start, with every effect at 0."""
     unit = model.steps[0, 0]
     factors = []
     sample = Equations(model, Block(model.units.standardise(rows.subsample)))
@@ -208,10 +208,11 @@ def _unspent(view: View, system: System, scale: float) -> Array:
 
 
 def _advanced(state: State, system: System, scale: float) -> tuple[State, float]:
-    """Return the state after a step, and the furthest that it took a level towards its rows.
+    """Return the state after a step, and the ``largest_level_move`` of an ``_EffectsFit``.
 
     The effects get a prior of their robust deviation, under which a far level pulls no harder than
-    a near one. It is at least as wide as the noise, so that a single row can move its level.
+    a near one. It is at least as wide as the noise's ``scale``, so that a single row can move its
+    level.
     """
     point = state.point
     factors = []

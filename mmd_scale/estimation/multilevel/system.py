@@ -59,7 +59,7 @@ def curves(model: ScoresRegression) -> list[Curve]:
 
 
 class Level(NamedTuple):
-    """A factor's sums for every level, and the precision of each level's ``prior``.
+    """The sums of all the levels of one factor, and the precision of each level's ``prior``.
 
     The effects' ``score`` has the shape (levels, terms). Their ``information`` with each other is
     (levels, terms, terms), and their ``cross`` information with theta is (levels, terms, p).
@@ -151,9 +151,10 @@ class System:
 
     @property
     def centred(self) -> int | None:
-        """The absorbed factor whose effects keep their mean, so that there is an intercept.
+        """The place of the absorbed factor whose effects keep their mean, to leave an intercept.
 
-        That is theta's first coordinate.
+        The intercept is theta's first coordinate. The place is None if no factor is absorbed, or if
+        the intercept is not free.
         """
         model = self.point.model
         absorbed = (k for k, each in enumerate(model.groupings) if each.absorbed)
@@ -192,10 +193,11 @@ class System:
 
     @cached_property
     def integrated(self) -> Array:
-        """The covariance of those coordinates that the variances are estimated without.
+        """The covariance of the coordinates that are integrated out when variances are estimated.
 
-        For a location or a scale they are all of the first predictor's, as in REML. Otherwise they
-        are the smooths', as in maximum likelihood.
+        They are the smooths' penalised coefficients, and for a continuous response all those of the
+        first predictor too, as in REML. The other coordinates are taken as known, as in maximum
+        likelihood, and have zeros here.
         """
         model = self.point.model
         chosen = (self.penalty > 0) | ((model.owners == 0) & model.continuous)

@@ -36,7 +36,11 @@ _SHARP = 1e-3  # the deviation of effects, in their unit, over which a score is 
 
 @dataclass(frozen=True)
 class View:
-    """Some standardised rows at a point. Any ``chosen`` ones stand for those that it keeps."""
+    """Some standardised rows at a point.
+
+    ``chosen`` is a mask of the rows that the top rung keeps. If it is None, the point's ``judged``
+    fit decides that.
+    """
 
     point: Point
     block: Block
