@@ -21,7 +21,10 @@ Fields = TypeVar("Fields", bound=tuple[Any, ...])
 
 
 def cuts(count: int, each: float) -> Iterator[slice]:
-    """Return slices of ``count`` items, each of which takes ``each`` numbers, within the budget."""
+    """Yield slices that cut ``count`` items into pieces of at most ``BUDGET`` numbers.
+
+    One item takes ``each`` numbers. A piece has at least one item, however large that is.
+    """
     length = max(1, int(BUDGET // each))
     return (slice(i, i + length) for i in range(0, count, length))
 
@@ -32,12 +35,12 @@ def thinning(count: int, most: int) -> slice:
 
 
 def take_each(fields: Fields, which: Any) -> Fields:
-    """Return a named tuple of arrays with ``[which]`` of each. None adds a first axis."""
+    """Return a named tuple of arrays with each indexed by ``which``. None adds a first axis."""
     return type(fields)(*(np.asarray(each)[which] for each in fields))
 
 
 def put_each(fields: Fields, which: Any, others: Fields) -> Fields:
-    """Return a copy of a named tuple of arrays, with the ``others`` at some places."""
+    """Return a copy of a named tuple of arrays, with the ``others`` put at the index ``which``."""
     copies = [np.array(each) for each in fields]
     for copy, other in zip(copies, others, strict=True):
         copy[which] = other
@@ -51,9 +54,10 @@ def pick(values: Array, places: Array) -> Array:
 
 
 def first_places(mask: Array, most: int) -> tuple[Array, Array]:
-    """Return the first places at which each group's mask is set, and which of them are.
+    """Return the first places at which each group's mask is set, and the mask at those places.
 
-    Every group gets as many as the one that has most, up to a limit.
+    Every group gets as many places as the one that has most, up to ``most``. A group with fewer
+    is padded with places at which its mask is not set.
     """
     places = np.argsort(~mask, axis=1, kind="stable")[:, : min(mask.sum(axis=1).max(), most)]
     return places, pick(mask, places)
@@ -99,9 +103,10 @@ def times_vector(matrices: Array, vectors: Array) -> Array:
 
 
 def sorted_quantiles(ordered: Array, levels: Any, start: Any = 0, stop: Any = None) -> Array:
-    """Return ``np.quantile`` of numbers that are sorted along their last axis, levels first.
+    """Return ``np.quantile`` along the last axis, on which the numbers are already sorted.
 
-    Each list may be cut to its own ``start`` and ``stop``.
+    The axes of ``levels`` come first in the result. Only the entries ``start:stop`` of each sorted
+    list count, and either end may be an array with an index for each list.
     """
     lists = ordered.reshape(-1, ordered.shape[-1])
     zeros = np.zeros(ordered.shape[:-1], int)
@@ -129,9 +134,10 @@ def weighted_quantile(values: Array, masses: Array, level: float) -> Array:
 
 
 def spread_evenly(start: int, count: int) -> Array:
-    """Return a number from 0 to 1 for each of some rows, by which any share may be chosen.
+    """Return a number from 0 to 1 for each of ``count`` rows, of which the first is row ``start``.
 
-    They are multiples of the golden ratio, which follow no period of the rows.
+    The rows whose number is under some share are an even sample of that share. The numbers are the
+    fractional parts of multiples of the golden ratio, which follow no period of the rows.
     """
     multiples = (start + np.arange(count)) * ((5**0.5 - 1) / 2)
     return multiples - np.floor(multiples)

@@ -24,6 +24,7 @@ class MMDWarning(UserWarning):
 class Refusal(ValueError):
     """Data that cannot be fitted. ``code`` names the cause, as a note's does.
 
+    Such codes are "empty" for no rows, "tiny" for too few, and "constant" for rows that are alike.
     Where several groups are fitted together, ``groups`` marks those that it is about.
     """
 
@@ -42,7 +43,7 @@ class Refusal(ValueError):
 
 
 class CellsFailed(RuntimeError):
-    """A flow stored all that it could, and some of its cells failed."""
+    """A job stored all that it could, and some of its cells or chains failed."""
 
 
 def warn(message: str, code: str | None = None) -> None:

@@ -37,9 +37,10 @@ def _seed(random_state: Any) -> Any:
 
 
 def _weighted(x: Array, y: Array, sample_weight: Any) -> tuple[Array, Array, dict[str, Array]]:
-    """Return x, y and any option of ``fit`` that holds the weights.
+    """Return x, y, and a dict with any weights as the option "counts" or "weights" of ``fit``.
 
-    scikit-learn takes a whole weight for so many equal rows, which are ``counts`` here.
+    scikit-learn takes a whole weight for so many equal rows, which are ``counts`` here. If they add
+    up to hardly more than the columns, the rows are sorted and repeated instead.
     """
     given = np.asarray(1 if sample_weight is None else sample_weight, float)
     if given.shape not in ((), y.shape):
@@ -107,7 +108,8 @@ class _Linear(BaseEstimator):
     ) -> tuple[Any, Array]:
         """Fit the model, and return its intercept and coefficients, by class if multinomial.
 
-        A classifier's y has the codes of so many ``classes``.
+        The ``Fit`` is kept as ``result_``. For a classifier, y holds codes from 0 to one less than
+        the number of ``classes``, and a multinomial class without weight has the intercept -inf.
         """
         # scikit-learn sets this attribute only where X had names.
         names = getattr(self, "feature_names_in_", [f"x{k}" for k in range(x.shape[1])])
@@ -146,7 +148,7 @@ class _Linear(BaseEstimator):
 
 
 def _noiseless(model: Any, y: Array) -> dict[str, float]:
-    """Return the value of a family's spread that stands for no noise, if that is known."""
+    """Return the value of a family's spread that stands for no noise, by name, or {} if unknown."""
     family = family_for(model, {})
     if family.moves == "loc":
         return {"scale": _LEAST_NOISE * float(np.std(y))}
@@ -161,7 +163,10 @@ def _noiseless(model: Any, y: Array) -> dict[str, float]:
 
 
 class MMDRegressor(RegressorMixin, _Linear):
-    """A generalised linear model, fitted by MMD. The arguments are those of ``fit``.
+    """A generalised linear model, fitted by MMD.
+
+    ``family`` is the ``model`` of ``mmd_scale.fit``, and ``random_state`` gives its ``seed``.
+    Without ``fit_intercept`` the intercept is held at 0. The other arguments are the same there.
 
     ``result_`` is the ``Fit``, with standard errors. A redundant column gets a coefficient of 0.
 

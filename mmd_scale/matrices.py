@@ -10,15 +10,17 @@ from scipy import sparse
 from mmd_scale.arrays import diagonal, outer, without_nan
 from mmd_scale.types import Array
 
-_LEAST_HALF = 32  # columns, under which a call costs more than the arithmetic that it spares
-_ROUNDING = 1e-14  # of an eigenvalue of a correlation matrix
+# A triangle is inverted by halves if each has so many columns. With fewer, the further calls cost
+# more than the arithmetic that they spare.
+_LEAST_HALF = 32
+_ROUNDING = 1e-14  # how far rounding may move an eigenvalue of a correlation matrix
 _LEAST_SEARCHED = 200  # columns, under which finding blocks takes about as long as an inverse
 
 
 def whitening(matrices: Array) -> Array:
     """Return some W with W M W' = I, for matrices M that are positive definite but for rounding.
 
-    Each coordinate is taken in its own scale, and one without any keeps the scale 1.
+    Each coordinate is first divided by the root of its diagonal entry, or by 1 if that is about 0.
     """
     sizes, correlations = _correlations(matrices)
     return _unit_whitening(correlations) / sizes[..., None, :]
@@ -145,7 +147,7 @@ def inverse_blocks(blocks: Array) -> Array:
 
 
 def sandwiched(outside: Array, inside: Array) -> Array:
-    """Return A M A' for symmetric matrices M, from their roots.
+    """Return A M A', where A is ``outside`` and the symmetric M is ``inside``, from M's roots.
 
     The plain product squares A's condition, and so rounds away the well-determined directions of
     parameters that trade against each other.

@@ -10,6 +10,8 @@ from mmd_scale.errors import warn
 
 
 class Severity(IntEnum):
+    """How much a note matters. A graver one has a larger value."""
+
     #: Worth knowing, and only printed with the result.
     REMARK = 0
     #: The answer or its intervals are doubtful. It raises an ``MMDWarning``.
@@ -19,6 +21,8 @@ class Severity(IntEnum):
 
 
 class Note(NamedTuple):
+    """One thing that a result says: its ``code`` in ``CATALOGUE``, and the finished ``text``."""
+
     code: str
     severity: Severity
     text: str
@@ -160,6 +164,7 @@ _REMARKS = {
     "calls": "the simulator was called {calls:,} times, and the errors include its noise",
     "rival-minimum": "another minimum fits almost as well, which the standard errors ignore",
 }
+#: Each note's severity and wording, by its code. ``note`` fills in the wording's fields.
 CATALOGUE = {
     code: (severity, wording)
     for severity, table in zip(Severity, (_REMARKS, _WARNINGS, _FAULTS), strict=True)
@@ -168,21 +173,23 @@ CATALOGUE = {
 
 
 def note(code: str, **facts: Any) -> Note:
+    """Return the note that has a code, with the ``facts`` filled into its wording."""
     severity, wording = CATALOGUE[code]
     return Note(code, severity, wording.format(**facts))
 
 
 def ranked(notes: Iterable[Note]) -> list[Note]:
-    """The gravest first."""
+    """Return the notes with the gravest first."""
     return sorted(notes, key=lambda each: -each.severity)
 
 
 def doubts(notes: Iterable[Note]) -> list[Note]:
-    """Those that are more than remarks."""
+    """Return the notes that are warnings or faults, and not mere remarks."""
     return [each for each in notes if each.severity > Severity.REMARK]
 
 
 def warn_of(notes: Iterable[Note]) -> None:
+    """Issue an ``MMDWarning`` for each note that is more than a remark."""
     for each in doubts(notes):
         warn(each.text, each.code)
 

@@ -14,7 +14,8 @@ LONG_INTEGER = EXACT_IN_A_FLOAT // 2
 #: Numbers are clipped to this size before they are squared. The squares, up to 1e280, can then be
 #: added up without reaching the largest float, which is 1.8e308.
 SAFE_TO_SQUARE = 1e140
-#: Values and gradients at some thetas. The second argument says which start each came from.
+#: A function that returns its values and gradients at a batch of thetas. Its second argument says
+#: which start each theta came from.
 Function: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
 
 
@@ -87,7 +88,11 @@ class Loss(SampledLoss, Protocol):
 
 
 class PriorDensity(Protocol):
-    """What inference sees of a prior. It is ``plain`` if it is wide, normal and unbounded."""
+    """What inference sees of a prior. It is ``plain`` if it is wide, normal and unbounded.
+
+    ``lower`` and ``upper`` bound each coordinate of theta. ``middle`` and ``spread`` are each
+    coordinate's median and robust deviation under the prior.
+    """
 
     lower: Array
     upper: Array

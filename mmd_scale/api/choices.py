@@ -49,7 +49,8 @@ def goodness_of_fit(
     Parameters
     ----------
     replicates
-        Bootstrap samples. The p-value is at least 1 / (1 + replicates).
+        The number of bootstrap samples, from 19 to 100,000.
+        The p-value is at least 1 / (1 + replicates).
     **options
         Those of ``fit``.
 
@@ -69,7 +70,7 @@ def goodness_of_fit(
 
 
 def fit_verdict(data: Any, settings: Settings, replicates: int) -> Verdict:
-    """Return the verdict of ``goodness_of_fit``, without its warnings."""
+    """Return the verdict of ``goodness_of_fit``. Its notes are kept, and no warning is issued."""
     settings = settings.for_a_test("goodness_of_fit", data)
     if whole_number("replicates", replicates, _LEAST_REPLICATES) > _MOST_REPLICATES:
         raise ValueError(f"replicates must be at most {_MOST_REPLICATES:,}")

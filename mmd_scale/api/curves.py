@@ -63,7 +63,9 @@ def curve_fit(
 
     The arguments are those of ``scipy.optimize.curve_fit``. ``p0`` may be rough, since the search
     also starts around it. ``f`` gets all of ``xdata`` in every call. ``method``, ``jac`` and the
-    options that steer SciPy's solvers, such as ``maxfev``, are accepted and have no effect.
+    options that steer SciPy's solvers, such as ``maxfev``, are accepted and have no effect. Nor has
+    ``check_finite``, since the points are always checked. With ``full_output`` there follow a dict
+    of "fvec" and "nfev", a message, and a status, which is 1 if the fit converged and 5 if not.
 
     Parameters that the data cannot tell apart are named in a warning, and their variances are
     infinite. For intervals, outlier scores and other noise than normal, fit a ``Conditional``.
@@ -125,7 +127,10 @@ def _estimate(
 
 @dataclass
 class _CountedFunction:
-    """Counts a function's calls, and repeats none with the last parameters, as SciPy promises."""
+    """Counts a function's calls, and spares any that repeats the last parameters, as SciPy does.
+
+    ``last`` holds those parameters and their result. Every call must have the same x.
+    """
 
     f: Callable[..., Any]
     calls: int = 0
@@ -150,7 +155,7 @@ class _NoisyCurve:
     """The user's curve with normal noise, as a function that gives some rows their law.
 
     ``deviations`` are the points' sigmas. If their noise is correlated, ``root`` is the Cholesky
-    factor of its covariance, and the law is that of the decorrelated points.
+    factor of its covariance, and the law is that of the decorrelated points, whose sigmas are 1.
     """
 
     f: Callable[..., Any]
@@ -176,12 +181,12 @@ class _NoisyCurve:
 
     @property
     def table(self) -> Array:
-        """The fit's covariates: any numbers that x has for each point, and then its index."""
+        """The fit's covariates: the first few numbers that x has for each point, then its index."""
         n = len(self.deviations)
         return np.c_[_numbers_in(self.x, n)[:_MOST_COVARIATES].T, np.arange(n)]
 
     def decorrelated(self, values: Array) -> Array:
-        """Return what each point adds to those before it, in units of its noise."""
+        """Return values with the noise's correlation taken out, or unchanged if it has none."""
         if self.root is None:
             return values
         return solve_triangular(self.root, values, lower=True, check_finite=False)  # type: ignore[no-any-return]
@@ -225,7 +230,10 @@ def _as_scipy_takes(xdata: Any) -> Any:
 
 
 def _points(xdata: Any, ydata: Any, sigma: Any, nan_policy: str | None) -> tuple[Any, Array, Array]:
-    """Return x, y and each point's sigma, without the points that ``nan_policy`` omits."""
+    """Return x, y and sigma, without the points that ``nan_policy`` omits.
+
+    That sigma has a deviation for each point, or is their covariance matrix if one was given.
+    """
     one_of("nan_policy", nan_policy, (None, "raise", "omit"))
     y: Array = np.ma.filled(np.ma.asarray(ydata, float), np.nan)
     if y.ndim != 1 or not y.size:
@@ -291,7 +299,11 @@ def _parameters(
 
 
 def _absolute_covariance(estimate: Estimate, rows: Array, sigma: Array) -> Array:
-    """Return least squares' covariance on the kept rows, over any kernel's efficiency."""
+    """Return the parameters' covariance if the points' deviations are exactly ``sigma``.
+
+    It is that of least squares on the rows that do not stand apart, divided by the efficiency of
+    any kernel that the fit used. ``rows`` have the response and then the covariates.
+    """
     model = estimate.problem.model
     assert isinstance(model, ConditionalRegression)
     kept = ~apart(model, estimate.theta, rows)

@@ -195,6 +195,8 @@ def sample(
         "mcmc", "vi" or "bootstrap".
     approximation
         For "vi": a "full-rank" or a "mean-field" Gaussian.
+    chains, draws
+        The number of chains, and the number of draws in each.
     predictive
         Whether to add the groups ``observed_data`` and ``posterior_predictive``. None adds them
         to a regression with up to 10^7 chains x draws x rows, unless it has truncation or zeros.

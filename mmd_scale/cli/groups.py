@@ -23,6 +23,7 @@ from mmd_scale.store.format import stamp
 
 _SHOWN = 30  # groups, about a screen of them, where the whole table goes to a file
 _LEVEL = 0.95  # of the intervals
+#: The flags that cannot go with --by.
 _FOR_ONE_FIT = (
     *("plot", "scores", "distances", "sensitivity"),
     *("save", "test_terms", "contrast", "plot_terms"),
@@ -90,7 +91,11 @@ def _storable(groups: TableGroups, results: xr.Dataset) -> xr.Dataset:
 def _as_table(
     groups: TableGroups, variables: dataset.Variables, coords: dict[str, Any], ordered: list[bool]
 ) -> pd.DataFrame:
-    """Return a line for each group, and a column for each number, such as coef[age]."""
+    """Return a line for each group, and a column for each number, such as coef[age].
+
+    ``coords`` label the variables' own dimensions. ``ordered`` says of each key whether it is an
+    ordered category, whose lines then follow the order of its levels.
+    """
     columns = {}
     for name, (dims, values) in variables.items():
         for index in np.ndindex(values.shape[1:]):

@@ -113,7 +113,10 @@ def with_source(source: Any, settings: Any) -> Any:
 
 
 def with_column_names(fit: Any, source: Any) -> Any:
-    """Return the fit with the names of the source's columns that it was given as values."""
+    """Return the fit, told which column each option such as ``offset`` was read from.
+
+    The fit was given those columns' values, and needs their names to find them in another table.
+    """
     named = {option: text or source.named.get(option) for option, text in fit._named.items()}
     return dataclasses.replace(fit, _named=named)
 
@@ -132,7 +135,11 @@ def tell_counts(file: str, columns: Any, used: int, left_out: int) -> None:
 
 
 def matched(first: Any, second: Any) -> Any:
-    """Return the second file's data, with its columns in the order of the first's."""
+    """Return the second file's data, with its columns in the order of the first's.
+
+    Dataframes, single columns and files without a header stay as they are. Otherwise columns that
+    differ are refused, and so is a summary whose columns are in another order.
+    """
     from mmd_scale.files.columns import folded
 
     if hasattr(first, "dtypes") or hasattr(second, "dtypes"):  # whose columns go by their names

@@ -26,7 +26,7 @@ _MINUTE, _HOUR = 60, 3600  # seconds
 
 @contextlib.contextmanager
 def _start_flows(out: str, scheduler: str | None, cluster_table: Any) -> Iterator[Any]:
-    """Yield the module of flows, with a Prefect API running.
+    """Yield the module of flows, with a Prefect API running and progress shown.
 
     A store or a scheduler that cannot be used is refused before the slow start.
     """
@@ -108,7 +108,10 @@ def sweep(
 
 
 def _forecast(plan: Any, total: int, left: int) -> str:
-    """Return the text of a dry run: the cells, the store's size and the expected time."""
+    """Return the text of a dry run: the cells, the store's size and the expected time.
+
+    Of the sweep's ``total`` cells, ``left`` are still to compute. A few are run here, to time them.
+    """
     from dask.system import CPU_COUNT
     from dask.utils import format_bytes
 

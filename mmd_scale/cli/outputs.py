@@ -22,7 +22,10 @@ _SUFFIXES: dict[str, tuple[str, ...]] = {
 
 
 def check(inputs: Sequence[str], outputs: Mapping[str, str | None]) -> None:
-    """Refuse a bad destination before the work, not after it. The outputs are by their flags."""
+    """Refuse a destination that cannot be written, or that overlaps an input, before the work.
+
+    ``outputs`` maps each flag to the name that it was given, or to None if it was not given.
+    """
     from mmd_scale.files.overlap import check_apart
 
     for flag, suffixes in _SUFFIXES.items():
@@ -60,7 +63,10 @@ def predictive_name(plot: str | None) -> str | None:
 def storing(
     out: str | None, overwrite: bool, what: str = "draws"
 ) -> Iterator[Callable[[Any], None]]:
-    """Claim the store now, and give a function that writes a tree to it."""
+    """Claim the store ``out`` now, and yield a function that writes a tree to it.
+
+    Without a store that function does nothing. ``what`` names the contents in the closing remark.
+    """
     if out is None:
         yield lambda tree: None
         return
@@ -83,7 +89,10 @@ def save_fit(fit: Any, source: Any, name: str) -> None:
 
 
 def write_by_row(fit: Any, source: Any, scores: str | None, distances: str | None) -> None:
-    """Write the files that are asked for. A row that was left out has no value in them."""
+    """Write each row's outlier score and distance to the files of those names, if they are given.
+
+    A row that was left out for a missing value has no value in them.
+    """
     if not (scores or distances):
         return
     from mmd_scale.cli.tables import write_column

@@ -132,7 +132,11 @@ def _scored_partitions(table: Any, scorer: Callable[[Any], Any], ids: list[str])
 
 
 class _Tally:
-    """Counts the rows, and those that have no result by their reason."""
+    """Counts the rows that are written, and those that have a note, by that note's text.
+
+    A note gives the reason for an empty result, or names a level that the fit never saw. ``ids``
+    are the columns that --id keeps.
+    """
 
     def __init__(self, ids: list[str]) -> None:
         self.ids = ids
@@ -142,15 +146,15 @@ class _Tally:
         self.first_rows = dict[str, str]()
 
     def numbered(self, part: Any) -> Any:
-        """Return a part of the results, with its rows' numbers from 1 if it has no ids."""
+        """Count a part of the results, and return it, with row numbers from 1 if it has no ids."""
         import numpy as np
 
         if not self.ids:
             part.insert(0, "row", np.arange(self.rows + 1, self.rows + len(part) + 1))
         self.rows += len(part)
-        failed = part[part["note"].notna()]
-        self.reasons.update(failed["note"].value_counts().to_dict())
-        first_rows = failed.drop_duplicates("note")
+        noted = part[part["note"].notna()]
+        self.reasons.update(noted["note"].value_counts().to_dict())
+        first_rows = noted.drop_duplicates("note")
         for reason, label in zip(first_rows["note"], first_rows.iloc[:, 0], strict=True):
             self.first_rows.setdefault(reason, f"{part.columns[0]} {label}")
         return part

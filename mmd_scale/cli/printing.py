@@ -83,7 +83,7 @@ def _averages_text(frame: Any) -> str:
 
 
 def _averages(fit: Any, source: Any, flags: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
-    """Yield the kind, the covariate and the table of each average that the flags ask for."""
+    """Yield the key in ``_AVERAGES``, the covariate and the table of each average asked for."""
     for key in _AVERAGES:
         for name in flags[key] or ():
             if source.covariates is not None:

@@ -15,7 +15,10 @@ from mmd_scale.notes import warn_of
 
 
 def _as_named_samples(first: Any, second: Any, *files: str) -> list[Any]:
-    """Return both sources as rows that messages call by their files. A summary stays a summary."""
+    """Return both sources as rows that messages call by their files. A summary stays a summary.
+
+    Rows with a missing value are left out, and the second's columns are put in the first's order.
+    """
     from mmd_scale.data.convert import as_rows
     from mmd_scale.data.summarised import Summarised
 

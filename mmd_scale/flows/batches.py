@@ -38,7 +38,10 @@ _DASK_SETTINGS = {
 
 @contextlib.contextmanager
 def _connected(table: Cluster, scheduler: str | None) -> Iterator[Any]:
-    """Yield a client of the given scheduler, of the configured cluster, or the caller's own."""
+    """Yield a client of ``scheduler``, or else of the cluster that the table describes.
+
+    If neither names one, it is the caller's own client, or without that a new local cluster's.
+    """
     address = scheduler or table.scheduler
     current_client = None if address or table.slurm is not None else execution.client()
     if address:
@@ -60,6 +63,7 @@ def _connected(table: Cluster, scheduler: str | None) -> Iterator[Any]:
 
 @task(name="batch", task_run_name="{label}", cache_policy=NO_CACHE, persist_result=False, retries=2)
 def _batch(label: str, work: bytes) -> int:
+    """Run the pickled function and batch in ``work``, and return how many of its cells failed."""
     # The call travels as bytes, because Prefect would walk through every object in it.
     function, batch = pickle.loads(work)
     return int(pickle.loads(function)(batch))
@@ -136,7 +140,8 @@ def _task_name(grid: Grid, batch: Batch) -> str:
 class OnACluster(Runner):
     """Does a job's work on the cluster of its ``table``, within a flow.
 
-    One that is ``optional`` works in this process unless a cluster is named.
+    The address of a ``scheduler`` overrides the table. One that is ``optional`` connects to no
+    cluster unless one is named, and cannot then ``run`` batches. ``connect`` sets the ``client``.
     """
 
     table: Cluster

@@ -81,7 +81,10 @@ def portable(posterior: Posterior) -> Posterior:
 def parameter_variables(
     drawn: Draws, leading: tuple[str, ...]
 ) -> tuple[dict[str, Variable], dict[str, Array]]:
-    """Return the store's variable for each free parameter, and the parameters' own coordinates."""
+    """Return the store's variable for each free parameter, and the parameters' own coordinates.
+
+    ``leading`` names the dimensions that come before chain and draw.
+    """
     problem = drawn.posterior.estimate.problem
     dims, axes = drawn_layout(problem.reported_space, problem.model, problem.data.columns)
     variables = {

@@ -45,6 +45,7 @@ EPSILON_DIGITS = 12
 _MOST_DIMENSIONS, _MOST_ROWS, _MOST_CHAINS = 2000, 10**10, 1_000_000
 _LEAST_DRIFT_LEVEL = 0.001  # the least p-value of a test with the default 999 permutations
 _MOST_FAULTS = 5  # that one message lists
+#: The estimators of a sweep that give no draws.
 POINT_ESTIMATORS = ("mle", "median", "huber", "moments", "yatracos", "rho", "mmd", "mmd_serial")
 
 
@@ -70,7 +71,10 @@ _TruncationLimit = Annotated[float, Field(allow_inf_nan=True)]
 
 
 class Job(Table):
-    """The keys that every kind of job shares: the model, the kernel, sampling and the cluster."""
+    """The keys that every kind of job shares: the model, the kernel, sampling and the cluster.
+
+    All but ``cluster`` are the arguments of ``sample`` that have the same names.
+    """
 
     model: str = "normal"
     fixed: dict[str, Any] = {}
@@ -165,7 +169,16 @@ class Job(Table):
 
 
 class Sweep(Job):
-    """A contamination sweep, which runs each estimator for every epsilon, n and seed."""
+    """A contamination sweep, which runs each estimator for every epsilon, n and seed.
+
+    ``epsilon`` lists the shares of outliers and ``n`` the numbers of rows, and ``seeds`` is the
+    number of data sets for each pair. ``truth`` has the true parameters by name, and without it
+    they are the fit to all of ``data``.
+
+    A law's simulated rows have ``dimension`` columns, and ``autocorrelation`` is the coefficient
+    of an AR(1) series behind them. With a ``formula``, the covariates come from ``design`` or from
+    ``data``.
+    """
 
     truth: dict[str, Any] | None = None
     dimension: Annotated[int, Field(ge=1, le=_MOST_DIMENSIONS)] | None = None
@@ -283,7 +296,10 @@ _ROW_KEYS = (
 
 
 class DataJob(Job):
-    """A job that samples one posterior of one data set."""
+    """A job that samples one posterior of one data set.
+
+    Its options with a value for each row, such as ``weights``, name columns of the data.
+    """
 
     data: Data
     method: str = "mcmc"
@@ -341,6 +357,7 @@ class DataJob(Job):
         return settings_from(Sampling, dict(self) | {"prior": self.laws, "chains": chains})
 
 
+#: The keys that mean nothing without drift = true.
 _DRIFT_KEYS = (
     "reference",
     "watch",
@@ -358,6 +375,11 @@ class RefitJob(DataJob):
     An ``incremental`` refit keeps a summary of each file, and reads only what has changed. It fits
     the last ``window`` files, or all. With ``drift`` it tests the new ones against the rest, or
     against a ``reference``. Without a ``posterior`` it does only that.
+
+    ``watch`` names the columns to test, and ``ignore`` those to pass over. ``residuals`` is the
+    path of a saved regression, whose residuals are tested too. ``nan_policy`` says whether the test
+    keeps gaps as values or omits their rows. A difference is drift if its p-value is at most
+    ``drift_level`` and its effect size is at least ``min_effect``.
     """
 
     incremental: bool = False

@@ -33,6 +33,7 @@ class Law(Table):
 
     model_config = ConfigDict(extra="allow")
     dist: str
+    #: Whether ``dist`` may also be "point", the law that always gives its ``loc``.
     may_be_a_point: ClassVar[bool] = False
 
     def draw(self, size: Any, rng: np.random.Generator) -> Any:
@@ -82,9 +83,12 @@ class Law(Table):
 class Outliers(Law):
     """The ``outliers`` table: the law of a sweep's outliers, and how they fall among the rows."""
 
+    #: Whether the number of outliers is a binomial draw, or exactly round(epsilon n).
     count: Literal["binomial", "exact"] = "binomial"
+    #: The length of the runs of neighbouring rows in which they come. By default they come singly.
     burst: Count | None = None
-    #: In a regression: what they replace, and in which ``columns`` of covariates or of groups.
+    #: In a regression they replace the response, which is the default, or the covariates in
+    #: ``columns``. With "group" they shift whole groups, whose labels are in ``columns``.
     where: Literal["response", "covariates", "group"] | None = None
     columns: list[str] | None = None
     may_be_a_point = True
@@ -142,7 +146,13 @@ class Data(Table, ReadingOptions):  # type: ignore[misc]  # mypy misses that a T
 
 
 class Cluster(Table):
-    """The ``cluster`` table. Work runs in local processes unless it has a scheduler or slurm."""
+    """The ``cluster`` table. Work runs in local processes unless it has a scheduler or slurm.
+
+    ``scheduler`` is the address of a running cluster, and ``workers`` a number of local processes.
+    ``slurm`` holds the options of SLURMCluster, which keeps from ``minimum`` to ``maximum`` jobs.
+    ``wait`` is the seconds to wait for a scheduler and for the first worker. ``dashboard`` is the
+    address at which a new cluster serves Dask's dashboard.
+    """
 
     scheduler: str | None = None
     workers: Count | None = None

@@ -44,6 +44,7 @@ class Runner:
     ) -> None:
         """Run ``work``, which computes and stores one batch, on every batch.
 
+        ``work`` returns how many of its cells failed, and ``grid`` is the store that it writes to.
         ``cells`` is the total for a progress bar, and ``needs`` is as for ``connect``.
         """
         jobs = [(batch,) for batch in batches]
@@ -81,7 +82,10 @@ def warn_of_mixed_revisions(runner: Runner, store: str, once: bool = False) -> N
 
 
 def chains(runner: Runner, job: DataJob, out: str, overwrite: bool) -> str:
-    """Sample the chains that a store lacks, and return its location."""
+    """Sample the chains that a store lacks, and return its location.
+
+    Raise ``CellsFailed`` if any are still missing after that.
+    """
     with contextlib.ExitStack() as stack:
         lease = stack.enter_context(leased(out, overwrite))
         source = stack.enter_context(opened(job.data.path, job.request))

@@ -42,7 +42,8 @@ class FileSummaries:
 
     ``keys`` has each file's digest, in the files' order. ``held`` has its summary or, for a file
     with no usable rows, the number of rows left out. ``read`` are the files that this refit has had
-    to read.
+    to read. ``fingerprints`` has a digest of each file's rows. For a job that fits no summaries it
+    is the same as ``keys``, and ``folder`` is "".
     """
 
     job: RefitJob
@@ -85,7 +86,10 @@ class FileSummaries:
         return encoded if isinstance(encoded, int) else summaries.decoded(encoded, Summarised, file)
 
     def _summarise(self, file: str, finest: Array | None) -> None:
-        """Read a file and store its summary, which serves bandwidths down to ``finest``."""
+        """Read a file and store its summary, which serves bandwidths down to ``finest``.
+
+        With None it serves the job's own bandwidth.
+        """
         summary: Summarised | int = 0
         system, path = locations.filesystem(file)
         self.fingerprints[file] = fingerprint()
@@ -110,7 +114,8 @@ class FileSummaries:
     def changes(self, before: Mapping[str, str]) -> tuple[list[str], int, int]:
         """Return the files with new rows, how many of those were rewritten, and how many are gone.
 
-        ``before`` has the last entry's files. One that was touched or renamed has not changed.
+        ``before`` has the fingerprint of each of the last entry's files. Where summaries are kept,
+        a file that was only touched or renamed has not changed.
         """
         gone = [known for file, known in before.items() if file not in self.keys]
         fresh = []

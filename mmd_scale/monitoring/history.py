@@ -46,7 +46,11 @@ DEPENDENCE = "(dependence)"
 
 @dataclass(frozen=True)
 class Entry:
-    """One refit: its job, any draws, and the further facts and notes that are stored with them."""
+    """One refit: its job, any draws, and the further facts and notes that are stored with them.
+
+    ``drawn`` is None if the job has no posterior, or if the last entry's serves again. ``facts``
+    are by their names in ``_NUMBERS`` and ``_TEXTS``.
+    """
 
     job: RefitJob
     drawn: Draws | None
@@ -58,7 +62,8 @@ class Entry:
     def with_inputs(self, only: Sequence[str]) -> Entry:
         """Return the entry with a digest of its job and of the files in ``only``, or else of all.
 
-        The digest rests on the files' names, sizes and times, so no file is read.
+        The digest rests on the files' names, sizes and times, so no file is read. An array or a
+        web server's file gets no digest, and so is always fitted again.
         """
         # A web server's file may change without any sign but its content.
         if is_one_array(self.job) or re.search("https?://", self.job.data.path):
@@ -95,7 +100,10 @@ class Entry:
         return replace(self, drawn=drawn, facts=facts)
 
     def from_summaries(self, files: FileSummaries) -> Entry:
-        """Return the entry with the posterior of its files' summaries."""
+        """Return the entry with the posterior of its files' summaries.
+
+        Files whose summaries are too coarse are read again, and unused summaries are removed.
+        """
 
         def sampled() -> Entry:
             total = files.total(self.files_to_fit(files))

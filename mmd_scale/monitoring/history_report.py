@@ -27,7 +27,11 @@ _DRIFT_COLUMNS = ("drift_pvalue", "drift_rows", "drift_in", "drift_statistic")
 
 
 class HistoryReport:
-    """The table, figure and page of the finished entries in a history of refits."""
+    """The table, figure and page of the finished entries in a history of refits.
+
+    ``posterior`` is empty for a history without one. ``tested`` says whether any entry has a test
+    of drift.
+    """
 
     def __init__(self, tree: Any) -> None:
         self.attrs = tree.attrs

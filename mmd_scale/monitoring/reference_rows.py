@@ -27,7 +27,8 @@ from mmd_scale.runtime import locations
 MOST_ROWS = 20_000
 #: The sample's own two columns: the digest of each row's file, and the row's fixed number.
 _FILE, _NUMBER = "mmd_scale: file", "mmd_scale: number"
-_RUN = 4  # neighbouring rows share a number, so that the sample still shows any serial dependence
+# So many neighbouring rows share a number, so that the sample still shows any serial dependence.
+_RUN = 4
 # A thinned sample is drawn again once it has lost all but this share of its rows, and so has twice
 # its usual error.
 _LEAST_LEFT = 0.25
@@ -56,7 +57,10 @@ class ReferenceRows:
 
     @classmethod
     def of(cls, store: str, recipe: str, keys: Mapping[str, str]) -> ReferenceRows:
-        """Return what is stored of the files with some digests, if that is enough and of use."""
+        """Return the stored sample, cut down to the files whose digests are the values of ``keys``.
+
+        The result is empty if none can be read, if it has another recipe, or if too little is left.
+        """
         empty = cls(location_beside(store), recipe)
         system, path = locations.filesystem(empty.location)
         with contextlib.suppress(OSError, ValueError, KeyError):  # absent, damaged or older
@@ -74,7 +78,7 @@ class ReferenceRows:
         return self.rows.drop(columns=[_FILE, _NUMBER])
 
     def add(self, key: str, table: Any) -> None:
-        """Take in a file's rows, of which it may have none."""
+        """Take in the ``table`` of the file whose digest is ``key``, or None if it has no rows."""
         self.files.append(key)
         if table is None:
             return
@@ -94,7 +98,10 @@ class ReferenceRows:
 
 
 def _thinned(key: str, share: float, part: pd.DataFrame, start: int) -> pd.DataFrame:
-    """Return the rows of a part whose fixed number is under ``share``, with file and number."""
+    """Return the rows of a part whose fixed number is under ``share``, with file and number.
+
+    ``key`` is the file's digest, and ``start`` is the place in the file of the part's first row.
+    """
     runs = (start + np.arange(len(part))) // _RUN - start // _RUN
     first_run = int(key[:6], 16) + start // _RUN  # each file starts elsewhere in the sequence
     most_runs = len(part) // _RUN + 2  # with a broken one at each end

@@ -136,7 +136,10 @@ class Reader:
     def _watched(
         self, head: pd.DataFrame, with_stray_words: list[str]
     ) -> tuple[dict[str, bool], list[str]]:
-        """Return whether each watched column is text, and the dates that count only by gaps."""
+        """Return whether each watched column is text, and the columns of dates among them.
+
+        Those dates are tested only for their gaps. None is listed if the columns are named.
+        """
         kinds = {
             name: kind_of(column.dropna()) for name, column in head.items() if column.notna().any()
         }
@@ -185,7 +188,10 @@ def _tidied(
     hash_key: str,
     part: pd.DataFrame,
 ) -> pd.DataFrame:
-    """Return each column as text or as numbers. One that is absent, or is no number, is gaps."""
+    """Return each column as text or as numbers. An absent column, or a stray word, is gaps.
+
+    ``dates`` become 1 wherever they have a value, and a ``scorer`` adds the column of residuals.
+    """
     residuals = {RESIDUAL: scorer.residuals(part)} if scorer else {}
     part = part.assign(**residuals).reindex(columns=list(is_text))
     columns = {}

@@ -106,7 +106,10 @@ def _judged(
 
 
 def accepted(job: RefitJob, store: str) -> bool:
-    """Return whether the user has accepted all the files so far, by deleting the reference."""
+    """Return whether the user has accepted all the files so far, by deleting the reference.
+
+    That is the sample beside the store. A job that names its own ``reference`` always gets False.
+    """
     return not (job.reference or locations.exists(location_beside(store)))
 
 
@@ -125,7 +128,6 @@ def _verdict(
     """Return the verdict on some files' tables, or None if they have no rows.
 
     Rows are tested as a series if the reference's look dependent, unless ``serial`` is given.
-
     If only the new rows do, that is itself a change, as where a feed breaks partway.
     """
     new = [tables[file] for file in files if tables[file] is not None]

@@ -42,7 +42,10 @@ _LABELS = {
 
 
 def rendered(name: str, attrs: Mapping[Any, Any], **facts: Any) -> str:
-    """Return the HTML of the template ``name``, for a store with the root attributes ``attrs``."""
+    """Return the HTML of the template ``name``, for a store with the root attributes ``attrs``.
+
+    ``name`` is "sweep" or "history", and the ``facts`` are further variables of the template.
+    """
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."), autoescape=True, trim_blocks=True
     )

@@ -67,6 +67,7 @@ def running(
     """Yield a client of a cluster that is already running. Dask's configuration supplies any TLS.
 
     Its scheduler may take ``patience`` seconds to appear, and a worker ``wait`` seconds more.
+    If ``wait`` is None, no worker is awaited.
     """
     configured = os.environ.get("DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT")
     timeout = max(patience, parse_timedelta(configured or _CONNECT_WAIT))

@@ -89,7 +89,10 @@ def fits_in_memory(nbytes: float) -> bool:
 
 
 def announce(core_seconds: float, work: str, advice: str) -> None:
-    """Warn before work that will take over an hour on the threads that are available."""
+    """Warn before work that will take over an hour on the threads that are available.
+
+    ``core_seconds`` is its time on one core. The warning names the ``work`` and gives ``advice``.
+    """
     if core_seconds <= _HOUR:  # which spares asking a cluster for its threads
         return
     hours = core_seconds / _HOUR / threads()
@@ -112,7 +115,11 @@ def shared(value: Any) -> Delayed:
 
 
 def fold(label: str, items: Sequence[Any], combine: Callable[[Any], Any]) -> Any:
-    """Combine items, lazy or not, as a tree whose shape depends on their count alone."""
+    """Combine items as a tree whose shape depends on their count alone, and return its root.
+
+    ``combine`` takes a list of items and returns one. The root is lazy if the items are. A single
+    item is returned as it is, without a call of ``combine``.
+    """
     lazy = isinstance(items[0], Delayed)
     while len(items) > 1:
         groups = [list(items[i : i + FAN_IN]) for i in range(0, len(items), FAN_IN)]
@@ -133,7 +140,10 @@ def map_reduce(
     arguments: Sequence[tuple[Any, ...]],
     combine: Callable[[Any], Any],
 ) -> Any:
-    """Return the results of ``function`` for each tuple of arguments, combined in a fixed order."""
+    """Return the results of ``function`` for each tuple of arguments, combined in a fixed order.
+
+    ``combine`` is as for ``fold``. ``label`` names the work on the dashboard and in its progress.
+    """
     lazy = any(isinstance(value, Delayed) for args in arguments for value in args)
     if not lazy and (len(arguments) == 1 or _serial.get()):
         return fold(label, [function(*args) for args in arguments], combine)

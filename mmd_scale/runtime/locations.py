@@ -36,7 +36,10 @@ def is_local(location: str) -> bool:
 
 
 def absolute(location: Any, folder: str = ".") -> str:
-    """Return a location that means the same on a worker. A relative path starts from ``folder``."""
+    """Return a location that means the same on a worker. A relative path starts from ``folder``.
+
+    A file:// URL becomes a path. A URL that holds credentials is refused.
+    """
     text = os.fspath(location)
     if text.startswith(("file://", "local://")):
         text = re.sub("^localhost/", "/", text.partition("://")[2])
@@ -128,7 +131,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a draft's path, and then move the finished draft onto a local file.
 
     A kill leaves what was there before. The draft's name is hidden, so that no reader of a folder
-    takes it for data, and the next write to that folder removes it.
+    takes it for data, and if its writer has died, the next write to that folder removes it.
     """
     target = Path(os.path.realpath(os.path.expanduser(path)))
     _remove_stale_drafts(target.parent)

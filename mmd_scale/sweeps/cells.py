@@ -46,7 +46,10 @@ def run_batch(plan: Plan, grid: Grid, batch: Batch) -> int:
 def compute(
     plan: Plan, epsilon: float, n: int, seeds: Sequence[int]
 ) -> tuple[dict[str, Array], list[str]]:
-    """Return each variable with the seeds on its first axis, and each cell's reason for failing."""
+    """Return each variable with the seeds on its first axis, and each cell's reason for failing.
+
+    The variables are by their paths in the store. A cell that succeeded has the reason "".
+    """
     plan.population.file()  # a file that is gone or changed is no fault of a cell's
     finite_grid = plan.config.grid if {"yatracos", "rho"} & set(plan.config.estimators) else None
     skeleton = Skeleton(plan.model, finite_grid.values) if finite_grid else None
@@ -76,7 +79,11 @@ def _blank(plan: Plan) -> dict[str, Array]:
 
 
 class _Cell:
-    """One data set of a sweep, for an (epsilon, n, seed), and every estimator's results on it."""
+    """One data set of a sweep, for an (epsilon, n, seed), and every estimator's results on it.
+
+    ``skeleton`` is the grid of laws for "yatracos" and "rho", or None if neither is run. The
+    attribute ``seed`` is for the fits, and is derived from the cell's epsilon, n and seed.
+    """
 
     def __init__(self, plan: Plan, skeleton: Any, epsilon: float, n: int, seed: int) -> None:
         self.began = time.perf_counter()
@@ -144,7 +151,10 @@ class _Cell:
         return regression_estimators.aligned(values, self.problem.model, self.plan.model)
 
     def _record_distances(self, points: list[Values], thinned_draws: dict[int, Values]) -> None:
-        """Record how far one law's estimates, and some draws, are from the contaminated law."""
+        """Record the bandwidth, and the MMD from P0 of the truth, the estimates and some draws.
+
+        ``points`` has each estimator's estimate, and ``thinned_draws`` are by its place there.
+        """
         model = self.problem.model
         if model.metric != "response":  # distances compare cells, so they need one kind of kernel
             model = self.plan.model.bound(model.units)

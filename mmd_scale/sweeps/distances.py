@@ -17,7 +17,12 @@ _LARGEST_THETA = 700.0  # whose exponential is still a float, since they end at 
 
 
 class DistanceFromP0:
-    """The MMD from P0, under one cell's kernel. P0 is points, plus a share of the truth."""
+    """The MMD from P0, under one cell's kernel.
+
+    P0 is the true law with the weight ``truth_share``, plus the points ``x`` with ``weights``.
+    The points are in standard units, and stand for the outliers and for any file's rows.
+    ``squared_norm`` is the kernel's mean between two draws of P0.
+    """
 
     def __init__(self, population: Population, epsilon: float, units: Standardization) -> None:
         self.truth = population.truth.bound(units).tuned(NO_THETA, 0)
@@ -50,7 +55,10 @@ class DistanceFromP0:
         return float(self._distances(self.truth, NO_THETA)[0])
 
     def of_values(self, model: Law, values: Values) -> Array:
-        """Return the MMD from P0 of a batch of values in the user's units, or NaN if invalid."""
+        """Return the MMD from P0 of a batch of values in the user's units.
+
+        If any of them is invalid, the result is a single NaN.
+        """
         with np.errstate(all="ignore"):
             try:
                 thetas = model.space.from_user(values)

@@ -49,7 +49,10 @@ _BATCH_SIZES, _LEAST_BATCHES = (10, 20, 25, 50, 100), 48
 
 @dataclass(frozen=True)
 class Plan:
-    """A sweep that is ready to run: its configuration, its model and the source of its rows."""
+    """A sweep that is ready to run: its configuration, its model and the source of its rows.
+
+    ``columns`` are the names of a file's columns or of a regression's covariates, if there are any.
+    """
 
     config: Sweep
     model: Model
@@ -102,7 +105,7 @@ class Plan:
 
     @functools.cached_property
     def dims(self) -> dict[str, tuple[str, ...]]:
-        """Return the own dimensions of all that is estimated, by name."""
+        """Return each estimated parameter's own dimensions by its name, with () for a number."""
         return drawn_layout(self.space, self.model, self.columns)[0]
 
     @property
@@ -266,7 +269,10 @@ def _true_values(truth: dict[str, Any], model: Regression, is_simulated: bool) -
 
 
 def variances_of(fit: Fit) -> dict[str, Any]:
-    """Return the estimates, and the lower and upper ends, of any deviations and correlations."""
+    """Return the "sd" and the "correlation" of a fit's random effects, where it has them.
+
+    Each is an array of three rows: the estimates, and their intervals' lower and upper ends.
+    """
     tables = {"sd": fit.variance_components, "correlation": fit.correlations}
     return {
         name: tables[name]()[["estimate", "lower", "upper"]].to_numpy().T

@@ -49,7 +49,10 @@ def file_rows(data: Data) -> tuple[Array, tuple[str, ...] | None]:
 
 @functools.lru_cache(maxsize=1)
 def _cached_rows(data: str, digest: str) -> Array:
-    """Return a file's rows, read once in each process, or refuse a file that has changed."""
+    """Return a file's rows, read once in each process, or refuse a file that has changed.
+
+    ``data`` is the ``Data`` table as JSON, and ``digest`` is the fingerprint that the rows had.
+    """
     x = file_rows(Data.model_validate_json(data))[0]
     check_unchanged(x, digest)
     return x
@@ -72,7 +75,8 @@ class Population:
     """The source of a sweep's rows: clean ones, and a share of ``outliers``.
 
     ``truth`` is a model with every parameter fixed. The clean rows are drawn from it, or from the
-    file in ``data``.
+    file in ``data``, whose rows must keep the fingerprint ``digest``. ``autocorrelation`` is the
+    coefficient of the AR(1) series behind simulated rows, which starts anew in each block.
     """
 
     truth: Law
@@ -115,7 +119,11 @@ class Population:
         return Rows(parts, self.truth.d, [end - start for start, end in spans])
 
     def _block(self, key: list[int], epsilon: float, picks: Any, start: int, end: int) -> Array:
-        """Return a cell's rows from start to end, with outliers in place of some of them."""
+        """Return a cell's rows from start to end, with outliers in place of some of them.
+
+        ``key`` is the ``cell_key``. ``picks`` are the places in the file of all the cell's rows, or
+        None if they are simulated.
+        """
         rng = np.random.default_rng([*key, BLOCK, start])
         size = end - start
         file = self.file()

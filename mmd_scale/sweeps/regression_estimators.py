@@ -43,7 +43,11 @@ def obstacle(name: str, model: Regression) -> str | None:
 
 
 def baseline(name: str, problem: Problem, table: pd.DataFrame, start: Any) -> tuple[Values, Values]:
-    """Return an estimate, and its 95% intervals if it has any. ``start`` gives a theta."""
+    """Return the estimate of one of the ``BASELINES``, and its 95% intervals, which only "mle" has.
+
+    ``start`` is a function that returns the theta from which the likelihood is maximised. With
+    random effects "mle" is REML, which needs no start.
+    """
     model = problem.model
     assert isinstance(model, Regression)
     if name == "mle" and not model.groupings:

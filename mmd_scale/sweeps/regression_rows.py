@@ -119,7 +119,10 @@ class RegressionRows:
         return outlying_places(size, count, outliers.burst or 1, rng)
 
     def _spoilt_columns(self, table: pd.DataFrame) -> list[str]:
-        """Return the covariates that outliers replace, or the columns of their groups."""
+        """Return the covariates that outliers replace, or the columns of their groups.
+
+        The list is empty if there are no outliers, or if they are in the response.
+        """
         outliers, design = self.config.outliers, self.model.design
         if not outliers or outliers.where in (None, "response"):
             if outliers and outliers.columns:
@@ -238,7 +241,7 @@ def response_of(config: Sweep) -> str:
 def _simulated(config: Sweep, n: int, rng: np.random.Generator) -> pd.DataFrame:
     """Return n rows of the configured design, in which a factor's levels are equally common.
 
-    Levels that have a ``size`` follow each other, and the rest are mixed.
+    A factor with a ``size`` has each level in a run of so many rows. Any other factor is shuffled.
     """
     columns: dict[str, Any] = {}
     for name, column in (config.design or {}).items():
@@ -263,6 +266,7 @@ class _File(NamedTuple):
     formulas: tuple[str, ...]
     #: Whether the responses are simulated, so that the file needs none.
     simulated: bool
+    #: Whether the sweep censors its rows, so that the table needs the column ``SIDE``.
     censored: bool
 
     @classmethod

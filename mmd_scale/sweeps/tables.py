@@ -14,7 +14,11 @@ from mmd_scale.store.reading import open_draws
 
 
 class Errors:
-    """A sweep's tables of errors and failures, which need little of the store in memory."""
+    """A sweep's tables of errors and failures, which need little of the store in memory.
+
+    ``store`` is a path, a URL or an open tree. ``parameters`` are the names of the estimates that
+    have a true value.
+    """
 
     def __init__(self, store: Any) -> None:
         self.tree = store if isinstance(store, xr.DataTree) else open_draws(store)
@@ -79,6 +83,8 @@ class Tables(Errors):
         """Return the share of 95% intervals that hold the truth, over a parameter's entries.
 
         ``lower`` and ``upper`` are Wilson's 95% interval for that share, with a cell as one trial.
+        ``error`` is its Monte Carlo error, ``width`` is the intervals' mean length, and ``cells``
+        counts the cells that have an interval.
         """
         tables = {}
         for name in self.parameters:
@@ -104,7 +110,9 @@ class Tables(Errors):
     def bounds(self) -> pd.DataFrame:
         """Return the measured risks beside the theory's bounds. A bound is NaN where it is void.
 
-        The truth's own distance from P0 stands for the infimum over the model.
+        In a risk's name, P0 is the law of the rows with their outliers, D is the MMD from P0, and E
+        is the mean over seeds. The truth's own D stands for the infimum over the model. The table
+        is empty for a regression.
         """
         if "formula" in self.configuration:
             return pd.DataFrame()
@@ -140,7 +148,10 @@ class Tables(Errors):
         return risks
 
     def _risks_of_a_normal_mean(self) -> dict[str, tuple[Any, Any]]:
-        """Return the risks that need a normal law of known scale and one Gaussian kernel, if so."""
+        """Return the risks of a normal mean with a known scale, as ``_risks`` does.
+
+        There are none for another model, or unless the kernel is Gaussian with one bandwidth.
+        """
         stats, config = self._stats, self.configuration
         is_normal = config["model"] in ("normal", "norm") and config["kernel"] == "gaussian"
         if not is_normal or self.parameters != ["loc"] or "column" in stats["bandwidth"].dims:
