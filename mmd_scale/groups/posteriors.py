@@ -10,7 +10,7 @@ import xarray as xr
 
 from mmd_scale.groups.base import Groups
 from mmd_scale.groups.dataset import check_names, warn_by_cause
-from mmd_scale.groups.fitting import EMPTY, NOTE_CODES, Fitter
+from mmd_scale.groups.fitting import EMPTY, Fitter
 from mmd_scale.groups.sampling import GroupSampler
 from mmd_scale.groups.spreading import spread
 from mmd_scale.groups.storing import stored_posteriors
@@ -48,9 +48,9 @@ def posteriors(
         sampling.check_size(space.size * len(groups.sizes), "Give out= to write them to a store")
         tree, codes = _in_memory(groups, sampler, facts)
     else:
-        tree = stored_posteriors(groups, sampler, facts, locations.absolute(out), overwrite)
-        codes = np.ravel(tree["sample_stats/note_codes"])
-        codes = codes[codes != EMPTY[NOTE_CODES]] if len(codes) > len(groups.cells) else codes
+        location = locations.absolute(out)
+        tree = stored_posteriors(groups, sampler, facts, location, overwrite)
+        codes = format.group(location)["sample_stats/note_codes"][...].ravel()[groups.cells]
     warn_by_cause(groups, codes)
     return tree
 

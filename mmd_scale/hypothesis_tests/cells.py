@@ -225,14 +225,18 @@ def _coarser_unit(samples: Sequence[pd.Series]) -> str:
 def _coarser_float(samples: Sequence[pd.Series]) -> Any:
     """Return the coarsest type of float that any sample has, or may have had before it was read.
 
-    A sample of floats counts as float32 if that type holds all its values exactly.
+    A sample of floats counts as float32 if that type holds all its values exactly, unless they are
+    whole numbers, which it may hold by chance.
     """
     if any(each.dtype == np.float16 for each in samples):
         return np.float16
-    for each in samples:
-        if len(each) and each.dtype.kind == "f":
-            values = each.to_numpy(float, na_value=np.nan)
-            with np.errstate(over="ignore"):
-                if np.array_equal(values.astype(np.float32), values, equal_nan=True):
-                    return np.float32
-    return float
+    return np.float32 if any(map(_was_single_precision, samples)) else float
+
+
+def _was_single_precision(sample: pd.Series) -> bool:
+    if not len(sample) or sample.dtype.kind != "f":
+        return False
+    values = sample.dropna().to_numpy(float)
+    with np.errstate(over="ignore"):
+        held_exactly = np.array_equal(values.astype(np.float32), values)
+    return sample.dtype.itemsize == 4 or (held_exactly and bool((values != values.round()).any()))

@@ -43,8 +43,9 @@ def matched(x: Any, y: Any) -> list[Any]:
         return [x, y.rename(columns={y.columns[0]: x.columns[0]})]
     if len(x.columns) > MOST_COLUMNS:
         raise ValueError(f"x has {len(x.columns):,} columns, and the limit is {MOST_COLUMNS}")
-    if x.columns.has_duplicates:
-        raise ValueError(f"two columns have the name {x.columns[x.columns.duplicated()][0]!r}")
+    for names in (x.columns, y.columns):
+        if names.has_duplicates:
+            raise ValueError(f"two columns have the name {names[names.duplicated()][0]!r}")
     lone = sorted(set(x.columns) ^ set(y.columns))
     if lone:
         raise ValueError(f"only one of the two samples has the columns {', '.join(lone[:8])}")

@@ -19,8 +19,8 @@ _HEAD = 1024  # the first rows, whose median is near enough to all the others to
 def as_two_samples(x: Any, y: Any, nan_policy: str) -> list[Rows]:
     """Return x and y as rows, and refuse them if their columns do not match.
 
-    That is so if they differ in number, or have the same names in another order. Other names are
-    not compared. A summary becomes its sample of rows, with the count of all that it stands for.
+    That is so if they differ in number, or if a name that both have stands in different places. A
+    summary becomes its sample of rows, with the count of all that it stands for.
     """
     a, b = sides = [
         data.sampled() if isinstance(data, Summarised) else as_rows(data, name, nan_policy)
@@ -28,7 +28,8 @@ def as_two_samples(x: Any, y: Any, nan_policy: str) -> list[Rows]:
     ]
     if a.d != b.d:
         raise ValueError(f"x has {a.d} columns and y has {b.d}: they must match")
-    if a.columns != b.columns and sorted(a.columns or ()) == sorted(b.columns or ()):
+    pairs = zip(a.columns or (), b.columns or (), strict=False)
+    if any(name != other and name in (b.columns or ()) for name, other in pairs):
         raise ValueError(f"x and y hold their columns in another order: {a.columns}, {b.columns}")
     return sides
 

@@ -239,6 +239,11 @@ def _sums(fit: Fit, by: list[str], settings: list[Setting], table: pd.DataFrame)
 
     weights = np.ones(len(table))
     for name in ("weights", "counts"):
+        if fit._named.get(name, "") is None:
+            raise ValueError(
+                f"the fit was given {name} as values, so the table's rows have none to be averaged "
+                "with: fit again with its column's name"
+            )
         if fit._named.get(name) in table.columns:
             weights = weights * table[fit._named[name]].to_numpy(float, na_value=np.nan)
     groups = table.groupby(by or np.zeros(len(table)), observed=True)

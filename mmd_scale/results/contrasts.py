@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,12 +32,21 @@ def contrasts(entries: Entries, errors: Array, given: Any, level: float, null: f
     import pandas as pd
 
     if isinstance(given, list | tuple | Mapping):
-        named = given if isinstance(given, Mapping) else {_name(each): each for each in given}
+        named = given if isinstance(given, Mapping) else _by_name(given)
         rows = {name: contrasts(entries, errors, each, level, null) for name, each in named.items()}
         return pd.DataFrame(rows).T
     check_level(level)
     numbers = _one_contrast(entries, errors, given, level, null)
     return pd.Series(numbers, [*COLUMNS, "p_value"], name=_name(given))
+
+
+def _by_name(given: Iterable[Any]) -> dict[str, Any]:
+    """Return some contrasts by their names. A name that is taken gets the contrast's number."""
+    named = dict[str, Any]()
+    for number, each in enumerate(given, 1):
+        name = _name(each)
+        named[f"{name} #{number}" if name in named else name] = each
+    return named
 
 
 def _one_contrast(

@@ -283,8 +283,8 @@ class Fit:
         The mean is over the table's rows, or over those with each value of the columns ``by``, and
         over the law of any random effects. ``at`` chooses the column's values. Rows that stand
         apart are left out if the table has the formula's response, or if ``response`` gives its
-        values. The rows are weighted only where the fit's ``weights`` or ``counts`` named a column
-        that this table has too.
+        values. The fit's ``weights`` and ``counts`` must have been names of columns. They
+        weight the rows if this table has those columns too.
         """
         return averages.means(self, table, column, by, at, level, response)
 

@@ -86,7 +86,7 @@ def factor_named(model: Regression, column: str) -> Variable | None:
 
 def term_prefix(predictor: Predictor) -> str:
     """Return what starts the names of a predictor's terms: "scale: ", or "" for the first's."""
-    return predictor.coef.removesuffix("coef").replace("_", ": ")
+    return "" if predictor.coef == "coef" else predictor.coef.removesuffix("_coef") + ": "
 
 
 def without_random_effects(model: Regression) -> Regression:

@@ -232,7 +232,7 @@ def pending(location: str, layout: Layout) -> Iterator[Batch]:
     done = group[DONE]
     for place in itertools.product(*(np.flatnonzero(mask).tolist() for mask in wanted[:-1])):
         todo = np.flatnonzero(wanted[-1] & ~done[place])
-        values = tuple(axis[i].item() for axis, i in zip(leading, place, strict=True))
+        values = tuple(axis.item(i) for axis, i in zip(leading, place, strict=True))
         chunk_of_cell = todo // done.chunks[-1]
         for indices in np.split(todo, np.flatnonzero(np.diff(chunk_of_cell)) + 1):
             if len(indices):

@@ -67,6 +67,20 @@ def test_rounding_to_a_coarser_type_is_no_difference(width, rng):
     assert ms.mmd_test(x.to_numpy(), x.to_numpy("float32")).pvalue > 0.5
 
 
+def test_round_numbers_are_not_taken_for_a_coarser_type(rng):
+    x = pd.DataFrame({"counter": np.full(300, 1e9), "b": rng.normal(size=300)})
+    y = x.assign(counter=1e9 + rng.integers(1, 30, 300))
+    assert ms.mmd_test(x, y).pvalue < 0.01
+
+
+def test_columns_that_cannot_be_paired_are_refused(rng):
+    x = pd.DataFrame(rng.normal(size=(50, 2)), columns=["a", "b"])
+    with pytest.raises(ValueError, match="two columns have the name 'b'"):
+        ms.mmd_test(x, x[["a", "b", "b"]])
+    with pytest.raises(ValueError, match="another order"):
+        ms.mmd2(x, x.set_axis(["b", "c"], axis=1))
+
+
 def test_types_chunks_and_the_order_of_columns_do_not_matter(rng):
     x, y = mixed_table(rng, 900), mixed_table(rng, 700)
     expected = kept(x, y).by_column

@@ -292,3 +292,13 @@ def test_a_store_of_a_square_grid_notices_swapped_names(rng, tmp_path):
     ms.sample_groups(xr.DataArray(values, dims=["a", "b", "t"]), **options)
     with pytest.raises(ValueError, match="has the dimensions"):
         ms.sample_groups(xr.DataArray(values, dims=["b", "a", "t"]), **options)
+
+
+def test_a_store_takes_two_keys_of_text_and_warns_of_an_empty_group(rng, tmp_path):
+    keys = {"a": np.repeat(["p", "q", "r"], 40), "b": np.repeat(["u", "v", "v"], 40)}
+    frame = pd.DataFrame(keys).assign(y=np.r_[rng.normal(size=80), np.full(40, np.nan)])
+    trees = []
+    for out in (None, tmp_path / "s.zarr"):
+        with pytest.warns(ms.MMDWarning, match="1 of 3 groups"):
+            trees.append(ms.sample_groups(frame, by=["a", "b"], nan_policy="omit", out=out))
+    np.testing.assert_array_equal(*(tree.posterior["loc"] for tree in trees))

@@ -69,6 +69,8 @@ def test_a_contrast_follows_the_covariance(rng):
     )
     both = fit.contrast({"text": "coef[x] = scale", "code": lambda p: p["coef"][0] - p["scale"]})
     assert both.loc["text"].tolist() == pytest.approx(both.loc["code"].tolist())
+    unnamed = fit.contrast([lambda p: p["coef"][0], lambda p: p["coef"][1]])
+    assert unnamed["estimate"].tolist() == pytest.approx(fit.params["coef"][:2])
     for text, cause in (
         ("x + zz", "'zz', which is no entry"),
         ("open(x)", "not allowed"),

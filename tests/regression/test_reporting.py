@@ -261,3 +261,15 @@ def test_a_saved_law_scores_a_file_or_says_what_it_lacks(cli, tmp_path, rng):
     ms.fit(table["y"], "weibull_min", event=table["seen"].to_numpy()).save(tmp_path / "fit.json")
     refused = cli(*command, "--column", "y")
     assert refused.status == 2 and "fit again with its column's name" in refused.err
+
+
+def test_means_refuse_weights_that_no_column_holds(rng):
+    table = pd.DataFrame(rng.normal(size=(100, 2)), columns=["x", "y"])
+    fit = ms.fit(table, formula="y ~ x", weights=np.exp(table["x"]).to_numpy())
+    with pytest.raises(ValueError, match="weights as values"):
+        fit.means(table, "x", at=[0])
+
+
+def test_a_class_keeps_its_name_in_the_tests_of_terms(rng):
+    table = pd.DataFrame({"x": rng.normal(size=300), "c": rng.choice(["a_1", "b_2", "c_3"], 300)})
+    assert "b_2: x" in ms.fit(table, "multinomial", formula="c ~ x").test_terms().index
