@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from typing import Any
 
 import numpy as np
@@ -72,14 +71,15 @@ def fit(flags: dict[str, Any], settings: Any, probabilities: Any) -> None:
 
 def _for_the_terminal(frame: pd.DataFrame) -> pd.DataFrame:
     """Return the table without intervals, notes and held parameters, whose errors are all 0."""
-    errors = [name for name in frame.columns if "_stderr" in name]
-    held = {name.replace("_stderr", "") for name in errors if not frame[name].any()}
-    hidden = [
-        name
-        for name in frame.columns
-        if re.search("_lower|_upper", name) or name.replace("_stderr", "") in held
-    ]
-    return frame.drop(columns=[*hidden, "note", "remark"])
+    hidden = ["note", "remark"]
+    for name in frame.columns:
+        parameter, bracket, label = name.partition("[")
+        error, lower, upper = (
+            f"{parameter}_{kind}{bracket}{label}" for kind in ("stderr", "lower", "upper")
+        )
+        if error in frame:
+            hidden += [lower, upper] if frame[error].any() else [name, error, lower, upper]
+    return frame.drop(columns=hidden)
 
 
 def _storable(groups: TableGroups, results: xr.Dataset) -> xr.Dataset:

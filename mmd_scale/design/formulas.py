@@ -115,7 +115,10 @@ def _split_off_offsets(text: str) -> tuple[str, list[str]]:
         before += " ~ 1"
     depths = itertools.accumulate((char == "(") - (char == ")") for char in inside)
     closing = next((k for k, depth in enumerate(depths) if depth < 0), len(inside))
-    rest, others = _split_off_offsets(before + inside[closing + 1 :])
+    after = inside[closing + 1 :]
+    if after.strip() and after.strip()[0] not in "+-":  # it is only a factor of a term
+        return text, []
+    rest, others = _split_off_offsets(before + after)
     return rest, [inside[:closing].strip(), *others]
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from mmd_scale.estimation.estimate import Estimate
+from mmd_scale.families.classes import Ordinal
+from mmd_scale.models.base import Model
 from mmd_scale.notes import Note, NotesByGroup, Severity, note
 from mmd_scale.regression.model import HIGH, LOW, Regression
 from mmd_scale.regression.observations import possible
@@ -24,9 +26,8 @@ def notes(estimate: Estimate) -> NotesByGroup:
         counts = np.array([each.outside for each in estimate.findings])
     for k in np.flatnonzero(counts).tolist():
         values, frequencies = np.unique(y[k, outside[k]], return_counts=True)
-        examples = ", ".join(
-            f"{value:.10g}" for value in values[np.argsort(-frequencies, kind="stable")[:3]]
-        )
+        commonest = values[np.argsort(-frequencies, kind="stable")[:3]]
+        examples = ", ".join(_as_given(problem.model, value) for value in commonest)
         share = counts[k] / problem.data.count
         zero_share = frequencies[values == 0].sum() / y.shape[1]
         outside_note = note(
@@ -39,6 +40,13 @@ def notes(estimate: Estimate) -> NotesByGroup:
             advice=_advice(estimate, zero_share >= _HEAP),
         )
         yield k, _graded(estimate, outside_note, y[k], outside[k], zero_share)
+
+
+def _as_given(model: Model, response: float) -> str:
+    """Return a response as the user wrote it, which for a numbered class is its label."""
+    if isinstance(model, Regression) and isinstance(model.family, Ordinal):
+        response = float(model.family.labels[int(response)])
+    return f"{response:.10g}"
 
 
 def _outside(estimate: Estimate) -> tuple[Array, str]:

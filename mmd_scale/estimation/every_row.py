@@ -123,9 +123,10 @@ def on_top(
             settled_model = row_pass.model.changed(attachment=limits)
             zone_totals = replace(row_pass, model=settled_model, share=1.0)(gathered)
             assert zone_totals and zone_totals.matrices
-            # Their weights are in the sums of the pass already.
+            # The pass has counted these rows and their weights already.
             zone_totals = zone_totals._replace(
-                matrices=zone_totals.matrices._replace(weight=0.0, squares=0.0)
+                tally=zone_totals.tally._replace(row_counts=np.zeros(2)),
+                matrices=zone_totals.matrices._replace(weight=0.0, squares=0.0),
             )
             totals = added([totals, zone_totals]) or totals
         return totals

@@ -182,8 +182,9 @@ class Ordinal(Classes):
 def _without_codes(labels: Sequence[Any]) -> range:
     """Return the places of the labels that are grades, without codes such as 99 or -9.
 
-    Codes are looked for only among rising numbers whose least step is 1. Unless the other numbers
-    on both sides lie far from the longest run of consecutive ones, every label is a grade.
+    Codes are looked for only among rising numbers whose least step is 1. The grades are the longest
+    run of consecutive ones, if they outnumber the other runs and those on both sides lie far from
+    them. Otherwise every label is a grade, as on the scale 0, 1, 7, 14, 30.
     """
     try:
         numbers = np.array(labels, float)
@@ -192,12 +193,12 @@ def _without_codes(labels: Sequence[Any]) -> range:
     steps = np.diff(numbers)
     if len(numbers) < 3 or (steps <= 0).any() or steps.min() != 1:
         return range(len(labels))
-    # The grades are the longest run of consecutive numbers.
     runs = np.split(np.arange(len(numbers)), np.flatnonzero(steps > 1) + 1)
     grades = max(runs, key=len)
     gaps = np.r_[steps[: grades[0]][-1:], steps[grades[-1] :][:1]]
     apart = (gaps > max(_CODE_GAP * (len(grades) - 1), _LEAST_CODE_GAP)).all()
-    return range(grades[0], grades[-1] + 1) if apart else range(len(labels))
+    outnumber = len(grades) > len(runs) - 1
+    return range(grades[0], grades[-1] + 1) if apart and outnumber else range(len(labels))
 
 
 class Multinomial(Classes):

@@ -237,7 +237,22 @@ class TextTable:
 
         DuckDB would read 1_7 as 17.
         """
-        return f"CASE WHEN NOT contains(c{k}, '_') THEN {self._cast(k, sql_type)} END"
+        return (
+            f"CASE WHEN NOT contains({self._ungrouped(k)}, '_') THEN {self._cast(k, sql_type)} END"
+        )
+
+    def _ungrouped(self, k: int) -> str:
+        """Return SQL for column k without any thousands marks that stand between groups of 3."""
+        request = self.request
+        if not request.thousands:
+            return f"c{k}"
+        with_lookalikes = {" ": r"[ \x{a0}\x{202f}]", "'": "[''’]"}
+        mark = with_lookalikes.get(request.thousands, f"[{request.thousands}]")
+        pattern = rf"[-+]?\d{{1,3}}({mark}\d{{3}})+([{request.decimal}]\d*)?"
+        return (
+            f"CASE WHEN regexp_full_match(trim(c{k}), '{pattern}') "
+            f"THEN regexp_replace(c{k}, '{mark}', '', 'g') ELSE c{k} END"
+        )
 
     def _cast(self, k: int, sql_type: str) -> str:
         """Return SQL that casts column k to a number, with the request's marks, or to NULL."""
@@ -246,14 +261,7 @@ class TextTable:
         if self.columns[k].kind in ("flag", "text"):
             answers = " ".join(f"WHEN '{word}' THEN {value}" for word, value in ANSWERS.items())
             return f"CASE lower(trim({cell})) {answers} ELSE try_cast({cell} AS DOUBLE) END"
-        if request.thousands:
-            with_lookalikes = {" ": r"[ \x{a0}\x{202f}]", "'": "[''’]"}
-            mark = with_lookalikes.get(request.thousands, f"[{request.thousands}]")
-            pattern = rf"[-+]?\d{{1,3}}({mark}\d{{3}})+([{request.decimal}]\d*)?"
-            cell = (
-                f"CASE WHEN regexp_full_match(trim({cell}), '{pattern}') "
-                f"THEN regexp_replace({cell}, '{mark}', '', 'g') ELSE {cell} END"
-            )
+        cell = self._ungrouped(k)
         if request.decimal == ",":
             cell = f"translate({cell}, ',.', '.,')"
         trimmed = f"translate(trim({cell}), '−\t\"', '-')"

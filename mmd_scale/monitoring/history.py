@@ -37,9 +37,10 @@ FILES = ("files_read", "files_new", "files_changed", "files_removed")
 DRIFT = ("drift_statistic", "drift_pvalue", "drift_rows")
 #: The statistics that every entry stores: as numbers, and as text.
 _NUMBERS = ("n", "left_out", "alpha", "r_hat", "ess_bulk", *FILES, *DRIFT)
-_TEXTS = ("notes", "files", "design", "drift_in", "drift_by_column", "drifted_files", "inputs")
+_TEXTS_OF_DRIFT = ("drift_in", "drift_by_column", "drifted_files", "drift_notes")
+_TEXTS = ("notes", "files", "design", "inputs", *_TEXTS_OF_DRIFT)
 # What an entry says of its posterior, which holds again if the same inputs come again.
-_OF_THE_POSTERIOR = ("n", "left_out", "alpha", "r_hat", "ess_bulk", "notes", "design")
+_OF_THE_POSTERIOR = ("n", "left_out", "alpha", "r_hat", "ess_bulk", "design")
 #: What stands among the columns for the dependence between them.
 DEPENDENCE = "(dependence)"
 
@@ -171,14 +172,17 @@ class Entry:
     def stored(self, microseconds: int, store: str) -> tuple[Layout, dict[str, Array]]:
         """Return the layout and the values that store this entry at a time since the epoch."""
         facts = (attributes(self.drawn) if self.drawn else {}) | dict(self.facts)
-        facts["notes"] = "\n".join(note.text for note in self.notes)
+        notes = [note.text for note in self.notes]
         if self.job.posterior and not self.drawn:
             layout, values, earlier = _last_posterior(store)
+            notes = [*_notes_of_the_last_posterior(store), *notes]
             facts |= earlier
             if "files_read" in facts:
                 facts["files_read"] = 0
         else:
             layout, values = self._posterior(store)
+        facts["notes"] = "\n".join(notes)
+        facts["drift_notes"] = "\n".join(note.text for note in self.drift_notes)
         for names, kind, absent in ((_NUMBERS, float, np.nan), (_TEXTS, str, "")):
             for name in names:
                 layout.variables[f"sample_stats/{name}"] = Variable(("time",), kind)
@@ -231,6 +235,12 @@ def _last_posterior(store: str) -> tuple[Layout, dict[str, Array], dict[str, Any
     facts = {name: group[f"sample_stats/{name}"][last][0] for name in _OF_THE_POSTERIOR}
     settings = json.loads(group.attrs["configuration"])
     return _layout(variables, coordinates, settings), values, facts
+
+
+def _notes_of_the_last_posterior(store: str) -> list[str]:
+    """Return the last finished entry's notes, without those of its test of drift."""
+    of_drift = _last_text(store, "drift_notes").splitlines()
+    return [line for line in _last_text(store, "notes").splitlines() if line not in of_drift]
 
 
 def _keep_coefficients(store: str, axes: dict[str, Array], values: dict[str, Array]) -> Any:

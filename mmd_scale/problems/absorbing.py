@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from dask.base import tokenize
 
 from mmd_scale.data import alignment
 from mmd_scale.data.convert import as_matrix
@@ -62,8 +63,8 @@ def without(covariates: Any, names: Sequence[str]) -> Any:
 def _joined(table: Any, labels: Any) -> tuple[Any, list[str]]:
     """Return a table with columns of labels added, and those columns' names.
 
-    A column of labels keeps any name of its own, and replaces a column of that name in the table.
-    Unnamed ones are called "absorb", or "absorb_0", "absorb_1" and so on.
+    A column of labels keeps any name of its own, with "absorb_" before it if the table has other
+    values under that name. Unnamed ones are called "absorb", or "absorb_0", "absorb_1" and so on.
     """
     import pandas as pd
 
@@ -83,10 +84,19 @@ def _joined(table: Any, labels: Any) -> tuple[Any, list[str]]:
         alignment.check_rows({"the covariates": table, "absorb": labels})
         alignment.check_lengths({"the covariates": len(table), "absorb": len(labels)})
     table = table_of(table, "data")
-    labels = labels.to_frame() if labels.ndim == 1 else labels
-    names = [
-        name if isinstance(name, str) else "absorb" + (f"_{k}" if len(labels.columns) > 1 else "")
-        for k, name in enumerate(labels.columns)
-    ]
-    label_columns = (labels[name] if lazy else labels[name].array for name in labels.columns)
-    return table.assign(**dict(zip(names, label_columns, strict=True))), names
+    columns = [labels] if labels.ndim == 1 else [labels[name] for name in labels.columns]
+    added = {}
+    for k, column in enumerate(columns):
+        unnamed = "absorb" if len(columns) == 1 else f"absorb_{k}"
+        name = column.name if isinstance(column.name, str) else unnamed
+        while name in table.columns and not _same_values(table[name], column):
+            name = f"absorb_{name}"
+        added[name] = column if lazy else column.array
+    return table.assign(**added), list(added)
+
+
+def _same_values(column: Any, other: Any) -> bool:
+    """Return whether two columns are equal. Dask's are so only if they are computed alike."""
+    if hasattr(column, "dask"):
+        return tokenize(column.simplify()) == tokenize(other.simplify())
+    return column.reset_index(drop=True).equals(other.reset_index(drop=True))

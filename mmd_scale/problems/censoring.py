@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,13 +13,20 @@ from mmd_scale.data import assembly
 from mmd_scale.data.assembly import Columns
 from mmd_scale.data.frames import is_a, is_frame
 from mmd_scale.families.row_laws import NO_LIMIT
-from mmd_scale.regression.model import CENSORED, CENSORED_TO, EVENT
+from mmd_scale.regression.model import (
+    CENSORED,
+    CENSORED_TO,
+    EVENT,
+    GIVEN_OPTIONS,
+)
 from mmd_scale.types import Array
 
 # The side of censoring that each word stands for, in ``censored`` and then in ``event``.
 _SIDES = {"left": -1.0, "none": 0.0, "right": 1.0, "true": 1.0, "false": 0.0}
 _SIDES |= {"1": 1.0, "0": 0.0, "1.0": 1.0, "0.0": 0.0, "yes": 1.0, "no": 0.0}
 _EVENTS = {word: 1 - side for word, side in _SIDES.items() if word not in ("left", "none", "right")}
+# The options that have a value for each row, unless they are one number.
+_BY_ROW = ("covariates", "formula", "weights", "counts", "clusters", "absorb", *GIVEN_OPTIONS)
 _BEYOND = 10 * NO_LIMIT  # the finite number that stands for an infinite limit
 
 
@@ -82,17 +90,8 @@ def taken_apart(data: Any, given: Mapping[str, Any]) -> tuple[Any, dict[str, Any
     """
     if not is_a(data, "scipy.stats", "CensoredData"):
         return data, {}
-    by_row = (
-        "covariates",
-        "formula",
-        "weights",
-        "counts",
-        "clusters",
-        CENSORED,
-        CENSORED_TO,
-        EVENT,
-    )
-    clash = [name for name in by_row if given.get(name) is not None]
+    clash = [name for name in _BY_ROW if not isinstance(given.get(name), numbers.Real | None)]
+    clash += [name for name in (CENSORED, CENSORED_TO, EVENT) if given.get(name) is not None]
     if clash:
         raise ValueError(
             f"CensoredData does not keep its rows' order, so it cannot go with {clash[0]}: give "

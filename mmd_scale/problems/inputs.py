@@ -102,10 +102,11 @@ class Inputs:
         looked up again in them.
         """
         needed = {*needed, EVENT} if CENSORED in needed else needed
-        data, censored = censoring.taken_apart(tables[0], {})
-        tables = (data, tables[1])
-        given = {**given, **censored}
+        given = dict(given)
         given |= truncation_ends(given.pop("truncated", None))
+        data, censored = censoring.taken_apart(tables[0], given | {"covariates": tables[1]})
+        tables = (data, tables[1])
+        given |= censored
         constants = model.specification.constants if isinstance(model, Regression) else {}
         given = {
             name: value

@@ -222,6 +222,17 @@ def test_a_drifted_file_stays_out_of_the_fit_until_it_is_accepted(folder, keys):
     assert rows() == 12000
 
 
+def test_a_posterior_that_serves_again_comes_with_todays_notes_on_drift(folder):
+    settings = "draws = 100", 'columns = ["cost"]'
+    folder.arrive()
+    assert not folder.drifted(*settings)
+    folder.arrive(lambda table: table.assign(cost=table.cost + 3))
+    for _ in range(2):
+        assert folder.run(*settings).err.count("drifted: 2.parquet") == 1
+    notes = ms.open_draws(folder.store)["sample_stats/notes"].values
+    assert [each.count("drifted: 2.parquet") for each in notes] == [0, 1, 1]
+
+
 def test_the_reference_holds_no_label_and_still_shows_a_new_one(folder):
     def named(table):
         return table.assign(name=[f"customer {k}" for k in folder.rng.integers(1e6, size=3000)])

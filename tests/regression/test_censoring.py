@@ -304,6 +304,17 @@ def test_what_cannot_be_is_refused_by_name(options, message):
         ms.fit(TABLE, **{"formula": "y ~ x"} | options)
 
 
-def test_censored_data_has_no_order_to_match_covariates_by():
+@pytest.mark.parametrize(
+    "by_row",
+    [{"covariates": TABLE["x"]}, {"se": TABLE["y"]}, {"truncated": (TABLE["y"] - 1, None)}],
+)
+def test_censored_data_has_no_order_to_match_other_values_by(by_row):
     with pytest.raises(ValueError, match="order"):
-        ms.fit(stats.CensoredData(TABLE["y"]), covariates=TABLE["x"])
+        ms.fit(stats.CensoredData(TABLE["y"]), **by_row)
+
+
+def test_each_event_counts_once_where_the_rows_near_the_limits_are_gathered(rng):
+    x, ends = rng.normal(size=60_000), rng.exponential(20, 60_000)
+    times = np.exp(1 + 0.3 * x + 0.5 * rng.standard_t(6, 60_000))
+    fit = ms.fit(np.minimum(times, ends), "lognorm", covariates=x, event=times < ends)
+    assert fit.events == (times < ends).sum()

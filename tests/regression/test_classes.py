@@ -115,6 +115,16 @@ def test_codes_leave_an_ordinal_fit_alone(survey, coded):
     )
 
 
+def test_grades_that_are_spaced_unevenly_are_no_codes(rng):
+    x = rng.normal(size=1000)
+    grades = np.digitize(x + rng.logistic(size=1000), [-0.3, 1.2, 2, 3])
+    days = np.array([0, 1, 7, 14, 30])[grades]
+    plain, uneven = (ms.fit(y, "ordinal", covariates=x) for y in (grades, days))
+    assert uneven.params["coef"] == pytest.approx(plain.params["coef"])
+    coded = ms.fit(np.where(np.arange(1000) % 10, grades, 99), "ordinal", covariates=x)
+    assert "such as 99" in str(coded)
+
+
 def test_text_needs_an_order_and_two_texts_are_0_and_1(survey):
     text = survey.astype({"grade": str})
     with pytest.raises(ValueError, match="order is not known"):

@@ -409,3 +409,16 @@ def test_the_test_of_a_factor_beside_random_effects_follows_no_order_of_its_leve
     )
     first, second = (ms.fit(each, formula="y ~ F + (1 | g)").test_terms() for each in tables)
     assert first.p_value["F"] == pytest.approx(second.p_value["F"], rel=1e-4)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_labels_to_absorb_replace_no_column_of_their_name(rng, lazy):
+    t = panel(rng, 30, 10).assign(age=rng.uniform(20, 80, 300))
+    t["y"] = t.x + t.age / 10 + t.noise
+    expected = ms.fit(t.assign(decade=t.age // 10), formula="y ~ x + age", absorb="decade")
+    t = dd.from_pandas(t, 2) if lazy else t
+    by_formula = ms.fit(t, formula="y ~ x + age", absorb=t.age // 10)
+    by_table = ms.fit(t.y, covariates=t[["x", "age"]], absorb=t.age // 10)
+    for fit in (by_formula, by_table):
+        assert fit.params["coef"] == pytest.approx(expected.params["coef"], rel=1e-3)
+    assert len(ms.fit(t, formula="y ~ x", absorb=t.g).effects("g")) == 30

@@ -132,6 +132,24 @@ def test_a_cell_with_an_underscore_is_no_number(table, cli, tmp_path):
     assert result.status == 2 and "'1_7'" in result.err
 
 
+def test_an_underscore_may_be_named_as_the_thousands_mark(table, cli, tmp_path):
+    amounts = 1000 * table.y + 50_000
+    (path := tmp_path / "t.csv").write_text("\n".join(["y", *map("{:_}".format, amounts)]))
+    assert f"{ms.fit(amounts).params['loc']:.6g}" in cli("fit", path, "--thousands", "_").out
+
+
+@pytest.mark.parametrize("term", ["offset(y):x", "offset(y) * x", "x:offset(y)"])
+def test_an_offset_is_no_factor_of_a_term(table, term):
+    with pytest.raises(ValueError, match="must be added"):
+        ms.fit(table, formula=f"y ~ x + {term}")
+
+
+def test_groups_are_printed_with_a_covariate_that_is_named_like_an_end(table, cli, tmp_path):
+    table.assign(bp_upper=table.x, half=table.index % 2).to_csv(path := tmp_path / "t.csv")
+    printed = cli("fit", path, "--formula", "y ~ bp_upper", "--by", "half").out
+    assert "coef[bp_upper]" in printed and "coef_upper" not in printed
+
+
 def test_a_stata_file_gives_the_fit_of_its_table(table, cli, tmp_path):
     table[["y", "x", "f"]].to_stata(path := tmp_path / "t.dta", write_index=False)
     printed = json.loads(cli("fit", path, "--formula", "y ~ x + f", "--json").out)
