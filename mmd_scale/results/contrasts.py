@@ -90,8 +90,10 @@ def _null_value(entries: Entries, given: Any, function: Callable[[Array], float]
     The result is 0 for an equation, for a linear function such as "x - 1", and for a function that
     is not finite there.
     """
-    if isinstance(given, str) and "=" in given:
-        return 0.0
+    if isinstance(given, str):
+        without_names, _ = _with_placeholders(given, [entry.label for entry in entries.entries])
+        if "=" in without_names:  # a name may hold one too, as coef[site=north] does
+            return 0.0
     values = entries.values(entries.theta[None])[0]
     labels = (entry.label.partition("[")[0] for entry in entries.entries)
     coefficients = np.array([label.endswith(("coef", "intercept")) for label in labels])

@@ -55,6 +55,14 @@ def test_smooths_and_variances_are_terms_too(rng):
     assert max(found["s(z)"], found["(1 | g)"]) < 1e-6 < 0.001 < found["s(w)"]
 
 
+def test_a_name_with_an_equals_sign_makes_no_contrast_an_equation(rng):
+    table = table_of(rng)
+    fit = ms.fit(rng.normal(size=len(table)), covariates=table[["x", "f"]])
+    ratio, plain = (fit.contrast(text).p_value for text in ("exp(coef[f=b])", "coef[f=b]"))
+    assert ratio == pytest.approx(plain, rel=1e-3)
+
+
+@quietly
 def test_a_contrast_follows_the_covariance(rng):
     fit = ms.fit(table_of(rng), formula="y ~ x + z + f")
     table, weights = fit.to_frame(), np.array([0, 2, -1, 0, 0, 0])
