@@ -110,8 +110,8 @@ _WARNINGS = {
     "coefficients are in those units. Give the numbers yourself, as in I(x - {median:.4g})",
     "groups": "{count:,} of {total:,} groups have no estimate or a doubtful one: {causes}. The "
     "variable 'note' has each group's reason",
-    "absent-levels": "the group lacks some levels of a factor, so {names} are NaN. If it lacks the "
-    "first level, its other coefficients are contrasts with another one",
+    "absent-levels": "the group lacks some levels or classes, so {names} are NaN. If it lacks the "
+    "first one, its other coefficients are contrasts with another",
     "lost-chunks": "the store is damaged: {count:,} finished cells have lost a chunk of {names}, "
     "and are shown as not done. The command that made a sweep or chains computes them again",
     "mixed-revisions": "{count:,} stored cells are from an earlier release, whose default "

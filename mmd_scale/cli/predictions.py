@@ -51,9 +51,8 @@ def predict(
     scorer = _scorer(fit, column or [], interval, quantile or [], level)
     scorer = replace(scorer, effects=effects)
     flags["optional"] = {} if column else scorer.for_scores
-    flags["wanted"] = (
-        dict.fromkeys(ids, "key") | (scorer.for_scores if column else {}) | scorer.needed
-    )
+    kept = {name: scorer.for_scores.get(name, "key") for name in ids}
+    flags["wanted"] = kept | (scorer.for_scores if column else {}) | scorer.needed
     with sources_of(flags, file) as (source,):
         if effects and scorer.regression and not scorer.can_score(source.data.columns):
             note("Note: there are no outlier scores, since the file lacks the response.")

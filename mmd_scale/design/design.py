@@ -198,7 +198,7 @@ class Design:
             raise ValueError("the fit had a formula: give the table as data, and no covariates")
         table = _columns_read_by(table_of(data, "data"), self.response_encoder, "data")
         label = f"the response {str(self.formula).partition('~')[0].strip()!r}"
-        encode = functools.partial(self.response_encoder.matrix, None, False)
+        encode = functools.partial(self.response_encoder.matrix, None, self.lenient)
         return [Columns("data", table, encode, 1, [label]), self.covariates(data)]
 
     def covariates(self, source: Any) -> Columns:

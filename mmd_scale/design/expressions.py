@@ -340,16 +340,31 @@ class _Evaluation:
         return self.value(node) if self.expression.factor_call else in_days(self.value(node))
 
     def _comparable(self, left: ast.AST, right: ast.AST) -> tuple[Any, Any]:
-        """Return two values, of which a date's text is in days if the other is a number."""
+        """Return two values, of which a date's text is in days if the other is a number.
+
+        A constant is read as the other side holds its values: in its time zone, or its precision.
+        """
         import pandas as pd
 
-        first, second = self.value(left), self.value(right)
+        first, second = self._beside(left, right), self._beside(right, left)
         if isinstance(first, str) == isinstance(second, str):
             return in_days(first), in_days(second)
         text, other = (first, second) if isinstance(first, str) else (second, first)
         if is_time(text) and getattr(in_days(other), "dtype", None) == np.float64:
-            text, other = in_days(pd.Series([meaning(text)])).item(), in_days(other)
+            time = pd.Series([meaning(text)])
+            if isinstance(other.dtype, pd.DatetimeTZDtype) and time.dt.tz is None:
+                time = time.dt.tz_localize(other.dt.tz)
+            text, other = in_days(time).item(), in_days(other)
         return (text, other) if isinstance(first, str) else (other, text)
+
+    def _beside(self, node: ast.AST, other: ast.AST) -> Any:
+        """Return a node's value. A float is rounded as the ``other`` is, if that is a column."""
+        value, name = self.value(node), name_of(other)
+        if isinstance(value, float) and name in self.expression.columns:
+            dtype = self.table[name].dtype
+            if dtype.kind == "f" and dtype.itemsize == 4:
+                return float(np.float32(value))
+        return value
 
     def _column(self, name: str) -> Any:
         """Return numbers in double precision, since integers overflow without a word."""

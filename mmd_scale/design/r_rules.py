@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import itertools
+import re
 from typing import Any
+
+from mmd_scale.design.expressions import syntax_tree
+
+# A string or a name in backticks, which stays as it is; or one of the logical operators.
+_QUOTED_OR_LOGICAL = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`[^`]*`|[&|]""")
+_AS_WORDS = {"&": " and ", "|": " or "}
 
 
 @functools.lru_cache(maxsize=16)
@@ -33,7 +41,32 @@ def as_in_r(text: str) -> str:
             rest = f"{rest[: start - tilde_at]}:{rest[end - tilde_at :]}"  # a %in% b is a:b
     if any(map(_is_operator, left)):  # on the left, R's operators are arithmetic
         response = f"I({response.strip()}) "
-    return response + rest
+    text = response + rest
+    for token in tokens:
+        if token.kind is token.Kind.PYTHON:
+            text = text.replace(token.token, _with_logic_last(token.token))
+        elif token.kind is token.Kind.NAME and token.token == "1":  # or it is the intercept
+            text = text.replace("`1`", "Q('1')")
+    return text
+
+
+def _with_logic_last(expression: str) -> str:
+    """Return an expression with brackets where Python would take & or | before a comparison."""
+    in_words = _QUOTED_OR_LOGICAL.sub(lambda each: _AS_WORDS.get(each[0], each[0]), expression)
+    if in_words == expression:
+        return expression
+    as_in_python = ast.unparse(syntax_tree(expression, "formula"))
+    bracketed = ast.unparse(_WordsAsOperators().visit(syntax_tree(in_words, "formula")))
+    return expression if bracketed == as_in_python else bracketed
+
+
+class _WordsAsOperators(ast.NodeTransformer):
+    """Turns "and" and "or", which bind as loosely as R's & and |, back into those operators."""
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        operator = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
+        operands: list[ast.expr] = [self.visit(each) for each in node.values]
+        return functools.reduce(lambda left, right: ast.BinOp(left, operator, right), operands)
 
 
 def signs_and_depths(tokens: list[Any]) -> tuple[list[str], list[int]]:

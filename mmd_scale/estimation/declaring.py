@@ -44,6 +44,7 @@ from mmd_scale.regression.model import (
 )
 from mmd_scale.regression.on_response.model import ResponseRegression
 from mmd_scale.regression.scores_metric import WIDEST, Rung
+from mmd_scale.types import Array
 
 
 def declare_regression(
@@ -242,10 +243,12 @@ def _designs(
         if not settings.regression:
             return {}
         others = [response_column(inputs.data, labels), *others]
+        others += _gaps_in(inputs.covariates, absorbing.columns_of(settings.absorb))
         covariates = absorbing.without(inputs.covariates, settings.absorb)
         return {"": Design.of_covariates(covariates, others, earlier.get(""))}
     columns = list(table_of(inputs.data, "data").columns)
     first, *further = formulas.spelt_out(settings.formula, columns, _aside(settings, columns))
+    others += _gaps_in(inputs.data, _read_beside(first, further, settings.absorb))
     designs = {"": Design.of_formula(first, inputs.data, others, earlier.get(""))}
     names = [part.name for part in family.parts[1:]] + (["zero"] if settings.zeros else [])
     for text, context in further:
@@ -258,6 +261,33 @@ def _designs(
         design = Design.of_formula(formula, inputs.data, others, earlier.get(name))
         designs[name] = replace(design, packing=None)
     return designs
+
+
+def _read_beside(first: Formula, further: Sequence[Formula], absorb: Any) -> list[str]:
+    """Return the names that a regression reads, if it has more than one formula's plain terms."""
+    bars = parsing.parse(first.text).bars
+    if not (further or bars or absorb):
+        return []
+    sides = [formulas.parameter_of(each.text)[1] for each in further] + [bar.left for bar in bars]
+    texts = [first.text, *(formulas.with_right_side(first.text, side) for side in sides)]
+    names = [name for text in texts for name in parsing.parse(text).names]
+    return names + [name for bar in bars for name in bar.columns] + absorbing.columns_of(absorb)
+
+
+def _gaps_in(data: Any, names: Sequence[str]) -> list[Columns]:
+    """Return a column that is NaN where any of a table's named columns is, if it has some.
+
+    No design then learns its levels or means from a row that the fit leaves out.
+    """
+    if not names:
+        return []
+    table = table_of(data, "data")
+    present = [name for name in table.columns if name in names]
+    return [Columns("gaps", table[present], _nan_at_gaps, 1, ["gaps"])]
+
+
+def _nan_at_gaps(table: Any) -> Array:
+    return np.where(table.isna().any(axis=1), np.nan, 0.0)[:, None]
 
 
 def _groupings(inputs: Inputs, settings: Settings, design: Design | None) -> tuple[Grouping, ...]:

@@ -77,7 +77,11 @@ class Zone:
         below, above = (
             self._reach(*side, count) for side, count in zip(sides, self.beyond, strict=True)
         )
-        return outer._replace(low=-below, high=above, squared_radius=squared_radius)
+        kept = (masses > 0) & (scores.nearest > -below) & (scores.nearest < above)
+        furthest = np.maximum(outer.furthest, np.abs(scores.nearest).max(where=kept, initial=0))
+        return outer._replace(
+            low=-below, high=above, squared_radius=squared_radius, furthest=furthest
+        )
 
     def _reach(self, points: tails.Points, inner: Array, outer: Array, beyond: Array) -> Array:
         """Return one side's limit, as a positive size in the fit's own scores.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import dask
@@ -16,6 +17,7 @@ from mmd_scale.design.formulas import Formula
 from mmd_scale.families.family import Family
 
 _LABELS_CHECKED = 1000  # first rows, so that the check of their order needs no pass over the data
+_IN_C = re.compile(r"C\((.*)\)")
 
 
 def with_a_factor_on_the_left(formula: Any, data: Any, family: Family) -> Any:
@@ -23,12 +25,13 @@ def with_a_factor_on_the_left(formula: Any, data: Any, family: Family) -> Any:
     first, *further = formulas.listed(formula)
     left, tilde, right = first.text.partition("~")
     table = table_of(data, "data")
-    name = left.strip().strip("`")
+    in_c = _IN_C.fullmatch(left.strip())
+    name = (in_c[1] if in_c else left).strip().strip("`")
     if not family.categorical or name not in table.columns:
         return formula
-    if not _has_labels(table[name].dtype, family):
-        return formula
     _check_order(table[name], family)
+    if in_c or not _has_labels(table[name].dtype, family):
+        return formula
     return [Formula(f"C({left.strip()}) {tilde}{right}", first.context), *further]
 
 
@@ -65,6 +68,12 @@ def _has_labels(dtype: Any, family: Family) -> bool:
     return family.requirement is None or holds_labels(dtype)
 
 
+def _rise(dtype: Any) -> bool:
+    """Return whether any categories of a dtype stand in rising order, as their numbers do."""
+    categories = list(getattr(dtype, "categories", ()))
+    return categories == level_rules.sorted_levels(categories)
+
+
 def _check_order(column: Any, family: Family) -> None:
     """Refuse text as ordered classes, unless its order is known."""
     if family.name != "ordinal" or not holds_labels(column.dtype):
@@ -76,7 +85,8 @@ def _check_order(column: Any, family: Family) -> None:
         if is_frame(column)
         else np.ravel(column[:_LABELS_CHECKED])
     )
-    if not all(level_rules.NUMBER.fullmatch(str(label)) for label in head):
+    are_numbers = all(level_rules.NUMBER.fullmatch(str(label)) for label in head)
+    if not (are_numbers and _rise(column.dtype)):
         raise ValueError(
             "the response is text, whose order is not known. Make it an ordered Categorical, or "
             "write the formula as \"C(y, levels=['low', 'middle', 'high']) ~ x\""

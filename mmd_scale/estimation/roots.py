@@ -175,14 +175,17 @@ def solution_at(
     held = bounds.held(theta, slopes) | uninformed
     # A user's bound may be the truth, or just beside it. So a value there keeps its error.
     without_error = redundant(slopes.information) | uninformed if bounds.curved else held
-    inverse = stable_inverse(slopes, without_error, LEAST_SLOPE / 10)
+    # Where it holds the fit away from the rows, their own slopes are those of no root.
+    is_root = (held == without_error).all(axis=1)
+    jacobian = np.where(is_root[:, None, None], slopes.jacobian, slopes.information)
+    inverse = stable_inverse(slopes._replace(jacobian=jacobian), without_error, LEAST_SLOPE / 10)
     influence = np.zeros(meat.products.shape)
     influence[:, :-1, :-1] = inverse
     influence[:, -1, -1] = 1.0
     influence[:, -1:, :-1] = -without_nan(sums.jacobian[:, -1:]) / total @ inverse
     means = without_nan(sums.scores) / weight[:, None]
     moved = times_vector(influence, means)
-    takes_step = converged & (held == without_error).all(axis=1)
+    takes_step = converged & is_root
     theta = np.where(takes_step[:, None], theta + moved[:, :-1], theta)
     theta = np.clip(theta, bounds.lower, bounds.upper) if bounds.curved else theta
     explained = np.where(takes_step, moved[:, -1], means[:, -1])

@@ -237,7 +237,7 @@ class Fitter:
             estimate.small_sample.strength, diagnostics.without_errors(estimate, notes)
         )
         columns = np.stack([values, errors, *entries.ends(values, errors, self.level)], axis=-1)
-        places = {entry.label: k for k, entry in enumerate(entries.entries)}
+        places = self.places(entries)
         for k, entry in enumerate(self.entries):
             if entry.label in places:
                 table.estimates[which, k] = columns[:, places[entry.label]]
@@ -249,12 +249,29 @@ class Fitter:
         table.facts[which, CONVERGED] = [
             all(each.severity < Severity.FAULT for each in group_notes) for group_notes in notes
         ]
-        absent = self.absent(entries.columns)
+        absent = self.absent(entries)
         table.texts[which] = [texts([*group_notes, *absent]) for group_notes in notes]
 
-    def absent(self, columns: tuple[str, ...] | None) -> list[Note]:
-        """Return a list with one note if a group's own design lacks columns, or an empty list."""
-        if not self.columns or not columns:
-            return []
-        names = [name for name in self.columns if name not in columns]
+    def places(self, entries: Entries) -> dict[str, int]:
+        """Return the place of each of a group's entries, by its label among all the groups."""
+        renamed = self.cuts_of(entries.model)
+        labels = (entry.label for entry in entries.entries)
+        return {renamed.get(label, label): k for k, label in enumerate(labels)}
+
+    def cuts_of(self, model: Model) -> dict[str, str]:
+        """Return what all the groups together call each cut of one group's ordinal model.
+
+        A cut is known by the class under it, so its number changes where a group lacks a class.
+        """
+        if self.model.name != "ordinal":
+            return {}
+        assert isinstance(self.model, Regression) and isinstance(model, Regression)
+        numbers = {label: k for k, label in enumerate(regressions.class_labels(self.model), 1)}
+        under_a_cut = enumerate(regressions.class_labels(model)[:-1], 1)
+        return {f"cut{k}": f"cut{numbers.get(label, 0)}" for k, label in under_a_cut}
+
+    def absent(self, entries: Entries) -> list[Note]:
+        """Return a list with one note if a group lacks some entries, or else an empty list."""
+        present = self.places(entries)
+        names = [entry.label for entry in self.entries if entry.label not in present]
         return [note("absent-levels", names=", ".join(names[:_MOST_NAMED]))] if names else []

@@ -24,6 +24,7 @@ from mmd_scale.posterior.draws import Draws
 from mmd_scale.posterior.sampling import Sampling
 from mmd_scale.posterior.variances import DIMENSIONS
 from mmd_scale.regression import Regression
+from mmd_scale.results.entries import Entries
 from mmd_scale.results.tree import attributes, drawn_layout
 from mmd_scale.store import grid
 from mmd_scale.types import Array
@@ -102,7 +103,9 @@ class GroupSampler:
         columns = problem.data.columns
         facts = attributes(drawn)
         values = drawn.values()
-        results = self.blank(texts([*drawn.notes, *self.fitter.absent(columns)]))
+        absent = self.fitter.absent(Entries.of(posterior.estimate))
+        results = self.blank(texts([*drawn.notes, *absent]))
+        renamed = self.fitter.cuts_of(problem.model)
         dims, coordinates = drawn_layout(problem.reported_space, problem.model, columns)
         for name, further_dims in dims.items():
             places: Any = slice(None)
@@ -110,7 +113,9 @@ class GroupSampler:
             if further_dims and (by_level or name in DIMENSIONS):  # it may lack some levels
                 all_labels = self.axes[further_dims[0]].tolist()
                 places = [all_labels.index(label) for label in coordinates[further_dims[0]]]
-            results[f"posterior/{name}"][..., places] = values[name]
+            path = f"posterior/{renamed.get(name, name)}"
+            if path in results:  # or else the group has a class that the others take for a code
+                results[path][..., places] = values[name]
         bandwidth = facts["bandwidth"] if self._several_bandwidths else np.mean(facts["bandwidth"])
         results["sample_stats/bandwidth"][...] = bandwidth
         if "regression" in facts:

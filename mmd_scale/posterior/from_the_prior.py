@@ -85,6 +85,7 @@ def _rough_regression(model: ScoresRegression, rows: Rows, seed: int) -> ScoresR
         leverage=one,
         spread=one,
         likeness=one,
+        furthest=infinite,
     )
     return model.changed(
         origins=np.nan_to_num(origins, posinf=0, neginf=0),

@@ -327,7 +327,9 @@ class Scoring:
         effective_count = np.maximum(effective_count, 1)
         leverage = np.minimum(self.equations.model.coefficients / effective_count, _MOST_LEVERAGE)
         limits = -below * unit, above * unit, *self.limits
-        return kept, Attachment(*limits, leverage, self.spread[:, 0], self.likeness.min(axis=0))
+        furthest = np.abs(self._scores.nearest).max(axis=1, where=kept, initial=0)
+        likeness = self.likeness.min(axis=0)
+        return kept, Attachment(*limits, leverage, self.spread[:, 0], likeness, furthest)
 
     def with_agreeing_rows(self) -> Scoring:
         """Return the scoring without each limit beyond which the rows agree with the fit.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from functools import cached_property
@@ -50,7 +51,7 @@ class Attachment(NamedTuple):
     Those are the rows whose scores lie between ``low`` and ``high``, whose covariates lie within a
     ``squared_radius`` of their bulk, and whose responses lie from ``lowest`` to ``highest``. They
     have a mean ``leverage``, and their scores a ``spread``. ``likeness`` is the p-value that they
-    are like the model's own.
+    are like the model's own, and ``furthest`` is the largest size of their scores.
     """
 
     low: Array
@@ -61,13 +62,15 @@ class Attachment(NamedTuple):
     leverage: Array
     spread: Array
     likeness: Array
+    furthest: Array
 
     @classmethod
     def restored(cls, state: Any) -> Attachment:
         """Return an attachment from saved lists, in which None stands for no limit."""
-        unlimited = cls(-np.inf, np.inf, np.inf, -np.inf, np.inf, *np.zeros(3))  # type: ignore[arg-type]
-        arrays = (np.array(each, float) for each in state)
-        return cls(*map(lambda each, end: np.where(np.isnan(each), end, each), arrays, unlimited))
+        unlimited = -np.inf, np.inf, np.inf, -np.inf, np.inf, 0, 0, 0, np.inf
+        arrays = [np.array(each, float) for each in state]
+        pairs = itertools.zip_longest(arrays, unlimited, fillvalue=np.nan)
+        return cls(*(np.where(np.isnan(each), end, each) for each, end in pairs))
 
 
 class FixedPoint(NamedTuple):

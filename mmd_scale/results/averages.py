@@ -13,6 +13,7 @@ from scipy.special import stdtr
 
 from mmd_scale import differences
 from mmd_scale.arrays import sums_by_code
+from mmd_scale.data import alignment
 from mmd_scale.data import levels as level_rules
 from mmd_scale.design.design import table_of
 from mmd_scale.errors import nearest
@@ -34,21 +35,30 @@ _MOST_VALUES = 30
 # The step of central differences, as a share of a standard error or of a covariate's spread.
 _STEP = differences.STEP
 _LEAST_STEP = 1e-12  # for a coordinate of theta whose error is 0
+# A step that is twice as long halves a jump's part of a slope, and changes a smooth function's by
+# about 1e-8. The two are told apart by a share of the slope, beside the rounding of long sums.
+_JUMP, _ROUNDING = 0.01, 1e-10
 _LINK_STEP = 1e-6  # on a link's scale, where the inverse is exact to its last digits
 # Gauss-Hermite nodes, over which random effects are averaged. They are exact to degree 29.
 _NODES, _MASSES = normal_nodes(15)
 
 
 class Setting(NamedTuple):
-    """What a column is set to in every row: a value, or a function of the column."""
+    """What a column is set to in every row: a value, or a function of the column.
+
+    Any ``factor`` is a function of the column too, by which each row's mean is multiplied.
+    """
 
     column: str
     value: Any
+    factor: Callable[[Any], Any] | None = None
 
     def applied_to(self, table: pd.DataFrame) -> pd.DataFrame:
         """Return a copy of the table with the column so set."""
         value = self.value(table[self.column]) if callable(self.value) else self.value
-        return table.assign(**{self.column: value})
+        changed = table.copy(deep=False)
+        changed[self.column] = value
+        return changed
 
 
 def means(fit: Fit, table: Any, column: str, by: Any, at: Any, level: float, response: Any) -> Any:
@@ -68,17 +78,39 @@ def average_effects(fit: Fit, table: Any, column: str, by: Any, level: float, re
         effects = averages[:, 1:] - averages[:, :1]
         names = [f"{each} - {first}" for each in others]
     else:
-        low, high, spread = rows.extent(column)
-        step = _STEP * spread
-
-        def moved(sign: int) -> Callable[[Any], Any]:
-            """Return what moves a column by a step. A spline has no values beyond its range."""
-            return lambda x: x.astype(float).clip(low + 2 * step, high - 2 * step) + sign * step
-
-        keys, averages = rows.averages([Setting(column, moved(sign)) for sign in (-1, 1)])
-        effects = np.diff(averages, axis=1) / (2 * step)
+        keys, effects = _mean_slopes(rows, column)
         names = ["slope"]
     return rows.table(effects, {column: names}, keys, level, link=None)
+
+
+def _mean_slopes(rows: _Rows, column: str) -> tuple[Any, Array]:
+    """Return the groups' keys and the rows' mean slopes in a column, shaped as ``averages`` are.
+
+    They are central differences. A second, longer step shows where the mean response jumps.
+    """
+    low, high, spread = rows.extent(column)
+
+    def step(x: Any) -> Any:
+        """Return each row's step. A positive column's logarithm curves fastest near 0."""
+        return _STEP * (x.astype(float).clip(upper=spread) if low > 0 else spread)
+
+    def moved(steps: int) -> Setting:
+        def value(x: Any) -> Any:
+            room = 3 * step(x)  # since a spline has no values beyond its range
+            return x.astype(float).clip(low + room, high - room) + steps * step(x)
+
+        return Setting(column, value, lambda x: 1 / (2 * steps * step(x)))
+
+    keys, averages = rows.averages([moved(steps) for steps in (-1, 1, -2, 2)])
+    slopes, by_longer_steps = (each.sum(axis=1, keepdims=True) for each in np.split(averages, 2, 1))
+    rounding = _ROUNDING * np.abs(averages[:, :1, :, 0])
+    gaps = np.abs(slopes - by_longer_steps)[..., 0]
+    if (gaps > _JUMP * np.abs(slopes[..., 0]) + rounding).any():
+        raise ValueError(
+            f"the mean response jumps at some rows' values of {column!r}, so it has no slope "
+            "there: compare its values with means(at=...)"
+        )
+    return keys, slopes
 
 
 def _link_of_means(model: Regression) -> Link:
@@ -110,15 +142,19 @@ class _Rows:
         by = [] if by is None else list(by)
         if isinstance(column, list | tuple):
             raise ValueError(f"column is one name, not {column!r}: give the others as by=")
+        column_names = list(map(str, table.columns))
         for name in (column, *by):
             if name not in table.columns:
-                raise ValueError(f"table lacks the column {name!r}{nearest(name, table.columns)}")
+                raise ValueError(
+                    f"table lacks the column {name!r}{nearest(str(name), column_names)}"
+                )
         covariates = _covariates(model)
         if column not in covariates:
             raise ValueError(f"{column!r} is no covariate of the fit, which has {covariates}")
         if column in by:
             raise ValueError(f"by names {column!r}, which is the column that is varied")
         if response is not None:
+            alignment.check_rows({"table": table, "response": response})
             table = table.assign(**{"(response)": response})
             response = "(response)"
         parts = table.to_delayed() if dask.is_dask_collection(table) else [table]
@@ -207,7 +243,9 @@ class _Rows:
             if link is None:
                 columns["p_value"] = 2 * stdtr(freedom, -np.abs(estimates / errors))
         if averages.shape[2] > 1:
-            labels = labels | {"class": regressions.class_labels(self.model)}
+            is_taken = "class" in [*labels, *self.by]
+            name = "response_class" if is_taken else "class"
+            labels = labels | {name: regressions.class_labels(self.model)}
         return pd.DataFrame(columns, _index(keys, labels))
 
 
@@ -246,7 +284,7 @@ def _sums(fit: Fit, by: list[str], settings: list[Setting], table: pd.DataFrame)
             )
         if fit._named.get(name) in table.columns:
             weights = weights * table[fit._named[name]].to_numpy(float, na_value=np.nan)
-    groups = table.groupby(by or np.zeros(len(table)), observed=True)
+    groups = table.reset_index(drop=True).groupby(by or np.zeros(len(table)), observed=True)
     codes = groups.ngroup().fillna(-1).to_numpy(int)
     keys = groups.size().index
     theta = fit._theta
@@ -254,20 +292,31 @@ def _sums(fit: Fit, by: list[str], settings: list[Setting], table: pd.DataFrame)
     steps = _STEP * np.minimum(errors[: len(theta)], 1.0) + _LEAST_STEP
     columns: list[Array] = []
     for setting in settings:
-        mean_at = _mean_function(fit, setting.applied_to(table))
+        as_set = setting.applied_to(table)
+        mean_at = _mean_function(fit, as_set)
         at_the_estimate = mean_at(theta)
         if not columns:
-            used = np.isfinite(at_the_estimate[0] + weights) & (codes >= 0)
-            total = functools.partial(_total, codes[used], weights[used], used, len(keys))
-            columns.append(total(np.ones((1, len(table)))))
+            predicted = np.isfinite(at_the_estimate[0])
+            if predicted.any() and not predicted.all():
+                _refuse_unseen(fit, as_set[~predicted])
+            used = predicted & np.isfinite(weights) & (codes >= 0)
+            columns.append(sums_by_code(codes[used], len(keys), [weights[used]]))
         if not np.isfinite(at_the_estimate[:, used]).all():
             raise _no_mean(setting)
+        factors = np.asarray(setting.factor(table[setting.column])) if setting.factor else 1.0
+        total = functools.partial(_total, codes[used], (weights * factors)[used], used, len(keys))
         # The rows' changes are added up, since the difference of two sums would lose digits.
         moved_thetas = differences.stencil(theta, steps)[1:]
         changes = np.array([total(mean_at(each) - at_the_estimate) for each in moved_thetas])
         slopes = differences.slopes(changes, steps)
         columns.append(np.dstack([total(at_the_estimate), *slopes]).reshape(len(keys), -1))
     return pd.DataFrame(np.hstack(columns), keys)
+
+
+def _refuse_unseen(fit: Fit, table: pd.DataFrame) -> None:
+    """Refuse rows that have a level or a value that the fit cannot predict. Gaps may pass."""
+    model = regressions.without_random_effects(regressions.required(fit._model, "an average"))
+    prediction.new_rows(model, fit._named, table, {}, "raise", needs_trials=False)
 
 
 def _no_mean(setting: Setting) -> ValueError:

@@ -48,7 +48,10 @@ class Forecast:
         """Each predictor, of shape (predictors, rows). A row with a gap is NaN in all of them."""
         _, *by_row = np.broadcast_arrays(self.rows.y, *self.model.etas_from(self.values, self.rows))
         etas = np.array(by_row)
-        return np.where(np.isnan(etas).any(axis=0), np.nan, etas)
+        has_a_gap = np.isnan(etas).any(axis=0)
+        if self.rows.trials is not None:
+            has_a_gap |= np.isnan(self.rows.trials)
+        return np.where(has_a_gap, np.nan, etas)
 
     def laws(self, change: Any = 0.0) -> RowLaws:
         """Return the rows' laws, with ``change`` added to their predictors."""

@@ -11,8 +11,13 @@ from mmd_scale.regression.effects import OUTLYING
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.scores_metric import ScoresRegression, on_the_top_rung
+from mmd_scale.regression.tails import NEAREST
 from mmd_scale.results import by_row
 from mmd_scale.types import Array
+
+# A tail in which the fit saw no valley has no limit. A new row stands apart from it at so many
+# times the furthest fitted row's score, which is the gap that counts beside a tail of any shape.
+_WIDE_GAP = 4.0
 
 
 def apart(model: Model, theta: Array, x: Array) -> Array:
@@ -21,7 +26,11 @@ def apart(model: Model, theta: Array, x: Array) -> Array:
         return by_row.outlier_scores(model, theta, x) > OUTLYING
     equations = Equations(model, Block(x)).at(theta[None])
     if on_the_top_rung(model):
-        kept = equations.attached(equations.compared(theta[None]))[0]
+        assert model.attachment
+        compared = equations.compared(theta[None])
+        reach = _WIDE_GAP * np.maximum(model.attachment.furthest, NEAREST * model.attachment.spread)
+        past_a_gap = np.abs(compared.plain_scores.nearest[0]) > reach
+        kept = equations.attached(compared)[0] & (model.binary | ~past_a_gap)
     else:
         kept = equations.leverage_weights(model.fitted_rung)[0] == 1
         kept &= model.binary | (by_row.outlier_scores(model, theta, x) <= OUTLYING)

@@ -99,7 +99,8 @@ class Scorer:
         if self.regression and not self.effects:  # a row is scored beside its own level
             return {}
         encoder = self.regression and self.regression.design.response_encoder
-        has_labels = self.regression and regressions.labelled_classes(self.regression)
+        classes = self.regression and regressions.labelled_classes(self.regression)
+        has_labels = classes and not isinstance(classes.labels[0], float)
         responses = encoder.columns if encoder else self.responses
         roles = dict.fromkeys(responses, "key" if has_labels else "number")
         given = set(GIVEN_OPTIONS)
@@ -124,6 +125,7 @@ class Scorer:
         None unless the row has no finite result or has a new level of a random factor.
         """
         columns = self._predictions(table) if self.regression else {}
+        has_a_gap = np.isnan([*columns.values()]).any(axis=0)
         if self.can_score(table.columns):
             columns["outlier_score"] = self._scores(table)
         first = next(iter(columns.values()))
@@ -132,7 +134,7 @@ class Scorer:
             if not each.absorbed:
                 new = each.numbers(table[list(each.columns)])[:, 0] == NEW
                 notes[new] = f"{UNSEEN} {each.name}, so its effect is 0"
-        failed = ~np.isfinite(first)
+        failed = has_a_gap | ~np.isfinite(first)
         if failed.any():
             notes[failed] = self._reasons(table[failed])
         return columns | {"note": notes}

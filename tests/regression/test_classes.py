@@ -215,3 +215,49 @@ def test_a_share_of_wrong_labels_never_swaps_the_classes(rng):
         y = 1 * ((rng.logistic(3 * x) > 0) ^ (rng.random(2000) < 0.05))
         fit = ms.fit(y, "bernoulli", covariates=x, estimate_contamination=True)
         assert abs(fit.params["coef"][0] - 3) < 4 * fit.stderr["coef"][0]
+
+
+@pytest.fixture
+def graded(rng):
+    x = rng.normal(size=400)
+    grade = 1 + np.digitize(x + rng.logistic(size=400), [-1, 0, 1])
+    return pd.DataFrame({"x": x, "grade": grade, "g": np.repeat(["a", "b"], 200)})
+
+
+def test_a_group_that_lacks_a_class_says_so_and_keeps_its_cuts_names(graded):
+    table = graded[(graded.g == "a") | (graded.grade > 1)]
+    alone = ms.fit(table[table.g == "b"], "ordinal", formula="grade ~ x")
+    options = {"formula": "grade ~ x", "by": "g"}
+    with pytest.warns(ms.MMDWarning, match="1 absent-levels"):
+        fits = ms.fit_groups(table, "ordinal", **options).sel(g="b")
+    with pytest.warns(ms.MMDWarning, match="1 absent-levels"):
+        draws = ms.sample_groups(table, "ordinal", **options).posterior.sel(g="b")
+    assert np.isnan(fits["cut1"]) and fits["cut2"] == pytest.approx(alone.params["cut1"])
+    assert draws["cut1"].isnull().all()
+    assert abs(draws["cut3"].mean() - alone.params["cut2"]) < alone.stderr["cut2"]
+    with pytest.warns(ms.MMDWarning, match="1 absent-levels"):
+        ms.fit_groups(table, "multinomial", **options)
+
+
+def test_grades_in_alphabetical_order_are_refused(graded):
+    text = graded.assign(grade=graded.grade.map({1: "2", 2: "5", 3: "10", 4: "20"}))
+    words = graded.assign(grade=graded.grade.map({1: "low", 2: "mid", 3: "high", 4: "top"}))
+    for table, left in ((text.astype({"grade": "category"}), "grade"), (words, "C(grade)")):
+        with pytest.raises(ValueError, match="order is not known"):
+            ms.fit(table, "ordinal", formula=f"{left} ~ x")
+    lazy = dd.from_pandas(text, 2).astype({"grade": "category"})
+    slopes = (ms.fit(t, "ordinal", formula="grade ~ x").params["coef"] for t in (lazy, graded))
+    assert next(slopes) == pytest.approx(next(slopes))
+
+
+@pytest.mark.parametrize("model", ["ordinal", "multinomial"])
+def test_the_command_predicts_classes_that_are_numbers_or_new(graded, cli, tmp_path, model):
+    file, saved, out = (tmp_path / name for name in ("t.csv", "fit.json", "p.csv"))
+    graded.to_csv(file, index=False)
+    cli("fit", file, "--model", model, "--formula", "grade ~ x", "--save", saved)
+    graded.assign(grade=graded.grade.mask(graded.index == 0, 7)).to_csv(file, index=False)
+    assert cli("predict", saved, file, "--out", out).status == 0
+    written = pd.read_csv(out)
+    expected = ms.fit(graded, model, formula="grade ~ x").predict(graded).to_numpy()
+    assert written.filter(like="p_").to_numpy() == pytest.approx(expected)
+    assert written["outlier_score"].isna().tolist() == [True] + [False] * 399

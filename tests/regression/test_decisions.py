@@ -62,7 +62,6 @@ def test_a_name_with_an_equals_sign_makes_no_contrast_an_equation(rng):
     assert ratio == pytest.approx(plain, rel=1e-3)
 
 
-@quietly
 def test_a_contrast_follows_the_covariance(rng):
     fit = ms.fit(table_of(rng), formula="y ~ x + z + f")
     table, weights = fit.to_frame(), np.array([0, 2, -1, 0, 0, 0])

@@ -215,3 +215,54 @@ def test_a_null_value_that_a_function_never_reaches_gets_the_delta_method(rng):
     ratio = fit.contrast("exp(x)", null=0)
     wanted = 2 * stats.norm.sf(ratio.estimate / ratio.stderr)
     assert ratio.p_value == pytest.approx(wanted, rel=0.01)
+
+
+def test_a_column_named_1_is_not_the_intercept(rng):
+    x, y = rng.normal(size=(200, 3)), rng.normal(size=200)
+    fit = ms.fit(pd.DataFrame(x).assign(y=y), formula="y ~ .")
+    assert fit.params["coef"] == pytest.approx(ms.fit(y, covariates=x).params["coef"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("condition", "in_pandas"),
+    [
+        ("x > 0 & flag", lambda t: (t.x > 0) & t.flag),
+        ("flag | k == 1 & x < 1", lambda t: t.flag | ((t.k == 1) & (t.x < 1))),
+        ("`a&b` == 'u|v' & x > 0", lambda t: (t["a&b"] == "u|v") & (t.x > 0)),
+        ("single > 0.1", lambda t: t.single > 0.1),
+        ("day >= '2020-01-03'", lambda t: t.day >= "2020-01-03"),
+    ],
+)
+def test_a_condition_marks_the_rows_that_r_and_pandas_would(rng, condition, in_pandas):
+    t = pd.DataFrame(rng.normal(size=(200, 2)), columns=["x", "y"])
+    t["flag"], t["k"] = rng.random(200) < 0.5, rng.integers(5, size=200)
+    t["a&b"], t["single"] = rng.choice(["u|v", "w"], 200), (t.k / 10).astype("float32")
+    t["day"] = pd.Timestamp("2020-01-01", tz="Europe/Berlin") + pd.to_timedelta(t.k, "D")
+    fit = ms.fit(t, formula=f"y ~ I({condition})")
+    expected = ms.fit(t.assign(marked=in_pandas(t)), formula="y ~ marked")
+    assert fit.params["coef"] == pytest.approx(expected.params["coef"])
+    assert ms.Fit.from_dict(fit.to_dict()).predict(t).tolist() == fit.predict(t).tolist()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"formula": ["y ~ scale(x) + f", "scale ~ z"]},
+        {"formula": ["y ~ z", "scale ~ f"]},
+        {"formula": "y ~ center(x) + f + (1 | h)"},
+        {"formula": "y ~ scale(x) + f", "absorb": "h"},
+    ],
+)
+def test_omitted_rows_teach_no_design_its_levels_or_means(rng, model):
+    t = pd.DataFrame(rng.normal(size=(300, 3)), columns=["x", "y", "z"])
+    t["f"] = np.where(t.x > 1, "gone", rng.choice(["u", "v"], 300))
+    t["z"], t["h"] = t.z.mask(t.x > 1), (t.index % 10).where(t.x <= 1)
+    omitted, dropped = ms.fit(t, nan_policy="omit", **model), ms.fit(t.dropna(), **model)
+    pd.testing.assert_frame_equal(omitted.to_frame(), dropped.to_frame())
+
+
+def test_predict_keeps_the_response_as_an_id(table, cli, tmp_path):
+    table.to_csv(path := tmp_path / "t.csv", index=False)
+    cli("fit", path, "--formula", "y ~ x", "--save", saved := tmp_path / "fit.json")
+    assert cli("predict", saved, path, "--out", tmp_path / "p.csv", "--id", "y").status == 0
+    assert pd.read_csv(tmp_path / "p.csv")["y"].to_numpy() == pytest.approx(table.y)

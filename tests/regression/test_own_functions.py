@@ -8,6 +8,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from scipy import integrate, optimize, stats
 
 import mmd_scale as ms
@@ -145,6 +146,19 @@ def test_a_parameter_on_its_bound_keeps_an_error(points):
     best, covariance = optimize.curve_fit(f, x, y - 0.05, bounds=(0, np.inf))
     assert (np.abs(popt - best) < np.sqrt(np.diag(covariance))).all() and 0 <= popt[2] < 1e-6
     assert 0 < pcov[2, 2] < np.inf
+
+
+def test_a_bound_that_holds_the_curve_away_from_the_points_ruins_no_error(rng):
+    for _ in range(5):
+        x = np.linspace(0.1, 4, 60)
+        y = rng.normal(decay(x, 2.5, 1.3), 0.02)
+        (a, b), covariance = ms.curve_fit(decay, x, y, bounds=(0, [2.3, 5]))
+        slopes = np.c_[decay(x, 1, b), -x * decay(x, a, b)]
+        linearised = sm.OLS(y - decay(x, a, b), slopes)
+        influence = np.linalg.pinv(slopes) * linearised.endog
+        influence /= 1 - linearised.fit().get_influence().hat_matrix_diag
+        by_hc3 = np.linalg.norm(influence, axis=1)
+        assert np.sqrt(np.diag(covariance)) == pytest.approx(by_hc3, rel=0.3)
 
 
 def test_functions_that_fail_or_need_every_point(points):

@@ -273,3 +273,53 @@ def test_means_refuse_weights_that_no_column_holds(rng):
 def test_a_class_keeps_its_name_in_the_tests_of_terms(rng):
     table = pd.DataFrame({"x": rng.normal(size=300), "c": rng.choice(["a_1", "b_2", "c_3"], 300)})
     assert "b_2: x" in ms.fit(table, "multinomial", formula="c ~ x").test_terms().index
+
+
+def test_an_average_slope_is_exact_for_a_logarithm_and_refused_at_a_jump(rng):
+    table = pd.DataFrame({"income": rng.lognormal(0, 2.5, 300), "k": rng.integers(12, size=300)})
+    table["y"] = rng.normal(np.log(table.income) + 3 * (table.k > 5))
+    fit = ms.fit(table, formula="y ~ log(income) + I(k > 5)")
+    exact = np.mean(fit.params["coef"][0] / table.income)
+    assert fit.average_effects(table, "income").estimate.item() == pytest.approx(exact, rel=1e-3)
+    with pytest.raises(ValueError, match="jumps at some rows' values of 'k'"):
+        fit.average_effects(table, "k")
+
+
+def test_an_average_drops_only_rows_that_have_a_gap_or_stand_apart(rng):
+    table = pd.DataFrame({"x": rng.normal(size=300), "self": rng.choice(["u", "v"], 300)})
+    table["h"] = rng.choice(["a", "b"], 300)
+    y = table.x + rng.normal(size=300)
+    fit = ms.fit(y, covariates=table)
+    first = table.index < 30
+    expected = fit.means(table[~first], "self")
+    coded = table.assign(x=table.x.mask(first, 9999))
+    pd.testing.assert_frame_equal(fit.means(coded, "self", response=y), expected)
+    pd.testing.assert_frame_equal(fit.means(table.assign(h=table.h.mask(first)), "self"), expected)
+    with pytest.raises(ValueError, match="'B'"):
+        fit.means(table.assign(h=table.h.mask(first, "B")), "self")
+    with pytest.raises(ValueError, match="index"):
+        fit.means(coded.set_index(table.index + 1000), "self", response=y)
+
+
+@pytest.mark.parametrize("rows", [300, 100_000])
+def test_a_fit_that_kept_every_row_still_knows_a_code_among_new_ones(rng, rows):
+    table = pd.DataFrame({"x": rng.normal(size=rows), "y": rng.lognormal(0, 0.7, rows)})
+    fit = ms.fit(table, formula="y ~ x")
+    assert fit.apart(table).sum() == round(fit.contamination * rows)
+    reopened = ms.Fit.from_dict(fit.to_dict())
+    assert reopened.apart(table[:3].assign(y=[-9999, 1, 9999])).tolist() == [True, False, True]
+
+
+def test_averages_of_classes_take_any_name_of_a_column(rng):
+    table = pd.DataFrame(rng.choice(["a", "b", "c"], (300, 3)), columns=["y", "class", "h"])
+    fit = ms.fit(table["y"], "multinomial", covariates=table[["class"]])
+    means = fit.means(table.set_index("h", drop=False), "class", by="h")
+    assert means.index.names == ["h", "class", "response_class"]
+    assert means.estimate.sum() == pytest.approx(9)
+
+
+def test_a_row_without_its_trials_has_no_quantile(rng):
+    table = pd.DataFrame({"x": rng.normal(size=200), "n": 5.0, "s": rng.binomial(5, 0.4, 200)})
+    fit = ms.fit(table, "binom", formula="s ~ x", trials="n")
+    medians = fit.predict(table[:2].assign(n=[5, np.nan]), quantiles=[0.5]).to_numpy()
+    assert medians[0, 0] == 2 and np.isnan(medians[1]).all()
