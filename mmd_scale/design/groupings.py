@@ -49,13 +49,15 @@ class Side(NamedTuple):
 class Grouping:
     """The ``levels`` of one column, or of the combinations of several, as a pandas index.
 
-    An absorbed factor has no ``sides``. If it is ``lenient``, its new levels count as missing.
+    An absorbed factor has no ``sides``. If it is ``lenient``, its new levels count as missing. The
+    levels whose numbers are ``without_rows`` count as new, since the fit left out all of theirs.
     """
 
     columns: tuple[str, ...]
     levels: Any
     sides: tuple[Side, ...] = ()
     lenient: bool = False
+    without_rows: Any = ()
 
     @property
     def name(self) -> str:
@@ -103,7 +105,8 @@ class Grouping:
         labels = _labels(table if present.all() else table[present])
         matched = _in_type_of(labels, self.levels)
         numbers[present] = self.levels.get_indexer(matched)
-        new = numbers == NEW
+        new = (numbers == NEW) | np.isin(numbers, self.without_rows)
+        numbers[new] = NEW
         if self.absorbed and new.any():
             if not self.lenient:
                 raise ValueError(
@@ -150,10 +153,10 @@ class Grouping:
         sides = tuple(Side(restore_design(design), flag) for design, flag in state["sides"])
         return cls(tuple(state["columns"]), levels, sides)
 
-    def for_new_rows(self, lenient: bool) -> Grouping:
+    def for_new_rows(self, lenient: bool, without_rows: Array) -> Grouping:
         """Return a copy for new rows. If ``lenient``, it does not refuse an unseen level."""
         sides = (Side(replace(design, lenient=lenient), flag) for design, flag in self.sides)
-        return replace(self, sides=tuple(sides), lenient=lenient)
+        return replace(self, sides=tuple(sides), lenient=lenient, without_rows=without_rows)
 
 
 def learn(

@@ -345,13 +345,20 @@ class Regression(Model):
     def _labels(self) -> Sequence[Any]:
         return self.family.labels if isinstance(self.family, Classes) else ()
 
+    def groupings_for_new_rows(self, lenient: bool) -> tuple[Grouping, ...]:
+        """Return the groupings for which a level is unseen unless some fitted row had it."""
+        return tuple(
+            grouping.for_new_rows(lenient, np.flatnonzero(np.isnan(effects.outlier_scores)))
+            for grouping, effects in zip(self.groupings, self.effects, strict=True)
+        )
+
     def lenient(self) -> Self:
         """Return the model for which an unseen level, or a value beyond a spline, is missing."""
         predictors = [
             each._replace(design=each.design and replace(each.design, lenient=True))
             for each in self.predictors
         ]
-        groupings = tuple(each.for_new_rows(True) for each in self.groupings)
+        groupings = self.groupings_for_new_rows(lenient=True)
         design = replace(self.design, lenient=True)
         return self.changed(predictors=predictors, design=design, groupings=groupings)
 

@@ -56,7 +56,7 @@ def new_rows(
     tail = tuple(name for name in used if name in named)
     inputs = Inputs.like(model, named, (None, covariates), given, tail)
     designs = (replace(design, lenient=lenient) for design in regressions.designs(model))
-    groupings = tuple(each.for_new_rows(lenient) for each in specification.groupings)
+    groupings = model.groupings_for_new_rows(lenient)
     columns = [design.covariates(inputs.covariates) for design in designs]
     columns += [each for grouping in groupings for each in grouping.encoded(inputs.covariates)]
     columns += inputs.some(tail)

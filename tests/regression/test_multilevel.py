@@ -219,6 +219,36 @@ def test_absorbed_factors_give_least_squares_with_dummies(rng, monkeypatch, most
     assert by_values.params["coef"][0] == pytest.approx(slope, abs=1e-4)
 
 
+@pytest.mark.parametrize("design", ["crossed", "nested but for a row", "slopes", "absorbed"])
+def test_a_factor_that_holds_a_large_crossed_one_keeps_its_variance(rng, monkeypatch, design):
+    """The approximation for large factors is set beside the dense elimination of the same rows."""
+    t = pd.DataFrame({"a": rng.integers(300, size=2400), "x": rng.normal(size=2400)})
+    t["b"] = t.a // 2 if design == "nested but for a row" else rng.integers(200, size=2400)
+    t["c"] = t.b // 5
+    t.loc[0, "b"] = 77 if design == "nested but for a row" else t.b[0]
+    effects = sum(rng.normal(size=300)[t[name]] for name in "abc")
+    t["y"] = rng.normal(t.x * (1 + rng.normal(size=200)[t.b] * (design == "slopes")) + effects)
+    model = {"formula": f"y ~ x + (1 | a) + ({'x' if design == 'slopes' else 1} | b) + (1 | c)"}
+    if design == "absorbed":
+        model = {"formula": "y ~ x", "absorb": ["a", "b", "c"]}
+    exact = ms.fit(t, **model)
+    monkeypatch.setattr(elimination, "MOST_DENSE", 50)
+    approximate = ms.fit(t, **model)
+    tables = ["to_frame"] if design == "absorbed" else ["to_frame", "variance_components"]
+    for table in tables:
+        ours, dense = (getattr(fit, table)() for fit in (approximate, exact))
+        errors = (dense.upper - dense.lower) / 3.92
+        assert (abs(ours.estimate - dense.estimate) < 0.25 * errors).all()
+
+
+def test_an_absorbed_level_whose_rows_were_all_omitted_is_unseen(rng):
+    t = table_of(rng, 20)
+    fit = ms.fit(t.assign(y=t.y.mask(t.g == 2)), formula="y ~ x", absorb="g", nan_policy="omit")
+    with pytest.raises(ValueError, match="level '2', which the fit never saw"):
+        fit.predict(t)
+    assert (np.isnan(fit.predict(t, unseen="nan")) == (t.g == 2)).all()
+
+
 def test_two_factors_of_clusters_add_their_variances_less_that_of_their_pairs(rng):
     a, b = rng.integers(60, size=(2, 6000))
     x, noise = (
@@ -250,7 +280,8 @@ def test_elimination_matches_a_dense_inverse(rng, monkeypatch, most_dense, error
     places = np.split(np.arange(224), [40, 120, 220])
     by_level = [each.reshape(-1, q) for each, q in zip(places, widths, strict=True)]
     found = elimination.Elimination(
-        [matrix[each[:, :, None], each[:, None]] for each in by_level],
+        [matrix[each[:, :, None], each[:, None]] - 3 * np.eye(each.shape[1]) for each in by_level],
+        [np.tile(3 * np.eye(each.shape[1]), (len(each), 1, 1)) for each in by_level],
         {
             (a, b): sparse.coo_array(matrix[np.ix_(places[a], places[b])])
             for a, b in itertools.combinations(range(4), 2)

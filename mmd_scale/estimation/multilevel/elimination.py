@@ -5,9 +5,9 @@ blocks, and it can be eliminated at a cost that follows its levels. The largest 
 then any that it is nested in, and the rest is small and dense. That is exact.
 
 A second large factor that is crossed with the first would fill the matrix. It is called loose, and
-its levels are taken as coupled with the first factor's alone. Conjugate gradients make the solves
-exact again, and the diagonal is off by about one over the product of the two factors' rows to a
-level.
+its levels are taken to meet only the first factor's and those that they are largely nested in.
+Conjugate gradients make the solves exact again, and the diagonal is off by about one over the
+product of the two factors' rows to a level.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
+from mmd_scale.arrays import TINY
 from mmd_scale.estimation.multilevel.inverses import (
-    Apart,
     Blocks,
     Dense,
     Eliminated,
@@ -36,92 +36,131 @@ from mmd_scale.types import Array
 #: So many unknowns are inverted as a dense matrix, in a third of a second.
 MOST_DENSE = 2_000
 _RESIDUAL = 1e-9  # where conjugate gradients stop, relative to the right side
-_MOST_ITERATIONS = 500  # of conjugate gradients, of which about ten are usual
+_MOST_ITERATIONS = 500  # of conjugate gradients, a limit on the time where levels hardly connect
+# A level is largely nested in one that has this share of its rows, so in at most ten of a factor.
+_LARGE_SHARE = 0.1
+_RIDGE = 1e-10  # of a level's information, for one that has fewer rows than effects
 
 
 class Elimination:
     """The inverse of the effects' precision matrix, which is symmetric and positive definite.
 
-    ``within`` has each factor's blocks, of shape (levels, width, width). ``between`` has the sparse
-    part of the matrix for each pair of factors' places, of which the lower comes first.
+    Each factor has its rows' ``information`` and its ``priors``, as blocks of shape (levels, width,
+    width). ``between`` has the sparse information for each pair of factors' places, of which the
+    lower comes first.
     """
 
-    def __init__(self, within: Sequence[Array], between: Mapping[tuple[int, int], Any]) -> None:
-        self._within = within
-        self._between = between
-        self._shapes = [Shape(*each.shape[:2]) for each in within]
-        exact, self._loose = self._plan()
+    def __init__(
+        self,
+        information: Sequence[Array],
+        priors: Sequence[Array],
+        between: Mapping[tuple[int, int], Any],
+    ) -> None:
+        self._information = information
+        self._priors = priors
+        self._between = {pair: matrix.tocsr() for pair, matrix in between.items()}
+        self._shapes = [Shape(*each.shape[:2]) for each in information]
         #: The factors' places, in the order in which they are eliminated.
-        self._order = exact + self._loose
-        self._inverse = self._eliminated()
+        self._order = sorted(range(len(priors)), key=lambda k: -self._shapes[k].levels)
+        self._has_a_loose_factor = False
+        first, *later = self._order
+        blocks = Blocks(information[first] + priors[first])
+        self._inverse: Inverse = blocks
+        if later:
+            coupling, rest = self._matrix([first], later), self._matrix(later, later)
+            self._inverse = self._eliminated(blocks, coupling, rest, later)
 
     def _part(self, rows: int, columns: int) -> Any:
-        """Return the sparse part of the matrix that lies in two factors' rows and columns."""
+        """Return the sparse information in one factor's rows and another's columns."""
         if rows == columns:
-            return block_diagonal(self._within[rows])
-        return self._between[rows, columns] if rows < columns else self._between[columns, rows].T
+            return block_diagonal(self._information[rows])
+        if rows < columns:
+            return self._between[rows, columns]
+        return self._between[columns, rows].T.tocsr()
 
     def _matrix(self, rows: Sequence[int], columns: Sequence[int]) -> Any:
-        """Return the sparse matrix of some factors' rows and some factors' columns."""
-        parts = [[self._part(a, b).tocsr() for b in columns] for a in rows]
-        return (
-            parts[0][0]
-            if len(rows) == len(columns) == 1
-            else sparse.block_array(parts, format="csr")
-        )
+        """Return the sparse information in some factors' rows and some factors' columns."""
+        if len(rows) == len(columns) == 1:  # which spares a copy
+            return self._part(rows[0], columns[0])
+        return sparse.block_array([[self._part(a, b) for b in columns] for a in rows], format="csr")
 
-    def _plan(self) -> tuple[list[int], list[int]]:
-        """Return the factors that are eliminated exactly, in their order, and the loose ones."""
-        first, *remaining = sorted(range(len(self._shapes)), key=lambda k: -self._shapes[k].levels)
-        nested, loose = [first], list[int]()
-        while sum(self._shapes[k].size for k in remaining) > MOST_DENSE:
-            k = remaining.pop(0)
-            columns_met = np.diff(self._matrix(nested[-1:], [k]).indptr)
-            (nested if columns_met.max() <= self._shapes[k].width else loose).append(k)
-        return nested + remaining, loose
+    def _prior(self, factors: Sequence[int]) -> Any:
+        """Return the sparse precision of some factors' priors."""
+        return sparse.block_diag([block_diagonal(self._priors[k]) for k in factors], "csr")
 
-    def _eliminated(self) -> Inverse:
-        """Return the inverse of the matrix in ``_order``, which is exact if no factor is loose.
+    def _eliminated(self, first: Blocks, coupling: Any, rest: Any, factors: list[int]) -> Inverse:
+        """Return the inverse for a ``first`` factor and the later ``factors``.
 
-        Once the first factor is eliminated, a loose factor's level is taken to meet no other level.
+        ``rest`` is the information among the later ones, and ``coupling`` the first's with them.
         """
-        first, *others = self._order
-        blocks = Blocks(self._within[first])
-        if not others:
-            return blocks
-        exact = [k for k in others if k not in self._loose]
-        parts: list[Inverse] = []
-        pulls = []
-        if exact:
-            coupling = self._matrix([first], exact)
-            pulls.append(blocks.times_sparse(coupling))
-            shapes = [self._shapes[k] for k in exact]
-            parts.append(
-                _complement_inverse(self._matrix(exact, exact), coupling, pulls[0], shapes)
+        pulled = first.times_sparse(coupling)
+        if rest.shape[0] > MOST_DENSE:
+            return Eliminated(
+                first, pulled, self._large_complement(coupling, pulled, rest, factors)
             )
-        for k in self._loose:
-            coupling = self._matrix([first], [k])
-            pulls.append(blocks.times_sparse(coupling))
-            explained = row_products(coupling.T.tocsr(), pulls[-1].T.tocsr(), self._shapes[k].width)
-            parts.append(Blocks(self._within[k] - explained))
-        if not self._loose:
-            return Eliminated(blocks, pulls[0], parts[0])
-        return Eliminated(blocks, sparse.hstack(pulls, "csr"), Apart(parts))
+
+        from mmd_scale.estimation.multilevel.elimination_loops import subtract_product
+
+        complement = (rest + self._prior(factors)).toarray()
+        subtract_product(complement, compressed(coupling), compressed(pulled))
+        return Eliminated(first, pulled, Dense(complement, [self._shapes[k] for k in factors]))
+
+    def _large_complement(
+        self, coupling: Any, pulled: Any, rest: Any, factors: list[int]
+    ) -> Inverse:
+        """Return the inverse for factors whose information is ``rest - coupling.T @ pulled``.
+
+        Only the blocks of the first one's own part are formed. It is loose if that part has more.
+        """
+        k, *later = factors
+        size, width = self._shapes[k].size, self._shapes[k].width
+        its_rest, its_coupling = rest[:size, :size], coupling[:, :size]
+        is_loose = max(np.diff(each.indptr).max() for each in (its_rest, its_coupling)) > width
+        self._has_a_loose_factor |= is_loose
+        explained = row_products(its_coupling.T.tocsr(), pulled[:, :size].T.tocsr(), width)
+        information = _diagonal_blocks(its_rest, width) - explained
+        blocks = Blocks(information + self._priors[k])
+        if not later:
+            return blocks
+        if not is_loose:
+            with_later = (rest[:, size:] - coupling.T @ pulled[:, size:]).tocsr()
+            return self._eliminated(blocks, with_later[:size], with_later[size:], later)
+        # The later factors' columns are this one's times the nesting, plus a residual. What is
+        # nested must share this factor's approximation, since nearly all its information cancels.
+        nesting = sparse.hstack([self._nesting(k, other) for other in later], "csr")
+        residual = sparse.vstack([-nesting, sparse.eye_array(nesting.shape[1])], "csr")
+        of_residual = residual.T @ rest @ residual - (coupling @ residual).T @ (pulled @ residual)
+        with_later = block_diagonal(information) @ nesting
+        among_later = (nesting.T @ with_later + of_residual).tocsr()
+        return self._eliminated(blocks, with_later, among_later, later)
+
+    def _nesting(self, k: int, other: int) -> Any:
+        """Return the regression of the ``other`` factor's columns on factor k's, level by level.
+
+        It is 0 for each pair of levels unless that of k is largely nested in the other.
+        """
+        information = self._information[k]
+        sizes = np.einsum("jaa->j", information) + TINY
+        ridges = _RIDGE * sizes[:, None, None] * np.eye(information.shape[1])
+        between = self._part(k, other)
+        slopes = Blocks(information + ridges).times_sparse(between)
+        to_levels, to_others = (_adding_by_level(self._shapes[each]) for each in (k, other))
+        explained = to_levels @ slopes.multiply(between) @ to_others.T
+        squared_shares = sparse.diags_array(1 / sizes) @ explained
+        is_large = (squared_shares > _LARGE_SHARE**2).astype(float)
+        return slopes.multiply(to_levels.T @ is_large @ to_others).tocsr()
 
     def solve(self, sides: Sequence[Array]) -> list[Array]:
-        """Return the inverse times some right-hand ``sides``, in the same shapes.
-
-        Each factor has one array of them, of shape (levels, width, columns).
-        """
+        """Return the inverse times some columns, of which each factor has (levels, width, any)."""
         right = np.vstack([sides[k].reshape(self._shapes[k].size, -1) for k in self._order])
-        solved = self._iterated(right) if self._loose else self._inverse.times(right)
+        solved = self._iterated(right) if self._has_a_loose_factor else self._inverse.times(right)
         ends = np.cumsum([self._shapes[k].size for k in self._order])
         by_factor = self._in_place(np.split(solved, ends[:-1]))
         return [each.reshape(side.shape) for each, side in zip(by_factor, sides, strict=True)]
 
     def _iterated(self, right: Array) -> Array:
         """Return the exact inverse times some columns, by conjugate gradients."""
-        matrix = self._matrix(self._order, self._order)
+        matrix = self._matrix(self._order, self._order) + self._prior(self._order)
         nearly_inverse = LinearOperator(
             matrix.shape, lambda column: self._inverse.times(column.reshape(-1, 1)), dtype=float
         )
@@ -144,29 +183,9 @@ class Elimination:
         return [in_order[self._order.index(k)] for k in range(len(in_order))]
 
 
-def _complement_inverse(
-    matrix: Any, coupling: Any, pulled: Any, shapes: Sequence[Shape]
-) -> Inverse:
-    """Return the inverse of a Schur complement: a sparse matrix less ``coupling.T @ pulled``.
-
-    Its factors have some ``shapes``. If it is large, its first factor's part is made of blocks.
-    """
-    if matrix.shape[0] <= MOST_DENSE:
-        from mmd_scale.estimation.multilevel.elimination_loops import subtract_product
-
-        dense = matrix.toarray()
-        subtract_product(dense, compressed(coupling), compressed(pulled))
-        return Dense(dense, shapes)
-    complement = (matrix - coupling.T @ pulled).tocsr()
-    first, *others = shapes
-    size = first.size
-    blocks = Blocks(_diagonal_blocks(complement[:size, :size], first.width))
-    if not others:
-        return blocks
-    coupling = complement[:size, size:]
-    pulled = blocks.times_sparse(coupling)
-    rest = _complement_inverse(complement[size:, size:], coupling, pulled, others)
-    return Eliminated(blocks, pulled, rest)
+def _adding_by_level(shape: Shape) -> Any:
+    """Return the sparse matrix that adds up each level's effects, of shape (levels, size)."""
+    return sparse.kron(sparse.eye_array(shape.levels), np.ones((1, shape.width)), "csr")
 
 
 def _diagonal_blocks(matrix: Any, width: int) -> Array:

@@ -104,26 +104,6 @@ class Dense:
         return diagonal_blocks(compressed(outside), self._inverse, width)
 
 
-class Apart:
-    """The inverse of a matrix whose parts do not meet, from their own inverses."""
-
-    def __init__(self, parts: Sequence[Inverse]) -> None:
-        ends = np.cumsum([0, *(part.size for part in parts)])
-        self.size = int(ends[-1])
-        self.conditional = [blocks for part in parts for blocks in part.conditional]
-        self._parts = list(zip(parts, map(slice, ends, ends[1:]), strict=True))
-
-    def times(self, columns: Array) -> Array:
-        return np.vstack([part.times(columns[places]) for part, places in self._parts])
-
-    def diagonal(self) -> list[Array]:
-        return [blocks for part, _ in self._parts for blocks in part.diagonal()]
-
-    def diagonal_between(self, outside: Any, width: int) -> Array:
-        by_part = [part.diagonal_between(outside[:, places], width) for part, places in self._parts]
-        return np.sum(by_part, axis=0)
-
-
 class Eliminated:
     """The inverse of [[A, B], [B', C]], in which A is one factor's.
 

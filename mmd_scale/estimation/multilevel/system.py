@@ -124,9 +124,10 @@ class System:
     @cached_property
     def elimination(self) -> Elimination:
         """The solver of the effects' own sparse block: their information plus their priors'."""
-        within = [each.information + each.prior for each in self.levels]
-        pairs = itertools.combinations(range(len(within)), 2)
-        return Elimination(within, dict(zip(pairs, self.tallies.pairs, strict=True)))
+        information = [each.information for each in self.levels]
+        priors = [each.prior for each in self.levels]
+        pairs = itertools.combinations(range(len(priors)), 2)
+        return Elimination(information, priors, dict(zip(pairs, self.tallies.pairs, strict=True)))
 
     @cached_property
     def _reduced(self) -> tuple[list[Array], Array]:
