@@ -50,7 +50,8 @@ class Grouping:
     """The ``levels`` of one column, or of the combinations of several, as a pandas index.
 
     An absorbed factor has no ``sides``. If it is ``lenient``, its new levels count as missing. The
-    levels whose numbers are ``without_rows`` count as new, since the fit left out all of theirs.
+    fit left out every row of the levels whose numbers are ``without_rows``. They count as new, or
+    for an absorbed factor as missing.
     """
 
     columns: tuple[str, ...]
@@ -105,8 +106,8 @@ class Grouping:
         labels = _labels(table if present.all() else table[present])
         matched = _in_type_of(labels, self.levels)
         numbers[present] = self.levels.get_indexer(matched)
-        new = (numbers == NEW) | np.isin(numbers, self.without_rows)
-        numbers[new] = NEW
+        numbers[np.isin(numbers, self.without_rows)] = np.nan if self.absorbed else NEW
+        new = numbers == NEW
         if self.absorbed and new.any():
             if not self.lenient:
                 raise ValueError(

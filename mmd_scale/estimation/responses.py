@@ -80,11 +80,11 @@ def _check_order(column: Any, family: Family) -> None:
         return
     if getattr(column.dtype, "ordered", False):
         return
-    head = (
-        column.head(_LABELS_CHECKED).dropna()
-        if is_frame(column)
-        else np.ravel(column[:_LABELS_CHECKED])
-    )
+    if is_frame(column):
+        first_part = column.partitions[0].compute() if hasattr(column, "dask") else column
+        head = first_part.head(_LABELS_CHECKED).dropna()
+    else:
+        head = np.ravel(column[:_LABELS_CHECKED])
     are_numbers = all(level_rules.NUMBER.fullmatch(str(label)) for label in head)
     if not (are_numbers and _rise(column.dtype)):
         raise ValueError(

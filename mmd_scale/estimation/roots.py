@@ -83,6 +83,8 @@ def limits(model: ScoresRegression, sample: Array) -> Limits:
     # The cuts between ordered classes move with the covariates' means, however far that is.
     is_cut = is_constant & unlinked & model.binary
     bounded = is_constant & (labels != model.predictors[0].intercept) & ~is_cut
+    if model.specification.zeros == "hurdle":  # whose share of zeros is seen, however small it is
+        bounded &= labels != model.predictors[-1].intercept
     reach = np.where(bounded, np.where(unlinked, _FURTHEST**2, _FURTHEST), np.inf)
     return Limits(-reach, reach, _intercepts_and_indicators(model, sample) & ~is_cut)
 

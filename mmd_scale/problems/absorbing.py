@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import dask
 import numpy as np
 from dask.base import tokenize
 
@@ -96,7 +97,14 @@ def _joined(table: Any, labels: Any) -> tuple[Any, list[str]]:
 
 
 def _same_values(column: Any, other: Any) -> bool:
-    """Return whether two columns are equal. Dask's are so only if they are computed alike."""
+    """Return whether two columns hold the same values, in whatever type."""
     if hasattr(column, "dask"):
-        return tokenize(column.simplify()) == tokenize(other.simplify())
-    return column.reset_index(drop=True).equals(other.reset_index(drop=True))
+        if tokenize(column.simplify()) == tokenize(other.simplify()):  # which spares reading them
+            return True
+        by_partition = alignment.map_partitions(_same_values, column, other)
+        return all(dask.compute(*by_partition))
+    if not np.array_equal(column.isna(), other.isna()):
+        return False
+    first, second = (each.dropna().to_numpy(object) for each in (column, other))
+    differ = first != second
+    return np.array_equal(first[differ].astype(str), second[differ].astype(str))

@@ -18,6 +18,7 @@ from mmd_scale.notes import Note
 from mmd_scale.regression import identification, thin_designs
 from mmd_scale.regression.model import Predictor, Regression
 from mmd_scale.regression.observations import check_responses
+from mmd_scale.regression.rare_responses import with_every_kind
 from mmd_scale.types import Array
 
 
@@ -29,7 +30,7 @@ def prepare(
     Covariates that separate the responses are refused, unless ``allow_separation`` is true or the
     model has a share of exact zeros.
     """
-    rows = _checked(_with_every_level(rows), model)
+    rows = _checked(with_every_kind(_with_every_level(rows), model), model)
     units = standardization(rows, model, kernel, seed)
     for predictor, moving in zip(model.predictors, model.unpenalised, strict=True):
         if not (predictor.design and moving.any()):

@@ -43,18 +43,24 @@ class Pooled(NamedTuple):
         """Return the pooled noise from some rows' terms. ``information`` is that of all rows.
 
         The rows of most leverage may be louder than the others, and then their noise counts. It
-        shows in their own residuals, or in a trend of the spread along the fitted values.
+        shows in their own residuals, or in a trend of the spread along the fitted values. Neither
+        shows among censored rows, where it is being an event that gives a row its leverage.
         """
         leverages = equations.leverages(terms, information)
         squares = terms.scores**2
         expected = _diagonals(_typical(terms, rung)) * np.maximum(1 - leverages, _LEAST_LEFT)
         dispersions = np.ones(leverages.shape[:2])
+        weightings = [equations.weights]
+        uncensored = not equations.model.specification.censored
+        if uncensored:
+            weightings.append(equations.weights * leverages**2)
         with np.errstate(all="ignore"):
-            for weights in (equations.weights, equations.weights * leverages**2):
+            for weights in weightings:
                 observed, predicted = ((weights * each).sum(axis=2) for each in (squares, expected))
                 ratios = np.where(predicted > 0, observed / predicted, 1.0)
                 dispersions = np.fmax(dispersions, ratios)
-            if rung.flat and equations.model.continuous and leverages[0].max() > _SLIGHT:
+            may_have_a_trend = uncensored and rung.flat and equations.model.continuous
+            if may_have_a_trend and leverages[0].max() > _SLIGHT:
                 sizes = np.sqrt(squares[0] / expected[0])
                 masses = equations.counts * (expected[0] > 0)
                 order = neighbours.by_fitted_value(compared, sizes.shape)
@@ -88,7 +94,14 @@ class Meat(NamedTuple):
             variances = equations.variances(pooled.information)
             leverages = variances * _diagonals(terms.information)
             squares = squares / np.maximum(1 - leverages, _LEAST_LEFT)
-            roots = np.sqrt(_restored(equations, terms, leverages) * pooled.dispersions)
+            shares = _restored(equations, terms, leverages)
+            if rung.flat and equations.model.specification.censored:
+                # Theta's leverage falls on the events, whose curvature is negative without that of
+                # the censored rows. So their own products are stretched instead.
+                by_effects = equations.random_leverages(terms)
+                entries[:-1, :-1] /= np.maximum(1 - shares[0] + by_effects, _LEAST_LEFT)
+                shares = np.broadcast_to(by_effects, shares.shape)
+            roots = np.sqrt(shares * pooled.dispersions)
             entries[:-1, :-1] += roots[:, None] * roots * _typical(terms, rung)
         counts = equations.counts
         weighted = without_nan(variances) * equations.weights

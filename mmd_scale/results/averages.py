@@ -35,30 +35,72 @@ _MOST_VALUES = 30
 # The step of central differences, as a share of a standard error or of a covariate's spread.
 _STEP = differences.STEP
 _LEAST_STEP = 1e-12  # for a coordinate of theta whose error is 0
-# A step that is twice as long halves a jump's part of a slope, and changes a smooth function's by
-# about 1e-8. The two are told apart by a share of the slope, beside the rounding of long sums.
-_JUMP, _ROUNDING = 0.01, 1e-10
+# A row's slope is settled if half of its step changes it by under this share, or by the rounding of
+# the mean. Otherwise the step is cut by the factor, at most so often, which spans 18 digits.
+_SETTLED, _ROUNDING = 1e-4, 1e-13
+_SHORTENING, _MOST_SHORTENINGS = 30.0, 12
 _LINK_STEP = 1e-6  # on a link's scale, where the inverse is exact to its last digits
 # Gauss-Hermite nodes, over which random effects are averaged. They are exact to degree 29.
 _NODES, _MASSES = normal_nodes(15)
 
 
-class Setting(NamedTuple):
-    """What a column is set to in every row: a value, or a function of the column.
+#: From theta to a value for each class and row.
+ByRow = Callable[[Array], Array]
 
-    Any ``factor`` is a function of the column too, by which each row's mean is multiplied.
-    """
+
+class Setting(NamedTuple):
+    """The rows' mean responses, were a column set to a value in every row."""
 
     column: str
     value: Any
-    factor: Callable[[Any], Any] | None = None
 
-    def applied_to(self, table: pd.DataFrame) -> pd.DataFrame:
-        """Return a copy of the table with the column so set."""
-        value = self.value(table[self.column]) if callable(self.value) else self.value
+    def by_row(self, fit: Fit, table: pd.DataFrame) -> ByRow:
         changed = table.copy(deep=False)
-        changed[self.column] = value
-        return changed
+        changed[self.column] = self.value
+        return _mean_function(fit, changed)
+
+
+class Slope(NamedTuple):
+    """The slopes of the rows' mean responses in a column, as differences over short steps.
+
+    They stay between ``low`` and ``high``, since a spline has no values beyond its range.
+    """
+
+    column: str
+    low: float
+    high: float
+    spread: float
+
+    def by_row(self, fit: Fit, table: pd.DataFrame) -> ByRow:
+        return self._over(self._steps(fit, table), fit, table)
+
+    def _over(self, steps: Array, fit: Fit, table: pd.DataFrame) -> ByRow:
+        """Return the slopes over a step to each side, whose length is given for each row."""
+        x = table[self.column].to_numpy(float, na_value=np.nan)
+        ends = np.clip([x - steps, x + steps], self.low, self.high)
+        below, above = (Setting(self.column, each).by_row(fit, table) for each in ends)
+        lengths = np.where(ends[1] > ends[0], ends[1] - ends[0], np.nan)
+        return lambda theta: (above(theta) - below(theta)) / lengths
+
+    def _steps(self, fit: Fit, table: pd.DataFrame) -> Array:
+        """Return a step for each row over which its mean is straight, or refuse a jump."""
+        steps = np.full(len(table), _STEP * self.spread)
+        sizes = np.abs(_mean_function(fit, table)(fit._theta)).max(axis=0)
+        unsettled = np.flatnonzero(np.isfinite(sizes))
+        for _ in range(_MOST_SHORTENINGS):
+            whole, half = (
+                self._over(steps[unsettled] / parts, fit, table.iloc[unsettled])(fit._theta)
+                for parts in (1, 2)
+            )
+            allowed = _SETTLED * np.abs(half) + _ROUNDING * (sizes / steps)[unsettled]
+            unsettled = unsettled[~(np.abs(whole - half) <= allowed).all(axis=0)]
+            if not len(unsettled):
+                return steps
+            steps[unsettled] /= _SHORTENING
+        raise ValueError(
+            f"the mean response jumps at some rows' values of {self.column!r}, so it has no slope "
+            "there: compare its values with means(at=...)"
+        )
 
 
 def means(fit: Fit, table: Any, column: str, by: Any, at: Any, level: float, response: Any) -> Any:
@@ -78,39 +120,9 @@ def average_effects(fit: Fit, table: Any, column: str, by: Any, level: float, re
         effects = averages[:, 1:] - averages[:, :1]
         names = [f"{each} - {first}" for each in others]
     else:
-        keys, effects = _mean_slopes(rows, column)
+        keys, effects = rows.averages([Slope(column, *rows.extent(column))])
         names = ["slope"]
     return rows.table(effects, {column: names}, keys, level, link=None)
-
-
-def _mean_slopes(rows: _Rows, column: str) -> tuple[Any, Array]:
-    """Return the groups' keys and the rows' mean slopes in a column, shaped as ``averages`` are.
-
-    They are central differences. A second, longer step shows where the mean response jumps.
-    """
-    low, high, spread = rows.extent(column)
-
-    def step(x: Any) -> Any:
-        """Return each row's step. A positive column's logarithm curves fastest near 0."""
-        return _STEP * (x.astype(float).clip(upper=spread) if low > 0 else spread)
-
-    def moved(steps: int) -> Setting:
-        def value(x: Any) -> Any:
-            room = 3 * step(x)  # since a spline has no values beyond its range
-            return x.astype(float).clip(low + room, high - room) + steps * step(x)
-
-        return Setting(column, value, lambda x: 1 / (2 * steps * step(x)))
-
-    keys, averages = rows.averages([moved(steps) for steps in (-1, 1, -2, 2)])
-    slopes, by_longer_steps = (each.sum(axis=1, keepdims=True) for each in np.split(averages, 2, 1))
-    rounding = _ROUNDING * np.abs(averages[:, :1, :, 0])
-    gaps = np.abs(slopes - by_longer_steps)[..., 0]
-    if (gaps > _JUMP * np.abs(slopes[..., 0]) + rounding).any():
-        raise ValueError(
-            f"the mean response jumps at some rows' values of {column!r}, so it has no slope "
-            "there: compare its values with means(at=...)"
-        )
-    return keys, slopes
 
 
 def _link_of_means(model: Regression) -> Link:
@@ -203,7 +215,7 @@ class _Rows:
             raise ValueError(f"{column!r} is constant in the table, so it has no slope there")
         return low, high, np.nanmean(quantiles[:, 2] - quantiles[:, 1]) or high - low
 
-    def averages(self, settings: list[Setting]) -> tuple[Any, Array]:
+    def averages(self, settings: Sequence[Setting | Slope]) -> tuple[Any, Array]:
         """Return the groups' keys, and their means, of shape (groups, settings, classes, 1 + p).
 
         The last axis has the mean and its p slopes in theta. The keys are None without ``by``.
@@ -271,7 +283,9 @@ def _without_rows_apart(
     return table if response is None else table[~fit.apart(table[response], table)]
 
 
-def _sums(fit: Fit, by: list[str], settings: list[Setting], table: pd.DataFrame) -> pd.DataFrame:
+def _sums(
+    fit: Fit, by: list[str], settings: Sequence[Setting | Slope], table: pd.DataFrame
+) -> pd.DataFrame:
     """Return each group's weight in column 0, and then its weighted sums of means and slopes."""
     import pandas as pd
 
@@ -292,19 +306,17 @@ def _sums(fit: Fit, by: list[str], settings: list[Setting], table: pd.DataFrame)
     steps = _STEP * np.minimum(errors[: len(theta)], 1.0) + _LEAST_STEP
     columns: list[Array] = []
     for setting in settings:
-        as_set = setting.applied_to(table)
-        mean_at = _mean_function(fit, as_set)
+        mean_at = setting.by_row(fit, table)
         at_the_estimate = mean_at(theta)
         if not columns:
             predicted = np.isfinite(at_the_estimate[0])
-            if predicted.any() and not predicted.all():
-                _refuse_unseen(fit, as_set[~predicted])
+            if not predicted.all():
+                _refuse_unseen(fit, table[~predicted])
             used = predicted & np.isfinite(weights) & (codes >= 0)
-            columns.append(sums_by_code(codes[used], len(keys), [weights[used]]))
+            total = functools.partial(_total, codes[used], weights[used], used, len(keys))
+            columns.append(total(np.ones((1, len(table)))))
         if not np.isfinite(at_the_estimate[:, used]).all():
             raise _no_mean(setting)
-        factors = np.asarray(setting.factor(table[setting.column])) if setting.factor else 1.0
-        total = functools.partial(_total, codes[used], (weights * factors)[used], used, len(keys))
         # The rows' changes are added up, since the difference of two sums would lose digits.
         moved_thetas = differences.stencil(theta, steps)[1:]
         changes = np.array([total(mean_at(each) - at_the_estimate) for each in moved_thetas])
@@ -319,9 +331,9 @@ def _refuse_unseen(fit: Fit, table: pd.DataFrame) -> None:
     prediction.new_rows(model, fit._named, table, {}, "raise", needs_trials=False)
 
 
-def _no_mean(setting: Setting) -> ValueError:
+def _no_mean(setting: Setting | Slope) -> ValueError:
     """Return the error to raise where a setting leaves the mean response undefined."""
-    if callable(setting.value):
+    if isinstance(setting, Slope):
         return ValueError("every row of the table has a missing value")
     return ValueError(
         f"the fit has no mean where {setting.column!r} is {str(setting.value)!r}: it knows no such "
@@ -334,7 +346,7 @@ def _total(codes: Array, weights: Array, used: Array, groups: int, values: Array
     return sums_by_code(codes, groups, (weights * each[used] for each in values))
 
 
-def _mean_function(fit: Fit, table: pd.DataFrame) -> Callable[[Array], Array]:
+def _mean_function(fit: Fit, table: pd.DataFrame) -> ByRow:
     """Return a function from theta to the rows' mean responses, of shape (classes, rows).
 
     A row's mean is averaged over the law of the random effects, and keeps its absorbed effects.

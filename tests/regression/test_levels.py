@@ -421,4 +421,5 @@ def test_labels_to_absorb_replace_no_column_of_their_name(rng, lazy):
     by_table = ms.fit(t.y, covariates=t[["x", "age"]], absorb=t.age // 10)
     for fit in (by_formula, by_table):
         assert fit.params["coef"] == pytest.approx(expected.params["coef"], rel=1e-3)
-    assert len(ms.fit(t, formula="y ~ x", absorb=t.g).effects("g")) == 30
+    for same in (t.g, t.g.astype("category"), t.g.astype(str), t.g.astype("Int64")):
+        assert len(ms.fit(t, formula="y ~ x", absorb=same).effects("g")) == 30

@@ -241,12 +241,11 @@ def test_a_factor_that_holds_a_large_crossed_one_keeps_its_variance(rng, monkeyp
         assert (abs(ours.estimate - dense.estimate) < 0.25 * errors).all()
 
 
-def test_an_absorbed_level_whose_rows_were_all_omitted_is_unseen(rng):
-    t = table_of(rng, 20)
-    fit = ms.fit(t.assign(y=t.y.mask(t.g == 2)), formula="y ~ x", absorb="g", nan_policy="omit")
-    with pytest.raises(ValueError, match="level '2', which the fit never saw"):
-        fit.predict(t)
-    assert (np.isnan(fit.predict(t, unseen="nan")) == (t.g == 2)).all()
+def test_an_absorbed_level_whose_rows_were_all_omitted_has_no_prediction(rng):
+    t = table_of(rng, 20).assign(y=lambda t: t.y.mask(t.g == 2))
+    fit = ms.fit(t, formula="y ~ x", absorb="g", nan_policy="omit")
+    assert (np.isnan(fit.predict(t)) == (t.g == 2)).all()
+    assert fit.average_effects(t, "x").estimate.item() == pytest.approx(fit.params["coef"][0])
 
 
 def test_two_factors_of_clusters_add_their_variances_less_that_of_their_pairs(rng):

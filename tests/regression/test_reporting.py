@@ -285,6 +285,16 @@ def test_an_average_slope_is_exact_for_a_logarithm_and_refused_at_a_jump(rng):
         fit.average_effects(table, "k")
 
 
+def test_an_average_slope_is_exact_beside_values_at_and_near_0(rng):
+    table = pd.DataFrame({"tiny": rng.gamma(0.1, 1, 300)})
+    table["paid"] = rng.lognormal(8, 1, 300) * (rng.random(300) < 0.5)
+    table["y"] = rng.normal(1000 + 2 * table.tiny + np.log1p(table.paid))
+    fit = ms.fit(table, formula="y ~ tiny + log1p(paid)")
+    for k, (name, factor) in enumerate({"tiny": 1, "paid": np.mean(1 / (1 + table.paid))}.items()):
+        exact = factor * fit.to_frame()[["estimate", "stderr"]].iloc[1 + k].to_numpy()
+        assert fit.average_effects(table, name).iloc[0, :2].tolist() == pytest.approx(exact, 1e-2)
+
+
 def test_an_average_drops_only_rows_that_have_a_gap_or_stand_apart(rng):
     table = pd.DataFrame({"x": rng.normal(size=300), "self": rng.choice(["u", "v"], 300)})
     table["h"] = rng.choice(["a", "b"], 300)
@@ -297,6 +307,8 @@ def test_an_average_drops_only_rows_that_have_a_gap_or_stand_apart(rng):
     pd.testing.assert_frame_equal(fit.means(table.assign(h=table.h.mask(first)), "self"), expected)
     with pytest.raises(ValueError, match="'B'"):
         fit.means(table.assign(h=table.h.mask(first, "B")), "self")
+    with pytest.raises(ValueError, match="'B'"):
+        fit.means(dd.from_pandas(table.assign(h=table.h.mask(first, "B")), 10), "self")
     with pytest.raises(ValueError, match="index"):
         fit.means(coded.set_index(table.index + 1000), "self", response=y)
 

@@ -1,0 +1,65 @@
+"""Rows of a rare kind of response, which the subsample and the pilot must hold for a fit to start.
+
+Without any row of some class, or any zero or event, a parameter would be infinite there. The added
+rows only lead the way, since the estimate solves the equations of all the rows.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+
+from mmd_scale.data.rows import WEIGHT, Block, Rows
+from mmd_scale.families.classes import Classes
+from mmd_scale.regression.model import CENSORED, Regression
+from mmd_scale.types import Array
+
+_OF_A_KIND = 4  # rows that are added, as for a rare level
+
+
+def with_every_kind(rows: Rows, model: Regression) -> Rows:
+    """Return the rows with some of each kind that their subsample or their pilot lacks.
+
+    That takes a pass only if the pilot lacks a kind.
+    """
+    if rows.all_sampled or rows.stacked:
+        return rows
+    pilot = rows.pilot
+    in_the_subsample = _kinds(model, rows.subsample).any(axis=0)
+    in_the_pilot = in_the_subsample if pilot is None else _kinds(model, pilot.x).any(axis=0)
+    if in_the_subsample.all() and in_the_pilot.all():
+        return rows
+    first = functools.partial(_first_of_each, model)
+    if pilot is not None and (in_the_pilot.all() or len(pilot.x) == rows.count):
+        examples = first(pilot)
+    else:
+        examples = rows.reduce(first, "rare", lambda each: first(Block.joined(each)), packed=True)
+    kinds = _kinds(model, examples.x)
+    more = examples.x[kinds[:, ~in_the_subsample].any(axis=1)]
+    packing = rows.cleaner.packing
+    subsample = np.vstack([packing.dense(more) if packing else more, rows.subsample])
+    if pilot is not None:
+        added = examples.cut(kinds[:, ~in_the_pilot].any(axis=1))
+        pilot = Block.joined([pilot, Block(added.x, added.extra.get(WEIGHT))])
+    return replace(rows, subsample=subsample, pilot=pilot)
+
+
+def _kinds(model: Regression, x: Array) -> Array:
+    """Return whether each raw row is of each kind that the model needs, as (rows, kinds)."""
+    y = x[:, 0]
+    kinds = [np.ones(len(y), bool)]
+    if isinstance(model.family, Classes):
+        kinds += [y == place for place in model.family.places]
+    if model.specification.zeros:
+        kinds += [y == 0, y != 0]
+    if CENSORED in model.tail:
+        kinds.append(x[:, model.tail.index(CENSORED) - len(model.tail)] == 0)
+    return np.column_stack(kinds)
+
+
+def _first_of_each(model: Regression, block: Block) -> Block:
+    """Return a block's first few rows of each kind."""
+    first = [np.flatnonzero(is_of_it)[:_OF_A_KIND] for is_of_it in _kinds(model, block.x).T]
+    return block.cut(np.unique(np.concatenate(first)))
