@@ -144,18 +144,31 @@ class Entry:
     def _with_drift(
         self, store: str, files: FileSummaries, fresh: list[str], accept_drift: bool
     ) -> Entry:
-        """Return the entry with the test of the ``fresh`` files, and any drift that stands."""
+        """Return the entry with the test of the ``fresh`` files, and any drift that stands.
+
+        A file that has drifted is tested again if it is fresh, and stays marked unless it passes.
+        """
         job, digests, facts = self.job, files.fingerprints, dict(self.facts)
-        drifted = []
-        if not (accept_drift or accepted(job, store)):
-            earlier = json.loads(_last_text(store, "drifted_files") or "{}").values()
-            drifted = [f for f in files.keys if digests[f] in earlier and f not in fresh]
-            if not fresh:  # so that a retry clears no alert
-                facts["drift_in"] = _last_text(store, "drift_in")
-        sound = {file: key for file, key in files.keys.items() if file not in drifted}
-        with borrowed_settings():
-            verdict, newly_drifted = drift_of(job, store, sound, fresh)
-        drifted += newly_drifted
+        is_accepted = accept_drift or accepted(job, store)
+        earlier = {} if is_accepted else json.loads(_last_text(store, "drifted_files") or "{}")
+        marked = [f for f in files.keys if f in earlier or digests[f] in earlier.values()]
+        unmarked = [file for file in fresh if file not in marked]
+        retried = [file for file in fresh if file in marked]
+
+        def tested(group: list[str], left_out: list[str]) -> tuple[Verdict | None, list[str]]:
+            keys = {f: key for f, key in files.keys.items() if f in group or f not in left_out}
+            with borrowed_settings():
+                return drift_of(job, store, keys, group)
+
+        verdict, newly_drifted = tested(unmarked, marked)
+        drifted = marked + newly_drifted
+        second_verdict, failed = tested(retried, drifted) if retried else (None, [])
+        if second_verdict:
+            drifted = [file for file in drifted if file not in retried] + failed
+            if not verdict or (failed and not newly_drifted):
+                verdict = second_verdict
+        if not (is_accepted or verdict) and (marked or not fresh):  # a retry clears no alert
+            facts["drift_in"] = _last_text(store, "drift_in")
         facts |= _drift_facts(job, verdict)
         facts["drifted_files"] = json.dumps({file: digests[file] for file in drifted})
         notes = list(verdict._notes if verdict else ())

@@ -259,3 +259,23 @@ def test_a_change_is_caught_in_any_order_of_the_rows(folder, order):
     assert not folder.drifted()
     folder.arrive(spoilt)
     assert "cost" in folder.drifted()
+
+
+@pytest.mark.parametrize("change", ["times", "settings"])
+def test_a_drift_stands_when_every_file_is_read_anew_until_its_file_passes(folder, change):
+    def marked():
+        text = ms.open_draws(folder.store)["sample_stats/drifted_files"].values[-1]
+        return [os.path.basename(file) for file in json.loads(text)]
+
+    folder.arrive(n=400)
+    assert not folder.drifted()
+    mended = folder.arrive(lambda table: table.assign(cost=table.cost + 9), n=400)
+    assert folder.drifted() == {"cost"}
+    settings = "posterior = false", 'missing = ["-9999"]' if change == "settings" else ""
+    if change == "times":
+        for file in (folder.path / "days").iterdir():
+            os.utime(file, (1e9, 1e9))
+    assert folder.drifted(*settings) == {"cost"} and marked() == ["2.parquet"]
+    assert len(pd.read_parquet(f"{folder.store}.reference")) == 400
+    mended.to_parquet(folder.path / "days/2.parquet", index=False)
+    assert not folder.drifted(*settings) and marked() == []
