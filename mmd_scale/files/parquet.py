@@ -82,6 +82,9 @@ class Piece(NamedTuple):
             values = values.cast(values.type.value_type)
         codes = self.request.missing_numbers
         words = self.request.missing_words
+        if codes and (_is_text(values.type) or pa.types.is_decimal(values.type)):
+            numbers = _spelt_numbers(values, self.request.decimal)
+            values = pc.if_else(np.isin(numbers, codes), None, values)
         if pa.types.is_floating(values.type) or (codes and pa.types.is_integer(values.type)):
             return pc.if_else(np.isnan(self._masked(values)), None, values)
         if words and (_is_text(values.type) or pa.types.is_temporal(values.type)):
@@ -111,6 +114,14 @@ class Piece(NamedTuple):
 def _is_text(kind: Any) -> bool:
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def _spelt_numbers(labels: Any, decimal: str) -> Array:
+    """Return the number that each label spells, or NaN. ``decimal`` may stand for the point."""
+    text = pc.utf8_trim_whitespace(labels.cast(pa.string()))
+    text = pc.replace_substring(text, decimal, ".")
+    is_number = pc.match_substring_regex(text, r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$")
+    return _floats(pc.if_else(is_number, pc.utf8_ltrim(text, "+"), None))
 
 
 def _floats(values: Any) -> Array:

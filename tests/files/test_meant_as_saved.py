@@ -11,6 +11,8 @@ import pyreadstat
 import pytest
 
 import mmd_scale as ms
+from mmd_scale.files.columns import Request
+from mmd_scale.files.source import opened
 
 
 @pytest.fixture
@@ -140,3 +142,16 @@ def test_a_web_servers_error_is_a_message(cli, status, words, name):
         finally:
             server.shutdown()
     assert result.status == 2 and words in result.err.splitlines()[-1]
+
+
+def whole_table(path, **options):
+    with opened(path, Request(whole_table=True, mixed=True, **options)) as source:
+        return source.data
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_numeric_code_is_a_gap_in_a_factor_however_it_is_spelt(tmp_path, suffix):
+    table = pd.DataFrame({"y": 0.5, "c": ["1.0", "-99.0", "a", "-9.9e1", "-99.5", "-99"]})
+    getattr(table, f"to_{suffix}")(path := tmp_path / f"t.{suffix}", index=False)
+    with opened(path, Request(formula="y ~ C(c)", missing=["-99"])) as source:
+        assert source.data["c"].dropna().tolist() == ["1.0", "a", "-99.5"]
