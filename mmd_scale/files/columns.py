@@ -225,18 +225,22 @@ def check_width(count: int, path: str) -> None:
         raise ValueError(f"{path} has {count:,} columns, and the limit is {MOST_COLUMNS:,}")
 
 
+def matching(name: str, names: Sequence[str]) -> list[str]:
+    """Return the names that match one exactly, or if there are none, those that match loosely."""
+    exact = [each for each in names if each == name]
+    return exact or [each for each in names if folded(each) == folded(name)]
+
+
 def find(name: str, columns: Sequence[Column], path: str) -> int:
     """Return the index of the one column of this name. An exact match goes before a loose one."""
-    matches = [i for i, column in enumerate(columns) if column.name == name]
-    matches = matches or [
-        i for i, column in enumerate(columns) if folded(column.name) == folded(name)
-    ]
+    names = [column.name for column in columns]
+    matches = matching(name, names)
     if not matches:
-        hint = nearest(name, [column.name for column in columns])
+        hint = nearest(name, names)
         raise ValueError(f"{path} has no column {name!r}; it has {listed(columns)}{hint}")
     if len(matches) > 1:
         raise ValueError(f"{path} has {len(matches)} columns named {name!r}: rename them")
-    return matches[0]
+    return names.index(matches[0])
 
 
 def by_default(columns: Sequence[Column], request: Request, path: str) -> list[int]:

@@ -19,7 +19,7 @@ import pandas as pd
 from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.data.frames import in_days
 from mmd_scale.errors import nearest
-from mmd_scale.files.columns import HEAD_ROWS, NoRows, NotNumbers, Request, folded
+from mmd_scale.files.columns import HEAD_ROWS, NoRows, NotNumbers, Request, folded, matching
 from mmd_scale.files.source import opened
 from mmd_scale.hypothesis_tests.cells import ISO_DATE, kind_of
 from mmd_scale.hypothesis_tests.tables import as_table
@@ -103,6 +103,10 @@ class Reader:
             name = min(absent)
             hint = nearest(name, list(table.columns))
             raise ValueError(f"ignore names {name!r}{hint}, which {file or path} lacks")
+        if template is not None:
+            spellings = _spellings(list(table.columns), list(template.columns))
+            table = table.rename(columns=spellings)
+            with_stray_words = [spellings.get(name, name) for name in with_stray_words]
         head = _head(table)
         is_text, dates = self._watched(head, with_stray_words)
         if template is not None:
@@ -158,6 +162,13 @@ class Reader:
         if self._scorer:
             is_text[RESIDUAL] = False
         return is_text, dates
+
+
+def _spellings(names: list[str], known: list[str]) -> dict[str, str]:
+    """Return the ``known`` name for each of a file's names that is only spelt in another way."""
+    unknown = [name for name in names if name not in known]
+    absent = [name for name in known if name not in names]
+    return {match: name for name in absent for match in matching(name, unknown)[:1]}
 
 
 def _as_in_template(is_text: dict[str, bool], template: pd.DataFrame) -> dict[str, bool]:

@@ -279,3 +279,15 @@ def test_a_drift_stands_when_every_file_is_read_anew_until_its_file_passes(folde
     assert len(pd.read_parquet(f"{folder.store}.reference")) == 400
     mended.to_parquet(folder.path / "days/2.parquet", index=False)
     assert not folder.drifted(*settings) and marked() == []
+
+
+def test_a_header_may_change_its_case(folder):
+    folder.arrive(n=400, suffix="csv")
+    assert not folder.drifted()
+    for shift, expected in [(0, set()), (9, {"cost"})]:
+        folder.arrive(
+            lambda t, shift=shift: t.assign(cost=t.cost + shift).rename(columns=str.upper),
+            n=400,
+            suffix="csv",
+        )
+        assert folder.drifted() == expected
