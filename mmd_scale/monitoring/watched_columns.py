@@ -10,7 +10,7 @@ import functools
 import json
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import dask
 import numpy as np
@@ -21,7 +21,8 @@ from mmd_scale.data.frames import in_days
 from mmd_scale.errors import nearest
 from mmd_scale.files.columns import HEAD_ROWS, NoRows, NotNumbers, Request, folded, matching
 from mmd_scale.files.source import opened
-from mmd_scale.hypothesis_tests.cells import ISO_DATE, kind_of
+from mmd_scale.files.text_layout import FLAGS
+from mmd_scale.hypothesis_tests.cells import ISO_DATE, Kind, kind_of
 from mmd_scale.hypothesis_tests.tables import as_table
 from mmd_scale.jobs.config import RefitJob
 from mmd_scale.results.fit import open_fit
@@ -30,6 +31,9 @@ from mmd_scale.runtime import locations
 
 #: The name of the watched column that holds a saved regression's normal scores.
 RESIDUAL = "(residual)"
+# How a column is held. The gaps of dates are numbers, with 1 wherever there is a date.
+_Watched = Kind | Literal["gaps of dates"]
+_TEXTS = ("labels", "dates")  # the kinds that are held as text
 
 
 @dataclass(frozen=True)
@@ -108,16 +112,17 @@ class Reader:
             table = table.rename(columns=spellings)
             with_stray_words = [spellings.get(name, name) for name in with_stray_words]
         head = _head(table)
-        is_text, dates = self._watched(head, with_stray_words)
+        kinds = self._watched(head, with_stray_words)
         if template is not None:
-            is_text = _as_in_template(is_text, template)
-        if not is_text:
+            kinds = _as_in_template(kinds, template)
+        if not kinds:
             raise ValueError("watch and ignore leave no column to test")
-        tidy = functools.partial(_tidied, is_text, dates, self._scorer, self.hash_key)
+        tidy = functools.partial(_tidied, kinds, self._scorer, self.hash_key)
         if not dask.is_dask_collection(table):
             return tidy(table)
         types = {
-            name: object if text else _number_type(head.get(name)) for name, text in is_text.items()
+            name: object if kind in _TEXTS else _number_type(head.get(name))
+            for name, kind in kinds.items()
         }
         return table.map_partitions(tidy, meta=types)
 
@@ -137,31 +142,42 @@ class Reader:
                 with_stray_words.append(error.column)
                 request = replace(request, wanted={**request.wanted, error.column: "level"})
 
-    def _watched(
-        self, head: pd.DataFrame, with_stray_words: list[str]
-    ) -> tuple[dict[str, bool], list[str]]:
-        """Return whether each watched column is text, and the columns of dates among them.
+    def _watched(self, head: pd.DataFrame, with_stray_words: list[str]) -> dict[str, _Watched]:
+        """Return how each watched column is held.
 
-        Those dates are tested only for their gaps. None is listed if the columns are named.
+        New rows always have new dates, so only the gaps of dates are held, unless they are named.
         """
-        kinds = {
-            name: kind_of(column.dropna()) for name, column in head.items() if column.notna().any()
-        }
-        kinds |= dict.fromkeys(with_stray_words, "numbers")
         watched = [name for name in head.columns if name not in self.job.ignore]
-        if self._named is None:  # new rows always have new dates
-            dates = [name for name in watched if kinds.get(name) == "dates"]
-        else:
+        if self._named is not None:
             named = set(map(folded, self._named))
             watched = [name for name in watched if folded(name) in named]
-            dates = []
-        is_text = {
-            name: kinds.get(name, "numbers") != "numbers" for name in watched if name not in dates
+        kinds: dict[str, _Watched] = {
+            name: "numbers" if name in with_stray_words else _usual_kind(head[name])
+            for name in watched
         }
-        is_text |= dict.fromkeys(dates, False)
+        if self._named is None:
+            kinds |= {name: "gaps of dates" for name in watched if kinds[name] == "dates"}
         if self._scorer:
-            is_text[RESIDUAL] = False
-        return is_text, dates
+            kinds[RESIDUAL] = "numbers"
+        return kinds
+
+
+def _usual_kind(column: pd.Series) -> Kind:
+    """Return the kind of most of a column's values. An empty column is one of numbers."""
+    present = column.dropna()
+    kind = kind_of(present) if len(present) else "numbers"
+    return "dates" if kind == "labels" and _is_date(present).mean() > 0.5 else kind
+
+
+def _is_date(column: pd.Series) -> pd.Series:
+    """Return whether each value is a date, or the text of one in the form of ISO 8601."""
+    if column.dtype.kind == "M":
+        return column.notna()
+    text = column.astype(str)
+    times = pd.to_datetime(
+        text.where(text.str.match(ISO_DATE)), utc=True, format="ISO8601", errors="coerce"
+    )
+    return times.notna()
 
 
 def _spellings(names: list[str], known: list[str]) -> dict[str, str]:
@@ -171,14 +187,21 @@ def _spellings(names: list[str], known: list[str]) -> dict[str, str]:
     return {match: name for name in absent for match in matching(name, unknown)[:1]}
 
 
-def _as_in_template(is_text: dict[str, bool], template: pd.DataFrame) -> dict[str, bool]:
-    """Return whether each of a template's columns is text. For an empty one ``is_text`` decides."""
-    return {
-        str(name): column.dtype.kind not in "fiu"
-        if column.notna().any()
-        else is_text.get(str(name), False)
-        for name, column in template.items()
-    }
+def _as_in_template(kinds: dict[str, _Watched], template: pd.DataFrame) -> dict[str, _Watched]:
+    """Return how each of a template's columns is held.
+
+    A file's own ``kinds`` decide for an empty column, and whether numbers are the gaps of dates.
+    """
+
+    def kind(name: str, column: pd.Series) -> _Watched:
+        own = kinds.get(name, "numbers")
+        if column.isna().all():
+            return own
+        if column.dtype.kind in "fiu":
+            return own if own == "gaps of dates" else "numbers"
+        return _usual_kind(column)
+
+    return {str(name): kind(str(name), column) for name, column in template.items()}
 
 
 def _head(table: Any) -> pd.DataFrame:
@@ -193,30 +216,37 @@ def _number_type(column: Any) -> str:
 
 
 def _tidied(
-    is_text: dict[str, bool],
-    dates: list[str],
-    scorer: Scorer | None,
-    hash_key: str,
-    part: pd.DataFrame,
+    kinds: dict[str, _Watched], scorer: Scorer | None, hash_key: str, part: pd.DataFrame
 ) -> pd.DataFrame:
     """Return each column as text or as numbers. An absent column, or a stray word, is gaps.
 
-    ``dates`` become 1 wherever they have a value, and a ``scorer`` adds the column of residuals.
+    A ``scorer`` adds the column of residuals.
     """
     residuals = {RESIDUAL: scorer.residuals(part)} if scorer else {}
-    part = part.assign(**residuals).reindex(columns=list(is_text))
+    part = part.assign(**residuals).reindex(columns=list(kinds))
     columns = {}
-    for name, column in part.items():
-        if name in dates:
-            columns[name] = pd.Series(np.where(column.isna(), np.nan, 1.0), column.index)
-        elif not is_text[str(name)]:
-            numbers = pd.to_numeric(in_days(column), errors="coerce")
-            columns[name] = numbers.astype(pd.api.types.pandas_dtype(_number_type(column)))
+    for name, kind in kinds.items():
+        column = part[name]
+        if kind == "gaps of dates":
+            columns[name] = pd.Series(np.where(_is_date(column), 1.0, np.nan), column.index)
+        elif kind == "numbers":
+            columns[name] = _numbers(column)
         else:
+            is_present = _is_date(column) if kind == "dates" else column.notna()
             text = column.map("{:.15g}".format) if column.dtype.kind == "f" else column.astype(str)
             text = _hashed(text, hash_key) if hash_key else text
-            columns[name] = text.astype(object).where(column.notna(), None)
+            columns[name] = text.astype(object).where(is_present, None)
     return pd.DataFrame(columns)
+
+
+def _numbers(column: pd.Series) -> pd.Series:
+    """Return a column as numbers, in which false is 0, true is 1, and any other word is a gap."""
+    numbers = pd.to_numeric(in_days(column), errors="coerce")
+    numbers = numbers.astype(pd.api.types.pandas_dtype(_number_type(column)))
+    if column.dtype.kind != "O":
+        return numbers
+    words = column.astype(str).str.lower()
+    return numbers.fillna(words.map({word: float(k) for k, word in enumerate(FLAGS)}))
 
 
 def _hashed(texts: pd.Series, key: str) -> pd.Series:

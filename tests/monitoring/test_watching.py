@@ -291,3 +291,21 @@ def test_a_header_may_change_its_case(folder):
             suffix="csv",
         )
         assert folder.drifted() == expected
+
+
+@pytest.mark.parametrize("keys", ["", 'watch = ["flag", "since", "until"]'])
+@pytest.mark.parametrize("spoilt_day", [1, 2])
+def test_a_stray_cell_among_dates_or_booleans_is_one_gap(folder, keys, spoilt_day):
+    dates = ["2024-03-01", "2024-03-02"] * 200
+    clean = pd.DataFrame(
+        {"x": 0.5, "flag": ["True", "False"] * 200, "since": dates, "until": dates}
+    )
+    spoilt = clean.copy()
+    spoilt.loc[7] = [0.5, "?", "unknown", "0000-00-00"]
+    for day in (1, 2):
+        table = spoilt if day == spoilt_day else clean
+        table.to_csv(folder.path / f"days/{day}.csv", index=False)
+        assert not folder.drifted(f"posterior = false\n{keys}")
+    reference = pd.read_parquet(f"{folder.store}.reference")
+    assert reference[["flag", "since", "until"]].count().tolist() == [799] * 3
+    assert reference["flag"].sum() == 400
