@@ -5,10 +5,12 @@ from __future__ import annotations
 import csv
 import zipfile
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import openpyxl
+import pandas as pd
 
 from mmd_scale.files.columns import Request
 from mmd_scale.files.text import TextTable
@@ -31,14 +33,18 @@ def sheet_table(path: str, label: str, request: Request, scratch: Path) -> TextT
             width = max(map(len, sheet.values))
             writer = csv.writer(out)
             for row in sheet.values:
-                cells = [
-                    repr(cell).replace(".", request.decimal) if isinstance(cell, float) else cell
-                    for cell in row
-                ]
+                cells = [_as_written(cell, request.decimal) for cell in row]
                 writer.writerow(cells + [None] * (width - len(cells)))
     except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
         raise ValueError(f"{label} is truncated, or no .xlsx workbook: {error}") from None
     return TextTable(str(csv_path), label, replace(request, delimiter=",", encoding=None), scratch)
+
+
+def _as_written(cell: Any, decimal: str) -> Any:
+    """Return a cell in the form in which a text file is read: a duration as pandas writes it."""
+    if isinstance(cell, timedelta):
+        return str(pd.Timedelta(cell))
+    return repr(cell).replace(".", decimal) if isinstance(cell, float) else cell
 
 
 def _chosen_sheet(book: Any, name: str | None, label: str) -> Any:

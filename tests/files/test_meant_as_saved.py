@@ -155,3 +155,11 @@ def test_a_numeric_code_is_a_gap_in_a_factor_however_it_is_spelt(tmp_path, suffi
     getattr(table, f"to_{suffix}")(path := tmp_path / f"t.{suffix}", index=False)
     with opened(path, Request(formula="y ~ C(c)", missing=["-99"])) as source:
         assert source.data["c"].dropna().tolist() == ["1.0", "a", "-99.5"]
+
+
+def test_a_workbooks_durations_are_durations(tmp_path):
+    book, waits = openpyxl.Workbook(), pd.to_timedelta([0.5, 3, 24, 51], "h")
+    for line in [["y", "wait"], *([0.5, wait] for wait in waits.to_pytimedelta())]:
+        book.active.append(line)
+    book.save(path := tmp_path / "t.xlsx")
+    assert whole_table(path)["wait"].tolist() == waits.tolist()
