@@ -13,7 +13,7 @@ from mmd_scale.data.rows import CLUSTERS
 from mmd_scale.design import formulas, parsing
 from mmd_scale.design.expressions import calls_in, later_arguments, name_of, names_in, syntax_tree
 from mmd_scale.design.offsets import is_expression, parse_offset
-from mmd_scale.files.columns import Column, Request, by_default, find, folded
+from mmd_scale.files.columns import Column, Request, by_default, find, folded, matching
 
 #: A column is read as numbers, as levels in text, as keys of their own type, or as times.
 Role = Literal["number", "level", "key", "date", "duration"]
@@ -122,7 +122,7 @@ class _Chooser:
         if censored:
             roles[censored] = "level"
         if request.mixed:
-            further = self._all_but_indexes() if request.whole_table else []
+            further = self._whole_table() if request.whole_table else []
             further += map(self.column, request.columns)
             roles = {column.name: _MIXED.get(column.kind, "number") for column in further} | roles
         # If nothing is asked for, one column is still read, so that the table has its rows.
@@ -165,8 +165,15 @@ class _Chooser:
             censored=censored,
         )
 
-    def _all_but_indexes(self) -> list[Column]:
-        return [column for column in self.columns if column.kind != "index"]
+    def _whole_table(self) -> list[Column]:
+        """Return the columns that are no index and are not ignored. Refuse to ignore them all."""
+        columns = [column for column in self.columns if column.kind != "index"]
+        names = [column.name for column in columns]
+        ignored = {match for name in self.request.ignored for match in matching(name, names)}
+        kept = [column for column in columns if column.name not in ignored]
+        if ignored and not kept:
+            raise ValueError(f"ignore leaves no column of {self.label} to test")
+        return kept
 
     def _option_columns(self) -> dict[str, str]:
         """Return the column of each by-row option that is no expression and no single number."""
@@ -192,7 +199,7 @@ class _Chooser:
     ) -> list[Column]:
         """Return the data's columns: all, those that are named, or the numeric ones by default."""
         if self.request.whole_table:
-            return self._all_but_indexes()
+            return self._whole_table()
         if self.request.columns:
             return [self.column(name) for name in self.request.columns]
         request = replace(self.request, row_metadata=option_columns)

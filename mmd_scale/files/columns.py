@@ -76,6 +76,8 @@ class Request(ReadingOptions):
     mixed: bool = False
     #: Whether every column but an index is read as data.
     whole_table: bool = False
+    #: The columns that a whole table is read without, if it has them.
+    ignored: Sequence[str] = ()
     #: In place of the choices above, the columns to read and how: those that are ``wanted`` must
     #: be in the file, and ``optional`` ones are read if they are. Each name has a ``choice.Role``,
     #: or "any" to go by what the column holds, or "censored" for cells such as <0.5.

@@ -51,6 +51,8 @@ class Source:
     keys: Any = None
     #: The column or the expression that each of the options came from.
     named: Mapping[str, str] = field(default_factory=dict)
+    #: The names of all a table's columns, whether or not they were read.
+    header: Sequence[str] = ()
 
     @property
     def row_options(self) -> dict[str, Any]:
@@ -222,7 +224,8 @@ def _read_tables(files: Sequence[str], label: str, request: Request, scratch: st
         source = _split_matrix(label, request, matrix, names)
         values = source.data.values
     needs = _needs(values, [piece.path for piece in pieces], scratch)
-    return replace(source, needs=needs, remarks=remarks)
+    header = [column.name for column in tables[0].columns]
+    return replace(source, needs=needs, remarks=remarks, header=header)
 
 
 def _check_same_columns(tables: Sequence[Any]) -> None:

@@ -20,7 +20,7 @@ from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.data.frames import in_days
 from mmd_scale.errors import nearest
 from mmd_scale.files.columns import HEAD_ROWS, NoRows, NotNumbers, Request, folded, matching
-from mmd_scale.files.source import opened
+from mmd_scale.files.source import Source, opened
 from mmd_scale.files.text_layout import FLAGS
 from mmd_scale.hypothesis_tests.cells import ISO_DATE, Kind, kind_of
 from mmd_scale.hypothesis_tests.tables import as_table
@@ -72,6 +72,7 @@ class Reader:
         wanted = self._scorer.for_scores | self._scorer.needed if self._scorer else {}
         chosen: dict[str, Any] = {"columns": self._named or [], "whole_table": self._named is None}
         unused: dict[str, Any] = {"covariates": [], "factors": [], "all_columns": False}
+        chosen["ignored"] = self.job.ignore
         return replace(self.job.data.request, mixed=True, wanted=wanted, **chosen, **unused)
 
     @property
@@ -99,13 +100,15 @@ class Reader:
         if file and not system.size(inner_path):
             return None
         try:
-            table, with_stray_words = self._open(stack, path, file)
+            source, with_stray_words = self._open(stack, path, file)
         except NoRows:
             return None
-        absent = set(self.job.ignore) - set(table.columns)
+        table = as_table(source.data)
+        header = [*source.header, *table.columns]
+        absent = [name for name in self.job.ignore if not matching(name, header)]
         if absent and template is None:
             name = min(absent)
-            hint = nearest(name, list(table.columns))
+            hint = nearest(name, header)
             raise ValueError(f"ignore names {name!r}{hint}, which {file or path} lacks")
         if template is not None:
             spellings = _spellings(list(table.columns), list(template.columns))
@@ -126,8 +129,8 @@ class Reader:
         }
         return table.map_partitions(tidy, meta=types)
 
-    def _open(self, stack: contextlib.ExitStack, path: str, file: str) -> tuple[Any, list[str]]:
-        """Return a table, and its columns of numbers that were read as text for a stray word.
+    def _open(self, stack: contextlib.ExitStack, path: str, file: str) -> tuple[Source, list[str]]:
+        """Return a source, and its columns of numbers that were read as text for a stray word.
 
         Such a word becomes a gap later, since it must not stop the watch.
         """
@@ -135,7 +138,7 @@ class Reader:
         while True:
             try:
                 source = stack.enter_context(opened(path, request, [file] if file else []))
-                return as_table(source.data), with_stray_words
+                return source, with_stray_words
             except NotNumbers as error:
                 if error.column in request.wanted:
                     raise
@@ -147,7 +150,9 @@ class Reader:
 
         New rows always have new dates, so only the gaps of dates are held, unless they are named.
         """
-        watched = [name for name in head.columns if name not in self.job.ignore]
+        names = list(head.columns)
+        ignored = {match for name in self.job.ignore for match in matching(name, names)}
+        watched = [name for name in names if name not in ignored]
         if self._named is not None:
             named = set(map(folded, self._named))
             watched = [name for name in watched if folded(name) in named]

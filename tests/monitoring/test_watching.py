@@ -309,3 +309,9 @@ def test_a_stray_cell_among_dates_or_booleans_is_one_gap(folder, keys, spoilt_da
     reference = pd.read_parquet(f"{folder.store}.reference")
     assert reference[["flag", "since", "until"]].count().tolist() == [799] * 3
     assert reference["flag"].sum() == 400
+
+
+def test_an_ignored_column_may_hold_lists(folder):
+    for shift, expected in [(0, set()), (9, {"cost"})]:
+        folder.arrive(lambda t, shift=shift: t.assign(cost=t.cost + shift, Tags=[[1]] * 400), n=400)
+        assert folder.drifted('posterior = false\nignore = ["tags"]') == expected
