@@ -111,6 +111,9 @@ def _as_text(values: Any) -> Any:
     """Return an Arrow column of any type as text."""
     if isinstance(values.type, pa.BaseExtensionType):  # such as UUIDs
         return pa.array(from_arrow(values), pa.string())
+    if pa.types.is_time(values.type):  # as pandas writes a time of day, whatever its unit
+        text = values.cast(pa.time64("ns")).cast(pa.string())
+        return pc.replace_substring_regex(text, r"(\.0{9}|000)$", "")
     try:
         return values.cast(pa.string())
     except pa.ArrowException:  # bytes that are no text, say

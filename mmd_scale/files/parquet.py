@@ -77,7 +77,7 @@ class Piece(NamedTuple):
         return masked(_floats(values), codes)  # type: ignore[no-any-return]
 
     def present(self, values: Any) -> Any:
-        """Return values of their own type, and null where one is NaN or a code for a gap."""
+        """Return values of their own type, and null where one is NaN, blank or a code for a gap."""
         if pa.types.is_dictionary(values.type):
             values = values.cast(values.type.value_type)
         codes = self.request.missing_numbers
@@ -87,9 +87,9 @@ class Piece(NamedTuple):
             values = pc.if_else(np.isin(numbers, codes), None, values)
         if pa.types.is_floating(values.type) or (codes and pa.types.is_integer(values.type)):
             return pc.if_else(np.isnan(self._masked(values)), None, values)
-        if words and (_is_text(values.type) or pa.types.is_temporal(values.type)):
+        if _is_text(values.type) or (words and pa.types.is_temporal(values.type)):
             text = pc.utf8_lower(pc.utf8_trim_whitespace(values.cast(pa.string())))
-            return pc.if_else(pc.is_in(text, pa.array(words)), None, values)
+            return pc.if_else(pc.is_in(text, pa.array(["", *words])), None, values)
         return values
 
     def frame(self, labels: Mapping[str, Any]) -> Any:

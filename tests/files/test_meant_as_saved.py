@@ -163,3 +163,14 @@ def test_a_workbooks_durations_are_durations(tmp_path):
         book.active.append(line)
     book.save(path := tmp_path / "t.xlsx")
     assert whole_table(path)["wait"].tolist() == waits.tolist()
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_blanks_and_times_of_day_are_read_alike_in_any_format(tmp_path, suffix):
+    times = ["01:00:00", "02:30:00.500000", "00:00:00", "10:00:00.000001"]
+    clock = pd.to_datetime(times, format="mixed").time
+    table = pd.DataFrame({"y": 0.5, "g": ["a", "", " ", "b"], "clock": clock})
+    getattr(table, f"to_{suffix}")(path := tmp_path / f"t.{suffix}", index=False)
+    found = whole_table(path)
+    assert found["g"].isna().tolist() == [False, True, True, False]
+    assert found["clock"].tolist() == times
