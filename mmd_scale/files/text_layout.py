@@ -122,8 +122,10 @@ class Layout:
         check_width(max(row.width for row in rows), path)
 
         header, body = _split_header(rows, request, path)
-        if header is None and last_comment and request.header is None:
-            header = _header_in_comment(*last_comment, delimiter, len(body[0].cells))
+        if last_comment and request.header is None:
+            commented = _header_in_comment(*last_comment, delimiter, len(rows[0].cells))
+            if commented and (header is None or _is_first_of_texts(commented, rows)):
+                header, body = commented, rows
         if header and body and _has_row_names(header, body, lines[body[0].line - 1], delimiter):
             header = header._replace(cells=["", *header.cells])
         units = None
@@ -180,7 +182,15 @@ def _header_in_comment(line: int, comment: str, delimiter: str, width: int) -> _
     """Return a comment as the header if it has a name for each column, and else None."""
     names = [cell.strip() for cell in next(csv.reader([comment], delimiter=delimiter))]
     is_a_sentence = len(names) == 1 and " " in names[0]
-    return _Row(line, names) if len(names) == width and not is_a_sentence else None
+    return _Row(line, names) if len(names) == width and any(names) and not is_a_sentence else None
+
+
+def _is_first_of_texts(comment: _Row, rows: list[_Row]) -> bool:
+    """Return whether rows without numbers start with data, by bare names above or a label below."""
+    first, *later = rows
+    are_names = comment.width > 1 and all(map(str.isidentifier, comment.cells))
+    recurs = any(row.at(k) == first.at(k) != "" for row in later for k in range(first.width))
+    return (are_names or recurs) and not _numeric_columns(later, first.width)
 
 
 def _remark(header: _Row | None, units: _Row | None, first_row: _Row, path: str) -> str | None:

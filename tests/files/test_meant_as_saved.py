@@ -174,3 +174,17 @@ def test_blanks_and_times_of_day_are_read_alike_in_any_format(tmp_path, suffix):
     found = whole_table(path)
     assert found["g"].isna().tolist() == [False, True, True, False]
     assert found["clock"].tolist() == times
+
+
+@pytest.mark.parametrize(
+    ("top", "last", "names"),
+    [
+        ("#id,g", "b", ["id", "g"]),
+        ("# full name,g", "a", ["full name", "g"]),
+        ("# made by hand, in May\nid,g", "a", ["id", "g"]),
+    ],
+)
+def test_a_header_behind_a_hash_costs_a_table_of_text_no_row(tmp_path, top, last, names):
+    (path := tmp_path / "t.csv").write_text(f"{top}\nk0,a\nk1,{last}\n")
+    found = whole_table(path)
+    assert list(found) == names and found.to_numpy().tolist() == [["k0", "a"], ["k1", last]]
