@@ -95,8 +95,8 @@ class Cells:
         if self.kind == "dates":
             times = _times(column).dt.floor(self.precision)
             return np.asarray((times - pd.Timestamp(0, tz="UTC").as_unit("s")).dt.total_seconds())
-        if column.dtype.kind == "m":
-            column = column.dt.total_seconds()
+        if column.dtype.kind == "m" or pd.api.types.infer_dtype(column) == "timedelta":
+            column = pd.to_timedelta(column).dt.total_seconds()
         with np.errstate(over="ignore"):
             return column.to_numpy(float, na_value=np.nan).astype(self.precision).astype(float)
 
@@ -230,10 +230,11 @@ def _coarser_float(samples: Sequence[pd.Series]) -> Any:
     """
     if any(each.dtype == np.float16 for each in samples):
         return np.float16
-    return np.float32 if any(map(_was_single_precision, samples)) else float
+    return np.float32 if any(map(was_single_precision, samples)) else float
 
 
-def _was_single_precision(sample: pd.Series) -> bool:
+def was_single_precision(sample: pd.Series) -> bool:
+    """Return whether a sample counts as float32, by its type or by its values."""
     if not len(sample) or sample.dtype.kind != "f":
         return False
     values = sample.dropna().to_numpy(float)

@@ -77,6 +77,11 @@ class ReferenceRows:
         """The sampled rows, with only the columns that are watched."""
         return self.rows.drop(columns=[_FILE, _NUMBER])
 
+    @property
+    def by_file(self) -> list[pd.DataFrame]:
+        """The sampled rows of each file."""
+        return [rows for _, rows in self.rows.groupby(_FILE)]
+
     def add(self, key: str, table: Any) -> None:
         """Take in the ``table`` of the file whose digest is ``key``, or None if it has no rows."""
         self.files.append(key)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -22,7 +23,7 @@ from mmd_scale.errors import nearest
 from mmd_scale.files.columns import HEAD_ROWS, NoRows, NotNumbers, Request, folded, matching
 from mmd_scale.files.source import Source, opened
 from mmd_scale.files.text_layout import FLAGS
-from mmd_scale.hypothesis_tests.cells import ISO_DATE, Kind, kind_of
+from mmd_scale.hypothesis_tests.cells import ISO_DATE, Kind, kind_of, was_single_precision
 from mmd_scale.hypothesis_tests.tables import as_table
 from mmd_scale.jobs.config import RefitJob
 from mmd_scale.results.fit import open_fit
@@ -165,6 +166,18 @@ class Reader:
         if self._scorer:
             kinds[RESIDUAL] = "numbers"
         return kinds
+
+
+def at_coarsest_precision(reference: Any, tables: Sequence[Any]) -> Any:
+    """Return a reference with float32 for each column of floats that any of the tables had so.
+
+    A test then rounds both its sides alike, though each may join files of both precisions.
+    """
+    heads = [_head(table) for table in tables]
+    floats = [name for name, dtype in reference.dtypes.items() if dtype.kind == "f"]
+    single = [name for name in floats if any(was_single_precision(head[name]) for head in heads)]
+    with np.errstate(over="ignore"):
+        return reference.astype(dict.fromkeys(single, np.float32))
 
 
 def _usual_kind(column: pd.Series) -> Kind:

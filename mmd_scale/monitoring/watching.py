@@ -23,7 +23,7 @@ from mmd_scale.hypothesis_tests.two_sample_test import TwoSampleTest
 from mmd_scale.hypothesis_tests.two_samples import about_one_origin
 from mmd_scale.jobs.config import RefitJob
 from mmd_scale.monitoring.reference_rows import ReferenceRows, location_beside
-from mmd_scale.monitoring.watched_columns import Reader
+from mmd_scale.monitoring.watched_columns import Reader, at_coarsest_precision
 from mmd_scale.notes import note
 from mmd_scale.results.verdict import Verdict
 from mmd_scale.runtime import locations
@@ -77,7 +77,7 @@ def _drift_from_earlier_files(
         sample.save()
         return None, []
     with contextlib.ExitStack() as stack:
-        reference = sample.table
+        reference = at_coarsest_precision(sample.table, sample.by_file)
         tables = reader.read_like(stack, reference, fresh)
         verdict, drifted = _judged(job, fresh, functools.partial(_verdict, job, reference, tables))
         for file in fresh:
@@ -137,6 +137,7 @@ def _verdict(
         from dask.dataframe import concat
     else:
         concat = pd.concat
+    reference = at_coarsest_precision(reference, new)
     x, y = about_one_origin(matched(reference, concat(new)))
     test = TwoSampleTest(serial=job.serial, seed=job.seed)
     outcome = compared(test, x, y, job.nan_policy)

@@ -315,3 +315,14 @@ def test_an_ignored_column_may_hold_lists(folder):
     for shift, expected in [(0, set()), (9, {"cost"})]:
         folder.arrive(lambda t, shift=shift: t.assign(cost=t.cost + shift, Tags=[[1]] * 400), n=400)
         assert folder.drifted('posterior = false\nignore = ["tags"]') == expected
+
+
+@pytest.mark.parametrize("runs", [["f4", "f8", "f8"], ["f8", "f4", "f8"], ["f8", "f4 f8"]])
+def test_files_of_two_precisions_are_compared_at_the_coarser(folder, runs):
+    doses = pd.DataFrame({"dose": [0.1, 0.2, 0.3] * 100})
+    for dtypes in runs:
+        for dtype in dtypes.split():
+            folder.arrive(lambda _, dtype=dtype: doses.astype(dtype), n=10)
+        assert not folder.drifted()
+    folder.arrive(lambda _: doses + 0.001, n=10)
+    assert folder.drifted() == {"dose"}
