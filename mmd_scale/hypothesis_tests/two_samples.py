@@ -73,12 +73,17 @@ def _arrays_about_one_origin(samples: list[Any]) -> list[Any]:
     origin = head[len(head) // 2]
     if np.abs(origin.astype(float)).max() < LONG_INTEGER:
         return samples
+    return [_less_origin(each, origin) for each in arrays]
+
+
+def _less_origin(integers: Any, origin: Any) -> Any:
+    """Return an array or a series of long integers as floats, less an origin."""
+    # Arrow's integers have no remainder, and with a gap they would be converted through floats.
+    plain = integers.fillna(0).astype(f"{integers.dtype.kind}8") if is_frame(integers) else integers
     # The two halves of each number are exact as floats, and so is a small difference.
     high, low = (part.astype(float) for part in np.divmod(origin, 2**32))
-    return [
-        ((each // 2**32).astype(float) - high) * 2**32 + ((each % 2**32).astype(float) - low)
-        for each in arrays
-    ]
+    moved = ((plain // 2**32).astype(float) - high) * 2**32 + ((plain % 2**32).astype(float) - low)
+    return moved.mask(integers.isna()) if is_frame(integers) else moved
 
 
 def pooled(sides: list[Rows]) -> Array:

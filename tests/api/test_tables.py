@@ -175,3 +175,15 @@ def test_a_table_of_numbers_has_one_test(rng, width):
     on_whole_rows = ms.mmd_test(x, y, bandwidth=2.0)
     assert on_whole_rows.pvalue == ms.mmd_test(x.to_numpy(), y.to_numpy(), bandwidth=2.0).pvalue
     assert on_whole_rows.by_column is None and on_whole_rows.witness(x[:1]).shape == (1,)
+
+
+@pytest.mark.parametrize("dtype", ["int64[pyarrow]", "uint64[pyarrow]", "timedelta"])
+def test_long_integers_of_arrow_and_durations_as_objects_are_numbers(dtype):
+    def table(steps):
+        if dtype == "timedelta":
+            values = [*pd.to_timedelta(steps, "D").to_pytimedelta(), None]
+            return pd.DataFrame({"c": pd.Series(values, dtype=object)})
+        return pd.DataFrame({"c": pd.array([*(2**60 + step for step in steps), None], dtype)})
+
+    verdict = kept(table([0, 1] * 50), table([1, 2] * 50))
+    assert verdict.by_column["effect_size"]["c"] == pytest.approx(50 / 101)
