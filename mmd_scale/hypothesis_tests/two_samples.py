@@ -66,6 +66,8 @@ def _arrays_about_one_origin(samples: list[Any]) -> list[Any]:
     types = [getattr(each, "dtype", np.dtype(float)) for each in arrays]
     if not all(each.kind in "iu" and each.itemsize == 8 for each in types):
         return samples
+    if len({np.prod(each.shape[1:]) for each in arrays}) > 1:  # which is refused later
+        return samples
     head = arrays[0].dropna().head(_HEAD).tolist() if is_frame(arrays[0]) else arrays[0][:_HEAD]
     head = np.sort(np.asarray(head), axis=0)
     if not len(head):

@@ -41,7 +41,7 @@ def with_every_kind(rows: Rows, model: Regression) -> Rows:
     packing = rows.cleaner.packing
     subsample = np.vstack([packing.dense(more) if packing else more, rows.subsample])
     if pilot is not None:
-        added = examples.cut(kinds[:, ~in_the_pilot].any(axis=1))
+        added = examples.cut(np.flatnonzero(kinds[:, ~in_the_pilot].any(axis=1)))
         pilot = Block.joined([pilot, Block(added.x, added.extra.get(WEIGHT))])
     return replace(rows, subsample=subsample, pilot=pilot)
 

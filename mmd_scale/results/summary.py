@@ -10,8 +10,9 @@ from mmd_scale.store import lease, summaries
 
 
 class Summary(Summarised):
-    """Rows in a few kilobytes, which ``fit``, ``sample`` and ``mmd2`` take in their place.
+    """A compact stand-in for rows, which ``fit``, ``sample`` and ``mmd2`` take in their place.
 
+    It usually takes kilobytes for one column, and can take megabytes for two or three.
     ``a + b`` and ``sum(summaries)`` are the summary of all their rows. It holds up to 2,048 of
     the rows themselves and any far outliers, so it is no way to make data anonymous.
 

@@ -79,6 +79,9 @@ def test_columns_that_cannot_be_paired_are_refused(rng):
         ms.mmd_test(x, x[["a", "b", "b"]])
     with pytest.raises(ValueError, match="another order"):
         ms.mmd2(x, x.set_axis(["b", "c"], axis=1))
+    long_integers = 2**60 + rng.integers(99, size=(50, 2))
+    with pytest.raises(ValueError, match="x has 2 columns and y has 1"):
+        ms.mmd_test(long_integers, long_integers[:, :1])
 
 
 def test_types_chunks_and_the_order_of_columns_do_not_matter(rng):

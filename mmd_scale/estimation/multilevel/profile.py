@@ -26,9 +26,12 @@ _LEAST_SHARE = 0.1  # of the information, under which the profile is too flat to
 
 
 class Profile(NamedTuple):
-    """What a ``rise`` of one standard error in a factor's covariance does.
+    """What a rise in the mean variance that a factor gives a row does to theta.
 
-    Theta makes a ``move``. As it follows, only a ``share`` of the information on that rise is left.
+    ``rise`` holds coefficients of the judgement's ``basis``. It raises that variance by the
+    standard error that it would have if theta stood still. As theta follows, only a ``share`` of
+    the information is left, so the true error is larger by 1 / sqrt(share). ``move`` is how far
+    theta moves for a rise of that true error.
     """
 
     rise: Array
