@@ -77,26 +77,26 @@ class KernelFit:
 
         Their bulk is like the model's own, but one tail falls more slowly than that of any law
         with a variance. Those of its rows that are kept pull the top rung's fit, which then draws
-        in further ones. A kernel gives them little weight.
+        in further ones. A kernel gives them little weight. That bulk must be most of the attached
+        rows, unlike the small counts among overdispersed ones of every size.
         """
         if not kernel_may_be_better(self.attached.model):
             return self._nowhere
         at, limits = self._at, self._limits
         scores = self._compared.plain_scores.nearest
-        keeps_too_many = _too_many_in_a_tail(
-            counts_by_side(scores, at.counts * at.attached(self._compared))
-        )
+        attached = at.attached(self._compared)
+        keeps_too_many = _too_many_in_a_tail(counts_by_side(scores, at.counts * attached))
         if not keeps_too_many.any():
             return self._nowhere
         eligibility = Eligibility(limits.squared_radius, limits.lowest, limits.highest)
         ties = Ties.of(np.atleast_2d(at.rows.y), at.counts)
         not_far = np.abs(scores) < attachment.FAR_BY_ITSELF
-        scoring = Scoring(
-            at, self._compared, not_far & at.attached(self._compared), eligibility, ties
-        )
+        scoring = Scoring(at, self._compared, not_far & attached, eligibility, ties)
         alike = scoring.likeness.min(axis=0) >= _SURELY_ALIKE
         slow = _falls_slowly(counts_by_side(scores, at.counts * (scoring.eligible & not_far)))
-        return self.solution.sound & alike & (keeps_too_many & slow).any(axis=1)
+        attached_share = np.vecdot(attached, at.weights) / at.weights.sum(axis=1)
+        is_the_bulk = self.solution.sound & (2 * self.solution.explained > attached_share)
+        return is_the_bulk & alike & (keeps_too_many & slow).any(axis=1)
 
     def beats(self, top: Solution) -> Array:
         """Return the groups in which it estimates the same as the likelihood, and more precisely.

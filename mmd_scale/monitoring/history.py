@@ -155,14 +155,14 @@ class Entry:
         unmarked = [file for file in fresh if file not in marked]
         retried = [file for file in fresh if file in marked]
 
-        def tested(group: list[str], left_out: list[str]) -> tuple[Verdict | None, list[str]]:
+        def verdict_on(group: list[str], left_out: list[str]) -> tuple[Verdict | None, list[str]]:
             keys = {f: key for f, key in files.keys.items() if f in group or f not in left_out}
             with borrowed_settings():
                 return drift_of(job, store, keys, group)
 
-        verdict, newly_drifted = tested(unmarked, marked)
+        verdict, newly_drifted = verdict_on(unmarked, marked)
         drifted = marked + newly_drifted
-        second_verdict, failed = tested(retried, drifted) if retried else (None, [])
+        second_verdict, failed = verdict_on(retried, drifted) if retried else (None, [])
         if second_verdict:
             drifted = [file for file in drifted if file not in retried] + failed
             if not verdict or (failed and not newly_drifted):

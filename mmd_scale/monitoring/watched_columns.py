@@ -212,11 +212,11 @@ def _as_in_template(kinds: dict[str, _Watched], template: pd.DataFrame) -> dict[
     """
 
     def kind(name: str, column: pd.Series) -> _Watched:
-        own = kinds.get(name, "numbers")
+        in_the_file = kinds.get(name, "numbers")
         if column.isna().all():
-            return own
+            return in_the_file
         if column.dtype.kind in "fiu":
-            return own if own == "gaps of dates" else "numbers"
+            return in_the_file if in_the_file == "gaps of dates" else "numbers"
         return _usual_kind(column)
 
     return {str(name): kind(str(name), column) for name, column in template.items()}

@@ -88,12 +88,12 @@ class Slope(NamedTuple):
         sizes = np.abs(_mean_function(fit, table)(fit._theta)).max(axis=0)
         unsettled = np.flatnonzero(np.isfinite(sizes))
         for _ in range(_MOST_SHORTENINGS):
-            whole, half = (
+            by_step, by_half = (
                 self._over(steps[unsettled] / parts, fit, table.iloc[unsettled])(fit._theta)
                 for parts in (1, 2)
             )
-            allowed = _SETTLED * np.abs(half) + _ROUNDING * (sizes / steps)[unsettled]
-            unsettled = unsettled[~(np.abs(whole - half) <= allowed).all(axis=0)]
+            allowed = _SETTLED * np.abs(by_half) + _ROUNDING * (sizes / steps)[unsettled]
+            unsettled = unsettled[~(np.abs(by_step - by_half) <= allowed).all(axis=0)]
             if not len(unsettled):
                 return steps
             steps[unsettled] /= _SHORTENING

@@ -341,3 +341,15 @@ def test_counts_without_extra_spread_or_zeros_get_the_poisson_fit(rng, model):
     fit, poisson = ms.fit(counts, covariates=x, **model), ms.fit(counts, "poisson", covariates=x)
     assert fit.converged and "at-zero" in fit.note_codes
     assert fit.params["coef"] == pytest.approx(poisson.params["coef"], abs=1e-3)
+
+
+def test_overdispersed_counts_of_every_size_are_not_cut_down_to_the_small_ones(rng):
+    for _ in range(10):
+        x, offset = rng.normal(size=300), np.log(10) * rng.uniform(0, 8, 300)
+        y = rng.poisson(np.exp(x / 2 - 2 + offset) * rng.gamma(10, 0.1, 300))
+        good = np.arange(300) >= 30
+        fit = ms.fit(np.where(good, y, -999), "poisson", covariates=x, offset=offset)
+        usual = sm.GLM(y[good], sm.add_constant(x[good]), sm.families.Poisson(), offset[good])
+        usual = usual.fit(cov_type="HC0")
+        assert abs(fit.params["coef"][0] - usual.params[1]) < usual.bse[1]
+        assert fit.stderr["coef"][0] > usual.bse[1] / 2
