@@ -1,7 +1,8 @@
 """The one fingerprint by which a store knows its data.
 
 It sees values, their order, the columns' names and the axes' labels. It does not see how the data
-is chunked, where it lies or when it was written, and 2 is the same as 2.0.
+is chunked, where it lies or when it was written. In an array or a column of a numeric dtype, 2 is
+the same as 2.0.
 """
 
 from __future__ import annotations
@@ -119,7 +120,11 @@ def hash_rows(table: Any) -> Array:
 
 
 def hash_values(values: Any) -> Array:
-    """Return 64 bits for each value of a column. Equal numbers agree, whatever their types."""
+    """Return 64 bits for each value of a column.
+
+    Equal numbers under 2**53 in size agree in all numeric dtypes. Numbers that are held as Python
+    objects are hashed by their text, so there 2 differs from 2.0.
+    """
     import pandas as pd
 
     if isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf":

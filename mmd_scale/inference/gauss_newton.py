@@ -34,7 +34,7 @@ def descend_by_metric(
 
     Those close in fast from afar. Where the model is wrong they crawl at the end, so BFGS follows.
     Without a ``metric``, or if it returns None, BFGS runs alone. Starts that have the same number
-    in ``races`` must lie next to each other.
+    in ``races`` must lie next to each other. Where both run, each takes a fifth of ``iterations``.
     """
     every, radii = np.arange(len(starts)), np.ones(len(starts))
     metrics = metric(starts, every) if metric and inverse is None and movable.any() else None
