@@ -73,8 +73,9 @@ def label_rows_beyond(rows: Rows, drawn: list[Histogram]) -> None:
     counts, lows, highs = rows.reduce(functools.partial(_beyond, ends), "extremes", _joined)
     for (axes, edges), count, low, high in zip(drawn, counts, lows, highs, strict=True):
         reached = [f"{end:.6g}" for end in (low, high) if not edges[0] <= end <= edges[-1]]
+        noun, verb = ("row", "lies") if count == 1 else ("rows", "lie")
         words = (
-            f"\n{count:,.0f} rows ({count / rows.count:.1%}) lie further out, to "
+            f"\n{count:,.0f} {noun} ({count / rows.count:.1%}) {verb} further out, to "
             f"{' and '.join(reached)}"
         )
         axes.set_xlabel((axes.get_xlabel() + (words if count else "")).strip(), parse_math=False)
