@@ -345,6 +345,11 @@ class Regression(Model):
     def _labels(self) -> Sequence[Any]:
         return self.family.labels if isinstance(self.family, Classes) else ()
 
+    @property
+    def fits_a_spread(self) -> bool:
+        """Whether any of the family's parameters but the first is free."""
+        return any(each.any() for each in self.moving[1 : len(self.family.parts)])
+
     def groupings_for_new_rows(self, lenient: bool) -> tuple[Grouping, ...]:
         """Return the groupings for which a level is unseen unless some fitted row had it."""
         return tuple(

@@ -57,6 +57,15 @@ def possible(laws: RowLaws, rows: Split) -> Array:
     return inside | ~np.asarray(seen_exactly(rows))
 
 
+def _has_one_cut(rows: Split) -> bool:
+    """Return whether one value parts all the rows' intervals, with no offset to move it."""
+    sides = np.asarray(rows.given.get(CENSORED, 0))
+    lows = np.where(sides < 0, -np.inf, rows.y)
+    highs = np.where(sides > 0, np.inf, np.maximum(rows.given.get(CENSORED_TO, rows.y), rows.y))
+    inner_ends = np.unique([lows, highs])[1:-1]
+    return len(inner_ends) == 1 and not np.ptp(rows.offset)
+
+
 def check_responses(model: Regression, rows: Split) -> None:
     """Refuse a sample of rows, in the user's units, that contradicts the model or its options."""
     check_given(rows)
@@ -64,6 +73,11 @@ def check_responses(model: Regression, rows: Split) -> None:
     sides = rows.given.get(CENSORED, 0)
     if np.all(sides) and np.ptp(sides) == 0:
         raise Refusal("every row is censored on one side, so the data sets no bound on the law")
+    if model.fits_a_spread and not exact.any() and _has_one_cut(rows):
+        raise Refusal(
+            "every row is known only to lie above or below the same value, which sets no scale. "
+            "Fit 'bernoulli' to the side that each lies on, or fix the scale"
+        )
     zero = (rows.y == 0) & exact
     if model.specification.zeros:
         if np.any(rows.given.get(CENSORED, 0) < 0):

@@ -138,11 +138,6 @@ class ScoresRegression(Regression):
         return self.fitted_rung.width
 
     @property
-    def fits_a_spread(self) -> bool:
-        """Whether any of the family's parameters but the first is free."""
-        return any(each.any() for each in self.moving[1 : len(self.family.parts)])
-
-    @property
     def has_a_top_rung(self) -> bool:
         """Whether the user left the kernel to the ladder, and the likelihood is smooth."""
         chosen = self.ladder == LADDER and not self.response_width

@@ -318,3 +318,17 @@ def test_each_event_counts_once_where_the_rows_near_the_limits_are_gathered(rng)
     times = np.exp(1 + 0.3 * x + 0.5 * rng.standard_t(6, 60_000))
     fit = ms.fit(np.minimum(times, ends), "lognorm", covariates=x, event=times < ends)
     assert fit.events == (times < ends).sum()
+
+
+def test_one_inspection_sets_no_scale_and_two_do(rng):
+    times = np.exp(1 + 0.7 * X + 0.5 * rng.normal(size=N))
+
+    def inspected(*days):
+        ends = np.array([0, *days, np.inf])
+        place = np.searchsorted(ends, times)
+        return ms.fit(ends[place - 1], "lognorm", covariates=X, censored_to=ends[place])
+
+    with pytest.raises(ValueError, match="sets no scale"):
+        inspected(5)
+    fit = inspected(2, 5)
+    assert abs(fit.params["coef"][0] - 0.7) < 4 * fit.stderr["coef"][0]
