@@ -169,10 +169,7 @@ def with_variation(rows: Rows) -> Rows:
 
 def _unusual(usual: Array, flat: Array, block: Block) -> Array:
     """Return a block's first few rows that differ from ``usual`` in each ``flat`` column."""
-    first = [
-        np.flatnonzero(block.x[:, k] != usual[k])[:DIFFERING_ROWS] for k in np.flatnonzero(flat)
-    ]
-    return block.x[np.unique(np.concatenate(first))]
+    return block.first_marked(block.x[:, flat] != usual[flat], DIFFERING_ROWS).x
 
 
 def _spread(n: int, size: int) -> Array:

@@ -157,5 +157,4 @@ def _with_witnesses(rows: Rows, test: Callable[[Array], Array]) -> Rows | None:
 
 def _first(test: Callable[[Array], Array], block: Block) -> Array:
     """Return a block's first ``_WITNESSES`` rows that pass each column of a test."""
-    first = [np.flatnonzero(passed)[:_WITNESSES] for passed in test(block.x).T]
-    return block.x[np.unique(np.concatenate(first))]
+    return block.first_marked(test(block.x), _WITNESSES).x

@@ -61,5 +61,4 @@ def _kinds(model: Regression, x: Array) -> Array:
 
 def _first_of_each(model: Regression, block: Block) -> Block:
     """Return a block's first few rows of each kind."""
-    first = [np.flatnonzero(is_of_it)[:_OF_A_KIND] for is_of_it in _kinds(model, block.x).T]
-    return block.cut(np.unique(np.concatenate(first)))
+    return block.first_marked(_kinds(model, block.x), _OF_A_KIND)
