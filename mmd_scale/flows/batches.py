@@ -7,11 +7,12 @@ import itertools
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import cloudpickle
 import dask
-from distributed import KilledWorker, wait
+from distributed import KilledWorker
 from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
@@ -22,12 +23,13 @@ from mmd_scale.flows import server
 from mmd_scale.jobs.config_tables import Cluster
 from mmd_scale.jobs.running import Needs, Runner
 from mmd_scale.notes import Note, doubts
-from mmd_scale.runtime import cluster, execution
+from mmd_scale.runtime import cluster, execution, interrupts
 from mmd_scale.store.grid import Batch, Grid
 
 _QUEUE_WAIT = 600  # seconds to wait by default for the first worker from SLURM's queue
 # A few batches are under way for each thread, so that none idles and the scheduler stays small.
 _BATCHES_TO_A_THREAD = 4
+_GLANCE = 0.2  # seconds between looks for Ctrl-C, which is about the delay that a user notices
 _DASK_SETTINGS = {
     # Its sampling thread competes with cells for the GIL.
     "distributed.worker.profile.enabled": False,
@@ -85,27 +87,41 @@ class _Dispatcher:
     suspects: set[str] = field(default_factory=set)
     #: By Dask's future: Prefect's future, and the running batch with any that must follow it.
     in_flight: dict[Any, tuple[Any, list[Batch]]] = field(default_factory=dict)
+    #: Dask's futures of the batches that have ended and are still to be collected.
+    ended: SimpleQueue[Any] = field(default_factory=SimpleQueue)
 
     def run(self, batches: Iterator[Batch], cells: int) -> None:
         """Run every batch. ``cells`` is the total for the progress bar."""
         report = execution.progress.get()
+        with interrupts.held() as raise_if_interrupted:
+            while True:
+                room = _BATCHES_TO_A_THREAD * (execution.threads() + 1) - len(self.in_flight)
+                for batch in itertools.islice(batches, max(room, 0)):
+                    raise_if_interrupted()
+                    self._submit([batch])
+                if report:
+                    report("cells", self.finished, cells)
+                if not self.in_flight:
+                    return
+                self._collect(self._next_to_end(raise_if_interrupted))
+
+    def _next_to_end(self, raise_if_interrupted: Callable[[], None]) -> Any:
+        """Wait until a batch has ended, and return Dask's future of it."""
         while True:
-            room = _BATCHES_TO_A_THREAD * (execution.threads() + 1) - len(self.in_flight)
-            for batch in itertools.islice(batches, max(room, 0)):
-                self._submit([batch])
-            if report:
-                report("cells", self.finished, cells)
-            if not self.in_flight:
-                return
-            for key in wait(list(self.in_flight), return_when="FIRST_COMPLETED").done:
-                future, (batch, *following) = self.in_flight.pop(key)
-                try:
-                    future.result()  # waiting alone would swallow a failure
-                    self.finished += len(batch.last)
-                except KilledWorker:
-                    following = self._retries_after_a_kill(batch) + following
-                if following:
-                    self._submit(following)
+            raise_if_interrupted()
+            with contextlib.suppress(Empty):
+                return self.ended.get(timeout=_GLANCE)
+
+    def _collect(self, key: Any) -> None:
+        """Count the cells of a batch that has ended, and submit whatever must follow it."""
+        future, (batch, *following) = self.in_flight.pop(key)
+        try:
+            future.result()  # waiting alone would swallow a failure
+            self.finished += len(batch.last)
+        except KilledWorker:
+            following = self._retries_after_a_kill(batch) + following
+        if following:
+            self._submit(following)
 
     def _submit(self, queue: list[Batch]) -> None:
         """Submit the first of some batches that must run one after another."""
@@ -113,6 +129,7 @@ class _Dispatcher:
         label = _task_name(self.grid, queue[0])
         future = self.runner.submit(_batch, {"label": label, "work": work})
         self.in_flight[future.wrapped_future] = future, queue
+        future.wrapped_future.add_done_callback(self.ended.put)
 
     def _retries_after_a_kill(self, batch: Batch) -> list[Batch]:
         """Return what to run in place of a batch whose worker died, or else record its failure."""
