@@ -20,6 +20,9 @@ DIFFERING_ROWS = 16
 # The most runs of neighbouring rows that are kept, and the limits on the rows in each. They hold at
 # most twice the rows of the subsample.
 _RUNS, _LONGEST_RUN, _SHORTEST_RUN = 128, 64, 4
+# A weighted subsample is shared by at least so many rows, and so many to a column. Half of it then
+# has four rows to a coefficient.
+_LEAST_SHARERS, _SHARERS_TO_A_COLUMN = 64, 8
 _GATHERED = 2**23  # numbers (64 MB), up to which rows of unknown length come back whole
 _NO_ROOM = -1  # as a limit on a part's numbers, it lets not even an empty part come back
 _MOST_COUNTED = 2**50  # rows in all, whose positions are then exact in a float, with bits to spare
@@ -104,7 +107,7 @@ def _with_samples(rows: Rows, count: int, sample: Block, runs: Block, pilot: Blo
     sample, runs = rows.cleaner.spread(sample), rows.cleaner.spread(runs)
     x, unrepeated = sample.x, None
     if WEIGHT in sample.extra:
-        x = sample.x[_in_proportion(sample.extra[WEIGHT])]
+        x = sample.x[_in_proportion(_capped(sample.extra[WEIGHT], rows.d))]
         unrepeated = sample.x[:, 0].copy()
     has_runs = len(runs.x) and COUNT not in rows.cleaner.row_metadata
     return replace(
@@ -205,6 +208,17 @@ def _picked(block: Block, places: list[Array], before: int) -> list[Block]:
     return [
         block.cut(at if ends is None else np.searchsorted(ends, at, "right")) for at in block_places
     ]
+
+
+def _capped(weights: Array, columns: int) -> Array:
+    """Return the weights, cut off so that none is a large share of their sum.
+
+    A start fits half of the subsample, and would fit a few heavy rows exactly.
+    """
+    least_rows = min(max(_LEAST_SHARERS, _SHARERS_TO_A_COLUMN * columns), len(weights))
+    # If the k largest are cut off, the others' sum stands for least_rows - k such weights.
+    sums_of_the_rest = np.cumsum(np.sort(weights))[::-1][:least_rows]
+    return np.minimum(weights, (sums_of_the_rest / np.arange(least_rows, 0, -1)).min())
 
 
 def _in_proportion(weights: Array) -> Array:

@@ -25,7 +25,6 @@ class RowScores:
     leverage is ``counted``.
 
     ``kind`` makes the equations of some rows, which are evaluated at ``theta`` on a ``rung``.
-    ``grouped`` says whether the scores will be added up by cluster or by stretch of rows.
     """
 
     kind: Callable[..., Equations]
@@ -34,14 +33,13 @@ class RowScores:
     rung: Rung
     pooled: Pooled
     counted: float
-    grouped: bool
     matrices: Array
 
-    def __call__(self, x: Array) -> Array:
-        equations = self.kind(self.model, Block(x)).at(self.theta)
+    def __call__(self, block: Block) -> Array:
+        equations = self.kind(self.model, block).at(self.theta)
         terms = equations.terms(equations.compared(self.theta), self.rung)
         contributions = restored_contributions(
-            equations, terms, self.rung, self.pooled, self.counted, self.grouped
+            equations, terms, self.rung, self.pooled, self.counted
         )
         return equations.by_row(contributions, self.matrices)[0]
 

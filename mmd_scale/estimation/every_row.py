@@ -244,7 +244,7 @@ def _pass(
     """
     count = problem.rows.count
     at = pilot.at(theta)
-    information = solution.information * count
+    information = solution.information * problem.rows.total_weight
     compared = at.compared(theta)
     terms = at.terms(compared, rungs[-1])
     if solution.held.any() or at.leverages(terms, information).max() > NO_LEVERAGE:

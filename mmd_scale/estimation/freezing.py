@@ -134,11 +134,15 @@ def _spread(
     count = problem.rows.count
     at = pilot.at(theta)
     compared = at.compared(theta)
-    pooled = Pooled.of(at, compared, at.terms(compared, rung), rung, solution.information * count)
+    information = solution.information * problem.rows.total_weight
+    pooled = Pooled.of(at, compared, at.terms(compared, rung), rung, information)
     counted = 1 - penalties.nested / max(pilot.model.coefficients + penalties.freedom, 1)
-    grouped = problem.variance.grouped
-    scores = RowScores(pilot.kind, pilot.model, theta, rung, pooled, counted, grouped, -gradients)
+    scores = RowScores(pilot.kind, pilot.model, theta, rung, pooled, counted, -gradients)
     spread = problem.variance.measured(scores, problem.rows, local.inverse[0])
+    if (
+        not problem.variance.grouped
+    ):  # the rows' own shares in the variance give the degrees of freedom
+        spread = spread._replace(freedom=np.inf)
     priors = count * sandwiched(gradients[0, :, :-1], penalties.products)
     return spread._replace(
         covariance=spread.covariance + priors, independent=spread.independent + priors
@@ -153,7 +157,9 @@ def _widening(problem: Problem, solution: Solution, spread: ScoreCovariance | No
     """
     model = problem.scores_model
     residual_freedom = problem.rows.count * solution.explained - model.coefficients
-    freedom = np.minimum(solution.freedom, residual_freedom[:, None])[:, model.predictor_places]
+    # The two cuts around a rare class move together, so its few rows do not settle their errors.
+    places = np.multiply(model.predictor_places, not model.family.further_parts_shift)
+    freedom = np.minimum(solution.freedom, residual_freedom[:, None])[:, places]
     factors = np.pad(
         t_widening(np.maximum(freedom, LEAST_FREEDOM)),
         [(0, 0), (0, int(problem.contamination.estimated))],

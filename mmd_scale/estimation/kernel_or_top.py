@@ -124,9 +124,10 @@ class KernelFit:
         """Return the groups whose ``used`` rows have two like tails, which lie at random."""
         scores = self._compared.plain_scores
         counts = self._at.counts * used
-        order = neighbours.by_fitted_value(self._compared, used.shape)
         sizes = np.minimum(np.abs(scores.nearest), _NEAR)
-        even = np.abs(neighbours.trend_of(sizes, counts, order)[1]) < neighbours.CLEAR_TREND
+        orders = neighbours.orders(self._compared, self._at.own_weights)
+        trends = [neighbours.trend_of(sizes, counts, order)[1] for order in orders]
+        even = np.abs(trends).max(axis=0) < neighbours.CLEAR_TREND
         sides = counts_by_side(scores.nearest, counts)
         both_tails = sides[..., _TAILS:].sum(axis=2).min(axis=1) > 0
         return (

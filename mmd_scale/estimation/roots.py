@@ -161,7 +161,7 @@ def step_to(equations: Equations, start: Array, rung: Rung, bounds: Limits) -> S
     compared = at.compared(theta)
     terms = at.terms(compared, rung)
     sums = at.sums(terms)
-    pooled = Pooled.of(at, compared, terms, rung, sums.information / at.mean_weight[..., None])
+    pooled = Pooled.of(at, compared, terms, rung, sums.information)
     meat = Meat.of(at, terms, rung, pooled)
     solution = solution_at(theta, converged, sums, meat, at.weights.sum(axis=1), bounds)
     return Step(_centred(solution, at), at, terms, pooled.information)

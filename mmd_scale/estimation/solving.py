@@ -32,7 +32,7 @@ from mmd_scale.models.black_box import BlackBox
 from mmd_scale.objectives.contamination import AllowedFor, Uncontaminated, least_clear_share
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.objectives.score_table import scorer
-from mmd_scale.objectives.variance import ScoreCovariance
+from mmd_scale.objectives.variance import ScoreCovariance, by_values
 from mmd_scale.problems.problem import MANY_ROWS, Problem
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.simulation.exploring import explored
@@ -202,7 +202,7 @@ def _polished(refined: Refined) -> Estimate:
     if not problem.variance.plain:
         on_every_row = problem.every_row()
         spread = problem.variance.measured(
-            scorer(on_every_row, theta[0]), on_every_row.rows, local.inverse[0]
+            by_values(scorer(on_every_row, theta[0])), on_every_row.rows, local.inverse[0]
         )
     sandwich, correction = corrected(problem, local, spread)
     no_rivals = Minima(theta[:, None][:, :0], theta[:, :0], converged[:, None][:, :0])

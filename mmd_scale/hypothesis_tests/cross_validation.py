@@ -41,7 +41,7 @@ from mmd_scale.hypothesis_tests.standings import (
 )
 from mmd_scale.kernels import kernel_named
 from mmd_scale.models.gaussian import NormalMixture
-from mmd_scale.objectives.variance import Variance
+from mmd_scale.objectives.variance import Variance, by_values
 from mmd_scale.problems.inputs import ROW_METADATA, Inputs
 from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.model import GIVEN_OPTIONS
@@ -210,7 +210,7 @@ class _CrossValidation:
             mean, square = sums / points.total_weight
             row_variances = np.maximum(square - mean**2, 0)
         else:
-            measured = variance.measured(gaps, self.rows, np.eye(len(others)))
+            measured = variance.measured(by_values(gaps), self.rows, np.eye(len(others)))
             row_variances = np.diag(measured.covariance)
         split_variances = np.array([np.var(each.losses - best.losses, ddof=1) for each in others])
         return np.sqrt(row_variances / self.rows.count + split_variances / PARTS)

@@ -20,6 +20,7 @@ from mmd_scale.estimation.solving import bounded
 from mmd_scale.hypothesis_tests.two_sample_test import Outcome
 from mmd_scale.kernels.landmarks import Landmarks
 from mmd_scale.objectives.objective import Objective
+from mmd_scale.objectives.variance import by_values
 from mmd_scale.objectives.witness import Witness
 from mmd_scale.problems.problem import Problem
 from mmd_scale.runtime import execution
@@ -150,7 +151,9 @@ def _replicated(
         deviations = (samples - centre) * np.sqrt(length / n)
     else:  # no model says how such rows vary, so they must say it themselves
         rows = problem.every_row().rows
-        spread = problem.variance.measured(refitter.landmarks.of, rows, np.eye(len(centre)))
+        spread = problem.variance.measured(
+            by_values(refitter.landmarks.of), rows, np.eye(len(centre))
+        )
         deviations = rng.multivariate_normal(
             np.zeros_like(centre), spread.covariance / n, replicates, method="eigh"
         )

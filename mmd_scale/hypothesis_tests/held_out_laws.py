@@ -31,7 +31,7 @@ from mmd_scale.hypothesis_tests.standings import (
     check_count,
     splitter_for,
 )
-from mmd_scale.objectives.variance import Variance
+from mmd_scale.objectives.variance import Variance, by_values
 from mmd_scale.problems import censoring
 from mmd_scale.problems.inputs import Inputs
 from mmd_scale.problems.settings import Settings
@@ -90,7 +90,9 @@ def standings(data: Any, entries: Mapping[str, Settings]) -> Standings:
     means = folded.reduce(losses.total, "held-out") / folded.total_weight
     best = int(means.argmin())
     gaps = functools.partial(_gaps, losses, best)
-    measured = Variance.of(rows, bool(shared.serial)).measured(gaps, folded, np.eye(len(fits)))
+    measured = Variance.of(rows, bool(shared.serial)).measured(
+        by_values(gaps), folded, np.eye(len(fits))
+    )
     errors = np.sqrt(np.abs(np.diag(measured.covariance)) / rows.count) * measured.widening
     errors[best] = 0.0
     for label, mean, error_of_gap in zip(fits, means, errors, strict=True):

@@ -23,6 +23,7 @@ from mmd_scale.families.row_laws import normal_mass
 from mmd_scale.hypothesis_tests.goodness import STREAM
 from mmd_scale.hypothesis_tests.hotelling import hotelling_p_value
 from mmd_scale.hypothesis_tests.two_sample_test import Outcome
+from mmd_scale.objectives.variance import by_values
 from mmd_scale.objectives.witness import Witness
 from mmd_scale.problems.problem import Problem
 from mmd_scale.regression import basis
@@ -231,7 +232,7 @@ def _table_of_checks(
     totals = rows.reduce(checks.totals, "checks", packed=True) / rows.total_weight
     check_slopes, score_slopes = totals[:size, 1:], totals[size:, 1:]
     projection = np.c_[np.eye(size), -check_slopes @ np.linalg.pinv(score_slopes, _LEAST_SLOPE)]
-    spread = problem.variance.measured(checks, rows, np.eye(len(totals)))
+    spread = problem.variance.measured(by_values(checks), rows, np.eye(len(totals)))
     means = projection @ totals[:, 0]
     covariance = projection @ spread.covariance @ projection.T
     independent_units = min(spread.freedom + 1, spread.rows)

@@ -153,11 +153,11 @@ class Variance:
         return keys
 
     def measured(
-        self, scores: Callable[[Array], Array], rows: Rows, inverse: Array
+        self, scores: Callable[[Block], Array], rows: Rows, inverse: Array
     ) -> ScoreCovariance:
         """Return J and its degrees of freedom, from one pass over the rows.
 
-        ``scores`` takes some rows to an array of shape (rows, p). ``inverse`` is the inverse of the
+        ``scores`` takes a block to an array of shape (rows, p). ``inverse`` is the inverse of the
         Hessian, or the identity where the scores' own means are what is estimated.
         """
         n, size = rows.count, len(inverse)
@@ -189,7 +189,7 @@ class Variance:
         return ScoreCovariance(covariance, independent, n * n / squared_weights, freedom, kept)
 
     def _sums(
-        self, scores: Callable[[Array], Array], unit: float, size: int, block: Block
+        self, scores: Callable[[Block], Array], unit: float, size: int, block: Block
     ) -> tuple[Array, list[Groups]]:
         """Return a block's weighted moments of the scores, and its sums in each grouping.
 
@@ -202,7 +202,7 @@ class Variance:
             piece = block.cut(cut)._replace(start=block.start + cut.start)
             w, counts = piece.weights / unit, piece.counts
             columns = np.ones((2 + size, len(w)))
-            columns[2:] = scores(piece.x).T if len(w) else 0
+            columns[2:] = scores(piece).T if len(w) else 0
             weighted, squares = columns[1:] * w, w * w / counts
             moments = np.zeros((3 + size, 1 + size))
             moments[:-2] = (weighted / counts) @ weighted.T
@@ -211,6 +211,15 @@ class Variance:
             columns[0], columns[1], columns[2:] = w, squares, weighted[1:]
             parts.append((moments, [Groups.of(keys, columns.T) for keys in self.keys(piece)]))
         return _add(parts)
+
+
+def by_values(scores: Callable[[Array], Array]) -> Callable[[Block], Array]:
+    """Return a function of a block, from ``scores`` that need only its rows' values."""
+    return functools.partial(_of_the_values, scores)
+
+
+def _of_the_values(scores: Callable[[Array], Array], block: Block) -> Array:
+    return scores(block.x)
 
 
 def _add(group: Sequence[tuple[Array, list[Groups]]]) -> tuple[Array, list[Groups]]:

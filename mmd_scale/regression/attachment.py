@@ -47,6 +47,7 @@ _CHANCE = 0.01  # of seeing a pattern where there is none
 # scores to a row. No model is exactly right, so with enough rows they always differ a little.
 _LARGE_DISAGREEMENT, _SLIGHT_CHANCE = 1.5, 0.05
 _MOST_LEVERAGE = 0.9  # on average, which leaves a scale a tenth of the noise to go by
+_LEAST_LEVERAGE = 1e-12  # so that rows without any leverage count alike
 _MOST_FLOOR = 2.0  # times a count's own spread, to which a heap of ties may raise its floor
 #: A score against the other rows that always lies beyond a valley.
 FAR_BY_ITSELF = 12.0
@@ -197,12 +198,27 @@ class Scoring:
         return self._information(self.kept) + penalty * self.equations.mean_weight[..., None]
 
     @cached_property
+    def _leverages(self) -> Array:
+        """Each row's leverage on the first predictor's coefficients."""
+        assert self._terms.information is not None
+        variances = self.equations.variance(0, self._fit_information)
+        return without_nan(variances * self._terms.information[0, 0])
+
+    def _spent_share(self, kept: Array) -> Array:
+        """Return the share of the kept rows' weighted noise that fitting the coefficients takes.
+
+        Each coefficient takes the noise of one row, which is picked in proportion to its leverage.
+        """
+        equations = self.equations
+        chances = equations.counts * kept * (np.clip(self._leverages, 0, 1) + _LEAST_LEVERAGE)
+        lost_weight = np.vecdot(chances, equations.own_weights) / (chances.sum(axis=1) + TINY)
+        kept_weight = np.vecdot(equations.weights, kept) + TINY
+        return np.minimum(equations.model.coefficients * lost_weight / kept_weight, _MOST_LEVERAGE)
+
+    @cached_property
     def _residual_variances(self) -> Array:
         """Each score's variance over that of the noise: under 1 if its row is kept, else over."""
-        assert self._terms.information is not None
-        information = self._fit_information / self.equations.mean_weight[..., None]
-        leverages = self.equations.variance(0, information) * self._terms.information[0, 0]
-        leverages = np.clip(without_nan(leverages) + self._effects_leverages, 0, _VAGUEST)
+        leverages = np.clip(self._leverages + self._effects_leverages, 0, _VAGUEST)
         fitted = np.maximum(1 - leverages, 1 / _VAGUEST)
         return np.where(self.kept, fitted, 1 + leverages)
 
@@ -300,17 +316,16 @@ class Scoring:
         return self.eligible & (scores > -below[:, None]) & (scores < above[:, None])
 
     def _continued(self, below: Array, above: Array) -> tuple[Array, Array]:
-        """Return the limits, moved past any rows that continue those of a like fitted value."""
+        """Return the limits, moved past any rows that continue their neighbours."""
         if np.isinf(below).all() and np.isinf(above).all():
             return below, above
         sizes = np.where(self.eligible, np.abs(self._scores.nearest) / self._units, np.inf)
-        order = neighbours.by_fitted_value(self.compared, sizes.shape)
         kept = self._rows_between(below, above)
-        furthest = np.maximum(
-            neighbours.continued_to(sizes, kept, order, np.minimum(below, above)),
-            neighbours.loudest(sizes, self.equations.counts * kept, order),
-        )
-        just_beyond = 1.001 * furthest
+        reached = []
+        for order in neighbours.orders(self.compared, self.equations.own_weights):
+            reached.append(neighbours.continued_to(sizes, kept, order, np.minimum(below, above)))
+            reached.append(neighbours.loudest(sizes, self.equations.counts * kept, order))
+        just_beyond = 1.001 * np.max(reached, axis=0)
         return np.maximum(below, just_beyond), np.maximum(above, just_beyond)
 
     def next_kept(self) -> tuple[Array, Attachment]:
@@ -321,11 +336,7 @@ class Scoring:
         below, above = self._continued(below, above)
         kept = self._rows_between(below, above)
         unit = (self.spread * self._widening)[:, 0]
-        weights = self.equations.weights * kept
-        squared_weights = (weights**2 / self.equations.counts).sum(axis=1)
-        effective_count = weights.sum(axis=1) ** 2 / np.maximum(squared_weights, TINY)
-        effective_count = np.maximum(effective_count, 1)
-        leverage = np.minimum(self.equations.model.coefficients / effective_count, _MOST_LEVERAGE)
+        leverage = self._spent_share(kept)
         limits = -below * unit, above * unit, *self.limits
         furthest = np.abs(self._scores.nearest).max(axis=1, where=kept, initial=0)
         likeness = self.likeness.min(axis=0)

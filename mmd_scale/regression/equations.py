@@ -78,6 +78,11 @@ class Equations:
         return np.atleast_2d(self.block.counts) if self.block.extra else np.ones(self.weights.shape)
 
     @cached_property
+    def own_weights(self) -> Array:
+        """The weight of each one of the rows of data that a row stands for: (groups, rows)."""
+        return self.weights / self.counts if self.block.extra else self.weights
+
+    @cached_property
     def mean_weight(self) -> Array:
         """The mean weight of a row of data, of shape (groups, 1)."""
         return self.weights.sum(axis=1, keepdims=True) / self.counts.sum(axis=1, keepdims=True)
@@ -304,10 +309,14 @@ class Equations:
         return sum(parts[1:], parts[0]).mT
 
     def variance(self, k: int, information: Array) -> Array:
-        """Return each row's variance of the k-th moving predictor, from theta's ``information``."""
+        """Return each row's variance of the k-th moving predictor, times the row's own weight.
+
+        ``information`` is the weighted sum of all the rows' information in theta. Times a row's
+        information in that predictor, the result is its leverage.
+        """
         gradients = self.gradients[k]
         covariance = inverse_of_positive(information[:, gradients.places, gradients.places])
-        return gradients.variances(covariance)
+        return gradients.variances(covariance) * self.own_weights
 
     def variances(self, information: Array) -> Array:
         """Return the ``variance`` of every moving predictor, as (predictors, groups, rows)."""
@@ -325,7 +334,7 @@ class Equations:
     def leverages(self, terms: RowTerms, information: Array) -> Array:
         """Return each row's leverage on each moving predictor, as (predictors, groups, rows).
 
-        ``information`` is that of all the rows.
+        ``information`` is the weighted sum of all the rows'.
         """
         assert terms.information is not None
         with np.errstate(all="ignore"):

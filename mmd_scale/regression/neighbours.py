@@ -28,8 +28,21 @@ _ORDINARY = 4.0  # local spreads, which the trend gives only roughly
 
 def by_fitted_value(compared: Comparison, shape: tuple[int, ...]) -> Array:
     """Return the order of the rows' fitted values, with ties in a random order."""
-    fitted, y = (np.broadcast_to(each, shape) for each in (compared.fitted, compared.rows.y))
-    return np.lexsort([hash_numbers(np.ascontiguousarray(y)), fitted])
+    return _in_order_of(np.broadcast_to(compared.fitted, shape), compared)
+
+
+def orders(compared: Comparison, weights: Array) -> list[Array]:
+    """Return the orders along which the rows' spread may change: by fitted value and by weight.
+
+    Weights are often inverse variances, and the light rows are then the loud ones.
+    """
+    by_weight = [_in_order_of(weights, compared)] if (weights != weights[:, :1]).any() else []
+    return [by_fitted_value(compared, weights.shape), *by_weight]
+
+
+def _in_order_of(values: Array, compared: Comparison) -> Array:
+    y = np.ascontiguousarray(np.broadcast_to(compared.rows.y, values.shape))
+    return np.lexsort([hash_numbers(y), values])
 
 
 def continued_to(sizes: Array, kept: Array, order: Array, limits: Array) -> Array:

@@ -23,7 +23,7 @@ _SLIGHT = 0.02  # a leverage under which the pooled noise is at most 4% of a row
 class Pooled(NamedTuple):
     """What all the rows of each group say together.
 
-    That is their ``information`` in theta, for rows whose mean weight is 1; and for each predictor
+    That is the weighted sum of their ``information`` in theta; and for each predictor
     the ``dispersions``, by which the scores vary more than the model says, of shape (predictors,
     groups, 1).
     """
@@ -119,23 +119,21 @@ class Meat(NamedTuple):
 
 
 def restored_contributions(
-    equations: Equations, terms: RowTerms, rung: Rung, pooled: Pooled, counted: float, grouped: bool
+    equations: Equations, terms: RowTerms, rung: Rung, pooled: Pooled, counted: float
 ) -> Array:
-    """Return contributions whose squares have the noise that the ``Meat`` restores.
+    """Return the contributions of weighted or dependent rows, with the fitted noise restored.
 
-    Only a share of each leverage is ``counted``. Noise that is added to each row would add up in
-    the sums of ``grouped`` rows, so their contributions are stretched instead.
+    Only a share of each leverage is ``counted``. Such rows need not be equally noisy, and noise
+    that is added to each would add up in a cluster's sum. So they are stretched, as in HC3, and
+    the model speaks only for those that nearly fit themselves.
     """
     leverages = equations.leverages(terms, pooled.information)
     shares = _restored(equations, terms, leverages, counted)
     contributions = terms.contributions.copy()
-    if grouped:
-        contributions[:-1] /= np.sqrt(np.maximum(1 - shares, _LEAST_LEFT))
-    else:
-        added = shares * pooled.dispersions * _diagonals(_typical(terms, rung))
-        contributions[:-1] = np.copysign(
-            np.sqrt(np.maximum(contributions[:-1] ** 2 + added, 0)), contributions[:-1]
-        )
+    left = np.maximum(1 - shares, _LEAST_LEFT)
+    added = (1 - (1 - shares) / left) * pooled.dispersions * _diagonals(_typical(terms, rung))
+    squares = np.maximum(terms.scores**2 / left + added, 0)
+    contributions[:-1] = np.copysign(np.sqrt(squares), terms.scores)
     return contributions
 
 

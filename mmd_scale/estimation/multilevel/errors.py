@@ -132,8 +132,7 @@ def _solution(
     information = point.unit * system.information[None]
     compared = pilot.compared(theta)
     terms = pilot.terms(compared, point.rung)
-    per_mean_weight = information * problem.rows.count / weight
-    pooled = Pooled.of(pilot, compared, terms, point.rung, per_mean_weight)
+    pooled = Pooled.of(pilot, compared, terms, point.rung, information)
     row_pass = Pass(pilot.model, theta, [point.rung], pooled, 1.0, kind=pilot.kind)
     totals = totals_over(problem.rows, row_pass)
     assert totals.matrices

@@ -69,7 +69,11 @@ class Followed(Equations):
 
     def variance(self, k: int, information: Array) -> Array:
         variance = super().variance(k, information)
-        return variance if k else variance + self._view.variance
+        if k:
+            return variance
+        of_random = self._view.random_variance
+        of_absorbed = (self._view.variance - of_random) * self.own_weights / self.point.unit
+        return variance + of_random + of_absorbed
 
     def random_leverages(self, terms: RowTerms) -> Array:
         """Return each row's leverage on its own random effects, at most 1."""
