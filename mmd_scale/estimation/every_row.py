@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, times_vector
+from mmd_scale.arrays import diagonal, times_vector, without_nan
 from mmd_scale.estimation import kernel_or_top, ladder, roots
 from mmd_scale.estimation.far_rows import Zone
 from mmd_scale.estimation.ladder import Climb
@@ -21,7 +21,7 @@ from mmd_scale.estimation.row_sums import (
     scores_on,
     totals_over,
 )
-from mmd_scale.inference.fixed_point import Limits, Slopes, solve
+from mmd_scale.inference.fixed_point import Limits, Slopes, inverse_for_a_step, solve
 from mmd_scale.problems.problem import Problem
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.sandwich import NO_LEVERAGE, Pooled
@@ -160,7 +160,9 @@ def _finished(
         next_theta, converged = solve(function, theta, bounds, _FINE * problem.rows.count)
         sizes = bounds.separate + np.sqrt(diagonal(full_slopes.information))
         far = (np.abs(next_theta - theta) * sizes > _SHORT_MOVE).any()
-        if not (converged[0] and far):
+        if not converged[0]:  # the pilot may mislead, as it does for a very rare class
+            next_theta = _after_a_plain_step(theta, full_slopes, bounds)
+        elif not far:
             break
         theta = next_theta
         totals = totals_at(next_theta)
@@ -177,6 +179,13 @@ def _finished(
     mean_closeness = totals.matrices.sums.scores[:, -1] / weight
     solution.products[:, -1, -1] -= mean_closeness**2 * squares / weight**2
     return solution._replace(theta=next_theta)
+
+
+def _after_a_plain_step(theta: Array, slopes: Slopes, bounds: Limits) -> Array:
+    """Return theta after one step by the ``slopes`` of all the rows, without the pilot's help."""
+    inverse = inverse_for_a_step(slopes, bounds.held(theta, slopes))
+    step = times_vector(inverse, without_nan(slopes.score))
+    return np.clip(theta + step, bounds.lower, bounds.upper)
 
 
 def _per_row(pilot: Equations, theta: Array, rung: Rung) -> tuple[Array, Array]:

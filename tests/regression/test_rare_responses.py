@@ -43,3 +43,15 @@ def test_rare_events_have_the_errors_of_the_likelihoods_sandwich(rng, rows, long
     hessian = approx_hess(estimate, lambda values: -by_row(values).sum())
     influence = approx_fprime(estimate, by_row, centered=True) @ np.linalg.inv(hessian)
     assert table.stderr.to_numpy() == pytest.approx(np.linalg.norm(influence, axis=0), rel=0.1)
+
+
+@pytest.mark.parametrize("count", [300, 60_000])
+def test_a_middle_class_of_one_row_leaves_the_cuts_as_they_are_without_it(rng, count):
+    x = rng.normal(size=count)
+    grades = np.array([0, 1, 3])[np.digitize(rng.logistic(x), [-1, 1])]
+    without = ms.fit(grades, "ordinal", covariates=x)
+    grades[np.flatnonzero(grades == 1)[5]] = 2
+    fit = ms.fit(grades, "ordinal", covariates=x)
+    assert fit.converged and fit.params["cut2"] < fit.params["cut3"]
+    assert fit.params["cut3"] == pytest.approx(without.params["cut2"], abs=0.1 * fit.stderr["cut3"])
+    assert fit.stderr["cut3"] == pytest.approx(without.stderr["cut2"], rel=0.1)
