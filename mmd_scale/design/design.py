@@ -105,7 +105,8 @@ class Design:
             return cls(width=matrix.shape[1], names=names)
         table = with_numbers(_with_text_names(covariates, "covariates"))
         expressions = {name: Expression.of_column(name, "covariates") for name in table.columns}
-        learnt, _, reads = _learn(table, expressions, others, earlier, by_name=True)
+        known = earlier.variables if earlier else {}
+        learnt, _, reads = _learn(table, expressions, others, known, by_name=True)
         return replace(cls.of_columns(learnt), reads=reads)
 
     @classmethod
@@ -124,9 +125,17 @@ class Design:
 
     @classmethod
     def of_formula(
-        cls, formula: Any, data: Any, others: Sequence[Columns], earlier: Design | None = None
+        cls,
+        formula: Any,
+        data: Any,
+        others: Sequence[Columns],
+        earlier: Design | None = None,
+        ordered_response: bool = False,
     ) -> Design:
-        """Return a formula's design. An ``earlier`` one's means, knots and first levels stay."""
+        """Return a formula's design. An ``earlier`` one's means, knots and first levels stay.
+
+        The levels of an ``ordered_response`` keep their own order, whatever came earlier.
+        """
         text, context = formula if isinstance(formula, Formula) else (formula, {})
         parsed = parsing.parse(text)
         table = table_of(data, "data")
@@ -136,7 +145,10 @@ class Design:
         table = with_numbers(table[list(columns)])
         left = _factors_of(parsed.response)
         responses = [text for text in left if not expressions[text].factor_call]
-        learnt, examples, reads = _learn(table, expressions, others, earlier, responses=responses)
+        known = dict(earlier.variables) if earlier else {}
+        for factor in left if ordered_response else ():
+            known.pop(factor, None)
+        learnt, examples, reads = _learn(table, expressions, others, known, responses=responses)
         _check_booleans(parsed.terms, learnt, examples)
         return replace(cls.of_terms(as_in_r(text), parsed, learnt, examples), reads=reads)
 
@@ -235,7 +247,7 @@ class Design:
             raise TypeError("covariates must be a dataframe, as the fit's was")
         return columns
 
-    def check_same_meaning(self, earlier: Design) -> None:
+    def check_same_meaning(self, earlier: Design, ordered_response: bool) -> None:
         """Refuse a design in which a coefficient would keep its name and change its meaning."""
         old, new = (list(each.variables or each.names or ()) for each in (earlier, self))
         if set(old) != set(new):
@@ -244,6 +256,12 @@ class Design:
             before = earlier.variables[text]
             if (variable.levels is None) != (before.levels is None):
                 raise ValueError(f"{variable.name!r} has changed between numbers and levels")
+        classes = zip(map(str, earlier.labels), map(str, self.labels), strict=False)
+        if ordered_response and any(before != now for before, now in classes):
+            raise ValueError(
+                f"the classes were {list(earlier.labels)} and are now {list(self.labels)}, so the "
+                "cuts would change their meaning. Use another store"
+            )
         products = self.encoder.products if self.encoder else ()
         for product in products:
             for text, _, coding in product.parts:
@@ -277,7 +295,7 @@ def _learn(
     table: Any,
     expressions: Mapping[str, Expression],
     others: Sequence[Columns],
-    earlier: Design | None,
+    earlier: Mapping[str, Variable],
     responses: Sequence[str] = (),
     by_name: bool = False,
 ) -> tuple[dict[str, Variable], Any, int]:
@@ -297,7 +315,7 @@ def _learn(
     if not gathered.complete:
         raise ValueError("data is empty: every row has a missing value")
     for each in to_learn:
-        before = earlier.variables.get(each.text) if earlier else None
+        before = earlier.get(each.text)
         learnt[each.text] = variables.learn_numbers(each, gathered, before)
         if each.context:
             variables.check_row_by_row(each, learnt[each.text].learnt, gathered.examples)

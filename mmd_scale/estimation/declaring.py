@@ -77,7 +77,7 @@ def declare_regression(
     for name, design in designs.items():
         earlier = (settings._earlier_designs or {}).get(name)
         if earlier:
-            design.check_same_meaning(earlier)
+            design.check_same_meaning(earlier, family.name == "ordinal")
         fixed |= _fixed_by_design(fixed, family, name, design)
     specification = _specification(inputs, settings, family, designs, constants)
     return inputs, _with_a_metric(specification, fixed, settings, alpha)
@@ -249,7 +249,8 @@ def _designs(
     columns = list(table_of(inputs.data, "data").columns)
     first, *further = formulas.spelt_out(settings.formula, columns, _aside(settings, columns))
     others += _gaps_in(inputs.data, _read_beside(first, further, settings.absorb))
-    designs = {"": Design.of_formula(first, inputs.data, others, earlier.get(""))}
+    ordered = family.name == "ordinal"
+    designs = {"": Design.of_formula(first, inputs.data, others, earlier.get(""), ordered)}
     names = [part.name for part in family.parts[1:]] + (["zero"] if settings.zeros else [])
     for text, context in further:
         name, right = formulas.parameter_of(text)
@@ -258,7 +259,7 @@ def _designs(
         formula = Formula(f"{first.text.partition('~')[0]}~{right}", context)
         if parsing.parse(formula.text).bars:
             raise ValueError(f"random effects are for the first formula, and not that of {name!r}")
-        design = Design.of_formula(formula, inputs.data, others, earlier.get(name))
+        design = Design.of_formula(formula, inputs.data, others, earlier.get(name), ordered)
         designs[name] = replace(design, packing=None)
     return designs
 

@@ -136,6 +136,11 @@ class Data(Table, ReadingOptions):  # type: ignore[misc]  # mypy misses that a T
     censored_cells: bool | None = None
 
     @property
+    def reading(self) -> dict[str, Any]:
+        """How the files are read: every key but the path, as JSON has it."""
+        return self.model_dump(mode="json", exclude={"path"})
+
+    @property
     def request(self) -> Request:
         """Return the table's reading options as a ``Request``, with missing-value codes as text."""
         # Any float is written exactly in 17 digits.

@@ -24,6 +24,7 @@ from mmd_scale.files.columns import NoRows
 from mmd_scale.files.source import opened
 from mmd_scale.jobs.config import RefitJob
 from mmd_scale.kernels import kernel_named
+from mmd_scale.monitoring.file_digests import digests_of
 from mmd_scale.runtime import execution, locations
 from mmd_scale.store import summaries
 from mmd_scale.types import Array
@@ -42,8 +43,9 @@ class FileSummaries:
 
     ``keys`` has each file's digest, in the files' order. ``held`` has its summary or, for a file
     with no usable rows, the number of rows left out. ``read`` are the files that this refit has had
-    to read. ``fingerprints`` has a digest of each file's rows. For a job that fits no summaries it
-    is the same as ``keys``, and ``folder`` is "".
+    to read. ``fingerprints`` has a digest of each summarised file's rows. A job that tests for
+    drift sees further columns, so it also has ``digests`` of the whole files. For a job that fits
+    no summaries, ``folder`` is "".
     """
 
     job: RefitJob
@@ -52,17 +54,28 @@ class FileSummaries:
     held: dict[str, Summarised | int] = field(default_factory=dict)
     read: set[str] = field(default_factory=set)
     fingerprints: dict[str, str] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def identities(self) -> dict[str, str]:
+        """What each file is known by in the history: any fingerprint and digest, or its key."""
+        marks = self.fingerprints, self.digests
+        return {
+            file: " ".join(each[file] for each in marks if file in each) or key
+            for file, key in self.keys.items()
+        }
 
     @classmethod
     def of(cls, job: RefitJob, store: str) -> FileSummaries:
         """Return the summaries of the job's files, reading only the files that have none stored.
 
-        A job that fits no summaries gets none, and a file that was touched is then new too.
+        A job that fits no summaries gets none.
         """
         keys = file_keys(job)
+        digests = digests_of(job, store, keys) if job.drift else {}
         if not (job.incremental and job.posterior):
-            return cls(job, "", keys, fingerprints=keys)
-        file_summaries = cls(job, f"{store}.summaries", keys)
+            return cls(job, "", keys, digests=digests)
+        file_summaries = cls(job, f"{store}.summaries", keys, digests=digests)
         locations.make_folder(file_summaries.folder)
         report = execution.progress.get()
         for done, file in enumerate(keys, 1):
@@ -114,15 +127,19 @@ class FileSummaries:
     def changes(self, before: Mapping[str, str]) -> tuple[list[str], int, int]:
         """Return the files with new rows, how many of those were rewritten, and how many are gone.
 
-        ``before`` has the fingerprint of each of the last entry's files. Where summaries are kept,
-        a file that was only touched or renamed has not changed.
+        ``before`` has the last entry's ``identities``. A file that was only
+        touched or renamed has not changed.
         """
         gone = [known for file, known in before.items() if file not in self.keys]
         fresh = []
-        for file, key in self.keys.items():
-            if file not in before and self.fingerprints[file] in gone:
-                gone.remove(self.fingerprints[file])
-            elif before.get(file) not in (self.fingerprints[file], key):
+        for file, identity in self.identities.items():
+            if file not in before:
+                renamed = next((known for known in gone if same_file(known, identity)), None)
+                if renamed:
+                    gone.remove(renamed)
+                else:
+                    fresh.append(file)
+            elif before[file] != self.keys[file] and not same_file(before[file], identity):
                 fresh.append(file)
         return fresh, sum(file in before for file in fresh), len(gone)
 
@@ -155,10 +172,15 @@ class FileSummaries:
                 locations.remove(f"{self.folder}/{name}")
 
 
+def same_file(first: str, second: str) -> bool:
+    """Return whether two identities agree. That of a run without a test of drift is a part."""
+    return first in second or second in first
+
+
 def is_one_array(job: RefitJob) -> bool:
     """Return whether a job's data is an array, whose files say nothing of what has changed."""
     path = job.data.path
-    return path.lower().endswith(".npy") or locations.exists(f"{path}/zarr.json")
+    return path.lower().endswith(".npy") or listing.is_store(path)
 
 
 def file_keys(job: RefitJob) -> dict[str, str]:
@@ -175,8 +197,7 @@ def file_keys(job: RefitJob) -> dict[str, str]:
 def _file_key(file: str, job: RefitJob) -> str:
     """Return a digest of a file's name, its metadata, and how the job reads and summarises it."""
     system, path = locations.filesystem(file)
-    reading = job.data.model_dump(mode="json", exclude={"path"})
-    options = reading, job.kernel, job.bandwidth, _KEY_VERSION
+    options = job.data.reading, job.kernel, job.bandwidth, _KEY_VERSION
     return hashlib.sha256(repr((file, system.ukey(path), options)).encode()).hexdigest()[
         :_KEY_LENGTH
     ]

@@ -16,10 +16,11 @@ from mmd_scale import __version__
 from mmd_scale.data.summarised import TooCoarse
 from mmd_scale.design.saving import restore_design
 from mmd_scale.errors import abridged
+from mmd_scale.files.columns import folded
 from mmd_scale.files.source import Source
 from mmd_scale.jobs.chains import parameter_variables, stored_settings
 from mmd_scale.jobs.config import RefitJob
-from mmd_scale.monitoring.file_summaries import FileSummaries, file_keys, is_one_array
+from mmd_scale.monitoring.file_summaries import FileSummaries, file_keys, is_one_array, same_file
 from mmd_scale.monitoring.watching import accepted, drift_of
 from mmd_scale.notes import Note, note
 from mmd_scale.posterior.draws import Draws
@@ -136,7 +137,7 @@ class Entry:
             "files_new": len(fresh) - changed,
             "files_changed": changed,
             "files_removed": gone,
-            "files": json.dumps(files.fingerprints),
+            "files": json.dumps(files.identities),
         }
         entry = replace(self, facts=facts)
         return entry._with_drift(store, files, fresh, accept_drift) if self.job.drift else entry
@@ -148,10 +149,14 @@ class Entry:
 
         A file that has drifted is tested again if it is fresh, and stays marked unless it passes.
         """
-        job, digests, facts = self.job, files.fingerprints, dict(self.facts)
+        job, digests, facts = self.job, files.identities, dict(self.facts)
         is_accepted = accept_drift or accepted(job, store)
         earlier = {} if is_accepted else json.loads(_last_text(store, "drifted_files") or "{}")
-        marked = [f for f in files.keys if f in earlier or digests[f] in earlier.values()]
+        marked = [
+            file
+            for file in files.keys
+            if file in earlier or any(same_file(each, digests[file]) for each in earlier.values())
+        ]
         unmarked = [file for file in fresh if file not in marked]
         retried = [file for file in fresh if file in marked]
 
@@ -194,6 +199,8 @@ class Entry:
                 facts["files_read"] = 0
         else:
             layout, values = self._posterior(store)
+        # A run without a test of drift accepts none.
+        facts.setdefault("drifted_files", _last_text(store, "drifted_files"))
         facts["notes"] = "\n".join(notes)
         facts["drift_notes"] = "\n".join(note.text for note in self.drift_notes)
         for names, kind, absent in ((_NUMBERS, float, np.nan), (_TEXTS, str, "")):
@@ -218,7 +225,10 @@ class Entry:
         coordinates |= {"chain": np.arange(job.chains), "draw": np.arange(job.draws)}
         settings = stored_settings(job, drawn)
         if "covariate" in coordinates and _last_text(store, "design"):
-            settings["data"] = _keep_coefficients(store, coordinates, values)
+            _keep_coefficients(store, coordinates, values)
+            settings["data"] = _recorded_data(store)
+        elif _folded_columns(_recorded_data(store)) == _folded_columns(settings["data"]):
+            settings["data"] = _recorded_data(store)  # a header may change its case
         return _layout(variables, coordinates, settings), values
 
 
@@ -256,10 +266,10 @@ def _notes_of_the_last_posterior(store: str) -> list[str]:
     return [line for line in _last_text(store, "notes").splitlines() if line not in of_drift]
 
 
-def _keep_coefficients(store: str, axes: dict[str, Array], values: dict[str, Array]) -> Any:
+def _keep_coefficients(store: str, axes: dict[str, Array], values: dict[str, Array]) -> None:
     """Put an entry's coefficients under the store's labels, and any new labels after those.
 
-    A level that the entry lacks is NaN. Return the store's record of its first columns.
+    A level that the entry lacks is NaN.
     """
     group = format.group(store)
     for axis in [
@@ -271,7 +281,20 @@ def _keep_coefficients(store: str, axes: dict[str, Array], values: dict[str, Arr
         draws = np.full((*values[path].shape[:-1], len(labels)), np.nan)
         draws[..., [labels.index(label) for label in entry_labels]] = values[path]
         axes[axis], values[path] = np.array(labels, object), draws
-    return json.loads(group.attrs["configuration"])["data"]
+
+
+def _recorded_data(store: str) -> dict[str, Any] | None:
+    """Return the store's record of its first entry's columns, or None for a new store."""
+    if not format.committed(format.root(store)):
+        return None
+    return json.loads(format.group(store).attrs["configuration"]).get("data")  # type: ignore[no-any-return]
+
+
+def _folded_columns(data: Any) -> list[str] | None:
+    """Return the names in a record of the columns, in their form for matching."""
+    if not isinstance(data, dict):
+        return None
+    return [folded(name) for name in data.get("columns") or ()]
 
 
 def _last_text(store: str, name: str) -> str:

@@ -59,14 +59,17 @@ class ReferenceRows:
     def of(cls, store: str, recipe: str, keys: Mapping[str, str]) -> ReferenceRows:
         """Return the stored sample, cut down to the files whose digests are the values of ``keys``.
 
-        The result is empty if none can be read, if it has another recipe, or if too little is left.
+        Without any keys it stays whole, since the files that are gone are then all there is to go
+        by. The result is empty if none can be read, if it has another recipe, or if too little is
+        left.
         """
         empty = cls(location_beside(store), recipe)
         system, path = locations.filesystem(empty.location)
         with contextlib.suppress(OSError, ValueError, KeyError):  # absent, damaged or older
             rows = pd.read_parquet(io.BytesIO(system.cat_file(path)))
             made_by, files, share, hash_key = json.loads(rows.attrs.pop("mmd_scale"))
-            files = sorted(set(files) & set(keys.values()))
+            if keys:
+                files = sorted(set(files) & set(keys.values()))
             rows = rows[rows[_FILE].isin(files)]
             if made_by == recipe and (share == 1 or len(rows) > _LEAST_LEFT * MOST_ROWS):
                 return cls(empty.location, recipe, rows, files, share, hash_key)

@@ -80,7 +80,7 @@ class Reader:
     def recipe(self) -> str:
         """A digest of the settings that the watched rows depend on, beside their files."""
         fit = self._scorer and json.dumps(self._scorer.fit.to_dict())
-        return fingerprint([self._named, self.job.ignore, fit])
+        return fingerprint([self._named, self.job.ignore, fit, self.job.data.reading])
 
     def read_like(
         self, stack: contextlib.ExitStack, reference: Any, files: list[str]

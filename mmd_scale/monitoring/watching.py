@@ -81,7 +81,8 @@ def _drift_from_earlier_files(
         tables = reader.read_like(stack, reference, fresh)
         verdict, drifted = _judged(job, fresh, functools.partial(_verdict, job, reference, tables))
         for file in fresh:
-            if file not in drifted:  # a bad day would make the good ones after it look odd
+            # A bad day would make the good ones after it look odd.
+            if file not in drifted and keys[file] not in sample.files:
                 sample.add(keys[file], tables[file])
     sample.save()
     return verdict, drifted

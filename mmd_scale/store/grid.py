@@ -25,7 +25,7 @@ from mmd_scale.types import Array
 
 #: Up to format 2, the configuration held a digest of the data under one of these keys.
 _EARLIER_DIGESTS = ("data", "data.rows_digest")
-_ADVICE = "Use another store, or give --overwrite to discard this one"
+_ADVICE = "Use another store, or discard this one: sweep and chains do so with --overwrite"
 _AXIS_CHUNK = 2**16  # labels in a chunk of an axis, which take 512 kB, so that most axes have one
 
 

@@ -163,3 +163,27 @@ def test_a_refit_of_the_same_files_reads_nothing(tmp_path, cli, rng, monkeypatch
     history = ms.open_draws(tmp_path / "history.zarr")
     assert history["sample_stats/n"].values.tolist() == [200, 200, 400]
     np.testing.assert_array_equal(*history["posterior/coef"].values[:2])
+
+
+def test_ordered_classes_may_grow_only_at_the_top(tmp_path, cli, rng):
+    (tmp_path / "days").mkdir()
+    job = tmp_path / "job.toml"
+    job.write_text('model = "ordinal"\nformula = "y ~ x"\ndraws = 50\n[data]\npath = "days"')
+
+    def refit(day, grades):
+        table = pd.DataFrame({"x": rng.normal(size=300), "y": rng.choice(grades, 300)})
+        table.to_csv(tmp_path / f"days/{day}.csv", index=False)
+        return cli("refit", job, "--out", tmp_path / "h.zarr")
+
+    assert refit(1, [2, 3, 4]).status == refit(2, [2, 3, 4, 5]).status == 0
+    assert "cuts would change their meaning" in refit(3, [1, 2, 3]).err
+
+
+def test_a_header_may_change_its_case(tmp_path, cli, rng):
+    (tmp_path / "days").mkdir()
+    job = tmp_path / "job.toml"
+    job.write_text('window = 1\nincremental = true\n[data]\npath = "days"\ncolumns = ["x"]')
+    for day, name in enumerate("xX"):
+        pd.DataFrame({name: rng.normal(size=300)}).to_csv(tmp_path / f"days/{day}.csv", index=False)
+        result = cli("refit", job, "--out", tmp_path / "h.zarr")
+        assert result.status == 0, result.err

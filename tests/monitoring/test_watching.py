@@ -275,7 +275,7 @@ def test_a_drift_stands_when_every_file_is_read_anew_until_its_file_passes(folde
     if change == "times":
         for file in (folder.path / "days").iterdir():
             os.utime(file, (1e9, 1e9))
-    assert folder.drifted(*settings) == {"cost"} and marked() == ["2.parquet"]
+    assert folder.run(*settings).status == 3 and marked() == ["2.parquet"]
     assert len(pd.read_parquet(f"{folder.store}.reference")) == 400
     mended.to_parquet(folder.path / "days/2.parquet", index=False)
     assert not folder.drifted(*settings) and marked() == []
@@ -326,3 +326,52 @@ def test_files_of_two_precisions_are_compared_at_the_coarser(folder, runs):
         assert not folder.drifted()
     folder.arrive(lambda _: doses + 0.001, n=10)
     assert folder.drifted() == {"dose"}
+
+
+def dearer(table):
+    return table.assign(price=table["price"] * 3)
+
+
+def test_a_mark_outlasts_a_move_of_the_folder_and_a_run_without_a_test(
+    folder, cli, tmp_path_factory
+):
+    keys, data = "draws = 50\nserial = false", 'columns = ["price"]'
+    folder.arrive()
+    folder.run(keys, data)
+    folder.arrive(dearer)
+    assert folder.run(keys, data).status == 3
+    folder.path = folder.path.rename(tmp_path_factory.mktemp("moved") / "watch")
+    folder.store = folder.path / "history.zarr"
+    assert folder.run(keys, data).status == 3
+    job = folder.path / "job.toml"
+    job.write_text(job.read_text().replace("drift = true", ""))
+    assert cli("refit", job, "--out", folder.store).status == 0
+    assert folder.run(keys, data).status == 3
+    first, *_, last = ms.open_draws(folder.store)["sample_stats/n"].values
+    assert last == first
+
+
+def test_touching_the_old_files_hides_no_drift(folder):
+    folder.arrive()
+    assert not folder.drifted()
+    os.utime(folder.path / "days/1.parquet", (0, 0))
+    folder.arrive(dearer)
+    assert folder.drifted() == {"price"}
+
+
+def test_a_file_is_tested_though_it_replaces_all_the_earlier_ones(folder):
+    folder.arrive()
+    assert not folder.drifted("posterior = false\nwindow = 1")
+    folder.arrive(dearer)
+    assert folder.drifted("posterior = false\nwindow = 1") == {"price"}
+
+
+def test_a_rewritten_column_is_tested_though_it_is_not_fitted(folder):
+    texts = 'incremental = true\nwatch = "all"\ndraws = 50', 'columns = ["size"]'
+    folder.arrive()
+    table = folder.arrive()
+    assert not folder.drifted(*texts)
+    dearer(table).to_parquet(folder.path / "days/2.parquet")
+    assert folder.drifted(*texts) == {"price"}
+    table.to_parquet(folder.path / "days/2.parquet")
+    assert not folder.drifted(*texts)
