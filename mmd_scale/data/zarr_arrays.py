@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import base64
-import functools
 from typing import Any
 
 import numpy as np
 
 from mmd_scale.errors import warn
-from mmd_scale.types import Array
 
 #: The size that a stored array's small chunks are joined to: 16 MB, which dwarfs a task's cost.
 CHUNK_BYTES = 2**24
@@ -28,8 +26,7 @@ def from_zarr(stored: Any) -> Any:
     coding = zarr_coding(stored)
     chunk_rows *= max(1, CHUNK_BYTES // (chunk_rows * 8 * int(np.prod(stored.shape[1:]))))
     lazy = da.from_array(stored, chunks=(chunk_rows, *stored.shape[1:]), name=False, asarray=True)
-    if "_FillValue" not in coding:
-        lazy = _without_unwritten_chunks(stored, lazy)
+    warn_of_unwritten_chunks(stored)
     if not coding:
         return lazy
     import xarray as xr
@@ -45,38 +42,37 @@ def zarr_coding(stored: Any) -> dict[str, Any]:
     if " since " not in str(coding.get("units")):
         coding.pop("units", None)
     fill = coding.get("_FillValue")
-    if isinstance(fill, str):  # format 3 keeps a float's bytes
-        coding["_FillValue"] = np.frombuffer(base64.b64decode(fill), "<f8")[0]
-    # Format 2 keeps it as the array's own. But 0 is zarr's default there, and a real count.
-    array_fill = stored.metadata.fill_value if stored.metadata.zarr_format == 2 else None
-    if array_fill and array_fill == array_fill:  # neither 0 nor NaN
-        coding["_FillValue"] = array_fill
+    if isinstance(fill, str):
+        coding["_FillValue"] = _number_in(fill)
+    # The array's own fill value marks cells that were never written. But 0 is zarr's default, and a
+    # real count.
+    own_fill = stored.metadata.fill_value if stored.dtype.kind in "iuf" else None
+    if own_fill and own_fill == own_fill:  # neither 0 nor NaN
+        coding.setdefault("_FillValue", own_fill)
     return coding
 
 
-def _without_unwritten_chunks(stored: Any, lazy: Any) -> Any:
-    """Return an array with NaN in the chunks that were never written, and say so.
+def _number_in(text: str) -> float:
+    """Return a fill value that is written out, or as xarray's base 64 of a float's bytes."""
+    if text.endswith("="):
+        return float(np.frombuffer(base64.b64decode(text), "<f8")[0])
+    return float(text)
+
+
+def warn_of_unwritten_chunks(stored: Any) -> None:
+    """Warn if some of an array's chunks were never written, unless its fill value is NaN.
 
     zarr also leaves out a chunk whose values all equal the fill value. Real counts can all be 0,
-    so with that fill value the chunks are kept.
+    so with that fill value the chunks count as data.
     """
     fill = stored.fill_value
     if stored.dtype.kind not in "iuf" or fill is None or fill != fill:  # the last is NaN
-        return lazy
+        return
     absent = stored.nchunks - stored.nchunks_initialized
-    if absent <= 0:
-        return lazy
-    warn(
-        f"{absent:,} of the zarr array's {stored.nchunks:,} chunks were never written, or hold "
-        f"only its fill value, {fill:g}. They "
-        + ("count as missing" if fill else "are read as zeros")
-    )
-    if not fill:
-        return lazy
-    blank = functools.partial(_blank_if_filled, fill)
-    return lazy.rechunk(stored.chunks).map_blocks(blank, dtype=float).rechunk(lazy.chunks)
-
-
-def _blank_if_filled(fill: Any, chunk: Array) -> Array:
-    """Return a chunk as floats, which are all NaN if it holds nothing but the fill value."""
-    return np.full(chunk.shape, np.nan) if (chunk == fill).all() else chunk.astype(float)
+    if absent > 0:
+        are_missing = zarr_coding(stored).get("_FillValue") == fill
+        warn(
+            f"{absent:,} of the zarr array's {stored.nchunks:,} chunks were never written, or hold "
+            f"only its fill value, {fill:g}. They "
+            + ("count as missing" if are_missing else f"are read as {fill:g}")
+        )

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.data.convert import as_matrix
-from mmd_scale.data.zarr_arrays import CHUNK_BYTES, from_zarr, zarr_coding
+from mmd_scale.data.zarr_arrays import CHUNK_BYTES, from_zarr, warn_of_unwritten_chunks, zarr_coding
 from mmd_scale.errors import warn
 from mmd_scale.files.columns import HEAD_ROWS, Column, Request, by_default, check_width, find
 from mmd_scale.runtime import locations
@@ -102,8 +102,17 @@ def from_store(path: str, label: str, request: Request) -> tuple[Any, list[str] 
         if not (may_need_decoding and _in_a_dataset(path, node)):
             return _by_position(as_matrix(from_zarr(node), label)[0], label, request)
         path, variable = path.rsplit("/", 1)
-        return _read_variables(_open_dataset(path)[[variable]], label, request)
-    return _read_variables(_open_dataset(path), label, request)
+        return _read_variables(_open_dataset(path)[[variable]], {variable: node}, label, request)
+    return _read_variables(_open_dataset(path), node, label, request)
+
+
+def is_lone_array(path: str) -> bool:
+    """Return whether a zarr store is one array, and not a group of named ones."""
+    import zarr
+
+    from mmd_scale.runtime import zarr_stores
+
+    return isinstance(zarr.open(zarr_stores.at(path), mode="r"), zarr.Array)
 
 
 def _in_a_dataset(path: str, array: Any) -> bool:
@@ -129,8 +138,13 @@ def _open_dataset(path: str) -> Any:
         ) from None
 
 
-def _read_variables(dataset: Any, label: str, request: Request) -> tuple[Any, list[str] | None]:
-    """Return a dataset's chosen variables as one Dask matrix, and the names of its columns."""
+def _read_variables(
+    dataset: Any, stored: Any, label: str, request: Request
+) -> tuple[Any, list[str] | None]:
+    """Return a dataset's chosen variables as one Dask matrix, and the names of its columns.
+
+    ``stored`` gives each variable's zarr array by its name.
+    """
     import dask.array as da
 
     matrices, labels = [], []
@@ -142,6 +156,10 @@ def _read_variables(dataset: Any, label: str, request: Request) -> tuple[Any, li
                 f"{label}: the fill value of {variable.name!r} is 0, so xarray takes its zeros for "
                 "missing values. If they are data, write the array with no fill value"
             )
+        warn_of_unwritten_chunks(stored[variable.name])
+        own_fill = zarr_coding(stored[variable.name]).get("_FillValue")
+        if own_fill and "_FillValue" not in variable.encoding:  # which xarray has not masked
+            variable = variable.where(variable != own_fill)
         matrix, column_names = as_matrix(variable.chunk(variable.chunksizes), repr(variable.name))
         matrices.append(matrix)
         if variable.ndim == 1:

@@ -76,7 +76,7 @@ class Choice:
             if text in self.roles:
                 values[key] = frame[text]
             else:
-                values[key] = float(text) if _is_number(text) else text
+                values[key] = float(text) if is_number(text) else text
         return values
 
     def keys(self, frame: Any) -> Any:
@@ -181,8 +181,7 @@ class _Chooser:
         by_option = {}
         for option, text in self.request.row_metadata.items():
             is_arithmetic = option in ("offset", "trials") and is_expression(text)
-            is_constant = option.startswith(("offset", "trials", "truncated")) and _is_number(text)
-            if text in names or not (is_arithmetic or is_constant):
+            if text in names or not (is_arithmetic or may_be_a_constant(option, text)):
                 by_option[option] = text
         return by_option
 
@@ -279,7 +278,7 @@ class _Chooser:
         for option, text in options.items():
             if option in option_columns:
                 roles.append((text, _role_of(self.column(text), _ROLES.get(option, "number"))))
-            elif not _is_number(text):
+            elif not is_number(text):
                 by_spelling = self._by_spelling(names_in(syntax_tree(text, option)))
                 for name in parse_offset(text, by_spelling).columns:
                     roles.append((name, _role_of(by_spelling[name], "any")))
@@ -309,7 +308,12 @@ def _role_of(column: Column, wanted: str) -> Any:
     return wanted
 
 
-def _is_number(text: str) -> bool:
+def may_be_a_constant(option: str, text: str) -> bool:
+    """Return whether a by-row option can be one number for all rows, and its text is a number."""
+    return option.startswith(("offset", "trials", "truncated")) and is_number(text)
+
+
+def is_number(text: str) -> bool:
     return bool(re.fullmatch(r"-?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", text))
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from mmd_scale.data.convert import Labelled
 from mmd_scale.design import formulas
 from mmd_scale.files import arrays, censored_cells, listing
-from mmd_scale.files.choice import Choice
+from mmd_scale.files.choice import Choice, may_be_a_constant
 from mmd_scale.files.columns import Column, NoRows, Request, find, folded, listed, masked
 from mmd_scale.runtime import locations
 
@@ -129,12 +129,34 @@ def _read_array(reader: Any, path: str, label: str, request: Request) -> Source:
         raise ValueError(
             f"with --{next(iter(request.row_metadata))}, name the data of an array with --column"
         )
+    constants = _constants_among(
+        request, numbered=reader is arrays.from_npy or arrays.is_lone_array(path)
+    )
+    by_row = {key: text for key, text in request.row_metadata.items() if key not in constants}
+    request = replace(request, row_metadata=by_row)
     all_named = replace(
         request, covariates=[*request.covariates, *request.row_metadata.values()], row_metadata={}
     )
     matrix, names = reader(path, label, all_named)
     source = _split_matrix(label, request, masked(matrix, request.missing_numbers), names)
-    return replace(source, needs=_needs(source.data.values, [path]))
+    needs = _needs(source.data.values, [path])
+    return replace(source, needs=needs, options={**source.options, **constants})
+
+
+def _constants_among(request: Request, numbered: bool) -> dict[str, float]:
+    """Return the by-row options of an array that are one number for all its rows.
+
+    Where columns are ``numbered``, a whole number from 1 names one, unless that is the data's own.
+    """
+
+    def names_a_column(text: str) -> bool:
+        return numbered and text.isdigit() and int(text) > 0 and text not in request.columns
+
+    return {
+        option: float(text)
+        for option, text in request.row_metadata.items()
+        if may_be_a_constant(option, text) and not names_a_column(text)
+    }
 
 
 def _open_table(path: str, label: str, request: Request, scratch: Path) -> Any:

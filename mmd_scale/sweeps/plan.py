@@ -261,6 +261,8 @@ def _true_values(truth: dict[str, Any], model: Regression, is_simulated: bool) -
     for name, further_dims in dims.items():
         labels = axes[further_dims[0]].tolist() if further_dims else None
         values[name] = _true_value(name, truth.get(name), labels)
+    for name in truth.keys() & model.fixed.keys() - dims.keys():
+        values[name] = _true_value(name, truth[name], None)
     for p, _ in model.space.free:
         fault = p.fault(values[p.name])
         if fault:

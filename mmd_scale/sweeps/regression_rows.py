@@ -14,8 +14,10 @@ import pandas as pd
 from mmd_scale.data.assembly import side_by_side
 from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.design import formulas
+from mmd_scale.design.offsets import offset_column, parse_offset
 from mmd_scale.errors import nearest
 from mmd_scale.estimation.building import declare
+from mmd_scale.files.columns import matching
 from mmd_scale.files.source import opened
 from mmd_scale.hypothesis_tests.tables import as_table
 from mmd_scale.jobs.config import MOST_TABLE_ROWS, Sweep
@@ -90,7 +92,9 @@ class RegressionRows:
         if config.truth:
             y = self._responses(table, shifts, rng)
         else:
-            y = table[response].to_numpy() + shifts
+            y = table[response].to_numpy(copy=True)
+            if y.dtype.kind in "biuf":
+                y = y + shifts
         y, sides = _censored(y, config.censoring, rng)
         if outliers and where in ("response", "covariates"):
             bad = self._places(n, epsilon, rng)
@@ -168,6 +172,10 @@ class RegressionRows:
             shifts = shifts + np.vecdot(
                 effects[codes], columns * [next(spreads) for _ in grouping.terms]
             )
+        offset = formulas.without_offsets(self.config.formula)[1]
+        if offset:
+            column = offset_column(parse_offset(offset, list(table)), table)
+            shifts = shifts + side_by_side([column])[0][:, 0]
         bare, rows = without_effects(model, table.assign(**{response_of(self.config): 1.0}))
         first, *others = bare.etas_from(self.values, rows)
         return np.array(
@@ -283,6 +291,7 @@ class _File(NamedTuple):
         else:
             request = replace(data.request, formula=list(self.formulas))
         words = {word for text in self.formulas for pair in _WORD.findall(text) for word in pair}
+        words -= {""}
         with opened(data.path, request) as source:
             table = as_table(source.data)
             if len(table) > MOST_TABLE_ROWS:
@@ -290,6 +299,9 @@ class _File(NamedTuple):
                     f"data.path has {len(table):,} rows, and a formula's limit is "
                     f"{MOST_TABLE_ROWS:,}"
                 )
+            if self.simulated:  # a formula's names match loosely, as they do in any file
+                spellings = {name: word for word in words for name in matching(word, list(table))}
+                table = table.rename(columns=spellings)
             used = [name for name in table.columns if not self.simulated or words & {name, "."}]
             (table,) = dask.compute(table[used], scheduler="synchronous")
         table = table.dropna().reset_index(drop=True)

@@ -190,3 +190,24 @@ def test_a_limit_of_detection_is_not_called_missing(cli, tmp_path):
     (tmp_path / "a.csv").write_text("\n".join(["k,x", "a,<0.5", *(f"b,{x}" for x in X)]))
     result = cli("fit", tmp_path / "a.csv")
     assert result.status == 2 and "detection" in result.err and "--missing" not in result.err
+
+
+@pytest.mark.parametrize("layout", [{"chunks": (200,)}, {"chunks": (20,), "shards": (200,)}])
+def test_cells_that_were_never_written_are_no_data_in_any_layout(cli, tmp_path, layout):
+    path = tmp_path / "a.zarr"
+    zarr.create_array(path, shape=(200,), dtype=float, fill_value=-1, **layout)[:120] = X
+    assert cli("fit", path, "--json").json["n"] == 120
+
+
+def test_an_array_takes_one_number_as_an_option(cli, tmp_path, rng):
+    counts, x = rng.binomial(10, 0.3, 200), rng.normal(size=200)
+    xr.Dataset({"k": ("row", counts), "x": ("row", x)}).to_zarr(
+        tmp_path / "a.zarr", consolidated=False
+    )
+    np.save(tmp_path / "a.npy", np.c_[counts, x])
+    pd.DataFrame({"k": counts, "x": x}).to_csv(tmp_path / "a.csv", index=False)
+    intercepts = []
+    for file, k, x, trials in [("csv", "k", "x", 10), ("zarr", "k", "x", 10), ("npy", 1, 2, 10.0)]:
+        options = "--column", k, "--covariate", x, "--model", "binom", "--trials", trials, "--json"
+        intercepts.append(cli("fit", tmp_path / f"a.{file}", *options).json["params"]["intercept"])
+    assert intercepts == pytest.approx([intercepts[0]] * 3)

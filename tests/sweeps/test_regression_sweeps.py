@@ -136,3 +136,30 @@ def test_a_second_sweep_reads_a_file_that_has_changed(tmp_path):
 def test_refusals(tmp_path, change, message):
     with pytest.raises(ValueError, match=message):
         planned(tmp_path, **LINE | change)
+
+
+def test_rows_are_simulated_with_the_offset_and_the_true_value_of_a_fixed_scale(tmp_path):
+    design = {"x": {"dist": "norm"}, "base": {"dist": "uniform", "scale": 50.0}}
+    truth = {"intercept": 1.0, "coef": 2.0, "scale": 3.0}
+    changes = {
+        "formula": "y ~ x + offset(base)",
+        "design": design,
+        "truth": truth,
+        "estimators": ["mmd"],
+    }
+    table = planned(tmp_path, **LINE | changes | {"fixed": {"scale": 1.0}}).population.rows(
+        0, 300, 0
+    )
+    noise = (table["y"] - table["base"] - 1 - 2 * table["x"]) / 3
+    assert stats.kstest(noise, "norm").pvalue > 0.001
+
+
+@pytest.mark.parametrize("truth", [None, {"intercept": 0.0, "coef": 1.0}])
+def test_a_file_may_have_labels_as_responses_and_names_in_another_case(tmp_path, rng, truth):
+    dose = rng.normal(size=600)
+    cured = np.where(rng.logistic(dose) > 0, "yes", "no")
+    pd.DataFrame({"Dose": dose, "cured": cured}).to_csv(tmp_path / "t.csv", index=False)
+    changes = {"model": "bernoulli", "formula": "cured ~ dose", "data": {"path": "t.csv"}}
+    changes |= {"design": None, "truth": truth, "estimators": ["mle"]}
+    plan = planned(tmp_path, **LINE | changes | {"epsilon": [0.0], "outliers": None})
+    assert one_cell(plan, 0.0, 300)[1]["estimates/coef"][0, 0] == pytest.approx(1, abs=0.6)
