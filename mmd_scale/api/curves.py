@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,8 @@ _NOISE = "the noise"
 _LEAST_NOISE = 1e-11
 # The most columns of xdata that the fit sees as covariates. The function itself gets them all.
 _MOST_COVARIATES = 8
-# A start on a bound is moved inside by this share of the range, since theta is infinite there.
+# A start on a bound is moved inside by this share of its size, since a function may have no value
+# there. A bound of 0 has no size, and the range's is taken, or else 1.
 _INSIDE = 1e-3
 #: These say how SciPy's solvers work, and not what they find.
 _SOLVER_OPTIONS = {"maxfev", "max_nfev", "ftol", "xtol", "gtol", "epsfcn", "factor", "diag", "Dfun"}
@@ -92,7 +93,12 @@ def curve_fit(
     if np.ptp(y) == 0:  # f gives residuals, whose sizes at the start say what is small
         at_the_start = np.nan_to_num(f(x, *start_values), posinf=0, neginf=0)
         noisy_curve.origin = np.full(len(y), at_the_start)
-    y = noisy_curve.decorrelated(y - noisy_curve.origin)
+    y = y - noisy_curve.origin
+    if sigma.ndim == 2:  # an outlier would leak into the points that are decorrelated from it
+        first = _estimate(noisy_curve, y, start, bounds_by_name)
+        kept = ~apart(first.problem.model, first.theta, np.c_[y, noisy_curve.table])
+        noisy_curve = noisy_curve.with_correlation(sigma, kept)
+    y = noisy_curve.decorrelated(y)
     sigma = noisy_curve.deviations
     fitted = _estimate(noisy_curve, y, start, bounds_by_name)
     entries = Entries.of(fitted)
@@ -118,7 +124,8 @@ def _estimate(
 ) -> Estimate:
     """Return the estimate of the curve's parameters, and after them of the noise."""
     in_sigmas = y / curve.deviations
-    typical_size = float(np.quantile(np.abs(in_sigmas), 0.75)) or 1.0
+    sizes = np.abs(in_sigmas)
+    typical_size = float(np.median(sizes) or np.quantile(sizes, 0.75)) or 1.0
     least_noise = _LEAST_NOISE * typical_size
     start = start | {_NOISE: max(float(np.std(in_sigmas)), 2 * least_noise)}
     model = _CurveModel(curve, start=start, bounds=bounds | {_NOISE: (least_noise, None)})
@@ -155,7 +162,7 @@ class _NoisyCurve:
     """The user's curve with normal noise, as a function that gives some rows their law.
 
     ``deviations`` are the points' sigmas. If their noise is correlated, ``root`` is the Cholesky
-    factor of its covariance, and the law is that of the decorrelated points, whose sigmas are 1.
+    factor of its covariance, and the law is that of the decorrelated points.
     """
 
     f: Callable[..., Any]
@@ -164,10 +171,12 @@ class _NoisyCurve:
     root: Array | None
     #: What is subtracted from both the curve and the points.
     origin: Any = 0.0
+    #: The order of the points in the ``root``.
+    order: Any = None
 
     @classmethod
     def of(cls, f: Callable[..., Any], x: Any, sigma: Array, start: list[float]) -> _NoisyCurve:
-        """Return the curve with the noise of ``sigma``. Refuse an f that has the wrong shape."""
+        """Return the curve with the sizes of ``sigma``'s noise. Refuse an f of the wrong shape."""
         with quietly(), contextlib.suppress(ArithmeticError):
             shape = np.shape(f(x, *start))
             if shape not in ((), (1,), (len(sigma),)):
@@ -175,9 +184,19 @@ class _NoisyCurve:
         if sigma.ndim == 1:
             return cls(f, x, sigma, None)
         try:
-            return cls(f, x, np.ones(len(sigma)), np.linalg.cholesky(sigma))
+            np.linalg.cholesky(sigma)
         except np.linalg.LinAlgError:
             raise ValueError("sigma must be positive definite, if it is a matrix") from None
+        return cls(f, x, np.sqrt(np.diag(sigma)), None)
+
+    def with_correlation(self, covariance: Array, kept: Array) -> _NoisyCurve:
+        """Return the curve whose ``kept`` points are decorrelated, so that their sigmas are 1.
+
+        The other points come after them, and so take no part in them.
+        """
+        order = np.argsort(~kept, kind="stable")
+        root = np.linalg.cholesky(covariance[np.ix_(order, order)])
+        return replace(self, deviations=np.ones(len(kept)), root=root, order=order)
 
     @property
     def table(self) -> Array:
@@ -189,7 +208,10 @@ class _NoisyCurve:
         """Return values with the noise's correlation taken out, or unchanged if it has none."""
         if self.root is None:
             return values
-        return solve_triangular(self.root, values, lower=True, check_finite=False)  # type: ignore[no-any-return]
+        result = np.empty(len(values))
+        in_order = values[self.order]
+        result[self.order] = solve_triangular(self.root, in_order, lower=True, check_finite=False)
+        return result
 
     def curve(self, values: Any) -> Array:
         """Return the decorrelated curve at every point, or NaN if its arithmetic fails."""
@@ -293,7 +315,8 @@ def _parameters(
         )
         start = scipys_start if p0 is None else np.ravel(np.asarray(p0, float))
         for end, side in ((low, 1), (high, -1)):  # SciPy lets a start lie on a bound
-            start = np.where(start == end, end + side * _INSIDE * width, start)
+            size = np.minimum(high - low, np.where(end == 0, width, np.abs(end)))
+            start = np.where(start == end, end + side * _INSIDE * size, start)
     pairs = zip(low.tolist(), high.tolist(), strict=True)
     return dict(zip(names, start.tolist(), strict=True)), dict(zip(names, pairs, strict=True))
 

@@ -49,6 +49,12 @@ def given(bandwidth: Any, d: int, columns: Any = None) -> Array | None:
     return np.broadcast_to(values, d).copy()
 
 
+def by_column(rule: str, sample: Array) -> Array:
+    """Return a rule's bandwidth for each column apart, for columns whose units may differ."""
+    widths = [by_rule(rule, x[:, None])[0] if np.ptp(x) else 1.0 for x in sample.T]
+    return len(widths) ** 0.5 * np.array(widths)
+
+
 def by_rule(rule: str, sample: Array, pair_share: float = 1.0, counts: bool = False) -> Array:
     """Return a rule's bandwidth for each column of a sample, of shape (..., rows, columns).
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from mmd_scale.data.convert import Labelled
-from mmd_scale.data.frames import is_frame, with_numbers
+from mmd_scale.data.frames import in_days, is_frame, with_numbers
 from mmd_scale.design.design import Design
 from mmd_scale.runtime.process import ignoring_warnings
 from mmd_scale.types import Array
@@ -17,6 +17,7 @@ from mmd_scale.types import Array
 _FEW = 64  # the rows that ``first_rows`` returns, few enough to try a user's function on cheaply
 # They are the most complete among this round number of rows, from at most so many partitions.
 _CANDIDATES, _MOST_PARTITIONS = 16 * _FEW, 8
+_MICROSECONDS_A_DAY = 86_400e6
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,12 @@ class Decoder:
     """Turns rows of a design's columns back into the covariates as the user gave them.
 
     ``types`` holds the dtype of each column of a table by name, or of an array under the name "".
-    A ``flat`` array had one axis.
+    That of a categorical column is its categories, and whether they are ordered. A ``flat`` array
+    had one axis.
     """
 
     design: Design
-    types: Mapping[str, str]
+    types: Mapping[str, Any]
     flat: bool
 
     @classmethod
@@ -55,21 +57,47 @@ class Decoder:
             else:
                 # The first level has no indicator, and so wins where all the others are 0.
                 codes = np.c_[np.full(len(x), 0.5), encoded].argmax(axis=1)
-                columns[name] = pd.Index(list(variable.levels)).array.take(codes)
+                columns[name] = _labels(variable.levels, self.types[name]).take(codes)
         table = pd.DataFrame(columns, copy=False)
         return table.iloc[:, 0].to_numpy() if self.flat else table
 
 
-def _kind(dtype: Any) -> str:
-    """Return the name of the dtype in which a column is handed back: bool, int64 or float64."""
+def _kind(dtype: Any) -> Any:
+    """Return the type in which a column is handed back, in a form that JSON can hold."""
+    if str(dtype) == "category":
+        return {"categories": list(map(str, dtype.categories)), "ordered": bool(dtype.ordered)}
+    if dtype.kind in "Mm":
+        return {"times": dtype.kind, "zone": getattr(dtype, "tz", None) and str(dtype.tz)}
     return {"b": "bool", "i": "int64", "u": "int64"}.get(dtype.kind, "float64")
 
 
-def _typed(values: Array, kind: str) -> Array:
-    """Return values in the dtype ``kind`` if they are all whole numbers, and else as floats.
+def _labels(levels: Sequence[Any], kind: Any) -> Any:
+    """Return a factor's levels as a pandas array, with its column's categories if it had any."""
+    import pandas as pd
+
+    if not (isinstance(kind, dict) and "categories" in kind):
+        return pd.Index(list(levels)).array
+    by_text = {text: text for text in kind["categories"]} | {str(each): each for each in levels}
+    return pd.Categorical(list(levels), list(by_text.values()), kind["ordered"])
+
+
+def _times(days: Array, kind: Mapping[str, Any]) -> Any:
+    """Return numbers of days as durations, or as dates in their column's zone."""
+    import pandas as pd
+
+    durations = pd.TimedeltaIndex(np.round(days * _MICROSECONDS_A_DAY).astype("timedelta64[us]"))
+    if kind["times"] == "m":
+        return durations.array
+    return (pd.Timestamp(0, tz="UTC").as_unit("us") + durations).tz_convert(kind["zone"]).array
+
+
+def _typed(values: Array, kind: Any) -> Any:
+    """Return numbers as their column had them: as times, as whole numbers, or as floats.
 
     Whole numbers may serve as indices. New rows may have fractions, which stay.
     """
+    if isinstance(kind, dict):
+        return _times(values, kind)
     all_integers = kind != "float64" and (values == np.round(values)).all()
     return values.astype(kind if all_integers else float)
 
@@ -87,5 +115,11 @@ def first_rows(covariates: Any) -> Any:
     with ignoring_warnings():
         head = with_numbers(covariates.head(_CANDIDATES, **head_options)).rename(columns=str)
     head = head.iloc[np.argsort(head.isna().sum(axis=1).to_numpy(), kind="stable")[:_FEW]]
-    object_columns = {name: object for name, each in head.dtypes.items() if each.kind == "O"}
-    return head.astype(object_columns).infer_objects().reset_index(drop=True)
+    texts = [name for name, each in head.dtypes.items() if each.kind == "O" and each != "category"]
+    return head.astype(dict.fromkeys(texts, object)).infer_objects().reset_index(drop=True)
+
+
+def plainly_typed(head: Any) -> Any:
+    """Return a table with its categories as plain labels, and its dates and durations in days."""
+    categorical = [name for name, each in head.dtypes.items() if each == "category"]
+    return head.astype(dict.fromkeys(categorical, object)).infer_objects().apply(in_days)

@@ -58,6 +58,8 @@ class BlackBox(Law):
     plane: Linearisation
     #: Whether the rows of one call proved to depend on each other.
     dependent = False
+    #: With covariates, the rows that count. The others' responses in the data are outliers.
+    heeded: Array | slice = slice(None)
 
     def __init__(self, definition: Simulator, fixed: Mapping[str, Any], d: int) -> None:
         self.definition: Any = definition
@@ -90,10 +92,7 @@ class BlackBox(Law):
 
     def bandwidth_by_rule(self, rule: str, sample: Array) -> Array:
         """Return a bandwidth for each column apart, since their units may differ."""
-        by_column = [
-            bandwidths.by_rule(rule, x[:, None])[0] if np.ptp(x) else 1.0 for x in sample.T
-        ]
-        return math.sqrt(self.d) * np.array(by_column)
+        return bandwidths.by_column(rule, sample)
 
     @property
     def length(self) -> int:
@@ -107,7 +106,8 @@ class BlackBox(Law):
     def called(self, values: Values, size: int, rng: np.random.Generator) -> Array | Failure:
         """Return one call's rows in the user's units, of shape (size, d), or its ``Failure``.
 
-        Any covariates are the last columns. A result of the wrong shape raises a ``ValueError``.
+        Any covariates are the last columns, and only the ``heeded`` rows are returned.
+        A result of the wrong shape raises a ``ValueError``.
         """
         vector = np.array([values[name] for name in self.definition.names], float)
         where = ", ".join(f"{name}={float(values[name]):.4g}" for name in self.definition.names)
@@ -125,13 +125,13 @@ class BlackBox(Law):
             raise ValueError(
                 f"simulate returned shape {rows.shape}; the data calls for ({size}, {d})"
             )
-        return np.hstack([rows.reshape(size, d), covariates])
+        return np.hstack([rows.reshape(size, d), covariates])[self.heeded]
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         length = self.length if self.units.n > 1 else size
         parts: list[Array] = []
         failed = 0
-        while len(parts) * length < size:
+        while sum(map(len, parts)) < size:
             rows = self.called(values, length, rng)
             if not isinstance(rows, Failure):
                 parts.append(rows)

@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import ndtri, softmax
 
+from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.models.base import Numerics
 from mmd_scale.models.custom import UserModel
 from mmd_scale.models.parameters import LOG_PRIOR_WIDTH, PRIOR_WIDTH, Parameter, Space, Values
@@ -133,7 +134,14 @@ class Simulated(_Frozen):
 
     name = "simulator"
     numerics = Numerics(levels=3, random=True)
+    bandwidth_by_column = True
     noise: Array
+
+    def bandwidth_by_rule(self, rule: str, sample: Array) -> Array:
+        """Return a bandwidth for each column apart, since their units may differ."""
+        return (
+            bandwidths.by_column(rule, sample) if self.d > 1 else bandwidths.by_rule(rule, sample)
+        )
 
     def bound(self, units: Standardization) -> Self:
         """Return the model in the data's standard units, after checking the simulator.

@@ -21,6 +21,7 @@ from mmd_scale.types import Array
 
 _STREAM = 0xE5  # an arbitrary tag that keeps these random numbers apart from the seed's others
 _LANDMARK_CALLS = 12  # at the best thetas, among whose rows the landmarks are chosen
+_REACH = 2.0  # bandwidths, at which the Gaussian kernel has fallen to 2%
 _WIDEST = 0.7  # in a logarithm or a logit, over which a plane still follows a smooth function
 _LEAST_SLOPE = 0.1  # across the last ellipsoid, which sets the unit of an undetermined coordinate
 # The logarithm of a variance from n calls has an error of sqrt(2 / n). Rows count as dependent
@@ -58,7 +59,13 @@ def explored(problem: Problem) -> Problem:
     failures_in_search = len(calls.failures)
     linear = np.array([p.linear for p, _ in model.space.free])
     widest = np.where(linear, np.maximum(widths, best.std(axis=0)), _WIDEST)
-    landmarks = _choose_landmarks(calls, best, rng)
+    simulated = _rows_at(calls, best)
+    if model.definition._inputs:
+        heeded = _near_their_own(problem.rows.as_one_block().x, simulated)
+        model = calls.model = model.changed(heeded=heeded)
+        simulated = simulated[:, heeded]
+    # The data's own rows would be nearer to the data than chance allows.
+    landmarks = Landmarks.among(model.units.kernel, np.concatenate(simulated), rng)
     data_features = mean_features(landmarks, problem.rows)
     experiment = Experiment(calls, landmarks, data_features, contaminated, rng)
     last, converged = stepping.descend(experiment, best, widest)
@@ -79,16 +86,23 @@ def explored(problem: Problem) -> Problem:
     return replace(problem, model=model, notes=(*problem.notes, *notes), check_order=check_order)
 
 
-def _choose_landmarks(calls: Calls, best: Array, rng: np.random.Generator) -> Landmarks:
-    """Return landmarks among rows simulated at the best thetas.
-
-    The data's own rows would be nearer to the data than chance allows.
-    """
+def _rows_at(calls: Calls, best: Array) -> Array:
+    """Return the rows of some calls at the best thetas, as (calls, rows, columns)."""
     results = calls(best[:_LANDMARK_CALLS], np.asarray)
     rows = [simulated for simulated in results if simulated is not None]
     if not rows:
         raise ValueError(f"simulate fails too often: {calls.failures[-1]}")
-    return Landmarks.among(calls.model.units.kernel, np.concatenate(rows), rng)
+    return np.array(rows)
+
+
+def _near_their_own(observed: Array, simulated: Array) -> Array:
+    """Return which rows of the data are near one that was simulated for their covariates.
+
+    The simulator would bend to avoid the covariates of the other rows, where no good row lies. If
+    those are the most, the search has found no fit to judge them by, and all count as near.
+    """
+    near = np.linalg.norm(simulated - observed, axis=2).min(axis=0) < _REACH
+    return near | (near.mean() < 0.5)
 
 
 def _linearise(

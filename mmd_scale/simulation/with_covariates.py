@@ -15,6 +15,7 @@ from mmd_scale.data import assembly
 from mmd_scale.data.convert import Labelled, as_matrix
 from mmd_scale.data.frames import is_frame
 from mmd_scale.design.design import Design
+from mmd_scale.models.black_box import BlackBox
 from mmd_scale.models.custom import Simulator
 from mmd_scale.problems.inputs import ROW_METADATA, Inputs
 from mmd_scale.problems.settings import Settings
@@ -39,14 +40,19 @@ def as_whole_rows(data: Any, settings: Settings) -> tuple[Any, Settings]:
             f"a simulator with covariates takes at most {MOST_ROWS:,} rows, and data has {count:,}"
         )
     y, table = dask.compute(inputs.data, inputs.covariates)
-    design = replace(Design.of_covariates(table), packing=None)
+    used = (
+        table[_used_columns(settings.model, table)]
+        if is_frame(table) and table.ndim == 2
+        else table
+    )
+    design = replace(Design.of_covariates(used), packing=None)
     if design.width > MOST_COLUMNS:
         raise ValueError(
             f"a simulator takes at most {MOST_COLUMNS} covariates, where each level of a factor "
             f"but the first is one, and there are {design.width}"
         )
     responses = assembly.numbers("data", y)
-    rows = np.asarray(assembly.side_by_side([responses, design.covariates(table)])[0], float)
+    rows = np.asarray(assembly.side_by_side([responses, design.covariates(used)])[0], float)
     kept = ~np.isnan(rows).any(axis=1)
     table = table.values if isinstance(table, Labelled) else table
     table = table[kept] if is_frame(table) else np.asarray(table)[kept]
@@ -54,3 +60,31 @@ def as_whole_rows(data: Any, settings: Settings) -> tuple[Any, Settings]:
     names = (*names, *(design.names or (f"covariate {k}" for k in range(design.width))))
     model = replace(settings.model, _inputs=(table, rows[kept, responses.width :]))
     return Labelled(rows, names), replace(settings, model=model, covariates=None, serial=False)
+
+
+def _used_columns(simulator: Simulator, table: Any) -> list[Any]:
+    """Return the columns without which a call fails or changes. Others would blur the kernel."""
+    space = BlackBox(simulator, {}, 1).space
+    values = space.values_at(np.random.default_rng(0).uniform(0.01, 0.1, space.size))
+    theta = np.array([values[name] for name in simulator.names], float)
+
+    def responses(some_columns: Any) -> Any:
+        with_those = replace(simulator, _inputs=(some_columns, np.empty((len(table), 0))))
+        try:
+            with np.errstate(all="ignore"):
+                return np.asarray(
+                    with_those.rows(theta, np.random.default_rng(0), len(table)), float
+                )
+        except Exception:  # whatever the user's code raises
+            return None
+
+    expected = responses(table)
+
+    def serve(some_columns: Any) -> bool:
+        result = responses(some_columns)
+        return result is not None and np.array_equal(result, expected, equal_nan=True)
+
+    if expected is None or np.isnan(expected).all():
+        return list(table.columns)
+    used = [name for name in table.columns if not serve(table.drop(columns=name))]
+    return used if used and serve(table[used]) else list(table.columns)

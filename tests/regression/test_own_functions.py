@@ -386,3 +386,129 @@ def test_other_forms_of_covariates(points):
         pd.Series(y), model, covariates=pd.Series(x), by=pd.Series(np.arange(60) % 2), draws=300
     )
     np.testing.assert_allclose(draws["posterior"]["b"].mean(["chain", "draw"]), 1, atol=0.1)
+
+
+def line(x, intercept, slope):
+    return intercept + slope * x
+
+
+@pytest.mark.parametrize(
+    ("unit", "code", "bad"), [(1, 9.9e37, [50]), (1e-9, -9999, [50]), (1e-9, -9999, np.s_[1::3])]
+)
+def test_a_code_of_any_size_leaves_the_curve_of_the_other_points(rng, unit, code, bad):
+    x = np.linspace(0, 4, 100)
+    y = unit * rng.normal(decay(x, 2.5, 1.3), 0.05)
+    y[bad] = code
+    good = y != code
+    expected, covariance = optimize.curve_fit(decay, x[good], y[good] / unit, [2, 1])
+    popt, pcov = ms.curve_fit(decay, x, y, [2 * unit, 1])
+    errors = np.sqrt(np.diag(covariance))
+    assert (np.abs(popt / [unit, 1] - expected) < errors).all()
+    assert np.sqrt(pcov[1, 1]) < 2 * errors[1]
+
+
+@pytest.mark.parametrize(("place", "value"), [(30, -9999), (3, 20)])
+def test_an_outlier_does_not_leak_through_correlated_noise(rng, place, value):
+    x = np.linspace(0, 4, 100)
+    sigma = 0.05**2 * np.eye(100) + 0.2**2
+    y = rng.multivariate_normal(line(x, 1, 2), sigma)
+    y[place] = value
+    good = np.arange(100) != place
+    expected, covariance = optimize.curve_fit(
+        line, x[good], y[good], sigma=sigma[np.ix_(good, good)], absolute_sigma=True
+    )
+    popt, pcov = ms.curve_fit(line, x, y, sigma=sigma, absolute_sigma=True)
+    assert (np.abs(popt - expected) < 0.5 * np.sqrt(np.diag(covariance))).all()
+    np.testing.assert_allclose(np.diag(pcov), np.diag(covariance), rtol=0.1)
+
+
+def test_a_start_on_a_small_bound_keeps_its_size(rng):
+    x = np.linspace(0, 4e9, 100)
+    y = rng.normal(decay(x, 2.5, 1.3e-9), 0.05)
+    popt, pcov = ms.curve_fit(decay, x, y, [2, 1e-10], bounds=([0, 1e-10], np.inf))
+    assert popt[1] == pytest.approx(1.3e-9, abs=4 * np.sqrt(pcov[1, 1]), rel=0)
+    assert np.sqrt(pcov[1, 1]) < 1e-10
+
+
+GRADES = ["low", "mid", "high"]
+DAYS = pd.date_range("2020-01-01", periods=300, tz="Europe/Oslo")
+
+
+@pytest.mark.parametrize(
+    ("column", "term"),
+    [
+        (pd.Categorical(np.repeat(GRADES, 100), GRADES, ordered=True), lambda c: c >= "mid"),
+        (pd.Categorical(np.repeat(GRADES, 100), ["none", *GRADES]), lambda c: c.cat.codes),
+        (pd.Categorical(np.repeat([3, 1, 2], 100), [3, 1, 2]), lambda c: c.cat.codes),
+        (DAYS, lambda c: (c - DAYS[0]) / pd.Timedelta(days=100)),
+        (DAYS, lambda c: c.dt.day),
+        (DAYS - DAYS[0], lambda c: c.dt.total_seconds() / 1e7),
+    ],
+)
+def test_a_function_gets_its_columns_in_their_own_types(rng, column, term, tmp_path):
+    table = pd.DataFrame({"c": column})
+    numbers = term(table["c"]).to_numpy(float)
+    y = rng.normal(1 + numbers, 0.1)
+
+    def law(params, rows):
+        return stats.norm(params["a"] + params["b"] * term(rows["c"]), params["noise"])
+
+    model = ms.Conditional(law, start={"a": 0.5, "b": 0.5, "noise": 1}, bounds={"noise": (0, None)})
+    fit = ms.fit(y, model, covariates=table)
+    peer = sm.OLS(y, sm.add_constant(numbers)).fit()
+    assert (np.abs([fit.params["a"], fit.params["b"]] - peer.params) < peer.bse).all()
+    fit.save(tmp_path / "fit.json")
+    opened = ms.open_fit(tmp_path / "fit.json", model=model)
+    np.testing.assert_allclose(opened.predict(table), fit.predict(table))
+
+
+def test_a_function_may_take_categories_as_labels_and_dates_as_days(rng):
+    table = pd.DataFrame({"g": pd.Categorical(np.tile(["a", "b"], 150)), "day": DAYS})
+    y = rng.normal(2.0 * (table["g"] == "b") + np.arange(300) / 100, 0.1)
+
+    def law(params, rows):
+        steps = params["step"] * rows["g"].map({"a": 0, "b": 1})
+        return stats.norm(steps + params["trend"] * (rows["day"] - 18262), 0.1)
+
+    fit = ms.fit(y, ms.Conditional(law, start={"step": 1, "trend": 0.1}), covariates=table)
+    assert fit.params["trend"] == pytest.approx(0.01, abs=4 * fit.stderr["trend"])
+
+
+@pytest.mark.parametrize("origin", [pd.Series.min, pd.Series.max, lambda column: column.iloc[0]])
+def test_an_origin_from_the_table_is_refused_though_the_first_rows_are_alike(rng, origin):
+    table = pd.DataFrame({"year": np.repeat([2000.0, 2001, 2002], 100)})
+
+    def law(params, rows):
+        return stats.norm(params["a"] + params["b"] * (rows["year"] - origin(rows["year"])), 1)
+
+    with pytest.raises(ValueError, match="changes with the other rows"):
+        ms.fit(rng.normal(size=300), ms.Conditional(law, start={"a": 1, "b": 1}), covariates=table)
+
+
+def simulated_line(theta, generator, size, table):
+    return generator.normal(line(table["x"].to_numpy(), *theta[:2]), theta[2], size)
+
+
+def test_a_simulator_heeds_neither_a_run_of_codes_nor_unused_columns(rng):
+    table = pd.DataFrame(rng.normal(size=(400, 3)), columns=list("uvw"))
+    table["x"], table.loc[::5, "u"] = np.linspace(0, 5, 400), np.nan
+    y = rng.normal(line(table["x"], 1, 2), 0.5)
+    y[-40:] = -9999
+    bounds = [(-10, 10), (-10, 10), (0, 5)]
+    model = ms.Simulator(simulated_line, names=["a", "b", "s"], bounds=bounds, noise="rng")
+    fit = ms.fit(y, model, covariates=table)
+    for name, truth in {"a": 1, "b": 2, "s": 0.5}.items():
+        assert fit.params[name] == pytest.approx(truth, abs=3.5 * fit.stderr[name])
+        assert fit.stderr[name] < 0.1
+
+
+def test_a_simulator_takes_columns_in_different_units(rng):
+    model = ms.Simulator(
+        lambda theta, noise: noise * theta,
+        names=["wide", "narrow"],
+        start=[50, 0.5],
+        bounds=[(0, None)] * 2,
+        noise_dim=2,
+    )
+    fit = ms.fit(rng.normal(size=(1000, 2)) * [100, 0.1], model)
+    assert fit.params["narrow"] == pytest.approx(0.1, abs=4 * 0.1 / 2000**0.5 * 1.3)

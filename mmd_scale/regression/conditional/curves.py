@@ -65,7 +65,7 @@ class Curves:
         """Each group's least scale of residuals, and the range over which outliers may lie."""
         y = without_nan(np.where(np.isfinite(self._seen[0]), *self._seen), posinf=0, neginf=0)
         low, high = np.quantile(y, [0.05, 0.95], axis=1)
-        size = np.quantile(np.abs(y * self.weights), 0.75, axis=1)
+        size = np.median(np.abs(y * self.weights), axis=1)
         least = (
             np.ones(len(y)) if self.model.family.discrete else _EXACT * size + self.least + 1e-150
         )

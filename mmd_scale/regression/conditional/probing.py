@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.design.decoding import Decoder
+from mmd_scale.design.decoding import Decoder, plainly_typed
 from mmd_scale.families.of_a_law import family_of
 from mmd_scale.models.conditional import Conditional, Law
 from mmd_scale.regression.conditional.function import LawFunction, quietly
@@ -29,12 +29,16 @@ def off_the_start(definition: Conditional, seed: int = 0) -> dict[str, Any]:
 def first_call(model: Conditional, head: Any) -> tuple[Conditional, Any]:
     """Return the model once it has seen some rows, and those rows in the form that it takes.
 
-    The rows are tried as they are. If that fails and they are a table of numbers, they are tried
-    as an array, which is flat for one column. If no form works, the first error is raised.
+    The rows are tried as they are. A table is then tried with plain labels and numbers, and a table
+    of numbers as an array, which is flat for one column. If no form works, the first error is
+    raised.
     """
     forms, faults = [head], []
-    if not isinstance(head, np.ndarray) and all(each.kind in "biuf" for each in head.dtypes):
-        forms.append(head.to_numpy()[:, 0] if head.shape[1] == 1 else head.to_numpy())
+    if not isinstance(head, np.ndarray):
+        plain = plainly_typed(head)
+        forms.append(plain)
+        if all(each.kind in "biuf" for each in plain.dtypes):
+            forms.append(plain.to_numpy()[:, 0] if plain.shape[1] == 1 else plain.to_numpy())
     for form in forms:
         try:
             definition = model.for_table(form)
@@ -69,7 +73,8 @@ def probed(definition: Conditional, head: Any, decoder: Decoder) -> LawFunction:
     together = _by_row(law, len(head))
     some_rows = np.arange(len(head))[::-1][: len(head) // 2 + 1]
     alone = _gives(together[:, some_rows], definition, params, _rows(head, some_rows))
-    if not (alone and _same_beside_others(together, definition, params, head)):
+    beside = (_same_beside_others(together, definition, params, head, side) for side in (1, -1))
+    if not (alone and all(beside)):
         raise ValueError(
             "the law of a row changes with the other rows of the table, or with their order. Rows "
             "come in blocks, so compute any mean, lag or count of levels beforehand"
@@ -90,23 +95,30 @@ def probed(definition: Conditional, head: Any, decoder: Decoder) -> LawFunction:
 
 
 def _same_beside_others(
-    together: Array, definition: Conditional, params: dict[str, Any], head: Any
+    together: Array, definition: Conditional, params: dict[str, Any], head: Any, side: int
 ) -> bool:
-    """Return whether rows keep their laws beside rows of other numbers.
+    """Return whether rows keep their laws after rows of larger numbers, or of smaller for side -1.
 
-    The first rows of a sorted table are all alike, and so would hide a mean.
+    The first rows of a sorted table are all alike, and so would hide a mean or a minimum.
     """
     import pandas as pd
 
-    if isinstance(head, np.ndarray):
-        longer = np.concatenate([head, 2 * head + 1 if head.dtype.kind in "iuf" else head])
-    else:
-        moved = {
-            name: 2 * column + 1 for name, column in head.items() if column.dtype.kind in "iuf"
-        }
-        longer = pd.concat([head, head.assign(**moved)], ignore_index=True)
+    def moved(values: Any) -> Any:
+        if values.dtype.kind in "Mm":
+            return values + side * np.timedelta64(1, "D")
+        if values.dtype.kind not in "iuf":
+            return values
+        distances = abs(values) // 2 + 1
+        return values + distances if side > 0 else values - distances
+
+    with quietly():
+        if isinstance(head, np.ndarray):
+            longer = np.concatenate([moved(head), head])
+        else:
+            others = head.assign(**{name: moved(column) for name, column in head.items()})
+            longer = pd.concat([others, head], ignore_index=True)
     try:
-        beside = _arguments(definition, params, longer)[:, : len(head)]
+        beside = _arguments(definition, params, longer)[:, len(head) :]
     except Exception:  # the function may have no law for those numbers
         return True
     return np.allclose(beside, together, rtol=1e-6, atol=0, equal_nan=True)

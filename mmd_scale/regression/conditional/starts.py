@@ -32,10 +32,8 @@ _ROUNDS = (16, 40), (48, 40), (96, 40)
 # Of the residuals, the quantiles that set the width of the loss at first. The user's start descends
 # with each of its three, and scattered starts take theirs in turn.
 _OWN_SHARES, _SCATTERED_SHARES = [0.5, 1.0, 0.75], [0.85, 1.0, 0.5]
-_AGREED, _LEAST_AGREEING = (
-    0.5,
-    4,
-)  # the share of a round, and the fewest tries, that confirm a curve
+# The share of a round, and the fewest tries, that confirm a curve.
+_AGREED, _LEAST_AGREEING = 0.5, 4
 # How starts are scattered. These are rough weights of the mistakes that a start may have, and any
 # that give each a fair chance would serve. A start is off by a tenth, by double, or by tenfold.
 _LOG_DEVIATIONS = 0.1, 0.7, 2.5
@@ -332,17 +330,25 @@ def _with_noise(model: ConditionalRegression, rows: Split, theta: Array, used: A
             values = end + (theta[:, j] - end) * np.exp(moves)
             if np.isinf([low[j], high[j]]).all():  # it may be a logarithm already
                 values = np.vstack([values, theta[:, j] + moves[1:]])
+            if model.family.moves == "loc":  # the noise may be off by more than any fixed factor
+                factor = _residuals_over_noise(model, rows, theta)
+                values = np.vstack([values, end + (theta[:, j] - end) * factor])
             tries = np.repeat(theta[None], len(values), axis=0)
             tries[..., j] = np.where((values > low[j]) & (values < high[j]), values, theta[:, j])
-            costs = np.r_[0, np.resize(_LEAST_GAIN + _GAIN_BY_LENGTH * _FACTORS, len(values) - 1)][
-                :, None
-            ]
-            merits = _log_likelihoods(model, rows, tries) - costs
+            costs = np.r_[0, np.resize(_LEAST_GAIN + _GAIN_BY_LENGTH * _FACTORS, len(values) - 1)]
+            merits = _log_likelihoods(model, rows, tries) - costs[:, None]
             theta[moving] = pick(tries.swapaxes(0, 1), merits.argmax(axis=0))[moving]
         moving = (theta != before).any(axis=1)
         if not moving.any():
             break
     return theta
+
+
+def _residuals_over_noise(model: ConditionalRegression, rows: Split, theta: Array) -> Array:
+    """Return each group's median size of a residual over its law's scale."""
+    loc, log_scale = model.function.predictors(model.entries(theta), rows.x)[:2]
+    with np.errstate(all="ignore"):
+        return median(np.abs(rows.y - loc) / np.exp(log_scale), axis=1)
 
 
 def _check(model: ConditionalRegression, rows: Split, theta: Array) -> None:
