@@ -97,7 +97,7 @@ def compare(data: Any, models: Any, **options: Any) -> pd.DataFrame:
         A list, or a dict by label. An entry is a model, or a pair such as
         ``("normal_mixture", {"fixed": {"k": 3}})``, or options such as ``{"formula": "y ~ s(x)"}``.
     **options
-        Those of ``fit``. ``estimate_contamination`` is True by default,
+        Those of ``fit``. For laws without covariates ``estimate_contamination`` is True by default,
         since outliers would otherwise favour whichever model has the longest tail.
 
     Examples
@@ -107,7 +107,7 @@ def compare(data: Any, models: Any, **options: Any) -> pd.DataFrame:
     >>> compare(x, ["gamma", "lognorm"]).index[0]
     'lognorm'
     """
-    given = {"estimate_contamination": True} | _with_callers_formula(options)
+    given = _with_callers_formula(options)
     (settings,) = settings_from_options("compare", given, Settings)
     with borrowed_settings():
         candidates = comparison.entries(models, settings, "model" in options)

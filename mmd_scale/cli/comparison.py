@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import json
+import re
 from typing import Annotated, Any
 
 from typer import Option
@@ -14,6 +15,8 @@ from mmd_scale.cli.flag_groups import with_flags
 from mmd_scale.cli.inputs import settings_of, sources_of, tell_count, with_source
 from mmd_scale.cli.terminal import note, show, table
 from mmd_scale.notes import warn_of
+
+_OFFSET = re.compile(r"(?<![\w.`])offset\s*\(")
 
 
 def _candidates(models: list[str], formulas: list[str]) -> dict[str, dict[str, Any]]:
@@ -48,21 +51,30 @@ def compare(
         Option(metavar="'Y ~ X'", help="Such as 'y ~ x' or 'y ~ x; scale ~ x'. Repeatable."),
     ] = None,
     estimate_contamination: Annotated[
-        bool, Option(help="Fit each model with a share of outliers.")
-    ] = True,
+        bool | None,
+        Option(
+            "--estimate-contamination/--no-estimate-contamination",
+            help="Fit each model with a share of outliers. That is the default for a law.",
+        ),
+    ] = None,
     summary: options.Summary = None,
     as_json: options.Json = False,
     **shared: Any,
 ) -> None:
     """Rank models and formulas by how well they fit held-out rows."""
     flags = locals() | shared | {"fixed": None}
+    from mmd_scale.hypothesis_tests import held_out_laws
     from mmd_scale.results import comparison
     from mmd_scale.results.state import plain
 
     if not (model or formula):
         raise ValueError("give the candidates with --model, with --formula, or with both")
     models = _candidates(model or [], formula or [])
-    parts = [part for text in formula or () for part in text.split(";")]
+    # An offset is read as one more term, and each entry takes its own from the table.
+    parts = [_OFFSET.sub("I(", part) for text in formula or () for part in text.split(";")]
+    responses = {"".join(text.partition("~")[0].split()) for text in formula or ()}
+    if len(responses) > 1:
+        raise ValueError(held_out_laws.ONE_RESPONSE)
     # The file is read once, for one formula with all the right sides.
     flags["formula"] = (
         parts[:1] + [f"other ~{each.partition('~')[2]}" for each in parts[1:]] or None

@@ -29,8 +29,8 @@ WEIGHT, COUNT, CLUSTER = "weights", "counts", "clusters"
 #: A row may be in a cluster of each of two factors.
 SECOND_CLUSTER = "second_clusters"
 CLUSTERS = (CLUSTER, SECOND_CLUSTER)
-#: With counts, the key of each point's position among the rows that the points stand for.
-_PLACE = "place"
+#: The key of each point's position among the rows of data, where its order does not show that.
+PLACE = "place"
 _DENSE_TILE = 2**11  # rows of a packed design that are spread out at a time: 32 MB at most
 
 
@@ -71,14 +71,14 @@ class Block(NamedTuple):
     @property
     def places(self) -> Array:
         """Each point's position in the data. A point for many rows has their middle position."""
-        return self.extra[_PLACE] if _PLACE in self.extra else self.start + np.arange(len(self.x))
+        return self.extra[PLACE] if PLACE in self.extra else self.start + np.arange(len(self.x))
 
     def placed(self, before: int) -> Block:
         """Return the block with the places of its counted rows, which follow ``before`` others."""
         if COUNT not in self.extra:
             return self
         places = before + np.cumsum(self.counts) - (self.counts + 1) / 2
-        return self._replace(extra={**self.extra, _PLACE: places})
+        return self._replace(extra={**self.extra, PLACE: places})
 
     @staticmethod
     def joined(blocks: Sequence[Block]) -> Block:

@@ -61,6 +61,15 @@ class Splitter:
             parts.append(part.cut(counts > 0))
         return parts
 
+    def filled(self, rows: Rows) -> list[int]:
+        """Return the parts that have any rows. With clusters that takes a pass."""
+        if CLUSTER not in rows.cleaner.row_metadata:
+            return list(range(PARTS))
+        return np.flatnonzero(rows.reduce(self._sizes, "split")).tolist()
+
+    def _sizes(self, block: Block) -> Array:
+        return np.array([len(part.x) for part in self.parts(block)])
+
     def summarise(self, block: Block) -> list[Any]:
         """Return the inner summary of each part of a block."""
         return [self.inner.summarise(part) for part in self.parts(block)]

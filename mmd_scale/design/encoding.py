@@ -119,7 +119,7 @@ class Encoder:
         return Packing(self.width, spans) if spans else None
 
     def matrix(self, packing: Packing | None, lenient: bool, table: Any) -> Array:
-        """Return the columns of a pandas table's rows. A row with a missing value is NaN.
+        """Return the columns of a pandas table's rows. A row with a missing value has NaN.
 
         The rows are packed if there is a ``packing``. A row with a level that the fit never saw, or
         a value beyond a B-spline's ends, is NaN if ``lenient``, and is otherwise refused.
@@ -130,6 +130,9 @@ class Encoder:
         if not usable.all():
             out = np.full(shape, np.nan)
             out[usable] = self.matrix(packing, lenient, table[usable])
+            if not packing:  # so that a refusal names a column that has the gap
+                gaps = self._gaps(table)
+                out[gaps.any(axis=1, keepdims=True) & ~gaps] = 0.0
             return out
         out = np.zeros(shape)
         if not len(table):
@@ -146,6 +149,15 @@ class Encoder:
             _write(out, packing, start, *product.entries(values))
         out[unseen_level] = np.nan
         return out
+
+    def _gaps(self, table: Any) -> Array:
+        """Return a mask (rows, width) of the entries whose terms read a missing value."""
+        gaps = np.zeros((len(table), self.width), bool)
+        for product, span in zip(self.products, self.spans, strict=True):
+            for part in product.parts:
+                columns = list(self.variables[part.variable].expression.columns)
+                gaps[:, slice(*span)] |= table[columns].isna().to_numpy().any(axis=1, keepdims=True)
+        return gaps
 
     def _within_range(self, table: Any, lenient: bool) -> Array:
         """Return a mask of the rows within every spline's ends. Refuse others unless lenient."""

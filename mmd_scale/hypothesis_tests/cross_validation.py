@@ -144,15 +144,19 @@ class _CrossValidation:
     @functools.cached_property
     def _splits(self) -> list[tuple[Any, Rows]]:
         """For each split, the data to fit and the surveyed rows to judge that fit on."""
-        fitted_parts = min(math.ceil(_ENOUGH * PARTS / self.rows.count), PARTS // 2)
-        turns = [np.roll(np.arange(PARTS), -k).tolist() for k in range(PARTS)]
+        parts = self.splitter.filled(self.rows)
+        fitted_parts = min(math.ceil(_ENOUGH * len(parts) / self.rows.count), len(parts) // 2)
+        turns = [np.roll(parts, -k).tolist() for k in range(len(parts))]
+        too_few = ValueError("there are too few clusters or rows to hold some out")
+        if not fitted_parts:
+            raise too_few
         try:
             return [
                 (self._to_fit(turn[:fitted_parts]), self._points(turn[fitted_parts:]))
                 for turn in turns
             ]
         except Empty:
-            raise ValueError("there are too few clusters or rows to hold some out") from None
+            raise too_few from None
 
     def _merged(self, which: Sequence[int]) -> Summary:
         """Return the summary of some parts together, or refuse one that has no rows."""
@@ -186,13 +190,13 @@ class _CrossValidation:
         try:
             fits = [bounded(estimate(build_problem(data, entry))) for data, _ in splits]
         except REFUSALS as error:
-            return HeldOutLoss(np.full(PARTS, np.nan), [], str(error))
+            return HeldOutLoss(np.full(len(splits), np.nan), [], str(error))
         faults = [each for fitted in fits for each in diagnostics.faults(fitted)]
         fits = list(map(_without_background, fits))
         losses = [_mean_loss(fitted, rows) for fitted, (_, rows) in zip(fits, splits, strict=True)]
-        if len(faults) * 2 < PARTS:  # a fault in under half of the fits is let pass
+        if len(faults) * 2 < len(splits):  # a fault in under half of the fits is let pass
             return HeldOutLoss(np.array(losses), fits, "")
-        failed = sum(each.code == "plateau" for each in faults) * 2 >= PARTS
+        failed = sum(each.code == "plateau" for each in faults) * 2 >= len(splits)
         return HeldOutLoss(np.array(losses) * (np.nan if failed else 1), fits, faults[0].text)
 
     def errors(self, best: HeldOutLoss, others: Sequence[HeldOutLoss]) -> Array:
@@ -213,7 +217,7 @@ class _CrossValidation:
             measured = variance.measured(by_values(gaps), self.rows, np.eye(len(others)))
             row_variances = np.diag(measured.covariance)
         split_variances = np.array([np.var(each.losses - best.losses, ddof=1) for each in others])
-        return np.sqrt(row_variances / self.rows.count + split_variances / PARTS)
+        return np.sqrt(row_variances / self.rows.count + split_variances / len(best.losses))
 
 
 def _one_bandwidth(rows: Rows, settings: Settings, entries: Sequence[Settings]) -> Array:

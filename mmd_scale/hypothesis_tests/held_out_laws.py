@@ -2,7 +2,8 @@
 
 A row's loss is -log(1 + P / floor). P is a model's chance of what was seen of the row, and the
 floor is the same for all the models. Near the laws that is the log score, which is the most
-powerful. A row that is far from them all has a loss of 0 under each, and so favours none.
+powerful. A bad row has a loss of 0 under each, and so favours none. That is a row which some model
+leaves out for its covariates, or which stands apart from one model and is in the tails of all.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import numpy as np
 
 from mmd_scale import diagnostics
 from mmd_scale.arrays import TINY, cuts
-from mmd_scale.data.rows import CLUSTERS, Block, Cleaner, Rows
+from mmd_scale.data.rows import CLUSTERS, PLACE, Block, Cleaner, Rows
 from mmd_scale.data.splits import Splitter
 from mmd_scale.data.survey import survey
 from mmd_scale.errors import REFUSALS
@@ -36,10 +37,12 @@ from mmd_scale.problems import censoring
 from mmd_scale.problems.inputs import Inputs
 from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.conditional.model import regression_for
+from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.identification import Redundant
 from mmd_scale.regression.model import CENSORED, CENSORED_TO, Regression
 from mmd_scale.regression.observations import cut_off, seen_exactly, widening_by_effects
 from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.regression.tails import NEAREST
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
@@ -48,6 +51,10 @@ _FLOOR = 0.0017  # the normal density at a score of 3.3, beyond which a row is a
 # An exact value is taken as an interval of this share of the response's spread, on either side.
 _NARROW = 1e-6
 _FAR = 8.0  # the normal score beyond which a law's slope is lost in rounding
+ONE_RESPONSE = (
+    "compare needs the same response in every formula. To compare y with log(y), give the "
+    "families 'normal' and 'lognorm'"
+)
 
 
 class Candidate(NamedTuple):
@@ -80,7 +87,7 @@ def standings(data: Any, entries: Mapping[str, Settings]) -> Standings:
             continue
         faults = [fault.text for fitted in fold_fits for fault in diagnostics.faults(fitted)]
         notes[label] = faults[0] if 2 * len(faults) > _FOLDS else ""
-        fits[label] = [(fitted.problem.model, fitted.theta) for fitted in fold_fits]
+        fits[label] = [(_for_new_levels(each.problem.model), each.theta) for each in fold_fits]
     by_label = {label: Standing(note=notes[label]) for label in entries}
     if not fits:
         return Standings(by_label, rows)
@@ -99,6 +106,33 @@ def standings(data: Any, entries: Mapping[str, Settings]) -> Standings:
         first_model, _ = fits[label][0]
         by_label[label] = Standing(mean, error_of_gap, _parameter_count(first_model), notes[label])
     return Standings(by_label, rows)
+
+
+def _for_new_levels(model: Any) -> Any:
+    """Return the model in which an absorbed level without rows varies as the other levels do."""
+    effects = list(model.effects)
+    for k, (grouping, each) in enumerate(zip(model.groupings, effects, strict=True)):
+        if grouping.absorbed:
+            unseen = np.isnan(each.outlier_scores)
+            spread = max(each.values[~unseen].var() - each.variances[~unseen].mean(), 0.0)
+            variances = np.where(unseen[:, None, None], spread, each.variances)
+            effects[k] = each._replace(variances=variances)
+    return model.changed(effects=effects) if effects else model
+
+
+def _left_out(model: ScoresRegression, x: Array, scores: Array) -> tuple[Array, Array]:
+    """Return which raw rows a fit would leave out for their covariates, and which at all.
+
+    ``scores`` are the rows' normal scores. A kernel has no limit on those.
+    """
+    block = Block(model.units.standardise(x) if x.shape[1] == model.d else x)
+    equations = Equations(model, block)
+    remote = equations.leverage_weights(model.fitted_rung)[0] < 0.5
+    limits = model.attachment
+    if not (limits and model.fitted_rung.flat):
+        return remote, remote
+    eligible = equations.within(limits.squared_radius, limits.lowest, limits.highest)[0]
+    return remote, ~eligible | (scores < limits.low) | (scores > limits.high)
 
 
 def _parameter_count(model: Any) -> int:
@@ -124,7 +158,7 @@ def _declared(
     inputs: Inputs | None = None
     for label, settings in entries.items():
         responses_alone, censored = censoring.taken_apart(data, vars(settings))
-        settings = replace(settings, estimate_contamination=False, **censored)
+        settings = replace(settings, **censored)
         try:
             inputs, own_rows, model = declare(responses_alone, settings)
         except REFUSALS as error:
@@ -135,17 +169,14 @@ def _declared(
         columns += own_columns
         place = slice(start, start + sum(each.width for each in own_columns))
         start = place.stop
-        settings = replace(settings, serial=False, clusters=None)
+        settings = replace(settings, serial=False, clusters=None, estimate_contamination=False)
         candidates[label] = Candidate(model, settings, own_rows.cleaner, own_rows.columns, place)
     if inputs is None:
         raise ValueError(next(iter(notes.values())))
     rows = survey(inputs.beside(columns, None, settings.nan_policy))[0].kept()
     responses = rows.subsample[:, [each.columns.start for each in candidates.values()]]
     if (responses != responses[:, :1]).any():
-        raise ValueError(
-            "compare needs the same response in every formula. To compare y with log(y), give the "
-            "families 'normal' and 'lognorm'"
-        )
+        raise ValueError(ONE_RESPONSE)
     return candidates, rows, notes
 
 
@@ -164,7 +195,8 @@ def _with_folds(rows: Rows, splitter: Splitter) -> Rows:
 
 def _labelled(splitter: Splitter, cleaner: Cleaner, part: Any, start: int) -> Block:
     """Return one part's cleaned rows, with each row's fold as a last column."""
-    parts = enumerate(splitter.parts(cleaner(part, start)))
+    block = cleaner(part, start)
+    parts = enumerate(splitter.parts(block._replace(extra={**block.extra, PLACE: block.places})))
     return Block.joined(
         [part._replace(x=np.c_[part.x, np.full(len(part.x), k % _FOLDS)]) for k, part in parts]
     )
@@ -181,7 +213,7 @@ def _training(
 
 
 def _fitted(candidate: Candidate, folded: Rows, fold: int) -> Estimate:
-    """Return the estimate without one fold. A level that only that fold has gets no effect."""
+    """Return the estimate without one fold. A coefficient that only that fold settles is 0."""
     row_metadata_names = tuple(
         name for name in candidate.cleaner.row_metadata if name not in CLUSTERS
     )
@@ -196,23 +228,23 @@ def _fitted(candidate: Candidate, folded: Rows, fold: int) -> Estimate:
         try:
             return estimate(regression_on(rows, model, candidate.settings, None, True))
         except Redundant as fault:
-            label = None if fault.code == "tiny" else _level_named_in(model, str(fault))
+            label = None if fault.code == "tiny" else _coefficient_named_in(model, str(fault))
             if not label:
                 raise
             fresh = regression_for(model.specification, model.given | {label: 0.0})
-            model = fresh.changed(ladder=model.ladder)
+            model = fresh.changed(ladder=model.ladder, keeps_tails=model.keeps_tails)
 
 
-def _level_named_in(model: Regression, message: str) -> str | None:
-    """Return the last free coefficient of a factor's level that a refusal names."""
-    factor_labels = [
+def _coefficient_named_in(model: Regression, message: str) -> str | None:
+    """Return the last free coefficient that a refusal names."""
+    labels = [
         label
         for each in model.predictors
-        if each.design and any(variable.levels for variable in each.design.variables.values())
+        if each.design
         for name, label in zip(each.design.names or (), each.labels, strict=True)
         if repr(name) in message and label not in model.given
     ]
-    return factor_labels[-1] if factor_labels else None
+    return labels[-1] if labels else None
 
 
 @dataclass(frozen=True)
@@ -229,15 +261,24 @@ class _Losses:
 
     def __call__(self, x: Array) -> Array:
         ends = np.zeros((2, len(self.fits), len(x)))
+        left_out = np.zeros((2, len(x)), bool)
         for fold in range(_FOLDS):
             in_the_fold = x[:, -1] == fold
             if in_the_fold.any():
                 rows = x[in_the_fold]
                 for k, (columns, fits) in enumerate(self.fits):
-                    ends[:, k, in_the_fold] = self._scores(*fits[fold], rows[:, columns])
+                    model, theta = fits[fold]
+                    scores = self._scores(model, theta, rows[:, columns])
+                    ends[:, k, in_the_fold] = scores
+                    left_out[:, in_the_fold] |= _left_out(
+                        model, rows[:, columns], np.clip(0, *scores)
+                    )
         low, high = cut_off(ends)
+        sizes = np.abs(np.clip(0, low, high))
+        remote, apart = left_out
+        bad = remote | (apart & (sizes > NEAREST).all(axis=0))
         # Each law says how many scores wide the row is. Only those that find it near are averaged.
-        near = np.abs(np.clip(0, low, high)) < _FAR
+        near = (sizes < _FAR) & ~bad
         widths = (np.minimum(high - low, 1) * near).sum(axis=0) / np.maximum(near.sum(axis=0), 1)
         return -np.log1p(near * normal_mass(low, high) / (_FLOOR * widths + TINY)).T
 

@@ -17,7 +17,7 @@ from numpy.polynomial import legendre
 from scipy import special
 
 from mmd_scale.arrays import TINY, cuts
-from mmd_scale.data.rows import Block
+from mmd_scale.data.rows import Block, Rows
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.families.row_laws import normal_mass
 from mmd_scale.hypothesis_tests.goodness import STREAM
@@ -32,8 +32,8 @@ from mmd_scale.regression.model import Split
 from mmd_scale.regression.scores_metric import NARROW, ScoresRegression
 from mmd_scale.types import Array
 
-#: The index of each of the kernel's pulls on a row's law.
-_MEAN, _SPREAD, _SKEW, _TAILS = range(4)
+#: The index of each of the kernel's pulls on a row's law, and of the pull on a share of zeros.
+_MEAN, _SPREAD, _SKEW, _TAILS, _ZEROS = range(5)
 # The next three are round choices, which trade the power of each check against their number.
 _MEAN_DEGREE, _SPREAD_DEGREE = 4, 2  # of the polynomials in a covariate
 _MOST_TERMS = 60  # the most terms that are checked. Each costs time, and weakens the others
@@ -42,6 +42,9 @@ _LEAST_VARIANCE_SHARE = 0.02
 # Shares of a matrix's largest value under which a direction counts as none: of the slopes of
 # theta's scores, and of a check's variances before the fit.
 _LEAST_SLOPE, _LEAST_VARIANCE = 1e-10, 1e-6
+# These give about half of the bias that was measured for Poisson means of 0.5 to 50, with 3 or 10
+# rows to a level: a factor, and the most normal scores that a count's interval is taken to span.
+_BIAS_OF_A_SHARE, _COARSEST = 0.5, 2.0
 _WITNESS_WIDTH = 0.7  # in normal scores. It smooths the picture, and is no part of the test
 
 
@@ -134,7 +137,16 @@ class Checks:
             if has_a_spread:
                 name = f"the spread along {each.name}"
                 checks.append(Check(name, _SPREAD, each, min(_SPREAD_DEGREE, degree)))
+            if self._fits_zeros:
+                name = f"the share of zeros along {each.name}"
+                checks.append(Check(name, _ZEROS, each, min(_MEAN_DEGREE, degree)))
         return [each for each in checks if each.size]
+
+    @property
+    def _fits_zeros(self) -> bool:
+        """Whether the last predictor is a share of zeros, and is estimated."""
+        model = self.model
+        return len(model.predictors) > len(model.family.parts) and bool(model.moving[-1].any())
 
     @property
     def size(self) -> int:
@@ -153,13 +165,19 @@ class Checks:
         compared = equations.compared(self.theta[None])
         row_weights = equations.leverage_weights(model.fitted_rung)[0] * model.heeded(rows)
         pulls, slopes = compared.of_polynomials(basis.moments(NARROW).pulls[:4, :5], NARROW)
-        used = row_weights * ((rows.y != 0) | (not model.specification.zeros))
+        in_the_family = (rows.y != 0) | (not model.specification.zeros)
+        terms = compared.terms(NARROW, with_slopes)
+        pulls = np.concatenate([pulls * in_the_family, terms.scores[-1:]]) * row_weights
+        all_slopes = []
+        if with_slopes:
+            assert terms.slopes is not None
+            all_slopes = [*(slopes * in_the_family), *[terms.slopes[-2]] * self._fits_zeros]
         unit = np.eye(p + 1)[None, :p]
         functions, sums = [], []
         pull_slopes = [
             equations.by_row(np.concatenate([slope, np.zeros_like(slope[:1])]), unit)[0]
-            * (used * block.weights)[:, None]
-            for slope in (slopes[:4] if with_slopes else ())
+            * (row_weights * block.weights)[:, None]
+            for slope in all_slopes
         ]
         for _, pull, ranking, count in self.layout:
             if ranking is None:
@@ -173,12 +191,11 @@ class Checks:
             polynomials = legendre.legvander(ranks, count)[:, 1:]
             functions.append(polynomials * pulls[pull, 0, :, None])
             sums += [polynomials.T @ each for each in pull_slopes[pull : pull + 1]]
-        terms = compared.terms(NARROW, with_slopes)
         scores = equations.by_row(terms.contributions * row_weights, unit)[0]
         if with_slopes:
             assert terms.slopes is not None
             sums.append(equations.matrix(terms.slopes[:-1] * row_weights * block.weights)[0])
-        values = np.hstack([np.hstack(functions) * used[:, None], scores])
+        values = np.hstack([*functions, scores])
         return values, np.vstack(sums) if with_slopes else np.empty(0)
 
     def __call__(self, x: Array) -> Array:
@@ -235,6 +252,9 @@ def _table_of_checks(
     spread = problem.variance.measured(by_values(checks), rows, np.eye(len(totals)))
     means = projection @ totals[:, 0]
     covariance = projection @ spread.covariance @ projection.T
+    overall = slice(sum(each.size for each in checks.layout if each.ranking is None))
+    bias = _bias_from_the_fit(checks, rows)
+    covariance[overall, overall] += rows.count * bias**2 * spread.covariance[overall, overall]
     independent_units = min(spread.freedom + 1, spread.rows)
     draws = rng.multivariate_normal(
         np.zeros_like(means), covariance, replicates, method="eigh", check_valid="ignore"
@@ -260,6 +280,23 @@ def _table_of_checks(
     as_extreme = np.searchsorted(least_p_values, table["p_value"], "right")
     table["p_value"] = (1 + as_extreme) / (1 + replicates)
     return table.iloc[worst_first].rename_axis("check")
+
+
+def _bias_from_the_fit(checks: Checks, rows: Rows) -> float:
+    """Return about how many of its deviations a check of the laws' shape is off, through the fit.
+
+    Each coefficient or absorbed level takes one row's noise. The scale of a continuous law makes up
+    for that, but counts then seem too narrow. A draw of the levels' effects makes up for their
+    part, except as far as the counts are coarse.
+    """
+    model = checks.model
+    if not model.family.discrete or model.binary:
+        return 0.0
+    low, high = Equations(model, Block(rows.subsample)).compared(checks.theta[None]).scores
+    assert high is not None
+    coarseness = np.minimum(high - low, _COARSEST).mean()
+    absorbed = sum(len(each.levels) for each in model.groupings if each.absorbed)
+    return float(_BIAS_OF_A_SHARE * (model.coefficients + coarseness * absorbed) / rows.count)
 
 
 def _testable_directions(covariance: Array, before: Array) -> Array:

@@ -88,6 +88,10 @@ def _default_label(options: Mapping[str, Any]) -> str:
     parts = [_model_name(options["model"])] if options.get("model") else []
     if "formula" in options:
         parts.append("; ".join(each.text for each in listed(options["formula"])))
+    elif options.get("covariates") is not None:
+        parts.append(
+            " + ".join(map(str, getattr(options["covariates"], "columns", ["covariates"])))
+        )
     label = ": ".join(filter(None, parts))
     details = dict(options.get("fixed") or {})
     for name in _ENTRY_OPTIONS:
@@ -116,18 +120,29 @@ def ranked(
     data: Any, settings: Settings, by_label: dict[str, Settings]
 ) -> tuple[pd.DataFrame, Rows]:
     """Return the models' table, by rising cross-validated loss, and the rows as surveyed."""
-    by_label = {label: each.for_a_test("compare", data) for label, each in by_label.items()}
+    by_label = {
+        label: _with_room_for_outliers(each).for_a_test("compare", data)
+        for label, each in by_label.items()
+    }
     if any(each.law_by_row for each in by_label.values()):
         # The rows' order may follow the covariates, and so is not checked for dependence.
         standings = held_out_laws.standings(data, _all_on_scores(by_label))
         return _as_table(standings), standings.rows
-    standings = cross_validation.standings(data, replace(settings, metric="response"), by_label)
+    shared = _with_room_for_outliers(replace(settings, metric="response"))
+    standings = cross_validation.standings(data, shared, by_label)
     table = _as_table(standings)
     if settings.serial is None and settings.clusters is None:
         effect = order_effect(standings.rows)
         if effect > 1:
             warn_of([note("dependent-rows", factor=effect**0.5)])
     return table, standings.rows
+
+
+def _with_room_for_outliers(settings: Settings) -> Settings:
+    """Return the settings, in which a law without covariates has room for outliers by default."""
+    if settings.law_by_row or settings.estimate_contamination is not None:
+        return settings
+    return replace(settings, estimate_contamination=True)
 
 
 def _all_on_scores(by_label: dict[str, Settings]) -> dict[str, Settings]:
