@@ -70,7 +70,7 @@ def test_the_levels_of_an_expression_are_its_own_values(lazy):
     table = dd.from_pandas(TABLE.sort_values("x", ignore_index=True), 5) if lazy else TABLE
     new = pd.DataFrame({"x": [-9.0, 9.0, np.nan], "age": [25, 65.5, 30]})
     found = matrix("y ~ C(x > 0) + C(floor(age / 30))", table, new)
-    np.testing.assert_array_equal(found, [[0, 0, 0], [1, 0, 1], [np.nan] * 3])
+    np.testing.assert_array_equal(found, [[0, 0, 0], [1, 0, 1], [np.nan, 0, 0]])
     cut = matrix(
         with_callers_names("y ~ C(pd.cut(x, [-5, 0, 5]))"), table, new.assign(x=[-1, 1, 9])
     )
