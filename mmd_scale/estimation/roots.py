@@ -86,7 +86,9 @@ def limits(model: ScoresRegression, sample: Array) -> Limits:
     if model.specification.zeros == "hurdle":  # whose share of zeros is seen, however small it is
         bounded &= labels != model.predictors[-1].intercept
     reach = np.where(bounded, np.where(unlinked, _FURTHEST**2, _FURTHEST), np.inf)
-    return Limits(-reach, reach, _intercepts_and_indicators(model, sample) & ~is_cut)
+    # Levels make up for the mean of a column such as the year, which may be many times the noise.
+    located = (model.owners == 0) & (model.family.moves == "loc")
+    return Limits(-reach, reach, _intercepts_and_indicators(model, sample) & ~is_cut & ~located)
 
 
 def _intercepts_and_indicators(model: ScoresRegression, sample: Array) -> Array:

@@ -127,7 +127,7 @@ def stepped(
 
     A step that would leave the positive matrices goes most of the way to the nearest of them.
     """
-    wanted = covariance + np.tensordot(judgement.step, judgement.basis, 1)
+    wanted = _wanted(judgement, covariance, blocks)
     allowed = _at_least(wanted, judgement.precision, blocks, _FLOOR, _FLOOR)
     if not np.allclose(allowed, wanted, rtol=1e-9, atol=1e-12 * np.abs(wanted).max()):
         allowed = _TO_THE_EDGE * allowed + (1 - _TO_THE_EDGE) * covariance
@@ -138,8 +138,25 @@ def stepped(
 
 def settled(judgement: Judgement, covariance: Array, blocks: Sequence[Array]) -> Array:
     """Return the covariance after a last step, with 0 in any direction of negligible variance."""
-    wanted = covariance + np.tensordot(judgement.step, judgement.basis, 1)
+    wanted = _wanted(judgement, covariance, blocks)
     return _at_least(wanted, judgement.precision, blocks, _NONE, 0.0)
+
+
+def _wanted(judgement: Judgement, covariance: Array, blocks: Sequence[Array]) -> Array:
+    """Return the covariance after the best step that takes no lone variance below 0.
+
+    Cutting one off afterwards would leave the others making up for a negative variance.
+    """
+    step = judgement.step
+    lone = [block[0] for block in blocks if len(block) == 1]
+    lowest = np.full(len(step), -np.inf)
+    lowest[judgement.basis[:, lone, lone].argmax(axis=0)] = -covariance[lone, lone]
+    if len(step) > 1 and (step < lowest).any():
+        from scipy.optimize import lsq_linear
+
+        root = np.linalg.inv(whitening(judgement.information)).T
+        step = lsq_linear(root, root @ step, (lowest, np.inf), method="bvls").x
+    return covariance + np.tensordot(step, judgement.basis, 1)
 
 
 def _at_least(

@@ -60,7 +60,6 @@ def estimate_from(
     if judgements and problem.variance.plain:
         extra_covariance += _up_to_the_model(solution.covariance[0, :-1, :-1], system.covariance)
     solution = solution._replace(freedom=_freedom(solution, system, problem.rows.count))
-    problem = replace(problem, check_order=problem.check_order and not model.groupings)
     penalties = _penalties(problem, system, extra_covariance)
     estimate = estimate_on(problem, equations, solution, point.rung, place, row_counts, penalties)
     estimate = _with_effects(estimate, state, system, judgements)

@@ -153,7 +153,7 @@ def notes(model: ScoresRegression, system: System, curves: Sequence[Curve]) -> I
         level = system.levels[k]
         factor = system.point.factors[k]
         used = level.rows > 0
-        rows_per_level = level.rows.sum() / used.sum()
+        rows_per_level = (level.rows / factor.masses).sum() / used.sum()
         single_rows = rows_per_level < _NEARLY_ONE * len(grouping.terms)
         if single_rows and (grouping.absorbed or model.binary or has_a_free_shape):
             yield note("single-rows", name=name)

@@ -56,6 +56,7 @@ class Followed(Equations):
         """Return the rows' terms averaged over the effects, times their levels' trust."""
         view = self._view
         terms = view.averaged(view.terms_by_node(rung, slopes=derivatives), rung)
+        terms = self.counting_rows(terms) if rung.flat else terms
         if not derivatives:
             return RowTerms(terms.contributions * view.trust)
         contributions, slopes, information = terms
@@ -71,9 +72,8 @@ class Followed(Equations):
         variance = super().variance(k, information)
         if k:
             return variance
-        of_random = self._view.random_variance
-        of_absorbed = (self._view.variance - of_random) * self.own_weights / self.point.unit
-        return variance + of_random + of_absorbed
+        of_absorbed = self._view.absorbed_variance * self.own_weights / self.point.unit
+        return variance + self._view.random_variance + of_absorbed
 
     def random_leverages(self, terms: RowTerms) -> Array:
         """Return each row's leverage on its own random effects, at most 1."""

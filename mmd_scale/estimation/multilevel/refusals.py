@@ -9,12 +9,15 @@ import numpy as np
 from mmd_scale.data.rows import Rows
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.errors import Refusal
-from mmd_scale.estimation.multilevel.system import System
+from mmd_scale.estimation.multilevel.system import RIDGE, System
+from mmd_scale.matrices import whitening
 from mmd_scale.regression.model import Split
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
 
-_ABSORBED = 1e-6  # the share of a covariate's information under which absorbed levels leave none
+# The share of a covariate's information under which absorbed levels leave none. A trend in calendar
+# years for some of the levels keeps 6e-8 of it over two years.
+_ABSORBED = 10 * RIDGE
 #: The most numbers that the levels' sums may hold, which take 0.8 GB.
 _MOST_SUMS = 10**8
 _LEAST_ROWS_PER_LEVEL = 30  # with fewer, absorbed levels bias a nonlinear model by over 3%
@@ -109,11 +112,20 @@ def check_absorbed(system: System) -> None:
     if not names:
         return
     free = np.flatnonzero(~system.held & (model.owners == 0))
-    sizes = np.sqrt(np.diag(system.tallies.information) + system.penalty)[free]
-    values, axes = np.linalg.eigh(system.information[np.ix_(free, free)] / np.outer(sizes, sizes))
+    places = np.ix_(free, free)
+    whole = (system.tallies.information + np.diag(system.penalty))[places]
+    left = system.information.copy()
+    for grouping, level, loadings in zip(
+        model.groupings, system.levels, system.loadings, strict=True
+    ):
+        if grouping.absorbed:  # whose ridge leaves some information that no row gave
+            left -= np.tensordot(loadings, level.prior @ loadings, ([0, 1], [0, 1]))
+    white = whitening(whole)
+    values, axes = np.linalg.eigh(white @ left[places] @ white.T)
     if values[0] < _ABSORBED:
         labels = np.array(model.labels(None))[free]
-        label = labels[np.abs(axes[:, 0] * (labels != "intercept")).argmax()]
+        parts = axes[:, 0] @ white * np.sqrt(np.diag(whole))
+        label = labels[np.abs(parts * (labels != "intercept")).argmax()]
         raise Refusal(
             f"the covariate {label.removeprefix('coef[').removesuffix(']')!r} does not vary within "
             f"the levels of {' and '.join(map(repr, names))}, which absorb it. Leave it out, or "

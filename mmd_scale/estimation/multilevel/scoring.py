@@ -237,11 +237,13 @@ def _after_a_step(state: State, system: System, k: int, excess: float) -> tuple[
     with_theta = -system.loadings[k] @ system.step
     longest = _LONGEST * model.steps[0, 0]
     step = (with_theta + _shortened(full_step - with_theta, longest)) / excess
-    if model.family.moves != "loc":  # where a level without information may follow theta anywhere
+    grouping = model.groupings[k]
+    # A random level without information may follow theta anywhere. An absorbed one must, since it
+    # is all that makes up for a covariate's mean in the level.
+    if model.family.moves != "loc" and not grouping.absorbed:
         step = _shortened(step, 2 * longest)
     variances = _capped(system.point, k, system.shares(k))
     new = old._replace(values=old.values + step, variances=variances)
-    grouping = model.groupings[k]
     if grouping.absorbed or k == state.held_factor:
         return new, np.zeros(0)
     full_length, length = (

@@ -141,7 +141,11 @@ def _centred(state: State, system: System) -> State:
     for factor, level, grouping in zip(
         point.factors, system.levels, point.model.groupings, strict=True
     ):
-        mean = level.closeness @ factor.values[:, 0] / level.closeness.sum() * grouping.absorbed
+        # A level without any event falls by 1 at every step, and so has no effect to average.
+        endless = np.abs(level.score[:, 0]) > level.information[:, 0, 0] / 2
+        endless &= point.model.family.discrete and not endless.all()
+        rows = level.closeness * ~endless
+        mean = rows @ factor.values[:, 0] / rows.sum() * grouping.absorbed
         factors.append(factor._replace(values=factor.values - mean))
         theta[0] += mean / point.model.steps[0, 0]
     return replace(state, point=replace(point, theta=theta, factors=factors))
@@ -150,7 +154,7 @@ def _centred(state: State, system: System) -> State:
 def _kernel_is_better(attached: Equations, theta: Array, bounds: Limits) -> bool:
     """Return whether a kernel beats the top rung on the attached rows, given their effects."""
     model = attached.model
-    if not kernel_or_top.kernel_may_be_better(model):
+    if not kernel_or_top.kernel_may_be_better(attached):
         return False
     robust = roots.step_to(attached, theta, model.blurred(LADDER[0]), bounds).solution
     kernel = kernel_or_top.KernelFit(attached, robust)

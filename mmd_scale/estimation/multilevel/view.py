@@ -96,6 +96,16 @@ class View:
         )
 
     @cached_property
+    def absorbed_variance(self) -> Array:
+        """The absorbed effects' part of ``variance``, for a row of the unit weight."""
+        total = np.zeros(len(self.block.x))
+        parts = zip(self._variances, self.by_factor, self.point.model.groupings, strict=True)
+        for variance, (members, factor), grouping in parts:
+            if grouping.absorbed:
+                total += variance / factor.masses.take(members.levels)
+        return total
+
+    @cached_property
     def kept(self) -> Array:
         """Which rows the top rung keeps."""
         assert self.point.judged
