@@ -53,6 +53,8 @@ _WARNINGS = {
     "use a discrete model",
     "excess-zeros": "{share:.0%} of the rows are 0, and the fitted {model} laws give "
     "{expected:.0%}. Give zeros='inflated' or zeros='hurdle', or try a family with a longer tail",
+    "uneven-weights": "the fit leaves out {rows:.0%} of the rows, which hold {weight:.0%} of the "
+    "weight. If they are a stratum that was sampled at another rate, add a term for it",
     "rejected-rows": "the fit leaves out {share:.0%} of the rows with {where}. They are outliers, "
     "or have more noise than the others, or follow another relation, and the fit says little of "
     "them. If they are sound, {advice}",

@@ -226,7 +226,7 @@ class Rows:
     spread over all the data and shuffled, so that any first few are a subsample too. It takes a
     larger ``pilot`` where that is asked for, and ``runs`` of neighbouring rows, (run, row, d).
 
-    With sampling weights, the subsample is resampled in proportion to them, and ``unrepeated`` is
+    With sampling weights, the subsample is resampled by them, and ``unrepeated`` is
     its first column before that. Weighted parts say which ``totals`` they stand for. ``columns``
     are the columns' names, and ``left_out`` counts the rows omitted for a missing value. A pass
     over parts that were ``copied`` from a lazy source does not count as a read of it.
@@ -248,6 +248,8 @@ class Rows:
     left_out: int = 0
     passes: Passes = field(default_factory=Passes)
     copied: bool = False
+    #: The multiple of the median weight at which weights are cut off to resample the subsample.
+    heaviest: float = math.inf
 
     @classmethod
     def of(cls, rows: Array | SideBySide | Block, **details: Any) -> Rows:

@@ -107,7 +107,7 @@ def _with_samples(rows: Rows, count: int, sample: Block, runs: Block, pilot: Blo
     sample, runs = rows.cleaner.spread(sample), rows.cleaner.spread(runs)
     x, unrepeated = sample.x, None
     if WEIGHT in sample.extra:
-        x = sample.x[_in_proportion(_capped(sample.extra[WEIGHT], rows.d))]
+        x = sample.x[_in_proportion(_capped(sample.extra[WEIGHT], rows))]
         unrepeated = sample.x[:, 0].copy()
     has_runs = len(runs.x) and COUNT not in rows.cleaner.row_metadata
     return replace(
@@ -210,12 +210,13 @@ def _picked(block: Block, places: list[Array], before: int) -> list[Block]:
     ]
 
 
-def _capped(weights: Array, columns: int) -> Array:
+def _capped(weights: Array, rows: Rows) -> Array:
     """Return the weights, cut off so that none is a large share of their sum.
 
     A start fits half of the subsample, and would fit a few heavy rows exactly.
     """
-    least_rows = min(max(_LEAST_SHARERS, _SHARERS_TO_A_COLUMN * columns), len(weights))
+    weights = np.minimum(weights, rows.heaviest * np.median(weights))
+    least_rows = min(max(_LEAST_SHARERS, _SHARERS_TO_A_COLUMN * rows.d), len(weights))
     # If the k largest are cut off, the others' sum stands for least_rows - k such weights.
     sums_of_the_rest = np.cumsum(np.sort(weights))[::-1][:least_rows]
     return np.minimum(weights, (sums_of_the_rest / np.arange(least_rows, 0, -1)).min())

@@ -74,6 +74,11 @@ def check_model(model: Model, estimate_contamination: bool | None = None) -> Non
         )
 
 
+# In a regression's start a row counts at most so many times the median one. Bad rows may have bad
+# weights too, and a sixth of the rows then still hold under half of the sample.
+_HEAVIEST_IN_A_START = 5.0
+
+
 def declare(
     data: Any, settings: Settings, alpha: float | None = None
 ) -> tuple[Inputs, Rows, Law | Regression]:
@@ -318,10 +323,12 @@ def regression_on(
         pilot_size = functools.partial(min, _MOST_PILOT)
     if model.metric == "scores" and settings.summary is False:  # every step is on every row
         pilot_size = functools.partial(min, max(_MOST_IN_MEMORY // rows.d, _MOST_PILOT))
-    rows = _surveyed_and_kept(rows, pilot_size)
+    rows = _surveyed_and_kept(replace(rows, heaviest=_HEAVIEST_IN_A_START), pilot_size)
     rows, model = _regression_in_standard_units(rows, model, settings, allow_separation)
     notes = tuple(preparation.notes(rows, model))
     problem = assemble(model, rows, settings, rule=rule, alpha=alpha, notes=notes)
+    if model.groupings or model.design.packing:  # a level's fit ties its rows' scores together
+        problem = replace(problem, check_order=False)
     if model.specification.penalties:  # whose start settles the standard units
         return replace(problem, why_exact=rule.outcome(rows, None).why_exact)
     return problem.on(rule.outcome(rows, None))
@@ -334,6 +341,7 @@ def _regression_in_standard_units(
     given = bandwidths.given(settings.bandwidth, 1)
     kernel = kernel_named(settings.kernel)
     rows, units = preparation.prepare(rows, model, kernel, settings.seed, allow_separation)
+    model = model.changed(mean_weight=rows.total_weight / rows.count)
     if isinstance(model, ConditionalRegression):
         return rows, conditional_starts.started(model, rows, units)
     plain_fit = functools.partial(_plain_fit, model, settings)

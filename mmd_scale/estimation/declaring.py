@@ -197,7 +197,8 @@ def _check_options(family: Family, settings: Settings, has_trials: bool) -> None
     """Refuse options that do not suit the family, or each other."""
     if family.takes_trials != has_trials:
         raise ValueError(
-            f"the {family.name} model needs trials, a number or one for each row"
+            f"the {family.name} model needs trials, a number or one for each row. For shares, "
+            "fit each share times its trials, and for responses of 0 and 1 use 'bernoulli'"
             if family.takes_trials
             else f"trials is for the binom and betabinom models, not for {family.name}"
         )

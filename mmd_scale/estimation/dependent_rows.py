@@ -22,7 +22,7 @@ class RowScores:
     """A function from rows to ``matrices`` times their scores, with the fitted noise restored.
 
     A cluster's sum loses nothing to a coefficient that lies within it, so only a share of each
-    leverage is ``counted``.
+    leverage is ``counted``. ``usual`` is as for ``restored_contributions``.
 
     ``kind`` makes the equations of some rows, which are evaluated at ``theta`` on a ``rung``.
     """
@@ -33,13 +33,14 @@ class RowScores:
     rung: Rung
     pooled: Pooled
     counted: float
+    usual: float
     matrices: Array
 
     def __call__(self, block: Block) -> Array:
         equations = self.kind(self.model, block).at(self.theta)
         terms = equations.terms(equations.compared(self.theta), self.rung)
         contributions = restored_contributions(
-            equations, terms, self.rung, self.pooled, self.counted
+            equations, terms, self.rung, self.pooled, self.counted, self.usual
         )
         return equations.by_row(contributions, self.matrices)[0]
 

@@ -11,7 +11,7 @@ from mmd_scale.arrays import TINY, outer
 from mmd_scale.estimation import lowest_rung, top_rung
 from mmd_scale.estimation.dependent_rows import RowScores, within_one_cluster
 from mmd_scale.estimation.estimate import Estimate, Findings
-from mmd_scale.estimation.rejected import rejected_sets
+from mmd_scale.estimation.rejected import of_uneven_weights, rejected_sets
 from mmd_scale.estimation.roots import Solution
 from mmd_scale.estimation.small_sample import SmallSampleCorrection
 from mmd_scale.few_rows import LEAST_FREEDOM, t_widening
@@ -56,6 +56,7 @@ def estimate_on(
     user chose the width. ``row_counts`` has each group's numbers of impossible rows and of events.
     """
     notes, extra_covariance = rejected_sets(pilot, solution, rung)
+    notes[0] += of_uneven_weights(pilot, solution, rung)
     if rung.flat:
         extra_covariance += top_rung.doubt_of_the_limits(pilot, solution, problem.rows.count)
     findings = np.empty(len(row_counts), object)
@@ -136,12 +137,13 @@ def _spread(
     compared = at.compared(theta)
     information = solution.information * problem.rows.total_weight
     pooled = Pooled.of(at, compared, at.terms(compared, rung), rung, information)
-    counted = 1 - penalties.nested / max(pilot.model.coefficients + penalties.freedom, 1)
-    scores = RowScores(pilot.kind, pilot.model, theta, rung, pooled, counted, -gradients)
+    grouped = problem.variance.grouped
+    spent = pilot.model.coefficients + penalties.freedom
+    counted = 1 - penalties.nested / max(spent, 1)
+    usual = 0.0 if grouped else spent / count
+    scores = RowScores(pilot.kind, pilot.model, theta, rung, pooled, counted, usual, -gradients)
     spread = problem.variance.measured(scores, problem.rows, local.inverse[0])
-    if (
-        not problem.variance.grouped
-    ):  # the rows' own shares in the variance give the degrees of freedom
+    if not grouped:  # the rows' own shares in the variance give the degrees of freedom
         spread = spread._replace(freedom=np.inf)
     priors = count * sandwiched(gradients[0, :, :-1], penalties.products)
     return spread._replace(

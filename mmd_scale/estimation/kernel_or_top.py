@@ -18,7 +18,7 @@ from mmd_scale.regression import attachment, neighbours
 from mmd_scale.regression.attachment import Eligibility, Scoring
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.row_terms import Comparison
-from mmd_scale.regression.scores_metric import LADDER, Attachment, ScoresRegression
+from mmd_scale.regression.scores_metric import LADDER, Attachment
 from mmd_scale.regression.thin_designs import FEW
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
@@ -36,13 +36,20 @@ _HINT = 10.0
 # An overlap counts only if the p-value that the bulk is like the model's own is at least this,
 # since a small sample of overdispersed counts often passes 0.02.
 _SURELY_ALIKE = 0.2
+_LEAST_EFFECTIVE = 0.5  # of the rows, which log-normal weights leave up to a log deviation of 0.8
 
 
-def kernel_may_be_better(model: ScoresRegression) -> bool:
+def kernel_may_be_better(equations: Equations) -> bool:
     """Return whether a kernel is worth trying: there are rows enough, and they are not classes.
 
-    With few rows to a coefficient or an effect, a kernel too often seems precise by chance.
+    With few rows to a coefficient or an effect, a kernel too often seems precise by chance. Under
+    very unequal weights it follows the few heaviest rows.
     """
+    model = equations.model
+    squared_weights = np.vdot(equations.weights, equations.own_weights)
+    effective_count = equations.weights.sum() ** 2 / squared_weights  # Kish's
+    if effective_count < _LEAST_EFFECTIVE * equations.counts.sum():
+        return False
     effects = sum((len(each.levels) - 1) * len(each.terms) for each in model.groupings)
     columns = 0 if model.plain else max(model.coefficients, int(model.moving[0].sum()))
     return not model.binary and model.units.n >= FEW * (columns + effects)
@@ -80,7 +87,7 @@ class KernelFit:
         in further ones. A kernel gives them little weight. That bulk must be most of the attached
         rows, unlike the small counts among overdispersed ones of every size.
         """
-        if not kernel_may_be_better(self.attached.model):
+        if not kernel_may_be_better(self.attached):
             return self._nowhere
         at, limits = self._at, self._limits
         scores = self._compared.plain_scores.nearest
@@ -105,7 +112,7 @@ class KernelFit:
         If the top rung's limits are near, they cut through rows that a kernel weighs more steadily.
         """
         model, limits = self.attached.model, self._limits
-        if not (model.family.symmetric and kernel_may_be_better(model)):
+        if not (model.family.symmetric and kernel_may_be_better(self.attached)):
             return self._nowhere
         used = self._at.leverage_weights(LADDER[0]) == 1
         gram = self._at.first_gram(used)
@@ -125,7 +132,7 @@ class KernelFit:
         scores = self._compared.plain_scores
         counts = self._at.counts * used
         sizes = np.minimum(np.abs(scores.nearest), _NEAR)
-        orders = neighbours.orders(self._compared, self._at.own_weights)
+        orders = neighbours.orders(self._at, self._compared)
         trends = [neighbours.trend_of(sizes, counts, order)[1] for order in orders]
         even = np.abs(trends).max(axis=0) < neighbours.CLEAR_TREND
         sides = counts_by_side(scores.nearest, counts)

@@ -31,6 +31,7 @@ _REGIONS = 5  # of equally many rows, along each covariate
 # an outlier. Noise that is merely larger than the model's leaves many rows between the two.
 _REJECTED, _FAR = 3.0, 6.0
 _MEDIAN_ERROR = 1.25  # the standard error of a normal sample's median, over that of its mean
+_MANY = 0.2  # of the rows, which is more than errors usually spoil
 _MOST_NOTES = 3  # of a group, since more would repeat one cause
 
 
@@ -85,6 +86,20 @@ def rejected_sets(
         shift = _shift_by_a_score(equations, solution, information, closeness, each)
         extra_covariance[k] += _squared_error_of_median(scores) * outer(shift, shift)
     return [each[:_MOST_NOTES] for each in notes], extra_covariance
+
+
+def of_uneven_weights(equations: Equations, solution: Solution, rung: Rung) -> list[Note]:
+    """Return a note if the rows left out are many but light, or hold most of the weight.
+
+    They may then be a stratum that was sampled at another rate, and no outliers.
+    """
+    if not (rung.flat and equations.unequally_weighted):
+        return []
+    at = equations.at(solution.theta)
+    apart = ~at.attached(at.compared(solution.theta))
+    rows, weight = (np.average(apart, weights=each) for each in (at.counts, at.weights))
+    light = rows > _MANY and rows > 2 * weight
+    return [note("uneven-weights", rows=rows, weight=weight)] if light or weight > 0.5 else []
 
 
 def _mostly_far(scores: Array) -> bool:

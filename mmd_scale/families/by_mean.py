@@ -203,6 +203,17 @@ class Poisson(Family):
         """
         return y >= 0
 
+    def unit_of(self, y: Array) -> float:
+        """Return 1 for counts. For small amounts, such as rates, return their variance over mean.
+
+        In their own unit they would all lie between the counts 0 and 1, and none could stand apart.
+        """
+        positive = y[y > 0]
+        if 2 * np.count_nonzero(positive % 1) <= len(positive):
+            return 1.0
+        without_outliers = np.clip(y, 0, np.quantile(positive, 0.75))
+        return min(float(without_outliers.var() / without_outliers.mean()), 1.0) or 1.0
+
     def below(self, y: Array, values: PartValues, trials: Any) -> Array:
         return np.where(y < 0, 0.0, special.pdtr(y, values[0]))
 

@@ -113,6 +113,10 @@ class Family:
         """
         return []
 
+    def unit_of(self, y: Array) -> float:
+        """Return the unit in which some responses are best fitted, if the family lets it vary."""
+        return 1.0
+
     def inside(self, y: Array, trials: Any = None) -> Array:
         """Return which responses lie in the support, for some value of the parameters."""
         if self.discrete:

@@ -322,7 +322,7 @@ class Scoring:
         sizes = np.where(self.eligible, np.abs(self._scores.nearest) / self._units, np.inf)
         kept = self._rows_between(below, above)
         reached = []
-        for order in neighbours.orders(self.compared, self.equations.own_weights):
+        for order in neighbours.orders(self.equations, self.compared):
             reached.append(neighbours.continued_to(sizes, kept, order, np.minimum(below, above)))
             reached.append(neighbours.loudest(sizes, self.equations.counts * kept, order))
         just_beyond = 1.001 * np.max(reached, axis=0)

@@ -82,6 +82,10 @@ class Equations:
         """The weight of each one of the rows of data that a row stands for: (groups, rows)."""
         return self.weights / self.counts if self.block.extra else self.weights
 
+    @property
+    def unequally_weighted(self) -> bool:
+        return self.block.weight is not None and bool(np.ptp(self.own_weights) > 0)
+
     @cached_property
     def mean_weight(self) -> Array:
         """The mean weight of a row of data, of shape (groups, 1)."""
@@ -216,8 +220,17 @@ class Equations:
             for each in terms:
                 if each is not None:
                     each[..., groups, apart] = 0.0
-            return terms
+            return self.counting_rows(terms)
         return self.weighted_by_leverage(compared.terms(rung.width, derivatives), rung)
+
+    def counting_rows(self, terms: RowTerms) -> RowTerms:
+        """Return the top rung's terms, with a closeness whose weighted mean is a share of the rows.
+
+        The weights of the rows that are left out may be as wrong as the rest of them.
+        """
+        if self.block.weight is not None:
+            terms.contributions[-1] *= self.model.mean_weight / self.own_weights
+        return terms
 
     def weighted_by_leverage(self, terms: RowTerms, rung: Rung) -> RowTerms:
         """Return a kernel's terms, with all but the closeness times the ``leverage_weights``."""

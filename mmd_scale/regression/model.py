@@ -88,6 +88,9 @@ class Specification:
         )
 
 
+_ROUNDING = 1e-6  # of a number that went through single precision
+
+
 class Predictor(NamedTuple):
     """One of a law's parameters on its link's scale: a constant, or linear in a row's columns.
 
@@ -346,6 +349,23 @@ class Regression(Model):
         return self.family.labels if isinstance(self.family, Classes) else ()
 
     @property
+    def takes_a_unit(self) -> bool:
+        """Whether an offset can make up for another unit of the responses, as for counts' means."""
+        specification = self.specification
+        given = {*self.tail, *specification.constants} - {OFFSET}
+        special = given or specification.link or specification.zeros or specification.function
+        return self.family.discrete and self.metric == "scores" and not (special or self.plain)
+
+    @property
+    def response_unit(self) -> float:
+        """What the responses of standardised rows were divided by."""
+        return (
+            float(self.units.bandwidth.flat[0])
+            if self.family.discrete and self.metric == "scores"
+            else 1.0
+        )
+
+    @property
     def fits_a_spread(self) -> bool:
         """Whether any of the family's parameters but the first is free."""
         return any(each.any() for each in self.moving[1 : len(self.family.parts)])
@@ -374,12 +394,15 @@ class Regression(Model):
         effects are added to the offset.
         """
         y = x[..., 0]
+        unit = self.response_unit
+        if self.family.takes_trials:  # a share times its trials is whole only to rounding
+            y = np.where(np.abs(y - np.round(y)) < _ROUNDING * y, np.round(y), y)
         packing = self.design.packing
         centre = self.units.centre
         covariates: list[Any] = [x[..., each.columns] for each in self.predictors]
         if packing and x.shape[-1] < self.d:
             units = [(centre[p.columns], self.units.bandwidth[p.columns]) for p in self.predictors]
-            y = y - centre[0]
+            y = (y - centre[0]) / unit
             covariates[0] = packing.sparse(x, *units[0])
             for k, each in enumerate(self.predictors[1:], 1):
                 block = x[:, each.columns.start - packing.saved : each.columns.stop - packing.saved]
@@ -388,6 +411,8 @@ class Regression(Model):
         given = {**self.specification.constants, **tail_columns}
         for name in given.keys() & {LOW, HIGH, CENSORED_TO}:
             given[name] = given[name] - centre[..., :1]
+        if unit != 1:
+            given[OFFSET] = given.get(OFFSET, 0.0) - np.log(unit)
         if not self.groupings:
             return Split(y, covariates, given)
         end = x.shape[-1] - len(self.tail)

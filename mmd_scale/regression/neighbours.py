@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from mmd_scale.arrays import TINY, pick, thinning
 from mmd_scale.data.hashing import hash_numbers
+from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.row_terms import Comparison
 from mmd_scale.types import Array
 
@@ -27,20 +28,22 @@ _ORDINARY = 4.0  # local spreads, which the trend gives only roughly
 
 
 def by_fitted_value(compared: Comparison, shape: tuple[int, ...]) -> Array:
-    """Return the order of the rows' fitted values, with ties in a random order."""
-    return _in_order_of(np.broadcast_to(compared.fitted, shape), compared)
+    """Return the order of the rows' fitted values."""
+    return in_order_of(np.broadcast_to(compared.fitted, shape), compared)
 
 
-def orders(compared: Comparison, weights: Array) -> list[Array]:
+def orders(equations: Equations, compared: Comparison) -> list[Array]:
     """Return the orders along which the rows' spread may change: by fitted value and by weight.
 
     Weights are often inverse variances, and the light rows are then the loud ones.
     """
-    by_weight = [_in_order_of(weights, compared)] if (weights != weights[:, :1]).any() else []
+    weights = equations.own_weights
+    by_weight = [in_order_of(weights, compared)] if equations.unequally_weighted else []
     return [by_fitted_value(compared, weights.shape), *by_weight]
 
 
-def _in_order_of(values: Array, compared: Comparison) -> Array:
+def in_order_of(values: Array, compared: Comparison) -> Array:
+    """Return the order of a value for each row, with ties in a random order."""
     y = np.ascontiguousarray(np.broadcast_to(compared.rows.y, values.shape))
     return np.lexsort([hash_numbers(y), values])
 

@@ -142,6 +142,8 @@ def standardization(rows: Rows, model: Regression, kernel: Kernel, seed: int) ->
     centre, spread = 0 * ones, ones.copy()
     centre[covariates] = median(x, axis=-2) * centred
     spread[covariates] = _widths(x.mT, robust_sigma(x, centre[covariates]))
+    if model.takes_a_unit and not rows.stacked:
+        spread[0] = model.family.unit_of(rows.subsample[:, 0])
     return Standardization(centre, spread, ones, ones, kernel, rows.count, seed)
 
 

@@ -25,11 +25,17 @@ class Pooled(NamedTuple):
 
     That is the weighted sum of their ``information`` in theta; and for each predictor
     the ``dispersions``, by which the scores vary more than the model says, of shape (predictors,
-    groups, 1).
+    groups, 1). In the groups whose weights prove to be ``inverse_variances``, the first of those
+    is that of a row of weight 1.
     """
 
     information: Array
     dispersions: Array
+    inverse_variances: Array
+
+    def noise(self, equations: Equations) -> Array:
+        """Return each row's dispersions, as (predictors, groups, rows or 1)."""
+        return _by_weight(self.dispersions, equations, self.inverse_variances)
 
     @classmethod
     def of(
@@ -49,9 +55,16 @@ class Pooled(NamedTuple):
         leverages = equations.leverages(terms, information)
         squares = terms.scores**2
         expected = _diagonals(_typical(terms, rung)) * np.maximum(1 - leverages, _LEAST_LEFT)
-        dispersions = np.ones(leverages.shape[:2])
-        weightings = [equations.weights]
         uncensored = not equations.model.specification.censored
+        inverse_variances = uncensored & _light_rows_are_louder(
+            equations, compared, squares[0], expected[0]
+        )
+        expected = _by_weight(expected, equations, inverse_variances)
+        # The model's own noise is the least, unless the weights or the responses set another unit.
+        fractions = equations.model.family.discrete & (equations.rows.y % 1 > 0).any(axis=-1)
+        dispersions = np.ones(leverages.shape[:2])
+        dispersions[0] = ~(inverse_variances | fractions)
+        weightings = [equations.weights]
         if uncensored:
             weightings.append(equations.weights * leverages**2)
         with np.errstate(all="ignore"):
@@ -68,7 +81,29 @@ class Pooled(NamedTuple):
                 by_trend = np.vecdot(spreads**2, weights[0]) / weights[0].sum(axis=1)
                 clear = np.abs(statistic) > neighbours.CLEAR_TREND
                 dispersions[0] = np.fmax(dispersions[0], by_trend * clear)
-        return cls(information, dispersions[..., None])
+        return cls(information, dispersions[..., None], inverse_variances)
+
+
+def _light_rows_are_louder(
+    equations: Equations, compared: Comparison, squares: Array, expected: Array
+) -> Array:
+    """Return the groups whose squared scores, over the ``expected``, clearly fall with weight."""
+    if not equations.unequally_weighted:
+        return np.zeros(len(squares), bool)
+    with np.errstate(all="ignore"):
+        sizes = np.sqrt(squares / expected)
+    order = neighbours.in_order_of(equations.own_weights, compared)
+    _, statistic = neighbours.trend_of(sizes, equations.counts * (expected > 0), order)
+    return statistic < -neighbours.CLEAR_TREND
+
+
+def _by_weight(noise: Array, equations: Equations, inverse_variances: Array) -> Array:
+    """Return each predictor's noise, with the first one's over the weights in some groups."""
+    if not inverse_variances.any():
+        return noise
+    divisors = np.ones((len(noise), *equations.weights.shape))
+    divisors[0, inverse_variances] = equations.own_weights[inverse_variances]
+    return noise / divisors
 
 
 class Meat(NamedTuple):
@@ -101,7 +136,7 @@ class Meat(NamedTuple):
                 by_effects = equations.random_leverages(terms)
                 entries[:-1, :-1] /= np.maximum(1 - shares[0] + by_effects, _LEAST_LEFT)
                 shares = np.broadcast_to(by_effects, shares.shape)
-            roots = np.sqrt(shares * pooled.dispersions)
+            roots = np.sqrt(shares * pooled.noise(equations))
             entries[:-1, :-1] += roots[:, None] * roots * _typical(terms, rung)
         counts = equations.counts
         weighted = without_nan(variances) * equations.weights
@@ -119,26 +154,28 @@ class Meat(NamedTuple):
 
 
 def restored_contributions(
-    equations: Equations, terms: RowTerms, rung: Rung, pooled: Pooled, counted: float
+    equations: Equations, terms: RowTerms, rung: Rung, pooled: Pooled, counted: float, usual: float
 ) -> Array:
     """Return the contributions of weighted or dependent rows, with the fitted noise restored.
 
     Only a share of each leverage is ``counted``. Such rows need not be equally noisy, and noise
     that is added to each would add up in a cluster's sum. So they are stretched, as in HC3, and
-    the model speaks only for those that nearly fit themselves.
+    the model speaks only for those that nearly fit themselves. The ``usual`` leverage, which every
+    row of a short panel has, is made up for only once, as in HC2.
     """
     leverages = equations.leverages(terms, pooled.information)
-    shares = _restored(equations, terms, leverages, counted)
+    shares = _restored(equations, terms, leverages, counted, usual)
     contributions = terms.contributions.copy()
     left = np.maximum(1 - shares, _LEAST_LEFT)
-    added = (1 - (1 - shares) / left) * pooled.dispersions * _diagonals(_typical(terms, rung))
+    typical_squares = pooled.noise(equations) * _diagonals(_typical(terms, rung))
+    added = (1 - (1 - shares) / left) * typical_squares
     squares = np.maximum(terms.scores**2 / left + added, 0)
     contributions[:-1] = np.copysign(np.sqrt(squares), terms.scores)
     return contributions
 
 
 def _restored(
-    equations: Equations, terms: RowTerms, leverages: Array, counted: float = 1.0
+    equations: Equations, terms: RowTerms, leverages: Array, counted: float = 1.0, usual: float = 0
 ) -> Array:
     """Return the share of the model's variance that each row's scores get back.
 
@@ -147,7 +184,10 @@ def _restored(
     leverages = leverages.copy()
     leverages[1:] += leverages[0]  # a residual that is too small shrinks a scale too
     by_effects = equations.random_leverages(terms)
-    return np.minimum(counted * by_effects + restored_share(counted * (leverages - by_effects)), 1)
+    fixed = counted * (leverages - by_effects)
+    counted_twice = np.clip(fixed, 0, min(usual, 1 - _LEAST_LEFT))
+    shares = 1 - (1 - restored_share(fixed)) / (1 - counted_twice)
+    return np.minimum(counted * by_effects + shares, 1)
 
 
 def _typical(terms: RowTerms, rung: Rung) -> Array:

@@ -111,6 +111,8 @@ class ScoresRegression(Regression):
     bulk: Bulk
     starts: Array
     fixed_point: FixedPoint | None = None
+    #: The mean sampling weight of all the rows.
+    mean_weight = 1.0
     #: While rows are judged, the precision that smooths give each coordinate of theta.
     penalty: Array | float = 0.0
     #: The effective degrees of freedom of each smooth, by its name, once it is fitted.

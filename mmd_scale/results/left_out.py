@@ -81,5 +81,6 @@ def in_words(share: float, count: int, events: int | None, exact: bool) -> list[
     if not count_apart:
         return [*sentences, "No rows stand apart."]
     number = f"{count_apart:,}" if exact else f"About {count_apart:,}"
+    percent = float(f"{100 * share:.2g}")
     verbs = "stands apart, and is" if count_apart == 1 else "stand apart, and are"
-    return [*sentences, f"{number} of the rows ({100 * share:.2g}%) {verbs} left out."]
+    return [*sentences, f"{number} of the rows ({percent:g}%) {verbs} left out."]

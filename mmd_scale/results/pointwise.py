@@ -217,7 +217,8 @@ def _of_a_regression(
     with np.errstate(all="ignore"):
         laws = model.laws_at(_etas(model, thetas, rows, effects), rows)
         if extras.predictive:
-            by_group["posterior_predictive"] = laws.draw(rng, shape) + model.units.centre[0]
+            drawn = laws.draw(rng, shape) * model.response_unit
+            by_group["posterior_predictive"] = drawn + model.units.centre[0]
         if extras.log_likelihood:
             by_group["log_likelihood"] = log_likelihoods(laws, rows) + np.zeros(shape)
     return by_group

@@ -40,7 +40,7 @@ def plot_residuals(model: Regression, theta: Array, shown: Shown, ax: Any) -> An
         fitted = np.ravel(laws.mean() + zeros)
         if not np.isfinite(fitted).any():
             fitted = np.ravel(laws.untruncated.quantile(np.zeros(1)) + zeros)
-    fitted = fitted + model.units.centre[0]
+    fitted = fitted * model.response_unit + model.units.centre[0]
     x_label = "fitted value"
     if model.plain:
         fitted = shown.places.astype(float)

@@ -1,6 +1,7 @@
 """Weights that span decades, as sampling weights and as inverse variances, beside statsmodels."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 
@@ -52,3 +53,81 @@ def test_a_calibration_line_weighted_by_inverse_squares(rng, repeats):
         ratios.append(fit.stderr["coef"][0] / peer.bse[1])
     assert np.median(gaps) < 0.01
     assert 0.75 < np.median(ratios) < 2
+
+
+def line_with_weights(rng, count):
+    x = rng.normal(size=count)
+    return pd.DataFrame({"x": x, "y": rng.normal(1 + x), "w": rng.uniform(0.5, 1.5, count)})
+
+
+@pytest.mark.parametrize("count", [200, 3000, 40_000])
+@pytest.mark.parametrize(("response", "weight"), [(9999, 9999), (16, 30)])
+def test_bad_rows_that_hold_most_of_the_weight_are_left_out_and_told_of(
+    rng, count, response, weight
+):
+    table = line_with_weights(rng, count)
+    bad = table.index % 20 == 0
+    good = table[~bad]
+    peer = sm.WLS(good["y"], sm.add_constant(good["x"]), good["w"]).fit(cov_type="HC3")
+    table.loc[bad, ["y", "w"]] = response, weight
+    with pytest.warns(ms.MMDWarning, match="of the weight"):
+        fit = ms.fit(table, formula="y ~ x", weights="w")
+    assert fit.params["coef"][0] == pytest.approx(peer.params["x"], abs=0.2 * peer.bse["x"])
+    assert fit.stderr["coef"][0] == pytest.approx(peer.bse["x"], rel=0.1)
+    assert fit.contamination == pytest.approx(0.05, abs=1 / 200)
+
+
+def test_the_share_left_out_counts_rows_beside_effects(rng):
+    table = line_with_weights(rng, 200).assign(g=np.arange(200) % 10)
+    table.loc[:4, ["y", "w"]] = 999, 20
+    assert ms.fit(table, formula="y ~ x + (1 | g)", weights="w").contamination == pytest.approx(
+        0.025
+    )
+
+
+def test_one_very_precise_row_does_not_inflate_the_errors(rng):
+    table = line_with_weights(rng, 200).assign(w=rng.lognormal(0, 2, 200))
+    table.loc[0, "w"] = 10 * table["w"].sum()
+    table["y"] = rng.normal(1 + table["x"], table["w"] ** -0.5)
+    exact = np.linalg.inv(
+        sm.add_constant(table["x"]).T * table["w"].values @ sm.add_constant(table["x"])
+    )
+    fit = ms.fit(table, formula="y ~ x", weights="w")
+    assert 0.6 < fit.stderr["coef"][0] / exact[1, 1] ** 0.5 < 3
+
+
+@pytest.mark.parametrize("periods", [2, 6])
+def test_a_short_panel_with_weights_by_level_has_the_errors_of_its_estimate(rng, periods):
+    table = line_with_weights(rng, 200 * periods).assign(g=np.arange(200).repeat(periods))
+    table["w"] = rng.lognormal(0, 0.5, 200)[table["g"]]
+    within = table["x"] - table.groupby("g")["x"].transform("mean")
+    exact = np.linalg.norm(table["w"] * within) / (table["w"] @ within**2)
+    absorbed = ms.fit(table, formula="y ~ x", absorb="g", weights="w")
+    dummies = ms.fit(table, formula="y ~ x + C(g)", weights="w")
+    assert absorbed.stderr["coef"][0] == pytest.approx(exact, rel=3 / 50**0.5)
+    slope = dummies.to_frame().loc["coef[x]"]
+    assert slope["stderr"] == pytest.approx(absorbed.stderr["coef"][0], rel=0.05)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1, 1e3])
+def test_rates_in_any_unit_give_the_fit_of_the_good_counts(rng, unit):
+    x, exposure = rng.normal(size=300), np.round(rng.lognormal(9, 1, 300))
+    counts = rng.poisson(exposure * np.exp(-6 + 0.3 * x))
+    peer = sm.GLM(
+        counts[15:], sm.add_constant(x[15:]), sm.families.Poisson(), exposure=exposure[15:]
+    )
+    peer = peer.fit(cov_type="HC0")
+    counts[:15] = 100 * (counts[:15] + 1)
+    fit = ms.fit(unit * counts / exposure, "poisson", covariates=x, weights=exposure)
+    estimates = np.r_[fit.params["intercept"] - np.log(unit), fit.params["coef"]]
+    assert (np.abs(estimates - peer.params) < 0.2 * peer.bse).all()
+    assert fit.stderr["coef"][0] == pytest.approx(peer.bse[1], rel=0.3)
+    assert fit.predict([0.0])[0] == pytest.approx(unit * np.exp(peer.params[0]), rel=0.01)
+
+
+def test_shares_times_their_trials_are_the_counts(rng):
+    table = pd.DataFrame({"x": rng.normal(size=100), "m": rng.integers(20, 500, 100)})
+    table["k"] = rng.binomial(table["m"], 1 / (1 + np.exp(-table["x"])))
+    table["share"] = table["k"] / table["m"]
+    fits = [ms.fit(table, "binom", formula=f"{y} ~ x", trials="m") for y in ("k", "I(share * m)")]
+    np.testing.assert_allclose(fits[0].to_frame(), fits[1].to_frame(), rtol=1e-6)
