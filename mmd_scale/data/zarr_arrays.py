@@ -27,6 +27,9 @@ def from_zarr(stored: Any) -> Any:
     chunk_rows *= max(1, CHUNK_BYTES // (chunk_rows * 8 * int(np.prod(stored.shape[1:]))))
     lazy = da.from_array(stored, chunks=(chunk_rows, *stored.shape[1:]), name=False, asarray=True)
     warn_of_unwritten_chunks(stored)
+    own_fill = _own_fill(stored)
+    if own_fill and own_fill != coding["_FillValue"]:  # xarray takes one fill value
+        lazy = da.where(lazy == own_fill, np.asarray(coding["_FillValue"], lazy.dtype), lazy)
     if not coding:
         return lazy
     import xarray as xr
@@ -44,12 +47,26 @@ def zarr_coding(stored: Any) -> dict[str, Any]:
     fill = coding.get("_FillValue")
     if isinstance(fill, str):
         coding["_FillValue"] = _number_in(fill)
-    # The array's own fill value marks cells that were never written. But 0 is zarr's default, and a
-    # real count.
-    own_fill = stored.metadata.fill_value if stored.dtype.kind in "iuf" else None
-    if own_fill and own_fill == own_fill:  # neither 0 nor NaN
-        coding.setdefault("_FillValue", own_fill)
+    if _own_fill(stored):
+        coding.setdefault("_FillValue", _own_fill(stored))
     return coding
+
+
+def _own_fill(stored: Any) -> Any:
+    """Return the value in an array's cells that were never written, if it marks them as missing.
+
+    NaN needs no mark, and 0 is zarr's default and a real count.
+    """
+    fill = stored.metadata.fill_value if stored.dtype.kind in "iuf" else None
+    return fill if fill and fill == fill else None
+
+
+def unwritten(stored: Any, chunks: Any) -> Any:
+    """Return a lazy mask of the cells that an array's own fill value marks, or None if none can."""
+    import dask.array as da
+
+    fill = _own_fill(stored)
+    return fill and da.from_array(stored, chunks, name=False, asarray=True) == fill
 
 
 def _number_in(text: str) -> float:
@@ -70,7 +87,7 @@ def warn_of_unwritten_chunks(stored: Any) -> None:
         return
     absent = stored.nchunks - stored.nchunks_initialized
     if absent > 0:
-        are_missing = zarr_coding(stored).get("_FillValue") == fill
+        are_missing = fill or zarr_coding(stored).get("_FillValue") == fill
         warn(
             f"{absent:,} of the zarr array's {stored.nchunks:,} chunks were never written, or hold "
             f"only its fill value, {fill:g}. They "

@@ -25,8 +25,8 @@ class Decoder:
     """Turns rows of a design's columns back into the covariates as the user gave them.
 
     ``types`` holds the dtype of each column of a table by name, or of an array under the name "".
-    That of a categorical column is its categories, and whether they are ordered. A ``flat`` array
-    had one axis.
+    That of a categorical column is its categories, and whether they are ordered. That of dates or
+    durations is which of the two they are, with their unit and zone. A ``flat`` array had one axis.
     """
 
     design: Design
@@ -65,9 +65,16 @@ class Decoder:
 def _kind(dtype: Any) -> Any:
     """Return the type in which a column is handed back, in a form that JSON can hold."""
     if str(dtype) == "category":
-        return {"categories": list(map(str, dtype.categories)), "ordered": bool(dtype.ordered)}
+        labels = dtype.categories
+        labels = labels.tolist() if labels.dtype.kind in "biuf" else list(map(str, labels))
+        return {"categories": labels, "ordered": bool(dtype.ordered)}
     if dtype.kind in "Mm":
-        return {"times": dtype.kind, "zone": getattr(dtype, "tz", None) and str(dtype.tz)}
+        import pandas as pd
+        import pyarrow as pa
+
+        times = pa.array(pd.Series(dtype=dtype)).type  # whose zone is a name, for any library's
+        unit, zone = getattr(times, "unit", "us"), getattr(times, "tz", None)
+        return {"times": dtype.kind, "unit": unit, "zone": zone}
     return {"b": "bool", "i": "int64", "u": "int64"}.get(dtype.kind, "float64")
 
 
@@ -77,8 +84,12 @@ def _labels(levels: Sequence[Any], kind: Any) -> Any:
 
     if not (isinstance(kind, dict) and "categories" in kind):
         return pd.Index(list(levels)).array
-    by_text = {text: text for text in kind["categories"]} | {str(each): each for each in levels}
-    return pd.Categorical(list(levels), list(by_text.values()), kind["ordered"])
+    by_text = {str(each): each for each in kind["categories"]}
+    for each in levels:  # which are texts in a saved fit
+        if not isinstance(each, str) or each not in by_text:
+            by_text[str(each)] = each
+    labels = [by_text[str(each)] for each in levels]
+    return pd.Categorical(labels, list(by_text.values()), kind["ordered"])
 
 
 def _times(days: Array, kind: Mapping[str, Any]) -> Any:
@@ -86,9 +97,10 @@ def _times(days: Array, kind: Mapping[str, Any]) -> Any:
     import pandas as pd
 
     durations = pd.TimedeltaIndex(np.round(days * _MICROSECONDS_A_DAY).astype("timedelta64[us]"))
+    durations = durations.as_unit(kind.get("unit", "us"))
     if kind["times"] == "m":
         return durations.array
-    return (pd.Timestamp(0, tz="UTC").as_unit("us") + durations).tz_convert(kind["zone"]).array
+    return (pd.Timestamp(0, tz="UTC").as_unit("s") + durations).tz_convert(kind["zone"]).array
 
 
 def _typed(values: Array, kind: Any) -> Any:

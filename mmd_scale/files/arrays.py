@@ -12,7 +12,13 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.data.convert import as_matrix
-from mmd_scale.data.zarr_arrays import CHUNK_BYTES, from_zarr, warn_of_unwritten_chunks, zarr_coding
+from mmd_scale.data.zarr_arrays import (
+    CHUNK_BYTES,
+    from_zarr,
+    unwritten,
+    warn_of_unwritten_chunks,
+    zarr_coding,
+)
 from mmd_scale.errors import warn
 from mmd_scale.files.columns import HEAD_ROWS, Column, Request, by_default, check_width, find
 from mmd_scale.runtime import locations
@@ -157,9 +163,9 @@ def _read_variables(
                 "missing values. If they are data, write the array with no fill value"
             )
         warn_of_unwritten_chunks(stored[variable.name])
-        own_fill = zarr_coding(stored[variable.name]).get("_FillValue")
-        if own_fill and "_FillValue" not in variable.encoding:  # which xarray has not masked
-            variable = variable.where(variable != own_fill)
+        gaps = unwritten(stored[variable.name], variable.chunks or "auto")
+        if gaps is not None:  # found in the stored numbers, since xarray has scaled its own
+            variable = variable.where(variable.copy(data=~gaps))
         matrix, column_names = as_matrix(variable.chunk(variable.chunksizes), repr(variable.name))
         matrices.append(matrix)
         if variable.ndim == 1:

@@ -266,9 +266,10 @@ class _Losses:
             in_the_fold = x[:, -1] == fold
             if in_the_fold.any():
                 rows = x[in_the_fold]
+                unit = min(fits[fold][0].response_unit for _, fits in self.fits)
                 for k, (columns, fits) in enumerate(self.fits):
                     model, theta = fits[fold]
-                    scores = self._scores(model, theta, rows[:, columns])
+                    scores = self._scores(model, theta, rows[:, columns], unit)
                     ends[:, k, in_the_fold] = scores
                     left_out[:, in_the_fold] |= _left_out(
                         model, rows[:, columns], np.clip(0, *scores)
@@ -282,8 +283,11 @@ class _Losses:
         widths = (np.minimum(high - low, 1) * near).sum(axis=0) / np.maximum(near.sum(axis=0), 1)
         return -np.log1p(near * normal_mass(low, high) / (_FLOOR * widths + TINY)).T
 
-    def _scores(self, model: ScoresRegression, theta: Array, x: Array) -> Array:
-        """Return the ends of the interval of scores that each row was seen in."""
+    def _scores(self, model: ScoresRegression, theta: Array, x: Array, unit: float) -> Array:
+        """Return the ends of the interval of scores that each row was seen in.
+
+        Beside a law of counts that interval is one count wide, which is ``unit`` in the responses.
+        """
         units, y = model.units, x[:, 0]
         if x.shape[1] == model.d:
             x = units.standardise(x)
@@ -291,7 +295,9 @@ class _Losses:
         any_discrete = any(fitted[0][0].family.discrete for _, fitted in self.fits)
         scale = np.minimum(self.spread, np.where(y, np.abs(y), np.inf))
         half_width = _NARROW * scale + 1e-14 * np.abs(y)
-        half_width = np.where(any_discrete, 0.5, np.where(seen_exactly(rows), half_width, 0.0))
+        half_width = np.where(seen_exactly(rows), half_width, 0.0)
+        if any_discrete:
+            half_width = 0.5 if model.family.discrete else 0.5 * unit
         low = rows.y - half_width
         high = np.maximum(rows.given.get(CENSORED_TO, rows.y), rows.y) + half_width
         if model.family.discrete:

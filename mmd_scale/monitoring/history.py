@@ -21,11 +21,13 @@ from mmd_scale.files.source import Source
 from mmd_scale.jobs.chains import parameter_variables, stored_settings
 from mmd_scale.jobs.config import RefitJob
 from mmd_scale.monitoring.file_summaries import FileSummaries, file_keys, is_one_array, same_file
+from mmd_scale.monitoring.reference_rows import location_beside
 from mmd_scale.monitoring.watching import accepted, drift_of
 from mmd_scale.notes import Note, note
 from mmd_scale.posterior.draws import Draws
 from mmd_scale.results.tree import attributes
 from mmd_scale.results.verdict import Verdict
+from mmd_scale.runtime import locations
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.store import format
 from mmd_scale.store.axes import encode_axis
@@ -151,6 +153,9 @@ class Entry:
         """
         job, digests, facts = self.job, files.identities, dict(self.facts)
         is_accepted = accept_drift or accepted(job, store)
+        ends_a_drift = accept_drift and json.loads(_last_text(store, "drifted_files") or "{}")
+        if ends_a_drift or not _last_text(store, "files"):
+            locations.remove(location_beside(store))  # whose rows are of files that no longer count
         earlier = {} if is_accepted else json.loads(_last_text(store, "drifted_files") or "{}")
         marked = [
             file

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -365,6 +366,11 @@ class Regression(Model):
             else 1.0
         )
 
+    @cached_property
+    def fitted_unit(self) -> float:
+        """The fit's ``response_unit``, which a model for rows in the user's units is given."""
+        return self.response_unit
+
     @property
     def fits_a_spread(self) -> bool:
         """Whether any of the family's parameters but the first is free."""
@@ -553,6 +559,7 @@ class Regression(Model):
             "tail": list(specification.tail),
             "constants": dict(specification.constants),
             "metric": self.metric,
+            "unit": self.response_unit,
             "groupings": [each.state() for each in self.groupings],
             "effects": [[array.tolist() for array in each] for each in self.effects],
         }

@@ -376,7 +376,7 @@ def _mean_function(fit: Fit, table: pd.DataFrame) -> ByRow:
             means = [
                 mass * predicted.laws(change + node * effect_sds).outcomes() for node, mass in nodes
             ]
-        return np.sum(means, axis=0)
+        return np.sum(means, axis=0) * model.fitted_unit
 
     return mean_at
 

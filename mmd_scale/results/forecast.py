@@ -54,8 +54,12 @@ class Forecast:
         return np.where(has_a_gap, np.nan, etas)
 
     def laws(self, change: Any = 0.0) -> RowLaws:
-        """Return the rows' laws, with ``change`` added to their predictors."""
-        return self.model.laws_at(list(self.etas + change), self.rows)
+        """Return the rows' laws, with ``change`` added to their predictors.
+
+        They are laws of the responses over the model's ``fitted_unit``.
+        """
+        first, *others = self.etas + change
+        return self.model.laws_at([first - np.log(self.model.fitted_unit), *others], self.rows)
 
     @cached_property
     def eta_covariance(self) -> Array:
@@ -82,7 +86,7 @@ class Forecast:
 
     def mean(self) -> Array:
         """Return each row's mean response."""
-        return self.laws().mean()
+        return self.laws().mean() * self.model.fitted_unit
 
     def chances(self) -> Array:
         """Return each class's probability, of shape (rows, classes)."""
@@ -94,7 +98,7 @@ class Forecast:
         The shape is (rows x times, 3), with each row's times together.
         """
         chances = []
-        for time in times[:, None]:
+        for time in times[:, None] / self.model.fitted_unit:
             score = functools.partial(RowLaws.score, y=time)
             margins = np.multiply.outer([0, 1, -1], critical_value * self._standard_error(score))
             chances.append(ndtr(-(score(self.laws()) + margins)))
@@ -122,7 +126,7 @@ class Forecast:
         further = np.nan_to_num(np.hypot(law_margin, fit_margin) - law_margin)
         move = self.in_first_predictor(further * self.direction())
         ends = (self.laws(side * move).quantile(np.full(1, side * score)) for side in (-1, 1))
-        return np.column_stack([self.mean(), *ends])
+        return np.column_stack([self.mean(), *(end * self.model.fitted_unit for end in ends)])
 
     def direction(self) -> Array:
         """Return 1 where the first predictor moves the law up, and -1 where it moves it down."""
@@ -160,7 +164,7 @@ class Forecast:
             by_level.append(
                 [quantile, self.laws(-move).quantile(score), self.laws(move).quantile(score)]
             )
-        return np.moveaxis(np.array(by_level), 2, 0).reshape(-1, 3)
+        return np.moveaxis(np.array(by_level), 2, 0).reshape(-1, 3) * self.model.fitted_unit
 
 
 def _chance_of_more(y: Array, laws: RowLaws) -> Array:

@@ -62,7 +62,7 @@ def new_rows(
     columns += inputs.some(tail)
     constants = {name: value for name, value in specification.constants.items() if name in used}
     unbound = regression_for(replace(specification, tail=tail, constants=constants), model.given)
-    unbound = unbound.changed(effects=model.effects)
+    unbound = unbound.changed(effects=model.effects, fitted_unit=model.fitted_unit)
     x = assembly.side_by_side(columns)[0]
     if not lenient and model.groupings and isinstance(x, np.ndarray):
         _warn_of_unseen_levels(unbound, x)

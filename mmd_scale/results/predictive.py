@@ -66,7 +66,8 @@ def restored_regression(
             raise ValueError("the draws do not hold the effects of so many levels: use Fit.predict")
         effects = list(map(Effects.restored, saved.get("effects", ())))
         specification = state.specification(model or facts["model"], fixed, saved)
-        return regression_for(specification, fixed).changed(effects=effects), named
+        regression = regression_for(specification, fixed)
+        return regression.changed(effects=effects, fitted_unit=saved.get("unit", 1.0)), named
     if "coef" not in draws["posterior"] and "coef" not in fixed:
         raise ValueError("the draws are not of a regression")
     specification = Specification(
@@ -130,8 +131,9 @@ def draw_responses(
             (covariance,) = covariances(model.groupings, spreads)[k]  # type: ignore[misc]
         new_variances = members.variance(np.zeros_like(effects.variances), covariance)
         etas[0] += np.sqrt(np.abs(new_variances)) * rng.standard_normal(len(new_variances))
+    etas[0] -= np.log(model.fitted_unit)
     laws = model.laws_at(list(np.nan_to_num(etas)), rows)
-    return np.where(np.isnan(etas[0]), np.nan, laws.draw(rng, len(rows.y)))
+    return np.where(np.isnan(etas[0]), np.nan, laws.draw(rng, len(rows.y)) * model.fitted_unit)
 
 
 @borrowed_settings()

@@ -195,7 +195,7 @@ class _View:
         rows = model.split(x)
         with np.errstate(all="ignore"):
             unbound = regression_for(model.specification, model.given)
-            unbound = unbound.changed(effects=model.effects)
+            unbound = unbound.changed(effects=model.effects, fitted_unit=model.fitted_unit)
             in_user_units = model.units.centre + model.units.bandwidth * x
             forecast = self._forecast(unbound, unbound.split(in_user_units))
             residuals = self.shown.scores * forecast.spread() * forecast.direction()

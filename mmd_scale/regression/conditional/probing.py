@@ -133,6 +133,8 @@ def _rows(table: Any, places: Array) -> Any:
 def _by_row(law: Law, n: int) -> Array:
     """Return a law's arguments as (arguments, n), or refuse one that does not suit n rows."""
     for name, value in law.arguments.items():
+        if np.asarray(value).dtype.kind in "Mm":  # which would be read in ticks of its own unit
+            raise TypeError(f"the law's {name} is a date or a duration, and must be a number")
         if np.shape(value) not in ((), (1,), (n,)):
             raise ValueError(
                 f"the law's {name} has the shape {np.shape(value)} on {n} rows, and must be a "
