@@ -13,6 +13,7 @@ import dask
 import numpy as np
 from dask.delayed import Delayed
 
+from mmd_scale.data.heavy_outliers import HeavyOutliers
 from mmd_scale.data.packing import Packing
 from mmd_scale.data.side_by_side import SideBySide
 from mmd_scale.errors import Refusal
@@ -144,6 +145,8 @@ class Cleaner:
     packing: Packing | None = None
     #: For each part's start, how many rows the counts before it add up to.
     counted_before: Mapping[Any, int] = field(default_factory=dict)
+    #: The rows that get the usual weight in place of their own.
+    heavy_outliers: HeavyOutliers | None = None
 
     def __call__(self, part: Any, start: int | None = None) -> Block:
         """Return a part as a clean Block in standard units. ``start`` is its first row's index."""
@@ -187,6 +190,9 @@ class Cleaner:
                 self._refuse(self.missing(x), start, "NaN", "remove it, or give nan_policy='omit'")
             x = x[~np.isnan(x).any(axis=1)]
         extra = dict(zip(self.row_metadata, x[:, d:].T, strict=True))
+        if self.heavy_outliers:
+            heavy = self.heavy_outliers.among(x[:, :d], extra[WEIGHT])
+            extra[WEIGHT] = np.where(heavy, self.heavy_outliers.usual, extra[WEIGHT])
         factors = [extra[name] for name in (WEIGHT, COUNT) if name in extra]
         block = Block(x[:, :d], functools.reduce(np.multiply, factors) if factors else None, extra)
         return block if block.weight is None or block.weight.all() else block.cut(block.weight > 0)
@@ -250,6 +256,8 @@ class Rows:
     copied: bool = False
     #: The multiple of the median weight at which weights are cut off to resample the subsample.
     heaviest: float = math.inf
+    #: Whether ``survey`` is to give ``HeavyOutliers`` an ordinary weight.
+    lightens_outliers: bool = False
 
     @classmethod
     def of(cls, rows: Array | SideBySide | Block, **details: Any) -> Rows:

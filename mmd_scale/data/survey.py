@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from mmd_scale.data.heavy_outliers import HeavyOutliers
 from mmd_scale.data.rows import COUNT, SMALL, WEIGHT, Block, Cleaner, Rows, Totals
 from mmd_scale.errors import Refusal
 from mmd_scale.types import Array
@@ -20,9 +21,9 @@ DIFFERING_ROWS = 16
 # The most runs of neighbouring rows that are kept, and the limits on the rows in each. They hold at
 # most twice the rows of the subsample.
 _RUNS, _LONGEST_RUN, _SHORTEST_RUN = 128, 64, 4
-# A weighted subsample is shared by at least so many rows, and so many to a column. Half of it then
+# A weighted subsample has at least so many different rows, and so many to a column. Half of it then
 # has four rows to a coefficient.
-_LEAST_SHARERS, _SHARERS_TO_A_COLUMN = 64, 8
+_LEAST_DIFFERENT, _DIFFERENT_TO_A_COLUMN = 64, 8
 _GATHERED = 2**23  # numbers (64 MB), up to which rows of unknown length come back whole
 _NO_ROOM = -1  # as a limit on a part's numbers, it lets not even an empty part come back
 _MOST_COUNTED = 2**50  # rows in all, whose positions are then exact in a float, with bits to spare
@@ -67,6 +68,7 @@ def survey(rows: Rows, summariser: Summariser | None = None, pilot: Any = None) 
     were unknown, whose rows have counts, or of which rows were left out. ``pilot`` is a function
     that gives the size of the pilot from the number of rows, or None for no pilot.
     """
+    unsurveyed = rows
     has_counts = COUNT in rows.cleaner.row_metadata
     lengths_known = rows.lengths is not None
     places = _places(rows.size, pilot) if lengths_known and not has_counts else []
@@ -89,6 +91,12 @@ def survey(rows: Rows, summariser: Summariser | None = None, pilot: Any = None) 
         before = dict(zip(rows.starts, np.cumsum([0, *findings.counts[:-1]]).tolist(), strict=True))
         picked = _read(rows, places, before, _NO_ROOM, None).picked
         rows = replace(rows, cleaner=replace(rows.cleaner, counted_before=before))
+    if rows.lightens_outliers and WEIGHT in picked[0].extra:
+        heavy = HeavyOutliers.of(picked[0].x, picked[0].extra[WEIGHT], findings.weight / count)
+        if heavy:
+            cleaner = replace(unsurveyed.cleaner, heavy_outliers=heavy)
+            lightened = replace(unsurveyed, cleaner=cleaner, lightens_outliers=False)
+            return survey(lightened, summariser, pilot)
     return _with_samples(rows, count, *picked), findings.summary
 
 
@@ -216,7 +224,7 @@ def _capped(weights: Array, rows: Rows) -> Array:
     A start fits half of the subsample, and would fit a few heavy rows exactly.
     """
     weights = np.minimum(weights, rows.heaviest * np.median(weights))
-    least_rows = min(max(_LEAST_SHARERS, _SHARERS_TO_A_COLUMN * rows.d), len(weights))
+    least_rows = min(max(_LEAST_DIFFERENT, _DIFFERENT_TO_A_COLUMN * rows.d), len(weights))
     # If the k largest are cut off, the others' sum stands for least_rows - k such weights.
     sums_of_the_rest = np.cumsum(np.sort(weights))[::-1][:least_rows]
     return np.minimum(weights, (sums_of_the_rest / np.arange(least_rows, 0, -1)).min())

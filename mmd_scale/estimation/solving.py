@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -40,6 +41,7 @@ from mmd_scale.types import Array, Loss
 
 _NEAR = 0.05  # in theta, within which a pilot corrects the quadratic at the estimate well enough
 _TOO_CLOSE = 0.1  # of the least loss: several times the noise of a subsample of 4,096 rows
+_NORMAL_SPREAD = 1 - 3**-0.5  # 1 less the kernel's mean between two draws from a normal law
 _LEAST_EXPLAINED = 0.05  # the share of the rows under which a fit is on a plateau
 
 
@@ -70,7 +72,7 @@ def estimate_groups(problem: Problem) -> Iterator[Part]:
     needs_room = shares > least_clear_share(problem.small_objective().n)
     seem_clean = np.flatnonzero(~needs_room)
     for places, fitted in _plain(problem, minima, seem_clean):
-        clean = 1 - fitted.explained <= least_clear_share(fitted.local.n)
+        clean = 1 - fitted.explained <= _harmless_share(fitted)
         needs_room[seem_clean[places[~clean]]] = True
         if clean.any():
             yield seem_clean[places[clean]], fitted if clean.all() else fitted.take(clean)
@@ -78,6 +80,18 @@ def estimate_groups(problem: Problem) -> Iterator[Part]:
     if len(contaminated):
         parts = _from_minima(problem.take(contaminated), take_each(minima, contaminated))
         yield from ((contaminated[places], refitted) for places, refitted in parts)
+
+
+def _harmless_share(plain: Estimate) -> Any:
+    """Return the share of outliers that each group's estimate can bear without room for them.
+
+    That is less for counts that seldom vary, among which an outlier passes for half an event.
+    """
+    share = least_clear_share(plain.local.n)
+    if plain.problem.model.continuous:
+        return share
+    spread = 1 - plain.local.at.terms[:, 0]
+    return share * np.sqrt(np.clip(spread / _NORMAL_SPREAD, 0, 1))
 
 
 def _plain(problem: Problem, minima: Minima, groups: Array) -> Iterator[Part]:

@@ -320,7 +320,8 @@ class Law(LossModel):
     def admitted(self, rows: Rows) -> Rows:
         """Return the surveyed rows, with a subsample that varies. Refuse rows that cannot."""
         if rows.count == 1:
-            raise Refusal(f"data has only one row, of {rows.d} columns: rows come first", "tiny")
+            transposed = f", of {rows.d} columns: rows come first" if rows.d > 1 else ""
+            raise Refusal(f"data has only one row{transposed}", "tiny")
         if (rows.subsample == rows.subsample[..., :1, :]).all():
             rows = with_variation(rows)
         constant = (rows.subsample == rows.subsample[..., :1, :]).all(axis=(-2, -1))

@@ -59,7 +59,7 @@ class BlackBox(Law):
     #: Whether the rows of one call proved to depend on each other.
     dependent = False
     #: With covariates, the rows that count. The others' responses in the data are outliers.
-    heeded: Array | slice = slice(None)
+    good_rows: Array | slice = slice(None)
 
     def __init__(self, definition: Simulator, fixed: Mapping[str, Any], d: int) -> None:
         self.definition: Any = definition
@@ -106,7 +106,7 @@ class BlackBox(Law):
     def called(self, values: Values, size: int, rng: np.random.Generator) -> Array | Failure:
         """Return one call's rows in the user's units, of shape (size, d), or its ``Failure``.
 
-        Any covariates are the last columns, and only the ``heeded`` rows are returned.
+        Any covariates are the last columns, and only the ``good_rows`` rows are returned.
         A result of the wrong shape raises a ``ValueError``.
         """
         vector = np.array([values[name] for name in self.definition.names], float)
@@ -125,7 +125,7 @@ class BlackBox(Law):
             raise ValueError(
                 f"simulate returned shape {rows.shape}; the data calls for ({size}, {d})"
             )
-        return np.hstack([rows.reshape(size, d), covariates])[self.heeded]
+        return np.hstack([rows.reshape(size, d), covariates])[self.good_rows]
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         length = self.length if self.units.n > 1 else size

@@ -62,8 +62,9 @@ class Mahalanobis(MultivariateNormal):
         correlation = shape / np.outer(deviations, deviations)
         if np.linalg.eigvalsh(correlation)[0] < _SINGULAR or deviations.min() < 1e-9:
             raise Refusal(
-                "the covariance of most rows is singular: a column is nearly always one value, or "
-                "a linear function of the others, or the rows are too few. Leave such a column out"
+                "the covariance of most rows is singular: in half of the rows or more, a column "
+                "has one value, as one of 0 and 1 does, or is a linear function of the others. "
+                "Leave such a column out, unless the rows are too few"
             )
         values = {"mean": mean, "cov": shape}
         hint = {p.name: p.to_user(values[p.name])[None] for p in self.space.parameters}

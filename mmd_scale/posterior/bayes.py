@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.data.rows import Block
+from mmd_scale.data.rows import COUNT, Block
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.inference.calibration import Calibration, calibrate
 from mmd_scale.inference.surrogate import Quadratic, Shifted
@@ -69,7 +69,20 @@ def applies_to(estimate: Estimate) -> bool:
     if isinstance(model, ScoresRegression):
         size = problem.data.size
         return size <= _MOST_ROWS and size * model.space.size <= _MOST_NUMBERS
-    return not problem.summary and problem.data.count < evidence.MANY_ROWS
+    if problem.rule.rows_gone or (problem.summary and model.continuous):
+        return False
+    return _telling_rows(estimate) < evidence.MANY_ROWS
+
+
+def _telling_rows(estimate: Estimate) -> float:
+    """Return the number of rows, or twice that of the events if most rows have one count."""
+    problem = estimate.problem
+    if problem.model.continuous or not isinstance(problem.model, Law):
+        return problem.data.count
+    theta = problem.contamination.without_share(estimate.theta)
+    middle = Block(np.quantile(problem.rows.subsample, [0.5], axis=0, method="lower"))
+    chance = np.exp(RowLikelihood(problem.model, middle).by_row(theta[None])).item()
+    return problem.data.count * (min(2 * (1 - chance), 1.0) if np.isfinite(chance) else 1.0)
 
 
 def has_a_likelihood(problem: Problem) -> bool:
@@ -92,7 +105,8 @@ def posterior_on_good_rows(
     """
     problem, units = estimate.problem, estimate.problem.model.units
     rows = problem.data.standardised(units.centre, units.bandwidth)
-    block = rows.reduce(_itself, "rows", Block.joined)
+    are_counts = isinstance(problem.model, Law) and not problem.model.continuous
+    block = rows.reduce(_tallied if are_counts else _itself, "rows", Block.joined)
     apart, may_rejoin = _first_apart(estimate, block)
     model_laws = {name: law for name, law in laws.items() if name != CONTAMINATION}
     for _ in range(_ROUNDS):
@@ -116,6 +130,13 @@ def posterior_on_good_rows(
 
 def _itself(block: Block) -> Block:
     return block
+
+
+def _tallied(block: Block) -> Block:
+    """Return a block of one column with each distinct value once."""
+    values, which = np.unique(block.x[:, 0], return_inverse=True)
+    weights, counts = (np.bincount(which, each) for each in (block.weights, block.counts))
+    return Block(values[:, None], weights, {COUNT: counts})
 
 
 def _first_apart(estimate: Estimate, block: Block) -> tuple[Array, Array]:
@@ -251,7 +272,8 @@ class _Bayes:
         asked_for_a_kernel = isinstance(model, ScoresRegression) and (
             not model.keeps_tails or model.ladder != LADDER
         )
-        if self.fitted.spread or asked_for_a_kernel:
+        are_rates = isinstance(model, ScoresRegression) and model.response_unit != 1
+        if self.fitted.spread or asked_for_a_kernel or are_rates:  # which have no true likelihood
             return 1.0
         if not (self.fitted.converged and used.all()):
             return 0.0
@@ -263,7 +285,7 @@ class _Bayes:
             widest = np.maximum(variances, np.diag(self._fit_covariance))
             gaps = (self._theta - theta)[used]
             shares.append(evidence.of_the_centre(gaps, widest[used], self.likelihood.n))
-            shares.append(evidence.of_many_rows(self.fitted.problem.data.count))
+            shares.append(evidence.of_many_rows(_telling_rows(self.fitted)))
         return max(shares)
 
     def _calibration(self) -> Calibration:

@@ -52,7 +52,7 @@ def of_the_centre(gaps: Array, variances: Array, count: int) -> float:
     return from_errors(np.abs(gaps) / (_USUAL_GAP * (1 + _WILD_ROWS / count) * np.sqrt(variances)))
 
 
-def of_many_rows(count: int) -> float:
+def of_many_rows(count: float) -> float:
     """Return how far the number of rows alone moves a posterior to a fit under a kernel.
 
     It rises from 0 at 500 rows to 1 at 2,000, in proportion to the logarithm of the count.

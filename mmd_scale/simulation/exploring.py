@@ -61,9 +61,9 @@ def explored(problem: Problem) -> Problem:
     widest = np.where(linear, np.maximum(widths, best.std(axis=0)), _WIDEST)
     simulated = _rows_at(calls, best)
     if model.definition._inputs:
-        heeded = _near_their_own(problem.rows.as_one_block().x, simulated)
-        model = calls.model = model.changed(heeded=heeded)
-        simulated = simulated[:, heeded]
+        good_rows = _near_their_own(problem.rows.as_one_block().x, simulated)
+        model = calls.model = model.changed(good_rows=good_rows)
+        simulated = simulated[:, good_rows]
     # The data's own rows would be nearer to the data than chance allows.
     landmarks = Landmarks.among(model.units.kernel, np.concatenate(simulated), rng)
     data_features = mean_features(landmarks, problem.rows)
