@@ -219,7 +219,8 @@ class MMDRegressor(RegressorMixin, _Linear):
         eta = self._linear(X)
         family, params = family_for(self.family, {}), self.result_.params
         values = [family.parts[0].link.inverse(eta), *(params[p.name] for p in family.parts[1:])]
-        return family.mean(values, None)
+        # With implied zeros, the family's own mean is that of the other responses.
+        return values[0] if family.implies_zeros else family.mean(values, None)
 
 
 class MMDClassifier(ClassifierMixin, _Linear):

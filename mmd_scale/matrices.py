@@ -59,6 +59,17 @@ def _unit_principal_whitening(matrices: Array) -> Array:
     return (axes / np.sqrt(np.maximum(values, _ROUNDING))[..., None, :]).mT
 
 
+def principal_root(matrices: Array) -> Array:
+    """Return the R with R R' = M whose columns are the principal axes of M's correlations.
+
+    A coordinate without variance keeps a row of zeros.
+    """
+    sizes, correlations = _correlations(matrices)
+    values, axes = np.linalg.eigh(correlations)
+    sizes = np.where(diagonal(correlations) > 0, sizes, 0.0)
+    return sizes[..., None] * axes * np.sqrt(np.maximum(values, _ROUNDING))[..., None, :]
+
+
 def _correlations(matrices: Array) -> tuple[Array, Array]:
     """Return some matrices' ``_sizes``, and the matrices in those units."""
     sizes = _sizes(matrices)

@@ -23,6 +23,7 @@ from mmd_scale.types import Array
 #: Far rows have set a standard deviation that is so many times the range of the middle 80%. A
 #: normal's is 0.4 times that range, and a lognormal's with s = 2 is 4 times.
 _INFLATED = 5.0
+_GAP = 10.0  # times the range within it, which a lognormal with s = 2 seldom leaves at its end
 _MOST_REPEATED = 4 * MOST_SAMPLED  # a round limit on the sample's rows with their repeats
 #: Two results of one function are equal within this, which is far above the rounding of floats.
 _SAME_WITHIN = {"rtol": 1e-9, "atol": 1e-12}
@@ -185,8 +186,13 @@ def learn_numbers(expression: Expression, evidence: Evidence, earlier: Variable 
             if np.ndim(x) == 1:
                 x = np.asarray(x, float)
                 x = x[np.isfinite(x)]
+            places_itself = name in ("bs", "cr", "poly") and len(positional) < 2
+            places_itself &= named.keys().isdisjoint(("knots", "lower_bound", "upper_bound"))
+            near = _within_the_gaps(x) if places_itself and np.ndim(x) == 1 else x
             with np.errstate(all="ignore"):
-                functions.transform(name, state, x, *positional, **named)
+                functions.transform(name, state, near, *positional, **named)
+            if name == "bs" and len(near) < len(x):
+                state["extend"] = True
         except (LookupError, TypeError, ValueError) as error:
             raise ValueError(f"formula: {text} cannot be computed: {error}") from None
         moments = evidence.moments.get(text)
@@ -197,6 +203,19 @@ def learn_numbers(expression: Expression, evidence: Evidence, earlier: Variable 
         elif moments and "norms2" in state:  # which poly sums over the rows
             state["norms2"] = {k: v * moments.size / len(x) for k, v in state["norms2"].items()}
     return Variable(expression, learnt)
+
+
+def _within_the_gaps(x: Array) -> Array:
+    """Return the values without any at either end that lie beyond a wide gap, as codes do.
+
+    A basis that reached them would bend to them. Outside of it they are remote, and stand apart.
+    """
+    for _ in ("upper", "lower"):
+        lower_quartile, upper_quartile = np.quantile(x, [0.25, 0.75], method="nearest")
+        outer = np.unique(x[(x >= upper_quartile) & (x > lower_quartile)])
+        before_a_gap = outer[:-1][np.diff(outer) > _GAP * (outer[:-1] - lower_quartile)]
+        x = -x[x <= before_a_gap.min(initial=np.inf)]
+    return x
 
 
 def _repeated(sample: Any) -> Any:

@@ -44,7 +44,9 @@ def faults(estimate: Estimate) -> NotesByGroup:
         if plateau[k]:
             yield k, note("plateau")
         elif estimate.converged[k] and _has_vanished(estimate, k):
-            yield k, note("at-zero", name=estimate.names(local.undetermined[k]))
+            name = estimate.names(local.undetermined[k])
+            falling = (estimate.theta[k, local.undetermined[k]] < 0).all()
+            yield k, note("at-zero", name=name if falling else f"1 / {name}")
         elif not local.determined[k]:
             yield k, note("flat", names=estimate.names(local.undetermined[k]))
         else:
@@ -58,7 +60,7 @@ def faults(estimate: Estimate) -> NotesByGroup:
 
 
 def _has_vanished(estimate: Estimate, k: int) -> bool:
-    """Return whether all that a group leaves open are parameters that may be 0, and are."""
+    """Return whether all that a group leaves open are parameters that have dropped out."""
     model = estimate.problem.model
     loose = estimate.local.undetermined[k]
     if not isinstance(model, Regression) or not loose.any():
@@ -66,7 +68,11 @@ def _has_vanished(estimate: Estimate, k: int) -> bool:
     may_vanish = {model.family.vanishing}
     if model.specification.zeros == "inflated":
         may_vanish.add(ZERO.name)
-    return set(estimate.labels[loose]) <= may_vanish and bool((estimate.theta[k, loose] < 0).all())
+    falling = estimate.theta[k, loose] < 0
+    return all(
+        label in may_vanish if falls else label == model.family.unbounded
+        for label, falls in zip(estimate.labels[loose], falling, strict=True)
+    )
 
 
 def least_rows(model: Model) -> float:

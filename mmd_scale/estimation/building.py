@@ -75,7 +75,7 @@ def check_model(model: Model, estimate_contamination: bool | None = None) -> Non
 
 
 # In a regression's start a row counts at most so many times the median one. Bad rows may have bad
-# weights too, and a sixth of the rows then still hold under half of the sample.
+# weights too, and under a sixth of the rows then hold under half of the sample.
 _HEAVIEST_IN_A_START = 5.0
 
 
@@ -134,6 +134,7 @@ def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> 
     if settings.law_by_row:
         return build_regression(data, settings, alpha)
     inputs, rows, model = _declared_law(data, settings)
+    rows = replace(rows, lightens_outliers=settings.estimate_contamination is None and not alpha)
     kernel = kernel_named(settings.kernel)
     if _takes_mahalanobis(model, settings, alpha):
         return _build_mahalanobis(inputs, rows, model, settings, alpha)
@@ -341,7 +342,8 @@ def _regression_in_standard_units(
     given = bandwidths.given(settings.bandwidth, 1)
     kernel = kernel_named(settings.kernel)
     rows, units = preparation.prepare(rows, model, kernel, settings.seed, allow_separation)
-    model = model.changed(mean_weight=rows.total_weight / rows.count)
+    if not settings.estimate_contamination:  # which as a parameter is a share of the weight
+        model = model.changed(weight_of_a_row=rows.total_weight / rows.count)
     if isinstance(model, ConditionalRegression):
         return rows, conditional_starts.started(model, rows, units)
     plain_fit = functools.partial(_plain_fit, model, settings)
@@ -390,7 +392,12 @@ def assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Pr
     # The other metrics always allow for far outliers, and an alpha is for the plain loss.
     is_plain_law = model.metric == "response" and isinstance(model, Law)
     room_by_default = is_plain_law and details.get("alpha") is None
-    asked = False if model.binary else settings.estimate_contamination  # the family has its own
+    has_its_own = model.binary and not is_plain_law  # as a family with wrong labels does
+    asked = False if has_its_own else settings.estimate_contamination
+    heavy = rows.cleaner.heavy_outliers
+    if heavy and heavy.weight_share > 0.5:
+        uneven = note("uneven-weights", rows=heavy.row_share, weight=heavy.weight_share)
+        details["notes"] = (*details.get("notes", ()), uneven)
     return Problem(
         model=model,
         data=rows,

@@ -17,13 +17,16 @@ from mmd_scale.estimation.small_sample import SmallSampleCorrection
 from mmd_scale.few_rows import LEAST_FREEDOM, t_widening
 from mmd_scale.inference.descent import Minima
 from mmd_scale.inference.newton import QuadraticApproximation
-from mmd_scale.matrices import sandwiched
+from mmd_scale.matrices import principal_root, sandwiched
 from mmd_scale.objectives.variance import ScoreCovariance
 from mmd_scale.problems.problem import Problem
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.sandwich import NO_LEVERAGE, Pooled
 from mmd_scale.regression.scores_metric import LADDER, FixedPoint, Rung, ScoresRegression
 from mmd_scale.types import Array, Curvature
+
+# The share of the model's variance under which a sandwich has collapsed. One event gives far more.
+_LEAST_OF_THE_MODEL = 0.01
 
 
 class Penalties(NamedTuple):
@@ -70,6 +73,9 @@ def estimate_on(
     sandwich = sandwich * outer(widening, widening)
     size = solution.theta.shape[1]
     sandwich[:, :size, :size] += extra_covariance + penalties.covariance
+    if rung.flat and pilot.model.specification.censored:
+        information = solution.information * problem.rows.count
+        sandwich[:, :size, :size] += _without_events(sandwich[:, :size, :size], information)
     if problem.contamination.estimated:  # a count of no bad rows is no proof that there are none
         sandwich[:, size, size] = np.maximum(sandwich[:, size, size], problem.rows.count**-2.0)
     theta = local.at.theta
@@ -108,6 +114,18 @@ def _sandwich(
         return sandwiched(influence, solution.products), None
     spread = _spread(problem, pilot, solution, rung, local, influence, penalties)
     return sandwiched(local.inverse, spread.covariance) / problem.rows.count, spread
+
+
+def _without_events(covariance: Array, information: Array) -> Array:
+    """Return the covariance to add in directions of which only censored rows say anything.
+
+    A level that has no event runs off until its rows' scores vanish, and its sandwich with them.
+    The information shows how little is known there.
+    """
+    root = principal_root(information)
+    shares, axes = np.linalg.eigh(root.mT @ covariance @ root)
+    directions = np.linalg.pinv(root.mT) @ axes
+    return (directions * (shares < _LEAST_OF_THE_MODEL)[:, None]) @ directions.mT
 
 
 def _without_penalties(problem: Problem) -> Penalties:

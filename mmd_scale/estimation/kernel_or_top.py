@@ -36,7 +36,8 @@ _HINT = 10.0
 # An overlap counts only if the p-value that the bulk is like the model's own is at least this,
 # since a small sample of overdispersed counts often passes 0.02.
 _SURELY_ALIKE = 0.2
-_LEAST_EFFECTIVE = 0.5  # of the rows, which log-normal weights leave up to a log deviation of 0.8
+# A kernel is tried only if the weights leave this share of the rows effective. Most surveys' do.
+_LEAST_EFFECTIVE = 0.5
 
 
 def kernel_may_be_better(equations: Equations) -> bool:

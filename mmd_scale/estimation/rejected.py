@@ -76,10 +76,13 @@ def rejected_sets(
     assert information is not None
     for each in sets:
         k = each.group
-        scores = compared.scores.nearest[k, each.rows]
+        # An exact zero has no score under the law of the other responses, and is no outlier.
+        scores = np.where(compared.plain_scores.nearest == 0, 0.0, compared.scores.nearest)
+        scores = scores[k, each.rows]
         share = 1 - closeness[k, each.rows].mean()
         set_note = note("rejected-rows", where=each.name, share=share, advice=_advice(model))
-        if not each.is_level and _mostly_far(scores):
+        # A level's own coefficient may follow the wrong rows, unless those left out are the fewer.
+        if (share < 0.5 or not each.is_level) and _mostly_far(scores):
             notes[k].append(set_note._replace(severity=Severity.REMARK))
             continue
         notes[k].append(set_note)

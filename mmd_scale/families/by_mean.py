@@ -78,6 +78,7 @@ class Student(Family):
     """Student's t law, with a location, a scale and degrees of freedom."""
 
     name, parts, moves = "t", (*Normal.parts, Part("df", LOG)), "loc"
+    unbounded = "df"
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
         loc, scale, df = values

@@ -77,6 +77,8 @@ class Family:
     implies_zeros = False
     #: A parameter that real data often puts at 0, where it drops out of the model.
     vanishing: str | None = None
+    #: A parameter that real data often puts at infinity, where it drops out of the model.
+    unbounded: str | None = None
     #: What every response must meet. Without one, a response outside the support is an outlier.
     requirement: ResponseRequirement | None = None
     #: The ends of the support that have mass of their own, so that covariates can separate them.

@@ -297,7 +297,7 @@ class _Losses:
         half_width = _NARROW * scale + 1e-14 * np.abs(y)
         half_width = np.where(seen_exactly(rows), half_width, 0.0)
         if any_discrete:
-            half_width = 0.5 if model.family.discrete else 0.5 * unit
+            half_width = np.full(len(y), 0.5 if model.family.discrete else 0.5 * unit)
         low = rows.y - half_width
         high = np.maximum(rows.given.get(CENSORED_TO, rows.y), rows.y) + half_width
         if model.family.discrete:

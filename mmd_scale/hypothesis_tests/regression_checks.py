@@ -42,9 +42,10 @@ _LEAST_VARIANCE_SHARE = 0.02
 # Shares of a matrix's largest value under which a direction counts as none: of the slopes of
 # theta's scores, and of a check's variances before the fit.
 _LEAST_SLOPE, _LEAST_VARIANCE = 1e-10, 1e-6
-# These give about half of the bias that was measured for Poisson means of 0.5 to 50, with 3 or 10
-# rows to a level: a factor, and the most normal scores that a count's interval is taken to span.
-_BIAS_OF_A_SHARE, _COARSEST = 0.5, 2.0
+# The error that the fit gives a check, for each share of the rows that it spends; and the most
+# normal scores that a count's interval is taken to span. With these, the bias that was measured for
+# Poisson means of 0.5 to 50, at 3 or 10 rows to a level, is under two such errors.
+_ERROR_BY_SHARE, _COARSEST = 0.5, 2.0
 _WITNESS_WIDTH = 0.7  # in normal scores. It smooths the picture, and is no part of the test
 
 
@@ -296,7 +297,7 @@ def _bias_from_the_fit(checks: Checks, rows: Rows) -> float:
     assert high is not None
     coarseness = np.minimum(high - low, _COARSEST).mean()
     absorbed = sum(len(each.levels) for each in model.groupings if each.absorbed)
-    return float(_BIAS_OF_A_SHARE * (model.coefficients + coarseness * absorbed) / rows.count)
+    return float(_ERROR_BY_SHARE * (model.coefficients + coarseness * absorbed) / rows.count)
 
 
 def _testable_directions(covariance: Array, before: Array) -> Array:

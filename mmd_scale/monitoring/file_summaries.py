@@ -41,7 +41,7 @@ _KEY_VERSION = 2
 class FileSummaries:
     """The summaries of a job's files, and the folder in which they are kept.
 
-    ``keys`` has each file's digest, in the files' order. ``held`` has its summary or, for a file
+    ``keys`` has each file's key, in the files' order. ``held`` has its summary or, for a file
     with no usable rows, the number of rows left out. ``read`` are the files that this refit has had
     to read. ``fingerprints`` has a digest of each summarised file's rows. A job that tests for
     drift sees further columns, so it also has ``digests`` of the whole files. For a job that fits
@@ -173,7 +173,10 @@ class FileSummaries:
 
 
 def same_file(first: str, second: str) -> bool:
-    """Return whether two identities agree. That of a run without a test of drift is a part."""
+    """Return whether two identities are of the same content.
+
+    A run that does not test for drift records no digest, so one identity may be part of the other.
+    """
     return first in second or second in first
 
 

@@ -151,7 +151,7 @@ class Entry:
 
         A file that has drifted is tested again if it is fresh, and stays marked unless it passes.
         """
-        job, digests, facts = self.job, files.identities, dict(self.facts)
+        job, identities, facts = self.job, files.identities, dict(self.facts)
         is_accepted = accept_drift or accepted(job, store)
         ends_a_drift = accept_drift and json.loads(_last_text(store, "drifted_files") or "{}")
         if ends_a_drift or not _last_text(store, "files"):
@@ -160,7 +160,8 @@ class Entry:
         marked = [
             file
             for file in files.keys
-            if file in earlier or any(same_file(each, digests[file]) for each in earlier.values())
+            if file in earlier
+            or any(same_file(each, identities[file]) for each in earlier.values())
         ]
         unmarked = [file for file in fresh if file not in marked]
         retried = [file for file in fresh if file in marked]
@@ -180,7 +181,7 @@ class Entry:
         if not (is_accepted or verdict) and (marked or not fresh):  # a retry clears no alert
             facts["drift_in"] = _last_text(store, "drift_in")
         facts |= _drift_facts(job, verdict)
-        facts["drifted_files"] = json.dumps({file: digests[file] for file in drifted})
+        facts["drifted_files"] = json.dumps({file: identities[file] for file in drifted})
         notes = list(verdict._notes if verdict else ())
         if job.posterior and 0 < len(drifted) < len(files.keys):
             names = abridged(map(os.path.basename, drifted), most=3)
@@ -204,7 +205,7 @@ class Entry:
                 facts["files_read"] = 0
         else:
             layout, values = self._posterior(store)
-        # A run without a test of drift accepts none.
+        # A run that does not test for drift keeps the marks of the earlier runs.
         facts.setdefault("drifted_files", _last_text(store, "drifted_files"))
         facts["notes"] = "\n".join(notes)
         facts["drift_notes"] = "\n".join(note.text for note in self.drift_notes)

@@ -59,9 +59,9 @@ class ReferenceRows:
     def of(cls, store: str, recipe: str, keys: Mapping[str, str]) -> ReferenceRows:
         """Return the stored sample, cut down to the files whose digests are the values of ``keys``.
 
-        Without any keys it stays whole, since the files that are gone are then all there is to go
-        by. The result is empty if none can be read, if it has another recipe, or if too little is
-        left.
+        If no earlier file is left it stays whole, since new files have nothing else to be tested
+        against. The result is empty if none can be read, if it has another recipe, or if too
+        little is left.
         """
         empty = cls(location_beside(store), recipe)
         system, path = locations.filesystem(empty.location)

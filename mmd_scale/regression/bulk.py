@@ -18,6 +18,7 @@ BULK_ROWS = 1024  # from which the ellipsoid is estimated
 _ROWS_TO_A_COLUMN = 5  # with fewer, no ellipsoid is estimated
 # A column in which one value holds this share of the rows is an indicator, or a product with one.
 _TIED = 0.45
+_WIDE = 10.0  # ranges of the middle 80%, which leaves room for the powers of a skewed column
 _SETTLED = 0.02  # a change of the ellipsoid, in its own units, that is under its sampling error
 _FLAT = 1e-11  # an eigenvalue of the bulk's correlations, under which it is rounding
 # A row outside counts this little, so that a level which lies wholly outside still has an estimate.
@@ -56,10 +57,15 @@ class Bulk(NamedTuple):
             used = np.flatnonzero(kind)
             if 0 < len(used) <= n / _ROWS_TO_A_COLUMN:
                 scatter = robust_scatter(x[some][..., used], by_trimming(len(used)), _SETTLED)
-                radius = np.where(scatter.share > 0.5, chdtri(len(used), _OUTSIDE) ** 0.5, np.inf)
-                whitening = _whitening(scatter.covariance)
-                bulk.centre[np.ix_(some, used)] = scatter.mean
-                bulk.whitening[np.ix_(some, used, used)] = whitening / radius[:, None, None]
+                # No ellipsoid holds rows along a curve, as of a column's powers. A wide one along
+                # the axes then stands in, so that a code is still remote.
+                held = scatter.share[:, None] > 0.5
+                low, middle, high = np.quantile(x[some][..., used], [0.1, 0.5, 0.9], axis=1)
+                wide = np.eye(len(used)) / (_WIDE * (high - low))[:, None]
+                whitening = np.where(held[..., None], _whitening(scatter.covariance), wide)
+                radius = chdtri(len(used), _OUTSIDE) ** 0.5
+                bulk.centre[np.ix_(some, used)] = np.where(held, scatter.mean, middle)
+                bulk.whitening[np.ix_(some, used, used)] = whitening / radius
         return bulk
 
     def squared_radii(self, x: Array) -> Array:

@@ -228,8 +228,8 @@ class Equations:
 
         The weights of the rows that are left out may be as wrong as the rest of them.
         """
-        if self.block.weight is not None:
-            terms.contributions[-1] *= self.model.mean_weight / self.own_weights
+        if self.block.weight is not None and self.model.weight_of_a_row:
+            terms.contributions[-1] *= self.model.weight_of_a_row / self.own_weights
         return terms
 
     def weighted_by_leverage(self, terms: RowTerms, rung: Rung) -> RowTerms:

@@ -89,7 +89,7 @@ class Specification:
         )
 
 
-_ROUNDING = 1e-6  # of a number that went through single precision
+_ROUNDING = 1e-6  # the relative error of a number that went through single precision
 
 
 class Predictor(NamedTuple):
@@ -351,7 +351,7 @@ class Regression(Model):
 
     @property
     def takes_a_unit(self) -> bool:
-        """Whether an offset can make up for another unit of the responses, as for counts' means."""
+        """Whether the options let an offset make up for any unit that a discrete family chooses."""
         specification = self.specification
         given = {*self.tail, *specification.constants} - {OFFSET}
         special = given or specification.link or specification.zeros or specification.function
@@ -466,11 +466,11 @@ class Regression(Model):
         ]
         return [etas[0] + rows.offset, *etas[1:]]
 
-    def eta_covariance(self, values: Mapping[str, Any], covariance: Array, rows: Split) -> Array:
+    def eta_covariance(self, values: Mapping[str, Any], root: Array, rows: Split) -> Array:
         """Return the covariance of each row's k predictors, of shape (rows, k, k).
 
-        ``covariance`` is that of all the entries. The doubt about any effects is added to the first
-        predictor's variance.
+        ``root`` is a root of the covariance of all the entries. The doubt about any effects is
+        added to the first predictor's variance.
         """
         designs = []
         row_count = len(rows.y)
@@ -486,11 +486,8 @@ class Regression(Model):
             effects_variance += members.variance(effects.variances, effects.covariance)
         ends = np.cumsum([0, *(x.shape[1] for x in designs)])
         places = list(map(slice, ends, ends[1:]))
-        finite_covariance = without_nan(covariance)
-        pairs = list(zip(designs, places, strict=True))
-        covariances = np.array(
-            [[np.vecdot(x @ finite_covariance[a, b], z) for z, b in pairs] for x, a in pairs]
-        ).T
+        roots = [x @ without_nan(root[place]) for x, place in zip(designs, places, strict=True)]
+        covariances = np.array([[np.vecdot(a, b) for b in roots] for a in roots]).T
         covariances[:, 0, 0] += effects_variance
         return covariances
 

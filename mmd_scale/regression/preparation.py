@@ -116,13 +116,17 @@ def _checked(rows: Rows, model: Regression) -> Rows:
         constant = flat[:, predictor.columns] & moving[1:]
         if moving[0] and constant.any():
             column = int(constant.any(axis=0).argmax())
-            raise identification.Redundant(
-                f"the covariate {_names(model, predictor)[column]} is constant, so it cannot be "
-                "told from the intercept, which is always added. Leave it out",
-                column,
-                "constant",
-                constant.any(axis=1),
+            name = _names(model, predictor)[column]
+            message = (
+                f"the covariate {name} is constant, so it cannot be told from the intercept, which "
+                "is always added. Leave it out"
             )
+            if "]:" in name:  # an interaction with a factor
+                message += (
+                    ". If no row has that combination of levels, merge some levels, or join the "
+                    "factors into one column"
+                )
+            raise identification.Redundant(message, column, "constant", constant.any(axis=1))
     check_responses(model, model.split(rows.subsample))
     return rows
 

@@ -111,8 +111,9 @@ class ScoresRegression(Regression):
     bulk: Bulk
     starts: Array
     fixed_point: FixedPoint | None = None
-    #: The mean sampling weight of all the rows.
-    mean_weight = 1.0
+    #: The mean sampling weight of all the rows, if the share that the top rung keeps is to be one
+    #: of the rows, and not of the weight.
+    weight_of_a_row: float | None = None
     #: While rows are judged, the precision that smooths give each coordinate of theta.
     penalty: Array | float = 0.0
     #: The effective degrees of freedom of each smooth, by its name, once it is fitted.

@@ -19,6 +19,7 @@ from mmd_scale.design.design import table_of
 from mmd_scale.errors import nearest
 from mmd_scale.families.links import IDENTITY, LOGIT, Link
 from mmd_scale.inference.level_shapes import normal_nodes
+from mmd_scale.matrices import principal_root
 from mmd_scale.regression.model import OFFSET, Regression
 from mmd_scale.results import forecast, prediction, regressions
 from mmd_scale.results.intervals import COLUMNS, critical_t
@@ -32,12 +33,13 @@ if TYPE_CHECKING:
 # A column of numbers gets a mean at each of its values if it has at most so many. With more, the
 # table would be too long to read, and the user must choose some.
 _MOST_VALUES = 30
-# The step of central differences, as a share of a standard error or of a covariate's spread.
-_STEP = differences.STEP
+# The steps of central differences, as shares of a covariate's spread and of a standard error.
+_STEP, _THETA_STEP = differences.STEP, 1e-3
 _LEAST_STEP = 1e-12  # for a coordinate of theta whose error is 0
 # A row's slope is settled if half of its step changes it by under this share, or by the rounding of
 # the mean. Otherwise the step is cut by the factor, at most so often, which spans 18 digits.
 _SETTLED, _ROUNDING = 1e-4, 1e-13
+_NUDGES, _MARGIN = (1e-9, 3e-9, 7e-9), 10.0  # steps in theta, and a multiple of what they show
 _SHORTENING, _MOST_SHORTENINGS = 30.0, 12
 _LINK_STEP = 1e-6  # on a link's scale, where the inverse is exact to its last digits
 # Gauss-Hermite nodes, over which random effects are averaged. They are exact to degree 29.
@@ -85,14 +87,16 @@ class Slope(NamedTuple):
     def _steps(self, fit: Fit, table: pd.DataFrame) -> Array:
         """Return a step for each row over which its mean is straight, or refuse a jump."""
         steps = np.full(len(table), _STEP * self.spread)
-        sizes = np.abs(_mean_function(fit, table)(fit._theta)).max(axis=0)
+        mean_at = _mean_function(fit, table)
+        sizes = np.abs(mean_at(fit._theta)).max(axis=0)
+        rounding = np.maximum(_ROUNDING * sizes, _rounding(mean_at, fit._theta))
         unsettled = np.flatnonzero(np.isfinite(sizes))
         for _ in range(_MOST_SHORTENINGS):
             by_step, by_half = (
                 self._over(steps[unsettled] / parts, fit, table.iloc[unsettled])(fit._theta)
                 for parts in (1, 2)
             )
-            allowed = _SETTLED * np.abs(by_half) + _ROUNDING * (sizes / steps)[unsettled]
+            allowed = _SETTLED * np.abs(by_half) + (rounding / steps)[unsettled]
             unsettled = unsettled[~(np.abs(by_step - by_half) <= allowed).all(axis=0)]
             if not len(unsettled):
                 return steps
@@ -101,6 +105,16 @@ class Slope(NamedTuple):
             f"the mean response jumps at some rows' values of {self.column!r}, so it has no slope "
             "there: compare its values with means(at=...)"
         )
+
+
+def _rounding(mean_at: ByRow, theta: Array) -> float:
+    """Return a bound on the means' rounding, which is far over their size's where terms cancel.
+
+    It is measured by second differences over steps too short for any bend to show.
+    """
+    twice = 2 * mean_at(theta)
+    bends = np.array([mean_at(theta + h) + mean_at(theta - h) - twice for h in _NUDGES])
+    return _MARGIN * np.abs(bends).max(where=np.isfinite(bends), initial=0)
 
 
 def means(fit: Fit, table: Any, column: str, by: Any, at: Any, level: float, response: Any) -> Any:
@@ -302,8 +316,7 @@ def _sums(
     codes = groups.ngroup().fillna(-1).to_numpy(int)
     keys = groups.size().index
     theta = fit._theta
-    errors = np.sqrt(np.abs(np.diag(fit._entries.covariance)))
-    steps = _STEP * np.minimum(errors[: len(theta)], 1.0) + _LEAST_STEP
+    moves = _moves(fit._entries.covariance[: len(theta), : len(theta)])
     columns: list[Array] = []
     for setting in settings:
         mean_at = setting.by_row(fit, table)
@@ -318,11 +331,24 @@ def _sums(
         if not np.isfinite(at_the_estimate[:, used]).all():
             raise _no_mean(setting)
         # The rows' changes are added up, since the difference of two sums would lose digits.
-        moved_thetas = differences.stencil(theta, steps)[1:]
+        moved_thetas = theta + np.vstack([moves, -moves])
         changes = np.array([total(mean_at(each) - at_the_estimate) for each in moved_thetas])
-        slopes = differences.slopes(changes, steps)
+        rises = differences.slopes(changes, 1.0)
+        slopes = np.linalg.solve(moves, rises.reshape(len(moves), -1)).reshape(rises.shape)
         columns.append(np.dstack([total(at_the_estimate), *slopes]).reshape(len(keys), -1))
     return pd.DataFrame(np.hstack(columns), keys)
+
+
+def _moves(covariance: Array) -> Array:
+    """Return the steps in theta over which slopes are taken, as rows. None is longer than 1.
+
+    They follow the covariance's axes. Along the coordinates, the slopes' rounding errors would be
+    multiplied by the huge errors of nearly collinear columns, such as the powers of a year.
+    """
+    moves = _LEAST_STEP * np.eye(len(covariance))
+    varying = np.ix_(*[np.diag(covariance) > _LEAST_STEP**2] * 2)
+    moves[varying] = _THETA_STEP * principal_root(covariance[varying]).T
+    return moves / np.maximum(np.abs(moves).max(axis=1, keepdims=True), 1.0)
 
 
 def _refuse_unseen(fit: Fit, table: pd.DataFrame) -> None:
@@ -385,6 +411,8 @@ def _standard_errors(fit: Fit, slopes: Array) -> Array:
     """Return the errors of functions with these slopes, infinite where theta is undetermined."""
     entries = fit._entries
     errors = np.sqrt(np.abs(np.vecdot(slopes @ entries.covariance, slopes)))
+    if fit.converged:  # so that a parameter without an error is at 0, and drops out of the model
+        return errors
     undetermined = entries.slopes[~np.isfinite(entries.flat(fit.stderr))].any(axis=0)
     return np.where(np.abs(slopes[:, undetermined]).sum(axis=1) > 0, np.inf, errors)
 

@@ -14,6 +14,7 @@ from scipy.special import stdtr
 
 from mmd_scale.arrays import diagonal, outer
 from mmd_scale.estimation.estimate import Estimate
+from mmd_scale.matrices import principal_root
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Boxed, Parameter, Rounded, Space
 from mmd_scale.objectives.contamination import Uncontaminated
@@ -139,6 +140,16 @@ class Entries:
     def entry_covariance(self) -> Array:
         """The entries' covariance matrix in the user's units, by the delta method."""
         return self.slopes @ self.covariance @ self.slopes.mT * outer(self._units, self._units)
+
+    @cached_property
+    def entry_root(self) -> Array:
+        """A root of the model's part of ``entry_covariance``, without any contamination.
+
+        Predictions that are made from it keep the digits of terms that nearly cancel.
+        """
+        own = slice(self.model.space.size)
+        root = principal_root(self.covariance[..., own, own])
+        return self._units[..., None] * self.slopes[..., own] @ root
 
     @cached_property
     def _tangent_errors(self) -> Array:

@@ -33,14 +33,14 @@ def split(model: Regression, part: Any) -> Split:
 
 @dataclass(frozen=True)
 class Forecast:
-    """Some new rows under a fit's ``values``. ``covariance`` is that of all its entries.
+    """Some new rows under a fit's ``values``. ``root`` is that of its entries' covariance.
 
     An interval is three columns: the estimate, the lower end and the upper end.
     """
 
     model: Regression
     values: Mapping[str, Any]
-    covariance: Array | None
+    root: Array | None
     rows: Split
 
     @cached_property
@@ -64,8 +64,8 @@ class Forecast:
     @cached_property
     def eta_covariance(self) -> Array:
         """The covariance of each row's predictors, of shape (rows, predictors, predictors)."""
-        assert self.covariance is not None
-        return self.model.eta_covariance(self.values, self.covariance, self.rows)
+        assert self.root is not None
+        return self.model.eta_covariance(self.values, self.root, self.rows)
 
     def _gradient(self, function: Callable[[RowLaws], Array]) -> Array:
         """Return a function's slopes in the predictors, of shape (rows, predictors)."""

@@ -220,7 +220,8 @@ def _of_a_regression(
             drawn = laws.draw(rng, shape) * model.response_unit
             by_group["posterior_predictive"] = drawn + model.units.centre[0]
         if extras.log_likelihood:
-            by_group["log_likelihood"] = log_likelihoods(laws, rows) + np.zeros(shape)
+            logs = log_likelihoods(laws, rows) - np.log(model.response_unit)
+            by_group["log_likelihood"] = logs + np.zeros(shape)
     return by_group
 
 

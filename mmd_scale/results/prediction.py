@@ -120,7 +120,7 @@ def predicted(
         method = functools.partial(
             Forecast.response_interval, critical_value=critical_value, level=level
         )
-    work = functools.partial(_by_tiles, method, model, values, entries.entry_covariance, (3,))
+    work = functools.partial(_by_tiles, method, model, values, entries.entry_root, (3,))
     return _as_table(work, x, covariates, _COLUMNS, quantiles)
 
 
@@ -153,7 +153,7 @@ def survival(
     values = entries.space.values_at(entries.theta)
     critical_value = critical_t(level, entries.freedoms.min())
     method = functools.partial(Forecast.survival, times=times, critical_value=critical_value)
-    work = functools.partial(_by_tiles, method, model, values, entries.entry_covariance, (3,))
+    work = functools.partial(_by_tiles, method, model, values, entries.entry_root, (3,))
     return _as_table(work, x, covariates, _COLUMNS, times, "time")
 
 
@@ -213,7 +213,7 @@ def _by_tiles(
     method: Callable[[Forecast], Array],
     model: Regression,
     values: dict[str, Any],
-    covariance: Array | None,
+    root: Array | None,
     shape: tuple[int, ...],
     part: Any,
 ) -> Array:
@@ -224,5 +224,5 @@ def _by_tiles(
     results = [np.empty((0, *shape))]
     for cut in cuts(len(part), model.d / 4):
         with np.errstate(all="ignore"):
-            results.append(method(Forecast(model, values, covariance, split(model, part[cut]))))
+            results.append(method(Forecast(model, values, root, split(model, part[cut]))))
     return np.concatenate(results)

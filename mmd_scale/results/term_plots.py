@@ -174,7 +174,7 @@ class _View:
 
     def _forecast(self, model: Regression, rows: Split) -> Forecast:
         """Return the fit's forecast for rows in the user's units."""
-        return Forecast(model, self.fit.params, self.fit._entries.entry_covariance, rows)
+        return Forecast(model, self.fit.params, self.fit._entries.entry_root, rows)
 
     def _predictor(self, k: int, columns: dict[str, Any]) -> tuple[Array, Array]:
         """Return predictor k and its standard error, at the values that ``columns`` gives by name.

@@ -211,3 +211,14 @@ def test_an_array_takes_one_number_as_an_option(cli, tmp_path, rng):
         options = "--column", k, "--covariate", x, "--model", "binom", "--trials", trials, "--json"
         intercepts.append(cli("fit", tmp_path / f"a.{file}", *options).json["params"]["intercept"])
     assert intercepts == pytest.approx([intercepts[0]] * 3)
+
+
+def test_cells_that_were_never_written_are_found_before_any_scaling(cli, tmp_path):
+    options = {
+        "dimension_names": ["row"],
+        "attributes": {"scale_factor": 0.01},
+        "fill_value": -9999,
+    }
+    group = zarr.open_group(tmp_path / "a.zarr")
+    group.create_array("x", shape=(200,), dtype="i2", **options)[:120] = np.round(100 * X)
+    assert cli("fit", tmp_path / "a.zarr", "--column", "x", "--json").json["n"] == 120

@@ -375,3 +375,12 @@ def test_a_rewritten_column_is_tested_though_it_is_not_fitted(folder):
     assert folder.drifted(*texts) == {"price"}
     table.to_parquet(folder.path / "days/2.parquet")
     assert not folder.drifted(*texts)
+
+
+def test_a_new_history_is_not_tested_against_the_reference_of_a_deleted_one(folder):
+    folder.arrive()
+    assert not folder.drifted()
+    shutil.rmtree(folder.store)
+    (folder.path / "days/1.parquet").unlink()
+    folder.arrive(dearer)
+    assert not folder.drifted()

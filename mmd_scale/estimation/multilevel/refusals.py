@@ -15,8 +15,8 @@ from mmd_scale.regression.model import Split
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
 
-# The share of a covariate's information under which absorbed levels leave none. A trend in calendar
-# years for some of the levels keeps 6e-8 of it over two years.
+# The share of a covariate's information under which absorbed levels leave none. A real one may keep
+# as little as 6e-8, as a trend in calendar years does in a panel of two years.
 _ABSORBED = 10 * RIDGE
 #: The most numbers that the levels' sums may hold, which take 0.8 GB.
 _MOST_SUMS = 10**8

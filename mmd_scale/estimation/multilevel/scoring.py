@@ -238,8 +238,8 @@ def _after_a_step(state: State, system: System, k: int, excess: float) -> tuple[
     longest = _LONGEST * model.steps[0, 0]
     step = (with_theta + _shortened(full_step - with_theta, longest)) / excess
     grouping = model.groupings[k]
-    # A random level without information may follow theta anywhere. An absorbed one must, since it
-    # is all that makes up for a covariate's mean in the level.
+    # A random level without information could follow theta anywhere, so its step is limited. An
+    # absorbed level needs long steps, to make up for the mean of a covariate such as the year.
     if model.family.moves != "loc" and not grouping.absorbed:
         step = _shortened(step, 2 * longest)
     variances = _capped(system.point, k, system.shares(k))

@@ -144,9 +144,9 @@ class ConditionalRegression(ScoresRegression):
         etas = self.function.predictors(self._flat(values), without_nan(rows.x))[:, 0]
         return list(np.where(np.isnan(rows.x).any(axis=1), np.nan, etas))
 
-    def eta_covariance(self, values: Mapping[str, Any], covariance: Array, rows: Split) -> Array:
+    def eta_covariance(self, values: Mapping[str, Any], root: Array, rows: Split) -> Array:
         entries = self._flat(values)
-        finite_covariance = without_nan(covariance[: entries.size, : entries.size])
+        finite_covariance = without_nan(root[: entries.size] @ root[: entries.size].T)
         errors = np.sqrt(np.abs(np.diag(finite_covariance)))
         steps = np.maximum(1e-4 * errors, 1e-9 * np.abs(entries) * (errors > 0))
         by_predictor = self.function.slopes(entries, along_axes(steps), without_nan(rows.x))
