@@ -54,11 +54,6 @@ class Block(NamedTuple):
         weight = None if self.weight is None else self.weight[which]
         return Block(_rows_of(self.x, which), weight, {k: v[which] for k, v in self.extra.items()})
 
-    def first_marked(self, marks: Array, count: int) -> Block:
-        """Return the first ``count`` rows that each column of ``marks`` is true for, in order."""
-        first = [np.flatnonzero(column)[:count] for column in marks.T]
-        return self.cut(np.unique(np.concatenate(first)))
-
     @property
     def weights(self) -> Array:
         """The rows' weights, which are all 1 if the block has none."""

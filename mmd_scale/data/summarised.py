@@ -11,11 +11,12 @@ import numpy as np
 
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.early_summary import EarlySummary, own_bandwidths, settled
+from mmd_scale.data.examples import DIFFERING_ROWS
 from mmd_scale.data.order import order_effect
 from mmd_scale.data.rows import Block, Rows, Totals
 from mmd_scale.data.summary import MOST_POINTS, ORDER, Grid, Summary, summarise
 from mmd_scale.data.summary_rule import SummaryRule
-from mmd_scale.data.survey import DIFFERING_ROWS, SUBSAMPLE, shuffled, survey
+from mmd_scale.data.survey import SUBSAMPLE, shuffled, survey
 from mmd_scale.kernels import Kernel
 from mmd_scale.types import Array
 

@@ -16,8 +16,6 @@ from mmd_scale.types import Array
 
 #: Rows enough for a bandwidth and starts within a few per cent, and few enough to cost nothing.
 SUBSAMPLE = 4096
-#: So many rows that differ are added to a constant sample: a round number that gives it a scale.
-DIFFERING_ROWS = 16
 # The most runs of neighbouring rows that are kept, and the limits on the rows in each. They hold at
 # most twice the rows of the subsample.
 _RUNS, _LONGEST_RUN, _SHORTEST_RUN = 128, 64, 4
@@ -162,25 +160,6 @@ def _check(rows: Rows, findings: _Findings) -> None:
         raise Empty(f"{name} is empty: {cause}", findings.left_out)
     if sum(findings.counts) > _MOST_COUNTED or not np.isfinite(findings.weight):
         raise ValueError(f"{' and '.join(weight_names)} add up to more than can be counted")
-
-
-def with_variation(rows: Rows) -> Rows:
-    """Return the rows with a subsample that varies in every column in which the data does."""
-    if rows.all_sampled:
-        return rows
-    flat = (rows.subsample == rows.subsample[0]).all(axis=0)
-    if not flat.any():
-        return rows
-    differing_in = functools.partial(_unusual, rows.subsample[0], flat)
-    differing = rows.reduce(
-        differing_in, "find-variation", lambda each: differing_in(Block(np.concatenate(each)))
-    )
-    return replace(rows, subsample=np.concatenate([differing, rows.subsample]))
-
-
-def _unusual(usual: Array, flat: Array, block: Block) -> Array:
-    """Return a block's first few rows that differ from ``usual`` in each ``flat`` column."""
-    return block.first_marked(block.x[:, flat] != usual[flat], DIFFERING_ROWS).x
 
 
 def _spread(n: int, size: int) -> Array:

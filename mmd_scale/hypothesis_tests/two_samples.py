@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.data.convert import as_rows
+from mmd_scale.data.examples import with_variation
 from mmd_scale.data.frames import is_frame
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.summarised import Summarised
-from mmd_scale.data.survey import SUBSAMPLE, with_variation
+from mmd_scale.data.survey import SUBSAMPLE
 from mmd_scale.types import LONG_INTEGER, Array
 
 _HEAD = 1024  # the first rows, whose median is near enough to all the others to be their origin

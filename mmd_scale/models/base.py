@@ -21,8 +21,8 @@ import numpy as np
 
 from mmd_scale.arrays import pick
 from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.data.examples import with_variation
 from mmd_scale.data.rows import Block, Rows
-from mmd_scale.data.survey import with_variation
 from mmd_scale.errors import Refusal
 from mmd_scale.kernels import Kernel
 from mmd_scale.models.parameters import Parameter, Space, Values

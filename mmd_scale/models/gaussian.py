@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.data.examples import with_variation
 from mmd_scale.data.rows import Block, Rows
-from mmd_scale.data.survey import with_variation
 from mmd_scale.errors import whole_number
 from mmd_scale.models.base import Law
 from mmd_scale.models.clusters import clusters

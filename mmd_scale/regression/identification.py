@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from mmd_scale.data.rows import Block, Rows
+from mmd_scale.data import examples
+from mmd_scale.data.rows import Rows
 from mmd_scale.errors import Refusal
 from mmd_scale.types import Array
 
@@ -146,15 +146,5 @@ def _with_witnesses(rows: Rows, test: Callable[[Array], Array]) -> Rows | None:
     """
     if rows.all_sampled:
         return None
-    look = functools.partial(_first, test)
-    witnesses = rows.reduce(look, "check-design", lambda each: look(Block(np.concatenate(each))))
-    return (
-        replace(rows, subsample=np.concatenate([witnesses, rows.subsample]))
-        if len(witnesses)
-        else None
-    )
-
-
-def _first(test: Callable[[Array], Array], block: Block) -> Array:
-    """Return a block's first ``_WITNESSES`` rows that pass each column of a test."""
-    return block.first_marked(test(block.x), _WITNESSES).x
+    witnesses = examples.among(rows, test, _WITNESSES).x
+    return examples.added(rows, witnesses) if len(witnesses) else None

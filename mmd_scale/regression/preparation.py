@@ -9,8 +9,8 @@ import numpy as np
 
 from mmd_scale.arrays import TINY, median, sorted_quantiles
 from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.data.examples import with_variation
 from mmd_scale.data.rows import Rows
-from mmd_scale.data.survey import with_variation
 from mmd_scale.errors import Refusal
 from mmd_scale.kernels import Kernel
 from mmd_scale.models.units import Standardization, robust_sigma

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mmd_scale.data import examples
 from mmd_scale.data.rows import WEIGHT, Block, Rows
 from mmd_scale.families.classes import Classes
 from mmd_scale.regression.model import CENSORED, Regression
@@ -31,19 +32,19 @@ def with_every_kind(rows: Rows, model: Regression) -> Rows:
     in_the_pilot = in_the_subsample if pilot is None else _kinds(model, pilot.x).any(axis=0)
     if in_the_subsample.all() and in_the_pilot.all():
         return rows
-    first = functools.partial(_first_of_each, model)
+    kinds_of = functools.partial(_kinds, model)
     if pilot is not None and (in_the_pilot.all() or len(pilot.x) == rows.count):
-        examples = first(pilot)
+        rare = examples.first_of_each(kinds_of, _OF_A_KIND, pilot)
     else:
-        examples = rows.reduce(first, "rare", lambda each: first(Block.joined(each)), packed=True)
-    kinds = _kinds(model, examples.x)
-    more = examples.x[kinds[:, ~in_the_subsample].any(axis=1)]
+        rare = examples.among(rows, kinds_of, _OF_A_KIND, packed=True)
+    kinds = kinds_of(rare.x)
+    more = rare.x[kinds[:, ~in_the_subsample].any(axis=1)]
     packing = rows.cleaner.packing
-    subsample = np.vstack([packing.dense(more) if packing else more, rows.subsample])
+    rows = examples.added(rows, packing.dense(more) if packing else more)
     if pilot is not None:
-        added = examples.cut(np.flatnonzero(kinds[:, ~in_the_pilot].any(axis=1)))
+        added = rare.cut(np.flatnonzero(kinds[:, ~in_the_pilot].any(axis=1)))
         pilot = Block.joined([pilot, Block(added.x, added.extra.get(WEIGHT))])
-    return replace(rows, subsample=subsample, pilot=pilot)
+    return replace(rows, pilot=pilot)
 
 
 def _kinds(model: Regression, x: Array) -> Array:
@@ -57,8 +58,3 @@ def _kinds(model: Regression, x: Array) -> Array:
     if CENSORED in model.tail:
         kinds.append(x[:, model.tail.index(CENSORED) - len(model.tail)] == 0)
     return np.column_stack(kinds)
-
-
-def _first_of_each(model: Regression, block: Block) -> Block:
-    """Return a block's first few rows of each kind."""
-    return block.first_marked(_kinds(model, block.x), _OF_A_KIND)

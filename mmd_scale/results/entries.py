@@ -147,9 +147,9 @@ class Entries:
 
         Predictions that are made from it keep the digits of terms that nearly cancel.
         """
-        own = slice(self.model.space.size)
-        root = principal_root(self.covariance[..., own, own])
-        return self._units[..., None] * self.slopes[..., own] @ root
+        of_the_model = slice(self.model.space.size)
+        root = principal_root(self.covariance[..., of_the_model, of_the_model])
+        return self._units[..., None] * self.slopes[..., of_the_model] @ root
 
     @cached_property
     def _tangent_errors(self) -> Array:

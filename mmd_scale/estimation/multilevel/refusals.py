@@ -113,18 +113,18 @@ def check_absorbed(system: System) -> None:
         return
     free = np.flatnonzero(~system.held & (model.owners == 0))
     places = np.ix_(free, free)
-    whole = (system.tallies.information + np.diag(system.penalty))[places]
-    left = system.information.copy()
+    without_levels = (system.tallies.information + np.diag(system.penalty))[places]
+    within_levels = system.information.copy()
     for grouping, level, loadings in zip(
         model.groupings, system.levels, system.loadings, strict=True
     ):
         if grouping.absorbed:  # whose ridge leaves some information that no row gave
-            left -= np.tensordot(loadings, level.prior @ loadings, ([0, 1], [0, 1]))
-    white = whitening(whole)
-    values, axes = np.linalg.eigh(white @ left[places] @ white.T)
+            within_levels -= np.tensordot(loadings, level.prior @ loadings, ([0, 1], [0, 1]))
+    white = whitening(without_levels)
+    values, axes = np.linalg.eigh(white @ within_levels[places] @ white.T)
     if values[0] < _ABSORBED:
         labels = np.array(model.labels(None))[free]
-        parts = axes[:, 0] @ white * np.sqrt(np.diag(whole))
+        parts = axes[:, 0] @ white * np.sqrt(np.diag(without_levels))
         label = labels[np.abs(parts * (labels != "intercept")).argmax()]
         raise Refusal(
             f"the covariate {label.removeprefix('coef[').removesuffix(']')!r} does not vary within "
