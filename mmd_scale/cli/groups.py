@@ -21,6 +21,7 @@ from mmd_scale.store.axes import encode_axis
 from mmd_scale.store.format import stamp
 
 _SHOWN = 30  # groups, about a screen of them, where the whole table goes to a file
+_MOST_REASONS = 3  # for groups without an estimate, which tend to share theirs
 _LEVEL = 0.95  # of the intervals
 #: The flags that cannot go with --by.
 _FOR_ONE_FIT = (
@@ -53,11 +54,13 @@ def fit(flags: dict[str, Any], settings: Any, probabilities: Any) -> None:
     ordered = [getattr(dtype, "ordered", False) for dtype in source.keys.dtypes]
     frame = _as_table(groups, results, dataset.own_coordinates(fitter), ordered)
     used = frame["n"].sum()
+    with_gaps = f", and {groups.sizes.sum() - used:,} with a missing value"
     note(
         f"Fitted {len(frame):,} groups, with {used:,} rows of {flags['file']}; left out "
-        f"{groups.unlabelled:,} with a missing key, and {groups.sizes.sum() - used:,} with a "
-        "missing value."
+        f"{groups.unlabelled:,} with a missing key{'' if flags['counts'] else with_gaps}."
     )
+    for reason in frame["note"][~frame["converged"]].unique()[:_MOST_REASONS]:
+        note(f"Note on some groups: {reason}.")
     if out and not store:
         tables.write([frame.reset_index()], out)
         note(f"Wrote {out}.")

@@ -137,16 +137,21 @@ def tell_counts(file: str, columns: Any, used: int, left_out: int) -> None:
 def matched(first: Any, second: Any) -> Any:
     """Return the second file's data, with its columns in the order of the first's.
 
-    Dataframes, single columns and files without a header stay as they are. Otherwise columns that
-    differ are refused, and so is a summary whose columns are in another order.
+    Dataframes only take the first's spelling of their names. Single columns and files without a
+    header stay as they are. Otherwise columns that differ are refused, and so is a summary whose
+    columns are in another order.
     """
     from mmd_scale.files.columns import folded
 
+    if hasattr(first, "dtypes") and hasattr(second, "dtypes"):
+        lone = {folded(name): name for name in first.columns if name not in second.columns}
+        others = [name for name in second.columns if name not in first.columns]
+        return second.rename(columns={name: lone.get(folded(name), name) for name in others})
     if hasattr(first, "dtypes") or hasattr(second, "dtypes"):  # whose columns go by their names
         return second
     first_names = [folded(name) for name in first.columns or ()]
     second_names = [folded(name) for name in second.columns or ()]
-    if first_names == second_names or min(len(first_names), len(second_names)) < 2:
+    if first_names == second_names or len(first_names) * len(second_names) < 2:
         return second
     if "1" in (first_names[0], second_names[0]):  # without a header, columns go by their places
         return second

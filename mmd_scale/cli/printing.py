@@ -43,7 +43,9 @@ def show_fit(fit: Any, source: Any, flags: Mapping[str, Any], probabilities: Any
         lines += [f"Tests of the {kind}s:", table(frame.rename_axis(kind))]
     averages = []
     for kind, name, frame in _averages(fit, source, flags):
-        records = frame.reset_index().to_json(orient="records", double_precision=_JSON_DIGITS)
+        records = frame.reset_index().to_json(
+            orient="records", double_precision=_JSON_DIGITS, date_format="iso"
+        )
         facts.setdefault(kind, {})[name] = json.loads(records)
         lines += [f"{_AVERAGES[kind]} of {name}, with 95% intervals:", _averages_text(frame)]
         averages.append(frame)

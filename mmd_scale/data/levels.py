@@ -22,6 +22,7 @@ _MOST_NAMED = 5  # sets of similar levels in a warning, which then stays about a
 NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d.*)?")
 _DURATION = re.compile(r"-?\d+ days?,?( \+?\d+:\d\d:[\d.]+)?|\d+:\d\d:\d\d(\.\d+)?")
+_WHOLE_OR_FLAG = re.compile(r"-?(0|[1-9]\d*)(\.0)?|true|false", re.IGNORECASE)
 
 
 def check_levels(levels: Sequence[str], name: str) -> None:
@@ -94,7 +95,7 @@ def places(values: Iterable[Any], levels: Sequence[str], of_text: bool = True) -
     A text that matches a level to the letter takes that place. Other values go by their
     ``meaning``, so that the numbers 2 and 2.0 are one level, and so are a date and its midnight. A
     meaning that several levels share gives -1. With ``of_text``, a text goes by its meaning only if
-    it is a date or a duration.
+    it ``has_spellings``.
     """
     by_text = {level: k for k, level in enumerate(levels)}
     by_meaning: dict[Any, int] = {}
@@ -102,7 +103,7 @@ def places(values: Iterable[Any], levels: Sequence[str], of_text: bool = True) -
         by_meaning[level_meaning] = -1 if level_meaning in by_meaning else k
 
     def place(value: Any) -> int:
-        if isinstance(value, str) and (value in by_text or (of_text and not is_time(value))):
+        if isinstance(value, str) and (value in by_text or (of_text and not has_spellings(value))):
             return by_text.get(value, -1)
         return by_meaning.get(meaning(str(value)), -1)
 
@@ -112,6 +113,11 @@ def places(values: Iterable[Any], levels: Sequence[str], of_text: bool = True) -
 def is_time(text: str) -> bool:
     """Return whether a text is a date or a duration, which can be written in several ways."""
     return bool(_DATE.fullmatch(text) or _DURATION.fullmatch(text))
+
+
+def has_spellings(text: str) -> bool:
+    """Return whether programs write a text in several ways: a time, a whole number or a flag."""
+    return is_time(text) or bool(_WHOLE_OR_FLAG.fullmatch(text))
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)

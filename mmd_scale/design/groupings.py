@@ -246,11 +246,12 @@ def _in_type_of(labels: Any, levels: Any) -> Any:
     if levels.nlevels > 1:
         pairs = ((labels.get_level_values(k), values) for k, values in enumerate(levels.levels))
         return pd.MultiIndex.from_arrays([_in_type_of(*pair) for pair in pairs])
-    written_times = isinstance(levels[0], str) and level_rules.is_time(levels[0])
-    if _type_of(labels) == _type_of(levels) and not written_times:
+    same_type = _type_of(labels) == _type_of(levels)
+    has_spellings = isinstance(levels[0], str) and level_rules.has_spellings(levels[0])
+    if same_type and not (has_spellings and -1 in levels.get_indexer(labels)):
         return labels
     where, distinct = pd.factorize(labels)
-    places = level_rules.places(_texts(distinct), _texts(levels), of_text=False)
+    places = level_rules.places(_texts(distinct), _texts(levels), of_text=same_type)
     known = np.array([*levels.tolist(), None], object)[places]
     return pd.Index(known[where], dtype=object)
 

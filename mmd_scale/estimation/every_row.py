@@ -32,6 +32,9 @@ _MOST_PASSES = 8  # one is usual, and more are for levels that the pilot lacks
 # A pass has finished if it moves each coordinate by under so many normal scores. The pilot's
 # account of that move is then right to about its cube.
 _SHORT_MOVE = 0.1
+# A variance with fewer degrees of freedom rests on a few rows, which the pilot may lack. It then
+# cannot say what their leverage is, nor how their scores change, so that takes another pass.
+_FEW_ROWS = 50
 _FINE = 100  # times the rows, for which the last root is sought: so to a tenth of the tolerance
 # A step by a pilot's Jacobian has an error whose variance is about this many times p n / m^2 of the
 # estimate's own, for p coordinates, n rows and a pilot of m.
@@ -64,9 +67,10 @@ def under_a_kernel(
     disagree are the rungs between looked at.
     """
 
-    def totals_at(places: Sequence[int], theta: Array) -> Totals:
+    def totals_at(places: Sequence[int], theta: Array, information: Array | None = None) -> Totals:
         pass_rungs = [rungs[j] for j in places]
-        row_pass = _pass(problem, pilot, climb.solutions[places[-1]], pass_rungs, theta)
+        solution = climb.solutions[places[-1]]
+        row_pass = _pass(problem, pilot, solution, pass_rungs, theta, information)
         return totals_over(problem.rows, row_pass)
 
     theta = climb.solutions[k].theta
@@ -111,10 +115,10 @@ def on_top(
     limits = limits._replace(leverage=limits.leverage * pilot.counts.sum() / count)
     pilot = _with_limits(pilot, limits)
 
-    def totals_at(theta: Array) -> Totals:
+    def totals_at(theta: Array, information: Array | None = None) -> Totals:
         nonlocal limits
         zone = Zone.of(pilot, theta, count)
-        row_pass = _pass(problem, pilot, solution, [TOP], theta)
+        row_pass = _pass(problem, pilot, solution, [TOP], theta, information)
         inner_model = row_pass.model.changed(attachment=zone.inner)
         totals = totals_over(problem.rows, replace(row_pass, model=inner_model, outer=zone.outer))
         limits = zone.outer
@@ -147,11 +151,15 @@ def _finished(
     rung: Rung,
     theta: Array,
     totals: Totals,
-    totals_at: Callable[[Array], Totals],
+    totals_at: Callable[[Array, Array | None], Totals],
     bounds: Limits,
 ) -> Solution:
-    """Return the solution from a pass's totals at a theta, with more passes if it lies far."""
+    """Return the solution from a pass's totals at a theta, with more passes if it lies far.
+
+    ``totals_at`` makes a pass at a theta, given the information of all the rows or None.
+    """
     weight = problem.rows.total_weight
+    information = None
     for _ in range(_MOST_PASSES):
         assert totals.matrices
         sums = totals.matrices.sums._replace(scores=totals.tally.scores[-1])
@@ -160,12 +168,15 @@ def _finished(
         next_theta, converged = solve(function, theta, bounds, _FINE * problem.rows.count)
         sizes = bounds.separate + np.sqrt(diagonal(full_slopes.information))
         far = (np.abs(next_theta - theta) * sizes > _SHORT_MOVE).any()
+        rests_on_few = totals.matrices.meat.freedom[0, 0] < _FEW_ROWS
+        lacks_leverages = rests_on_few and information is None
+        information = sums.information if rests_on_few else information
         if not converged[0]:  # the pilot may mislead, as it does for a very rare class
             next_theta = _after_a_plain_step(theta, full_slopes, bounds)
-        elif not far:
+        elif not (far or lacks_leverages):
             break
         theta = next_theta
-        totals = totals_at(next_theta)
+        totals = totals_at(next_theta, information)
     assert totals.matrices
     meat = totals.matrices.meat
     squares = totals.matrices.squares
@@ -244,19 +255,26 @@ def _corrected(pilot: Equations, rung: Rung, origin: Array, full: Slopes) -> roo
 
 
 def _pass(
-    problem: Problem, pilot: Equations, solution: Solution, rungs: Sequence[Rung], theta: Array
+    problem: Problem,
+    pilot: Equations,
+    solution: Solution,
+    rungs: Sequence[Rung],
+    theta: Array,
+    information: Array | None,
 ) -> Pass:
     """Return the ``Pass`` at a theta, which is not yet run, given the pilot's ``solution``.
 
     Where even the pilot's leverages are slight they are skipped, and the matrices may then come
-    from a share of the rows.
+    from a share of the rows. They never are if the ``information`` of all the rows is given.
     """
     count = problem.rows.count
     at = pilot.at(theta)
-    information = solution.information * problem.rows.total_weight
+    needs_leverages = information is not None or solution.held.any()
+    if information is None:
+        information = solution.information * problem.rows.total_weight
     compared = at.compared(theta)
     terms = at.terms(compared, rungs[-1])
-    if solution.held.any() or at.leverages(terms, information).max() > NO_LEVERAGE:
+    if needs_leverages or at.leverages(terms, information).max() > NO_LEVERAGE:
         return Pass(
             at.model, theta, rungs, Pooled.of(at, compared, terms, rungs[-1], information), 1.0
         )

@@ -229,6 +229,8 @@ def _regions(equations: Equations, closeness: Array) -> Iterator[_Set]:
     for k, j, part in np.argwhere(low & eligible):
         rows = order[k, j, part]
         place = model.bulk_columns[j]
+        if place > len(names):  # an offset, which has no name
+            continue
         centre = np.atleast_2d(model.units.centre)[k, place]
         unit = np.atleast_2d(model.units.bandwidth)[k, place]
         rows = rows[inside[k, rows]]

@@ -88,7 +88,8 @@ def limits(model: ScoresRegression, sample: Array) -> Limits:
     reach = np.where(bounded, np.where(unlinked, _FURTHEST**2, _FURTHEST), np.inf)
     # Levels make up for the mean of a column such as the year, which may be many times the noise.
     located = (model.owners == 0) & (model.family.moves == "loc")
-    return Limits(-reach, reach, _intercepts_and_indicators(model, sample) & ~is_cut & ~located)
+    separate = _intercepts_and_indicators(model, sample) & ~is_cut & ~located
+    return Limits(-reach, reach, separate, saturating=model.binary)
 
 
 def _intercepts_and_indicators(model: ScoresRegression, sample: Array) -> Array:

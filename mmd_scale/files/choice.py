@@ -15,8 +15,9 @@ from mmd_scale.design.expressions import calls_in, later_arguments, name_of, nam
 from mmd_scale.design.offsets import is_expression, parse_offset
 from mmd_scale.files.columns import Column, Request, by_default, find, folded, matching
 
-#: A column is read as numbers, as levels in text, as keys of their own type, or as times.
-Role = Literal["number", "level", "key", "date", "duration"]
+#: A column is read as numbers, as levels in text, as keys of their own type, as times, or as
+#: cells such as <0.5.
+Role = Literal["number", "level", "key", "date", "duration", "censored"]
 # How the column of a by-row option is read, for the options that are not numbers.
 _ROLES: dict[str, Role] = {"censored": "level", "event": "level", **dict.fromkeys(CLUSTERS, "key")}
 
@@ -42,6 +43,8 @@ class Choice:
     spelt_out: list[str] | None = None
     #: The response, if it is read as text for the signs of censoring before its numbers.
     censored: str = ""
+    #: The columns of absorbed factors, which go with the covariates whatever else they serve.
+    absorbed: list[str] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -65,7 +68,8 @@ class Choice:
 
         The covariates include the columns that an option's expression reads, as log(exposure) does.
         """
-        aside = {*self.fitted, *self.covariates, *self.options.values(), *self.by}
+        aside = {*self.options.values(), *self.by} - set(self.absorbed)
+        aside |= {*self.fitted, *self.covariates}
         covariates = [*self.covariates, *(name for name in self.roles if name not in aside)]
         return frame[self.fitted], frame[covariates] if self.covariates else None
 
@@ -119,8 +123,6 @@ class _Chooser:
         asked.update(request.wanted)
         roles = {name: _role_of(self.column(name), role) for name, role in asked.items()}
         censored = next((name for name, role in roles.items() if role == "censored"), "")
-        if censored:
-            roles[censored] = "level"
         if request.mixed:
             further = self._whole_table() if request.whole_table else []
             further += map(self.column, request.columns)
@@ -146,11 +148,16 @@ class _Chooser:
         roles = self._data_roles(fitted, covariates, factors, formula.levels)
         censored = self._censored_response(fitted, formula)
         if censored:
-            roles[censored] = "level"
+            roles[censored] = "censored"
         options = dict(request.row_metadata)
         options |= {option: self.column(name).name for option, name in option_columns.items()}
-        # A column with several uses is read as its first use needs.
+        # A column with several uses is read as its first use needs, but C() takes numbers too.
         for name, role in self._option_roles(options, option_columns):
+            column = self.column(name)
+            if column.name in {each.name for each in covariates} and name not in options.values():
+                raise ValueError(f"{name!r} is a covariate and in --offset too: give a --formula")
+            if role == column.kind == "number" and name in formula.levels:
+                roles[name] = role
             roles.setdefault(name, role)
         for name in [*absorbed, *formula.after_bars, *by]:
             self.column(name)  # which refuses a wrong name, with a hint
@@ -163,6 +170,7 @@ class _Chooser:
             by=by,
             spelt_out=formula.texts,
             censored=censored,
+            absorbed=absorbed,
         )
 
     def _whole_table(self) -> list[Column]:

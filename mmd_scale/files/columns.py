@@ -127,7 +127,10 @@ class Request(ReadingOptions):
         numbers = []
         for code in self.missing:
             with contextlib.suppress(ValueError), np.errstate(over="ignore"):
-                value = float(code.replace(self.decimal, "."))
+                mark = self.thousands or "_"
+                is_grouped = re.match(rf"[-+]?\d{{1,3}}([{mark}]\d{{3}})+(?!\d)", code)
+                digits = code.replace(mark, "") if is_grouped else code
+                value = float(digits.replace(self.decimal, "."))
                 is_integer = value.is_integer() and abs(value) < EXACT_IN_A_FLOAT
                 numbers += [value] if is_integer else [value, float(np.float32(value))]
         return numbers

@@ -16,6 +16,9 @@ from mmd_scale.files.parquet import Piece
 # Arrow's units of time, from the coarsest to the finest.
 _UNITS = ("s", "ms", "us", "ns")
 _MOST_DIGITS = 76  # of Arrow's widest decimal type
+# The patterns of the ways in which programs write a label that is a number or a flag.
+_SPELLINGS = {"1": r"^-?\d+$", "1.0": r"[.,]0$", "1,5": ","}
+_SPELLINGS |= {"true": "^[tf]", "True": "^[TF][a-z]", "TRUE": "^.[A-Z]"}
 
 
 class Labels(NamedTuple):
@@ -23,13 +26,13 @@ class Labels(NamedTuple):
 
     Every file's values are cast to one ``common`` type of Arrow, and then to text unless ``typed``.
 
-    With ``drops_point_zero``, the text 1.0 is the label 1. ``order`` lists the levels of an ordered
-    factor, and is None for any other.
+    Text is respelt by the ``spellings`` that the files have, so that 1.0 is the label 1. ``order``
+    lists the levels of an ordered factor, and is None for any other.
     """
 
     common: Any
     typed: bool = False
-    drops_point_zero: bool = False
+    spellings: frozenset[str] = frozenset()
     order: Sequence[str] | None = None
 
     @classmethod
@@ -56,7 +59,7 @@ class Labels(NamedTuple):
         if len(types) > 1 and all(map(pa.types.is_decimal, types)):
             return cls(pa.decimal256(_MOST_DIGITS, max(each.scale for each in types)))
         untyped = len(types) > 1 or any(piece.parsed or piece.constants for piece in pieces)
-        return cls(pa.string(), drops_point_zero=untyped and _spelt_two_ways(pieces, k))
+        return cls(pa.string(), spellings=_spellings(pieces, k) if untyped else frozenset())
 
     @property
     def dtype(self) -> Any:
@@ -70,7 +73,11 @@ class Labels(NamedTuple):
     def read(self, values: Any) -> Any:
         """Return a column of pandas, from one of Arrow whose missing values are null."""
         values = _as_text(values) if self.common == pa.string() else values.cast(self.common)
-        if self.drops_point_zero:
+        if "1,5" in self.spellings:
+            values = pc.replace_substring(values, ",", ".")
+        if len(self.spellings & {"true", "True", "TRUE"}) > 1:
+            values = pc.utf8_lower(values)
+        if self.spellings >= {"1", "1.0"}:
             values = pc.replace_substring_regex(values, r"\.0$", "")
         return from_arrow(values if self.typed else values.cast(pa.string())).astype(self.dtype)
 
@@ -104,6 +111,8 @@ def rule_for(role: str, pieces: Sequence[Piece], k: int, name: str) -> Labels | 
     """Return the rule for the k-th column of some pieces, or None for one of numbers."""
     if role in ("date", "duration"):
         return Times(name, role == "date")
+    if role == "censored":  # whose cells are parsed later, as they stand
+        return Labels(pa.string())
     return None if role == "number" else Labels.of(pieces, k, name, role == "key")
 
 
@@ -143,19 +152,19 @@ def _all_whole(piece: Piece, k: int) -> bool:
     return bool(np.all(np.isnan(values) | fits_int64))
 
 
-def _spelt_two_ways(pieces: Sequence[Piece], k: int) -> bool:
-    """Return whether all labels are numbers, some like 1 and some like 1.0.
+def _spellings(pieces: Sequence[Piece], k: int) -> frozenset[str]:
+    """Return the ``_SPELLINGS`` that some labels have, or none unless all are numbers or flags.
 
-    pandas writes whole numbers the second way as soon as one of them is missing.
+    pandas writes 1 as 1.0 as soon as a value is missing, and Excel writes True as TRUE.
     """
-    without_point = with_point_zero = False
+    found = set[str]()
     for piece in pieces:
         distinct = _as_text(piece.present(piece.read([k])[0])).unique().drop_null()
-        if _count_matches(distinct, r"^-?\d+(\.\d+)?$") < len(distinct):
-            return False
-        without_point = without_point or _count_matches(distinct, r"^-?\d+$") > 0
-        with_point_zero = with_point_zero or _count_matches(distinct, r"\.0$") > 0
-    return without_point and with_point_zero
+        number_or_flag = rf"(?i)^(-?\d+([.{piece.request.decimal}]\d+)?|true|false)$"
+        if _count_matches(distinct, number_or_flag) < len(distinct):
+            return frozenset()
+        found |= {name for name, form in _SPELLINGS.items() if _count_matches(distinct, form)}
+    return frozenset(found)
 
 
 def _count_matches(texts: Any, pattern: str) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import zipfile
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,8 @@ def _as_written(cell: Any, decimal: str) -> Any:
     """Return a cell in the form in which a text file is read: a duration as pandas writes it."""
     if isinstance(cell, timedelta):
         return str(pd.Timedelta(cell))
+    if isinstance(cell, datetime):  # as which a workbook holds its dates too
+        return str(cell).removesuffix(" 00:00:00")
     return repr(cell).replace(".", decimal) if isinstance(cell, float) else cell
 
 

@@ -52,12 +52,16 @@ class Limits(NamedTuple):
 
     A ``curved`` model is a user's function. Its bounds are the user's, and differ by group. No
     check of a design has shown that its coordinates can be told apart.
+
+    Laws that are ``saturating``, as those of classes are, lose their information far from the root,
+    where any step then looks short. So a step at most doubles a coordinate, or undoes it.
     """
 
     lower: Array
     upper: Array
     separate: Array
     curved: bool = False
+    saturating: bool = False
 
     def take(self, groups: Array) -> Limits:
         if not self.curved:
@@ -152,6 +156,9 @@ def solve(
         undone = _undoes(step, last_steps[groups], information, shares[groups])
         shares[groups] = np.minimum(shares[groups] * np.where(undone, _CUT, _GROWTH), 1)
         furthest = np.maximum(length, np.abs(step * limits.separate[groups]).max(axis=1))
+        if limits.saturating:
+            sizes = np.maximum(np.abs(theta[groups]), 1)
+            furthest = np.maximum(furthest, np.abs(step / sizes).max(axis=1))
         step = step * (shares[groups] / np.maximum(furthest / _LONGEST, 1))[:, None]
         if at.bending:
             step = at.bending(bounds.shortened(theta[groups], step), held)

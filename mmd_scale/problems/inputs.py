@@ -101,7 +101,8 @@ class Inputs:
         ``tables`` are the data and the covariates. Columns that the fit's options ``named`` are
         looked up again in them.
         """
-        needed = {*needed, EVENT} if CENSORED in needed else needed
+        if CENSORED in needed or EVENT in needed:  # which are two names of one option
+            needed = {*needed, CENSORED, EVENT}
         given = dict(given)
         given |= truncation_ends(given.pop("truncated", None))
         data, censored = censoring.taken_apart(tables[0], given | {"covariates": tables[1]})

@@ -48,6 +48,7 @@ _CHANCE = 0.01  # of seeing a pattern where there is none
 _LARGE_DISAGREEMENT, _SLIGHT_CHANCE = 1.5, 0.05
 _MOST_LEVERAGE = 0.9  # on average, which leaves a scale a tenth of the noise to go by
 _LEAST_LEVERAGE = 1e-12  # so that rows without any leverage count alike
+_CERTAIN = 1e-16  # the information of a class whose chance rounds to 0 or 1
 _MOST_FLOOR = 2.0  # times a count's own spread, to which a heap of ties may raise its floor
 #: A score against the other rows that always lies beyond a valley.
 FAR_BY_ITSELF = 12.0
@@ -159,7 +160,11 @@ class Scoring:
 
     @cached_property
     def _terms(self) -> RowTerms:
-        return self.compared.likelihood_terms(np.zeros(len(self.kept)))
+        terms = self.compared.likelihood_terms(np.zeros(len(self.kept)))
+        assert terms.information is not None
+        if self.equations.model.binary:  # or a row whose class is certain could never disagree
+            terms.information[0, 0] = np.maximum(terms.information[0, 0], _CERTAIN)
+        return terms
 
     @cached_property
     def _scores(self) -> Scores:
@@ -372,21 +377,33 @@ class Scoring:
         far = remote & (np.abs(self._scores.nearest) > FAR_BY_ITSELF * self._units)
         minority = 2 * np.vecdot(far, equations.counts) <= np.vecdot(remote, equations.counts)
         remote = remote & ~(far & minority[:, None])
-        means = basis.over_intervals(*self.compared.scores, WIDEST, 1, False).values[1]
+        low, high = self.compared.scores
+        means = basis.over_intervals(low, high, WIDEST, 1, False).values[1]
+        means = np.clip(means, low, low if high is None else high)  # far out, they underflow to 0
         nearest = self._scores.nearest
         units = self.spread * np.sqrt(1 + self._effects_leverages)
         scores = cut_off(np.where(np.abs(nearest) < FURTHEST, means, nearest) / units)
-        pulls = np.where(remote, scores * np.sqrt(self._terms.information[0, 0]), 0.0)
         noise = self._information(remote)
-        pull = np.zeros(noise.shape[:2])
-        pull[:, equations.gradients[0].places] = equations.first_totals(pulls)
+
+        def squared_pull(pulls: Array, variance: Array) -> Array:
+            """Return the square of the remote rows' total pull, in units of some variance."""
+            total = np.zeros(noise.shape[:2])
+            total[:, equations.gradients[0].places] = equations.first_totals(
+                np.where(remote, pulls, 0)
+            )
+            square = np.vecdot(total, times_vector(inverse_of_positive(variance), total))
+            return square / equations.mean_weight[:, 0]
+
+        pulls = scores * np.sqrt(self._terms.information[0, 0])
+        size = squared_pull(pulls, noise)
+        if equations.model.family.discrete:  # whose normal scores are small even far from the mean
+            size = np.fmax(size, squared_pull(without_nan(self._terms.scores[0]) / units, noise))
         # The pull varies with the remote rows' own noise, and with the error of the fit.
         from_the_fit = noise @ inverse_of_positive(self._fit_information) @ noise
-        size, evidence = (
-            np.vecdot(pull, times_vector(inverse_of_positive(each), pull))
-            / equations.mean_weight[:, 0]
-            for each in (noise, noise + from_the_fit)
-        )
+        # Under a large mean a score levels off, so the gap in the predictor may show more.
+        gap_pulls = self.compared.gaps_in_predictor() * self._terms.information[0, 0] / units
+        variance = noise + from_the_fit
+        evidence = np.fmax(squared_pull(pulls, variance), squared_pull(gap_pulls, variance))
         count = (equations.counts * remote).sum(axis=1)
         freedom = np.clip(count, 1, max(equations.model.coefficients, 1))
         bound = chdtri(freedom, _SLIGHT_CHANCE) * self._widening[:, 0] ** 2

@@ -9,7 +9,8 @@ from scipy.special import chdtri
 
 from mmd_scale.arrays import diagonal, outer
 from mmd_scale.models.scatter import by_trimming, robust_scatter
-from mmd_scale.regression.model import Regression
+from mmd_scale.regression.model import OFFSET, Regression
+from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
 _OUTSIDE = 1e-3  # the share of normal covariates that lies outside the bulk
@@ -19,6 +20,8 @@ _ROWS_TO_A_COLUMN = 5  # with fewer, no ellipsoid is estimated
 # A column in which one value holds this share of the rows is an indicator, or a product with one.
 _TIED = 0.45
 _WIDE = 10.0  # ranges of the middle 80%, which leaves room for the powers of a skewed column
+_FURTHEST_TIED = 0.6  # the radius of a tied column's furthest value, codes aside: two deviations
+_MANY_OTHERS = 30  # values outside a heap. Among fewer, a long tail often ends in a gap.
 _SETTLED = 0.02  # a change of the ellipsoid, in its own units, that is under its sampling error
 _FLAT = 1e-11  # an eigenvalue of the bulk's correlations, under which it is rounding
 # A row outside counts this little, so that a level which lies wholly outside still has an estimate.
@@ -34,10 +37,14 @@ class Bulk(NamedTuple):
     A row's gap from the ``centre`` (groups, columns), times the ``whitening`` (groups, columns,
     columns), has length 1 on the ellipsoid. The whitening is 0 for a column of many ties, such as
     an indicator. It is all 0 where no ellipsoid could be estimated, so that every row is inside.
+
+    In a column of many ties, the gap times the ``inverse_reach`` (groups, columns) is a radius of
+    its own, by which a code is remote there too. A row has the largest of its radii.
     """
 
     centre: Array
     whitening: Array
+    inverse_reach: Array
 
     @classmethod
     def of(cls, covariates: Array) -> Bulk:
@@ -48,9 +55,14 @@ class Bulk(NamedTuple):
         run = max(int(_TIED * n), 1)
         # No value of a continuous column fills so many sorted places.
         continuous = (ordered[:, run:] > ordered[:, : n - run]).all(axis=1)
-        bulk = cls(np.zeros((groups, d)), np.zeros((groups, d, d)))
+        bulk = cls(np.zeros((groups, d)), np.zeros((groups, d, d)), np.zeros((groups, d)))
         if not d:
             return bulk
+        if not continuous.all():
+            tied = ~continuous
+            bulk.centre[tied], bulk.inverse_reach[tied] = _centre_and_inverse_reach(
+                covariates.mT[tied]
+            )
         # Groups whose continuous columns are the same are fitted together.
         for kind in np.unique(continuous, axis=0):
             some = np.flatnonzero((continuous == kind).all(axis=1))
@@ -73,14 +85,20 @@ class Bulk(NamedTuple):
         whitened = self.whitening.mT @ x.mT
         whitened -= (self.centre[:, None] @ self.whitening).mT
         with np.errstate(over="ignore"):
-            return np.einsum("gcr,gcr->gr", whitened, whitened)
+            squares = np.einsum("gcr,gcr->gr", whitened, whitened)
+            for k in np.flatnonzero(self.inverse_reach.any(axis=0)):
+                radii = (x[..., k] - self.centre[:, [k]]) * self.inverse_reach[:, [k]]
+                squares = np.maximum(squares, radii**2)
+        return squares
 
     def furthest(self, x: Array) -> Array:
         """Return a quick bound on each group's ``squared_radii``."""
         largest = max(x.max(initial=0), -x.min(initial=0))
         with np.errstate(over="ignore"):
-            corner = (largest + np.abs(self.centre))[:, None] @ np.abs(self.whitening)
-            return (corner**2).sum(axis=(1, 2))
+            gaps = largest + np.abs(self.centre)
+            corner = gaps[:, None] @ np.abs(self.whitening)
+            tied = (gaps * self.inverse_reach).max(axis=1, initial=0)
+            return np.maximum((corner**2).sum(axis=(1, 2)), tied**2)
 
     @property
     def _edge(self) -> Array:
@@ -95,6 +113,19 @@ class Bulk(NamedTuple):
     def squared_radii_at(self, scores: Array) -> Array:
         """Return the inverse of ``scores``, for one score of each group."""
         return np.maximum((scores - _EDGE_SCORE) / self._edge[:, 0] + 1, 0) ** 2
+
+
+def _centre_and_inverse_reach(columns: Array) -> tuple[Array, Array]:
+    """Return those fields of a ``Bulk`` for some columns of many ties, given as (columns, rows).
+
+    A sample may hold a code only once. So a lone value may be one, if it lies beyond many others.
+    """
+    centre = np.median(columns, axis=1)
+    many = (columns != centre[:, None]).sum(axis=1, keepdims=True) >= _MANY_OTHERS
+    ties = Ties.of(columns, np.ones(columns.shape) + many)
+    uncoded = (columns >= ties.lowest[:, None]) & (columns <= ties.highest[:, None])
+    reach = np.abs(columns - centre[:, None]).max(axis=1, where=uncoded, initial=0)
+    return centre, _FURTHEST_TIED / np.where(reach > 0, reach, np.inf)
 
 
 def _whitening(covariance: Array) -> Array:
@@ -125,7 +156,7 @@ def falling_weights(squared_radii: Array) -> Array:
 
 
 def bulk_columns(model: Regression) -> Array:
-    """Return the places in a row of the covariates that are not packed, each once.
+    """Return the places in a row of the covariates that are not packed, and of any offset.
 
     A smooth's are left out, since it follows its rows only locally.
     """
@@ -143,4 +174,5 @@ def bulk_columns(model: Regression) -> Array:
         slopes = [name for side in grouping.sides for name in side.design.names or ()]
         places = {name: start + 1 + k for k, name in enumerate(slopes)} | places
         start += grouping.width
-    return np.array(sorted(places.values()), int)
+    offset = [k for k, name in enumerate(model.tail, model.d - len(model.tail)) if name == OFFSET]
+    return np.array(sorted(places.values()) + offset, int)

@@ -149,6 +149,20 @@ class Comparison:
         high = low if high is None else high
         return Scores(np.where(zero, -anywhere, low), np.where(zero, anywhere, high))
 
+    def gaps_in_predictor(self) -> Array:
+        """Return about how far the first predictor must move for each response to be the median.
+
+        It is 0 for a class, for a censored row, and where the link of the response is not finite.
+        """
+        if self.model.binary or 0 not in self._moving:
+            return np.zeros(self._shape)
+        laws, linked = self.laws.nonzero, self.model.family.linked
+        with np.errstate(all="ignore"):
+            medians = laws.quantile(np.zeros(1))
+            gaps = linked(self.rows.y, laws.trials) - linked(medians, laws.trials)
+            gaps = gaps / (self.laws.unit(0) * self._factors[0])
+        return np.where(np.isfinite(gaps) & seen_exactly(self.rows), gaps, 0.0)
+
     def nearest_scores(self, unless_under: Array) -> Array:
         """Return each row's ``plain_scores`` nearest to 0, with few distribution functions.
 

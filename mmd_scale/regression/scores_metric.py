@@ -214,10 +214,11 @@ class ScoresRegression(Regression):
         """Return the model as it was when it gave its ``state`` and its ``arrays``."""
         centre = np.array(state["bulk"][0], float)
         whitening = np.array(state["bulk"][1], float).reshape(*centre.shape, centre.shape[1])
+        inverse_reach = np.array(state["bulk"][2], float) if state["bulk"][2:] else 0 * centre
         return self.changed(
             origins=np.array(state["origins"], float),
             steps=np.array(state["steps"], float),
-            bulk=Bulk(centre, whitening),
+            bulk=Bulk(centre, whitening, inverse_reach),
             fixed_point=FixedPoint(*(np.array(each, float) for each in state["fixed_point"])),
             rung=state["rung"],
             smoothness=state.get("smoothness", {}),

@@ -211,7 +211,8 @@ class _Rows:
         )
         values = {value for each in distinct_by_part for value in each}
         if len(values) > _MOST_VALUES:
-            raise ValueError(f"{column!r} has over {_MOST_VALUES} values: choose some with at=")
+            remedy = "choose some with at= in Python, or fit a factor"
+            raise ValueError(f"{column!r} has over {_MOST_VALUES} values: {remedy}")
         return level_rules.sorted_levels(list(values))
 
     def extent(self, column: str) -> tuple[float, float, float]:

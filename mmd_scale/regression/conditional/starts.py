@@ -91,9 +91,8 @@ def started(
     shape = len(sample), len(bulk.bulk_columns(model))
     ones = np.ones((len(sample), len(model.predictors)))
     # A dose far beyond the others is the design's own. Whether a row is bad shows in its residual.
-    return placed.changed(
-        bulk=Bulk(np.zeros(shape), np.zeros((*shape, shape[1]))), origins=0 * ones, steps=ones
-    )
+    everywhere = Bulk(np.zeros(shape), np.zeros((*shape, shape[1])), np.zeros(shape))
+    return placed.changed(bulk=everywhere, origins=0 * ones, steps=ones)
 
 
 def _rounding(model: ConditionalRegression, rows: Split) -> Array:

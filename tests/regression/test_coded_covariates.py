@@ -1,0 +1,79 @@
+"""A code in any kind of covariate, or in an offset, leaves the usual fit of the other rows."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from scipy import special
+
+import mmd_scale as ms
+
+FAMILIES = {
+    "normal": sm.families.Gaussian(),
+    "bernoulli": sm.families.Binomial(),
+    "poisson": sm.families.Poisson(),
+    "gamma": sm.families.Gamma(sm.families.links.Log()),
+}
+COVARIATES = {
+    "indicator": lambda rng, n: 1.0 * (rng.random(n) < 0.4),
+    "mostly zero": lambda rng, n: (rng.random(n) < 0.3) * rng.gamma(2, 5, n),
+    "rare count": lambda rng, n: 1.0 * rng.poisson(0.4, n),
+    "logarithm": lambda rng, n: rng.normal(2, 0.6, n),
+    "age": lambda rng, n: rng.normal(45, 10, n),
+}
+
+
+def simulated(rng, family, covariate, n):
+    x = COVARIATES[covariate](rng, n)
+    effect = 0.5 * (x - x.mean()) / x.std()
+    responses = {
+        "normal": rng.normal(effect),
+        "bernoulli": 1.0 * (rng.random(n) < special.expit(2 * effect)),
+        "poisson": rng.poisson(np.exp(0.7 + effect)),
+        "gamma": rng.gamma(3, np.exp(effect)),
+    }
+    return pd.DataFrame({"x": x, "y": responses[family]})
+
+
+def assert_usual_slope(fit, good, family, **options):
+    usual = sm.GLM(good["y"], sm.add_constant(good["x"]), FAMILIES[family], **options).fit()
+    assert fit.params["coef"] == pytest.approx([usual.params["x"]], abs=0.5 * usual.bse["x"])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("covariate", "code"),
+    [("indicator", 99), ("mostly zero", -999), ("rare count", 99), ("logarithm", np.log(9999))],
+)
+def test_a_code_in_a_covariate_is_left_out(rng, family, covariate, code):
+    table = simulated(rng, family, covariate, 200)
+    table.loc[:9, "x"] = code
+    assert_usual_slope(ms.fit(table, family, formula="y ~ x"), table[10:], family)
+
+
+def test_an_age_of_zero_is_left_out_of_a_logistic_regression(rng):
+    table = simulated(rng, "bernoulli", "age", 2000)
+    table.loc[:99, "x"] = 0
+    assert_usual_slope(ms.fit(table, "bernoulli", formula="y ~ x"), table[100:], "bernoulli")
+
+
+def test_a_code_in_an_offset_is_left_out(rng):
+    table = pd.DataFrame({"x": rng.normal(size=2000), "years": rng.uniform(0.2, 1, 2000)})
+    table["y"] = rng.poisson(table["years"] * np.exp(0.5 * table["x"] - 2.5))
+    table.loc[:99, "years"] = 999
+    fit = ms.fit(table, "poisson", formula="y ~ x + offset(log(years))")
+    assert_usual_slope(fit, table[100:], "poisson", exposure=table["years"][100:])
+    assert fit.apart(table)[:100].all()
+
+
+def test_a_saved_fit_knows_the_codes_of_a_tied_covariate(rng, tmp_path):
+    table = simulated(rng, "normal", "mostly zero", 400)
+    table.loc[:19, "x"] = -999
+    ms.fit(table, formula="y ~ x").save(tmp_path / "fit.json")
+    assert ms.open_fit(tmp_path / "fit.json").apart(table)[:20].all()
+
+
+def test_a_long_tail_beside_zeros_is_kept(rng):
+    x = (rng.random(400) < 0.25) * rng.lognormal(0, 1.5, 400)
+    table = pd.DataFrame({"x": x, "y": 1.0 * (rng.random(400) < special.expit(0.1 * x - 0.3))})
+    assert_usual_slope(ms.fit(table, "bernoulli", formula="y ~ x"), table, "bernoulli")
