@@ -157,14 +157,14 @@ def _spellings(pieces: Sequence[Piece], k: int) -> frozenset[str]:
 
     pandas writes 1 as 1.0 as soon as a value is missing, and Excel writes True as TRUE.
     """
-    found = set[str]()
+    spellings = set[str]()
     for piece in pieces:
         distinct = _as_text(piece.present(piece.read([k])[0])).unique().drop_null()
         number_or_flag = rf"(?i)^(-?\d+([.{piece.request.decimal}]\d+)?|true|false)$"
         if _count_matches(distinct, number_or_flag) < len(distinct):
             return frozenset()
-        found |= {name for name, form in _SPELLINGS.items() if _count_matches(distinct, form)}
-    return frozenset(found)
+        spellings |= {name for name, form in _SPELLINGS.items() if _count_matches(distinct, form)}
+    return frozenset(spellings)
 
 
 def _count_matches(texts: Any, pattern: str) -> int:
