@@ -74,11 +74,11 @@ def rejected_sets(
         return notes, extra_covariance
     information = compared.terms(NARROW).information
     assert information is not None
+    # An exact zero has no score under the law of the other responses, and is no outlier.
+    all_scores = np.where(compared.plain_scores.nearest == 0, 0.0, compared.scores.nearest)
     for each in sets:
         k = each.group
-        # An exact zero has no score under the law of the other responses, and is no outlier.
-        scores = np.where(compared.plain_scores.nearest == 0, 0.0, compared.scores.nearest)
-        scores = scores[k, each.rows]
+        scores = all_scores[k, each.rows]
         share = 1 - closeness[k, each.rows].mean()
         set_note = note("rejected-rows", where=each.name, share=share, advice=_advice(model))
         # A level's own coefficient may follow the wrong rows, unless those left out are the fewer.

@@ -106,7 +106,7 @@ class BlackBox(Law):
     def called(self, values: Values, size: int, rng: np.random.Generator) -> Array | Failure:
         """Return one call's rows in the user's units, of shape (size, d), or its ``Failure``.
 
-        Any covariates are the last columns, and only the ``good_rows`` rows are returned.
+        Any covariates are the last columns, and only the ``good_rows`` are returned.
         A result of the wrong shape raises a ``ValueError``.
         """
         vector = np.array([values[name] for name in self.definition.names], float)

@@ -153,10 +153,11 @@ class Entry:
         """
         job, identities, facts = self.job, files.identities, dict(self.facts)
         is_accepted = accept_drift or accepted(job, store)
-        ends_a_drift = accept_drift and json.loads(_last_text(store, "drifted_files") or "{}")
+        drifted_before = json.loads(_last_text(store, "drifted_files") or "{}")
+        ends_a_drift = accept_drift and drifted_before
         if ends_a_drift or not _last_text(store, "files"):
             locations.remove(location_beside(store))  # whose rows are of files that no longer count
-        earlier = {} if is_accepted else json.loads(_last_text(store, "drifted_files") or "{}")
+        earlier = {} if is_accepted else drifted_before
         marked = [
             file
             for file in files.keys
@@ -230,11 +231,12 @@ class Entry:
         coordinates["bandwidth_column"] = np.arange(len(bandwidth))
         coordinates |= {"chain": np.arange(job.chains), "draw": np.arange(job.draws)}
         settings = stored_settings(job, drawn)
+        recorded = _recorded_data(store)
         if "covariate" in coordinates and _last_text(store, "design"):
             _keep_coefficients(store, coordinates, values)
-            settings["data"] = _recorded_data(store)
-        elif _folded_columns(_recorded_data(store)) == _folded_columns(settings["data"]):
-            settings["data"] = _recorded_data(store)  # a header may change its case
+            settings["data"] = recorded
+        elif _folded_columns(recorded) == _folded_columns(settings["data"]):
+            settings["data"] = recorded  # a header may change its case
         return _layout(variables, coordinates, settings), values
 
 

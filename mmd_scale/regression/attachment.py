@@ -398,14 +398,16 @@ class Scoring:
         size = squared_pull(pulls, noise)
         if equations.model.family.discrete:  # whose normal scores are small even far from the mean
             size = np.fmax(size, squared_pull(without_nan(self._terms.scores[0]) / units, noise))
+        count = (equations.counts * remote).sum(axis=1)
+        small = size < _LARGE_DISAGREEMENT**2 * count
+        if small.all():
+            return ~small
         # The pull varies with the remote rows' own noise, and with the error of the fit.
         from_the_fit = noise @ inverse_of_positive(self._fit_information) @ noise
         # Under a large mean a score levels off, so the gap in the predictor may show more.
         gap_pulls = self.compared.gaps_in_predictor() * self._terms.information[0, 0] / units
         variance = noise + from_the_fit
         evidence = np.fmax(squared_pull(pulls, variance), squared_pull(gap_pulls, variance))
-        count = (equations.counts * remote).sum(axis=1)
         freedom = np.clip(count, 1, max(equations.model.coefficients, 1))
         bound = chdtri(freedom, _SLIGHT_CHANCE) * self._widening[:, 0] ** 2
-        slight = (size < _LARGE_DISAGREEMENT**2 * count) | (evidence < bound)
-        return ~slight
+        return ~(small | (evidence < bound))
