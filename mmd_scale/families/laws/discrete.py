@@ -122,8 +122,10 @@ class Discrete(FamilyLaw):
         first, last, mean, variance = self._ends_and_moments(thetas)
         with np.errstate(all="ignore"):
             margin = (1 + self.level / 2) * (_DEVIATIONS * np.sqrt(variance) + _SPARE_INTEGERS)
-            # variance / mean is the length of an exponential tail, as in nbinom.
-            tail = _TAIL_LENGTHS * variance / np.maximum(mean - first, 1e-9)
+            # A law that varies more than Poisson's may have an exponential tail. As in nbinom, its
+            # masses then fall by the factor 1 - mean / variance from one integer to the next.
+            dispersion = np.maximum(variance / np.maximum(mean - first, 1e-9), 1.0)
+            tail = _TAIL_LENGTHS / -np.log1p(-1 / dispersion)
             lowest = np.fmax(first - _SPARE_INTEGERS, mean - margin)
             highest = np.fmin(last + _SPARE_INTEGERS, mean + margin + tail)
         ends = np.nan_to_num([lowest, highest])
