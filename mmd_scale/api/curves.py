@@ -122,14 +122,19 @@ def curve_fit(
 def _estimate(
     curve: _NoisyCurve, y: Array, start: dict[str, float], bounds: dict[str, Any]
 ) -> Estimate:
-    """Return the estimate of the curve's parameters, and after them of the noise."""
-    in_sigmas = y / curve.deviations
+    """Return the estimate of the curve's parameters, and after them of the noise.
+
+    A point whose sigma is infinite has no say, as in SciPy.
+    """
+    used = np.isfinite(curve.deviations)
+    in_sigmas = (y / curve.deviations)[used]
     sizes = np.abs(in_sigmas)
     typical_size = float(np.median(sizes) or np.quantile(sizes, 0.75)) or 1.0
     least_noise = _LEAST_NOISE * typical_size
     start = start | {_NOISE: max(float(np.std(in_sigmas)), 2 * least_noise)}
     model = _CurveModel(curve, start=start, bounds=bounds | {_NOISE: (least_noise, None)})
-    return estimate(build_problem(y, Settings(model=model, covariates=curve.table, serial=False)))
+    settings = Settings(model=model, covariates=curve.table[used], serial=False)
+    return estimate(build_problem(y[used], settings))
 
 
 @dataclass
@@ -281,8 +286,10 @@ def _points(xdata: Any, ydata: Any, sigma: Any, nan_policy: str | None) -> tuple
     for name, values in (("ydata", y), ("xdata", _numbers_in(x, len(y)))):
         if not np.isfinite(values).all():
             raise ValueError(f"{name} holds NaN or infinite values; nan_policy='omit' omits NaN")
-    if not (np.isfinite(sigmas).all() and (sigmas.ndim == 2 or (sigmas > 0).all())):
-        raise ValueError("sigma must be positive and finite")
+    if sigmas.ndim == 2 and not np.isfinite(sigmas).all():
+        raise ValueError("sigma must be finite, if it is a matrix")
+    if sigmas.ndim == 1 and not ((sigmas > 0).all() and np.isfinite(sigmas).any()):
+        raise ValueError("sigma must be positive, and finite at some points")
     return x, y, sigmas
 
 
@@ -329,7 +336,8 @@ def _absolute_covariance(estimate: Estimate, rows: Array, sigma: Array) -> Array
     """
     model = estimate.problem.model
     assert isinstance(model, ConditionalRegression)
-    kept = ~apart(model, estimate.theta, rows)
+    kept = np.isfinite(sigma)
+    kept[kept] = ~apart(model, estimate.theta, rows[kept])
     entries = model.entries(estimate.theta[None])
     slopes = model.function.slopes(entries, model.differences, rows[kept, 1:])[0, 0, :, :-1]
     slopes /= sigma[kept, None]

@@ -44,7 +44,7 @@ def fit(
     ] = None,
     within: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="Give those for each value of this covariate."),
+        Option(metavar="NAME", help="Give those for each value of this column."),
     ] = None,
     plot_averages: Annotated[
         str | None, Option(metavar="FILE", help="Draw the first of those: .png, .svg or .pdf.")

@@ -62,7 +62,7 @@ def _request_of(flags: dict[str, Any]) -> Any:
     given["missing"] = flags["missing"] or []
     truncated = parsers.truncated(flags.get("truncated"))
     given["row_metadata"] = row_metadata_of(flags | {"truncated": truncated})
-    given["absorb"] = flags.get("absorb") or []
+    given |= {name: flags.get(name) or [] for name in ("absorb", "within")}
     given["keys"] = flags.get("by") or []
     return Request(**given)
 

@@ -159,7 +159,7 @@ class _Chooser:
             if role == column.kind == "number" and name in formula.levels:
                 roles[name] = role
             roles.setdefault(name, role)
-        for name in [*absorbed, *formula.after_bars, *by]:
+        for name in [*absorbed, *formula.after_bars, *by, *request.within]:
             self.column(name)  # which refuses a wrong name, with a hint
             roles.setdefault(name, "key")
         return Choice(

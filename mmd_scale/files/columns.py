@@ -70,6 +70,8 @@ class Request(ReadingOptions):
     censored_cells: bool = False
     #: Further columns of labels, by which the rows are grouped.
     keys: Sequence[str] = ()
+    #: Further columns of labels that are read beside a formula's, and that its '.' still includes.
+    within: Sequence[str] = ()
     #: Factors whose fixed effects are not listed.
     absorb: Sequence[str] = ()
     #: Whether the ``columns`` may hold text, dates and exact integers, and not only numbers.

@@ -27,13 +27,15 @@ class Labels(NamedTuple):
     Every file's values are cast to one ``common`` type of Arrow, and then to text unless ``typed``.
 
     Text is respelt by the ``spellings`` that the files have, so that 1.0 is the label 1. ``order``
-    lists the levels of an ordered factor, and is None for any other.
+    lists the levels of a factor whose files give their order, and is None for any other. Such a
+    factor is ``ordinal`` if that order also ranks its levels.
     """
 
     common: Any
     typed: bool = False
     spellings: frozenset[str] = frozenset()
     order: Sequence[str] | None = None
+    ordinal: bool = False
 
     @classmethod
     def of(cls, pieces: Sequence[Piece], k: int, name: str, typed: bool) -> Labels:
@@ -43,7 +45,12 @@ class Labels(NamedTuple):
         if nested:
             raise ValueError(f"column {name!r} holds {nested[0]}, which cannot be labels")
         if any(pa.types.is_dictionary(kind) and kind.ordered for kind in types):
-            return cls(pa.string(), order=merged_order(_orders(pieces, k), name))
+            return cls(pa.string(), order=merged_order(_orders(pieces, k), name), ordinal=True)
+        from_pandas = all(piece.fields[k] in piece.categorical for piece in pieces)
+        if from_pandas and all(map(pa.types.is_dictionary, types)):
+            orders = _orders(pieces, k)
+            if len(orders) == 1:  # as in pandas, categories that differ by file have no order
+                return cls(pa.string(), order=orders[0])
         if types and all(map(pa.types.is_integer, types)):
             return cls(pa.uint64() if pa.uint64() in types else pa.int64(), typed)
         if types and all(pa.types.is_integer(t) or pa.types.is_floating(t) for t in types):
@@ -67,7 +74,7 @@ class Labels(NamedTuple):
         import pandas as pd
 
         if self.order is not None:
-            return pd.CategoricalDtype(self.order, ordered=True)
+            return pd.CategoricalDtype(self.order, ordered=self.ordinal)
         return from_arrow(pa.nulls(1, self.common)).dtype if self.typed else object
 
     def read(self, values: Any) -> Any:

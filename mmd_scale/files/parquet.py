@@ -34,7 +34,8 @@ class Piece(NamedTuple):
     """Some row groups of one file, ``length`` rows long, with the chosen fields and their types.
 
     ``constants`` holds the value of each field that comes from a folder's name and not from the
-    file. A piece is ``parsed`` if it came from text, whose labels have no type.
+    file. A piece is ``parsed`` if it came from text, whose labels have no type. ``categorical``
+    names the fields that pandas wrote from a Categorical, whose levels' order is the user's.
     """
 
     path: str
@@ -45,6 +46,7 @@ class Piece(NamedTuple):
     request: Request
     constants: Mapping[str, str | None] = {}  # never modified
     parsed: bool = False
+    categorical: frozenset[str] = frozenset()
 
     def read(self, which: Sequence[int]) -> list[Any]:
         """Return the fields at the indices ``which``, as Arrow arrays."""
@@ -147,6 +149,11 @@ class ParquetTable:
             self.lengths = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
         pandas_metadata = json.loads((self.schema.metadata or {}).get(b"pandas", "{}"))
         self.index = pandas_metadata.get("index_columns", [])
+        self.categorical = frozenset(
+            column["name"]
+            for column in pandas_metadata.get("columns", [])
+            if column["pandas_type"] == "categorical"
+        )
         # A type leaves no doubt, so text in any file outweighs all numbers.
         self.columns: list[Column] = []
         for field in self.schema:
@@ -201,4 +208,4 @@ class ParquetTable:
             Piece(self.path, run, fields, types, sum(self.lengths[i] for i in run), self.request)
             for run in map(np.ndarray.tolist, groups)
         ]
-        return [piece for piece in pieces if piece.length]
+        return [piece._replace(categorical=self.categorical) for piece in pieces if piece.length]

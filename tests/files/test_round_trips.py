@@ -114,6 +114,17 @@ def test_an_ordered_factor_keeps_its_order_over_files(cli, tmp_path, monkeypatch
     assert [group["dose"] for group in found] == ["low", "mid", "high"]
 
 
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_categorical_of_pandas_keeps_its_first_level(cli, tmp_path, monkeypatch, lazy):
+    monkeypatch.setattr(arrays, "IN_MEMORY", 10 if lazy else arrays.IN_MEMORY)
+    arm = pd.Categorical(["drug", "placebo", "diet"] * 40, ["placebo", "unused", "drug", "diet"])
+    table = pd.DataFrame({"arm": arm, "y": X})
+    table.to_parquet(tmp_path / "trial.parquet", row_group_size=50)
+    fit = cli("fit", tmp_path / "trial.parquet", "--formula", "y ~ arm", "--json").json
+    assert fit["columns"] == ["arm[T.drug]", "arm[T.diet]"]
+    assert fit["columns"] == list(ms.fit(table, formula="y ~ arm").columns)
+
+
 def test_zeros_of_a_plain_zarr_array_are_counts(cli, tmp_path):
     counts = RNG.poisson(1, 1000)
     array = zarr.create_array(tmp_path / "a.zarr", data=counts, zarr_format=2)

@@ -126,6 +126,18 @@ def test_sigma_and_omitted_points_are_scipys(points, rng):
     np.testing.assert_allclose(pcov, covariance, 0.1)
 
 
+@pytest.mark.parametrize("absolute", [False, True])
+def test_a_point_with_an_infinite_sigma_has_no_say(points, absolute):
+    x, y = points
+    masked = np.arange(60) % 3 == 0
+    sigma = np.where(masked, np.inf, 0.05)
+    options = {"p0": [3, 1], "absolute_sigma": absolute}
+    popt, pcov = ms.curve_fit(decay, x, y + 0.1 * masked, sigma=sigma, **options)
+    best, covariance = ms.curve_fit(decay, x[~masked], y[~masked], sigma=0.05, **options)
+    np.testing.assert_allclose(popt, best, 1e-5)
+    np.testing.assert_allclose(pcov, covariance, 1e-3)
+
+
 def test_exact_points_and_a_large_offset(points):
     x, y = points
     np.testing.assert_allclose(ms.curve_fit(decay, x, decay(x, 3, 1))[0], [3, 1], 1e-8)

@@ -170,6 +170,16 @@ def test_usual_names_work_or_lead_to_the_right_one(rng):
         ms.fit(y, "ordinal")
 
 
+def test_averages_within_a_column_that_the_formula_lacks(tariff, cli, tmp_path):
+    tariff.to_csv(tmp_path / "tariff.csv", index=False)
+    asked = "--average-effects", "age", "--within", "zone", "--json"
+    model = "--model", "poisson", "--formula", "claims ~ age"
+    effects = cli("fit", tmp_path / "tariff.csv", *model, *asked).json["average_effects"]["age"]
+    fit = ms.fit(tariff, "poisson", formula="claims ~ age")
+    expected = fit.average_effects(tariff, "age", by="zone")["estimate"]
+    assert [row["estimate"] for row in effects] == pytest.approx(list(expected))
+
+
 def test_the_command_line_gives_the_tables_for_a_report(tariff, cli, tmp_path):
     file, saved, out = (tmp_path / name for name in ("tariff.csv", "fit.json", "out.csv"))
     tariff.assign(
