@@ -14,8 +14,9 @@ from mmd_scale.types import Array
 
 #: NumPy's units of time, and their names in a stored axis's attributes.
 _UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
-#: The attribute that says what labels were, where xarray's own decoding would not restore it.
-_KIND = "label_kind"
+#: The attribute that holds the labels' original type, where xarray's decoding would not restore
+#: it: "date", "int", "Decimal", or "zone" followed by a time zone's name.
+_LABEL_TYPE = "label_kind"
 
 
 def encode_axis(name: str, labels: Any) -> tuple[Array, dict[str, str]]:
@@ -27,9 +28,9 @@ def encode_axis(name: str, labels: Any) -> tuple[Array, dict[str, str]]:
     attributes = {}
     if index.dtype == object and all(type(label) is datetime.date for label in index):
         index = pd.DatetimeIndex(index)
-        attributes = {_KIND: "date"}
+        attributes = {_LABEL_TYPE: "date"}
     if getattr(index, "tz", None):
-        attributes = {_KIND: f"zone {index.tz}"}
+        attributes = {_LABEL_TYPE: f"zone {index.tz}"}
         index = index.tz_convert(None)
     values = index.to_numpy()
     if values.dtype.kind in "mM":
@@ -41,9 +42,9 @@ def encode_axis(name: str, labels: Any) -> tuple[Array, dict[str, str]]:
         return values.view(np.int64), attributes | coding
     if values.dtype.kind in "biuf":
         return values, {}
-    for kind in (int, Decimal):
-        if all(type(v) is kind for v in values):
-            attributes[_KIND] = kind.__name__
+    for label_type in (int, Decimal):
+        if all(type(v) is label_type for v in values):
+            attributes[_LABEL_TYPE] = label_type.__name__
     texts = list(map(str, values))
     if len(set(texts)) < len(values):
         raise ValueError(f"some labels of {name!r} differ only in type, which a store cannot hold")
@@ -51,12 +52,12 @@ def encode_axis(name: str, labels: Any) -> tuple[Array, dict[str, str]]:
 
 
 def restore_axes(group: xr.Dataset) -> xr.Dataset:
-    """Return a store's group with its axes' labels in the types that they had."""
+    """Return a zarr group's dataset with its axes' labels in their types before ``encode_axis``."""
     for name, index in list(group.indexes.items()):
-        kind, _, zone = group[name].attrs.get(_KIND, "").partition(" ")
-        if kind == "zone":
+        label_type, _, zone = group[name].attrs.get(_LABEL_TYPE, "").partition(" ")
+        if label_type == "zone":
             group = group.assign_coords({name: index.tz_localize("UTC").tz_convert(zone)})
-        elif kind:
-            convert: Any = {"date": pd.Timestamp.date, "int": int, "Decimal": Decimal}[kind]
+        elif label_type:
+            convert: Any = {"date": pd.Timestamp.date, "int": int, "Decimal": Decimal}[label_type]
             group = group.assign_coords({name: np.array(list(map(convert, index)), object)})
     return group

@@ -1,4 +1,9 @@
-"""The format of a store: how one is recognised, begun, committed and cleared."""
+"""The format of a store: how one is recognised, begun, committed and cleared.
+
+A store is a zarr group of results, and its root is the file ``zarr.json``. It is committed once
+the root no longer says "unfinished". It has two numbers, which rise independently: the format
+version says how it is laid out, and the revision says which statistical rules gave its values.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +20,13 @@ from mmd_scale import __version__
 from mmd_scale.runtime import locations
 from mmd_scale.runtime.process import ignoring_warnings
 
-#: It is increased whenever a store's layout changes. Stores of earlier formats must still open.
+#: The version of the layout of arrays and attributes. Stores of earlier formats must still open.
 FORMAT_VERSION = 3
-#: It is increased whenever the same settings and rows give other numbers, as under a new default.
+#: The version of the statistical rules. It rises whenever the same settings and rows give other
+#: numbers, as under a new default, even if the layout stays.
 REVISION = 4
-#: The arrays of each cell's status: whether it is done, why it failed, and its code's revision.
+#: The paths of the arrays that say, for each cell of a grid, whether it is done, why it failed,
+#: and under which ``REVISION`` it was computed.
 DONE, ERROR, CELL_REVISION = "status/done", "status/error", "status/revision"
 #: A round number of requests to have under way at once, since each mostly waits for the network.
 REMOTE_THREADS = 16
@@ -95,7 +102,7 @@ def begin(location: str, attributes: dict[Any, Any]) -> None:
 
 
 def commit(location: str, attributes: dict[Any, Any]) -> None:
-    """Show readers the arrays as they are now, in one write of the root."""
+    """Finish a store: consolidate its metadata, and give its root its final attributes."""
     import zarr
 
     with quiet():
@@ -123,7 +130,7 @@ def clear(location: str) -> None:
 
 
 def quiet() -> contextlib.AbstractContextManager[None]:
-    """Return a context that drops zarr's warnings on consolidated metadata and stray drafts."""
+    """Return a context that drops zarr's warnings on consolidated metadata and non-zarr files."""
     return ignoring_warnings("Consolidated metadata is currently not part", "Object at ")
 
 

@@ -1,7 +1,9 @@
 """A store over a grid of cells, which fills batch by batch, resumes and grows.
 
-A batch is one chunk of every variable, so no two writers share a chunk, and its ``done`` is
-written last. Growth appends to the axes, and readers see it only once the root is consolidated.
+A cell is one combination of the axes' labels, such as a sweep's (epsilon, n, seed), and holds one
+result. A batch is the cells in one chunk of every variable, so no two writers share a chunk, and
+its ``done`` is written last. Growth appends to the axes, and readers see it only once the root's
+metadata is consolidated. "Group" here means a zarr group.
 """
 
 from __future__ import annotations
@@ -41,9 +43,9 @@ class Layout:
     """The axes, variables and settings of a store over a grid of cells.
 
     ``axes`` span the cells and may grow. A batch is ``batch_size`` cells along the last axis.
-    ``others`` are the remaining coordinates, and ``axis_attributes`` say how to read an axis.
-    Variables are named "group/name". ``kind`` is as in ``format.stamp``, and ``attributes`` are
-    further ones for the root.
+    ``others`` has the labels of the dimensions within a cell, such as chain and draw.
+    ``axis_attributes`` has, by axis, the attributes from ``encode_axis``. Variables are named
+    "group/name". ``kind`` is as in ``format.stamp``, and ``attributes`` are added to the root's.
 
     ``settings`` must stay the same for the life of the store, and so must the data's
     ``fingerprint``. The exceptions are in ``growing``, which maps each axis that may grow to the
@@ -74,8 +76,8 @@ class Layout:
     def all_variables(self) -> dict[str, Variable]:
         """Return the variables, together with those that record each cell's status."""
         cells = tuple(self.axes)
-        kinds = {ERROR: str, CELL_REVISION: int, DONE: bool}
-        return self.variables | {name: Variable(cells, kind) for name, kind in kinds.items()}
+        dtypes = {ERROR: str, CELL_REVISION: int, DONE: bool}
+        return self.variables | {name: Variable(cells, dtype) for name, dtype in dtypes.items()}
 
     @property
     def cell_count(self) -> int:
@@ -153,8 +155,8 @@ def _check_axes(location: str, layout: Layout) -> None:
             f"{_ADVICE}"
         )
     for dim, key in layout.growing.items():
-        known = group[f"status/{dim}"][:]
-        dropped = known[~np.isin(known, layout.axes[dim])]
+        stored_labels = group[f"status/{dim}"][:]
+        dropped = stored_labels[~np.isin(stored_labels, layout.axes[dim])]
         if len(dropped):
             raise ValueError(
                 f"{key} may only grow: {location} has {dim} {dropped[-1]}, and the configuration "
@@ -227,16 +229,22 @@ def pending(location: str, layout: Layout) -> Iterator[Batch]:
     """Yield the batches of the layout's cells that are on the store's axes and are not done."""
     group = format.group(location)
     axes = {dim: group[f"status/{dim}"][:] for dim in layout.axes}
-    wanted = [np.isin(axes[dim], values) for dim, values in layout.axes.items()]
-    *leading, last = axes.values()
+    wanted = [np.isin(axes[dim], leading_values) for dim, leading_values in layout.axes.items()]
+    *leading_axes, last_axis = axes.values()
     done = group[DONE]
-    for place in itertools.product(*(np.flatnonzero(mask).tolist() for mask in wanted[:-1])):
-        todo = np.flatnonzero(wanted[-1] & ~done[place])
-        values = tuple(axis.item(i) for axis, i in zip(leading, place, strict=True))
+    for leading_indices in itertools.product(
+        *(np.flatnonzero(mask).tolist() for mask in wanted[:-1])
+    ):
+        todo = np.flatnonzero(wanted[-1] & ~done[leading_indices])
+        leading_values = tuple(
+            axis.item(i) for axis, i in zip(leading_axes, leading_indices, strict=True)
+        )
         chunk_of_cell = todo // done.chunks[-1]
         for indices in np.split(todo, np.flatnonzero(np.diff(chunk_of_cell)) + 1):
             if len(indices):
-                yield Batch(place, indices.tolist(), values, last[indices].tolist())
+                yield Batch(
+                    leading_indices, indices.tolist(), leading_values, last_axis[indices].tolist()
+                )
 
 
 def remaining(location: str, layout: Layout) -> int:
@@ -244,7 +252,7 @@ def remaining(location: str, layout: Layout) -> int:
     if not check(location, layout):
         return layout.cell_count
     done = format.group(location)[DONE][...]
-    lost = lost_cells(location)[0]
+    lost, _ = lost_cells(location)
     return layout.cell_count - int(done.sum() - lost.sum())
 
 
@@ -258,32 +266,35 @@ def revisions(location: str) -> tuple[int, int]:
 def _grow(location: str, layout: Layout, attributes: dict[str, Any]) -> None:
     """Mark a store's lost cells as not done, and add the cells and variables that it lacks."""
     old = format.group(location)
-    lost = lost_cells(location)[0]
+    lost, _ = lost_cells(location)
     if lost.any():
         format.group(location, "r+")[DONE][...] = old[DONE][...] & ~lost
     axes = {}
     for dim, values in layout.axes.items():
-        known = old[f"status/{dim}"][:]
-        axes[dim] = np.r_[known, values[~np.isin(values, known)]]
-    added = [name for name in layout.all_variables if name not in old]
-    if not added and old[DONE].shape == tuple(map(len, axes.values())):
+        stored_labels = old[f"status/{dim}"][:]
+        axes[dim] = np.r_[stored_labels, values[~np.isin(values, stored_labels)]]
+    new_variables = [name for name in layout.all_variables if name not in old]
+    if not new_variables and old[DONE].shape == tuple(map(len, axes.values())):
         return
-    # What the first cells were computed from stays on record.
+    # The root keeps the attributes and the revision with which the store began.
     first_attributes = {key: old.attrs[key] for key in layout.attributes if key in old.attrs}
     first_attributes["revision"] = old.attrs.get("revision", 1)
     _lay_out(location, layout, axes, batch_size=old[DONE].chunks[-1])
-    _fill_in(location, added)
+    _fill_in(location, new_variables)
     format.commit(location, attributes | first_attributes)
 
 
 def _keep_empty_chunks(array: Any) -> Any:
-    """Return the array set to write even empty chunks, so that an absent one must be lost."""
+    """Return the array set to write even all-NaN chunks, so that a missing file means damage."""
     config: Any = {"write_empty_chunks": True}
     return zarr.Array(zarr.AsyncArray(array.metadata, array.store_path, config))
 
 
 def _fill_in(location: str, names: list[str]) -> None:
-    """Write the chunks of newly added variables. The finished cells of format 1 get revision 1."""
+    """Write every chunk of some new variables, with their fill values.
+
+    Only a store of format 1 lacks ``CELL_REVISION``. Its finished cells get revision 1.
+    """
     root = format.group(location, "r+", use_consolidated=False)
     for name in names:
         array = _keep_empty_chunks(root[name])
@@ -298,16 +309,16 @@ def _lay_out(location: str, layout: Layout, axes: dict[str, Array], batch_size: 
     root = format.group(location, "r+", use_consolidated=False)
     coords = axes | layout.others
     chunks = dict.fromkeys(axes, 1) | {list(axes)[-1]: batch_size}
-    used: dict[str, set[str]] = {}
+    dims_by_group: dict[str, set[str]] = {}
     for path, variable in layout.all_variables.items():
         group, name = path.split("/")
-        used.setdefault(group, set()).update(variable.dims)
+        dims_by_group.setdefault(group, set()).update(variable.dims)
         sizes = [len(coords[dim]) for dim in variable.dims]
         chunk_shape = [
             chunks.get(dim, size) for dim, size in zip(variable.dims, sizes, strict=True)
         ]
         _require_array(root.require_group(group), name, variable, sizes, chunk_shape)
-    for group, dims in used.items():
+    for group, dims in dims_by_group.items():
         for dim in dims:
             values = coords[dim]
             variable = Variable((dim,), str if values.dtype.kind in "OU" else values.dtype)

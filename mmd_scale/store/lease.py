@@ -24,9 +24,10 @@ import psutil
 from mmd_scale.runtime import locations
 from mmd_scale.store import replacement
 
-# Seconds between renewals, and seconds without one after which a lease counts as abandoned. Ten
-# renewals must be missed, so that a busy writer does not lose its lease.
-_RENEWAL, _PATIENCE = 2.0, 20.0
+_RENEWAL = 2.0  # seconds between the writer's renewals of its lease
+# Seconds without a renewal after which a lease counts as abandoned. Ten renewals must be missed,
+# so that a busy writer does not lose its lease.
+_PATIENCE = 20.0
 _POLL = 0.1  # seconds between looks at another's lease, a small part of the time between renewals
 #: The lease that the current context holds, so that its holder may ask for it again.
 _held: ContextVar[Lease | None] = ContextVar("lease", default=None)
@@ -65,7 +66,7 @@ class Lease:
         return json.dumps(facts).encode()
 
     def _take(self, location: str) -> None:
-        """Create the file, or replace one whose writer is dead. Refuse if its writer is alive."""
+        """Create a lease's file, or replace one whose writer is dead. Refuse if it is alive."""
         while not locations.create(location, self._text()):
             record = _read(location)
             if record is None or not self._is_abandoned(location, record):
@@ -80,7 +81,11 @@ class Lease:
                 locations.remove(claim)
 
     def _is_abandoned(self, location: str, record: bytes) -> bool:
-        """Return True if the holder is dead, or False if it releases the lease. Refuse if alive."""
+        """Wait, and return True if the holder is dead or False if it releases the lease.
+
+        ``record`` is the file's content as last read. If it changes, the holder is alive, and
+        PermissionError is raised.
+        """
         holder = _parse_lease(record)
         deadline = time.monotonic() + _PATIENCE
         if holder.get("host") == _host() and not _is_running(holder["pid"]):
@@ -100,7 +105,7 @@ class Lease:
 
 @contextlib.contextmanager
 def writing(store: str) -> Iterator[Lease]:
-    """Yield the lease of a store, and renew it until the block ends. The holder may ask again."""
+    """Yield a store's lease, and renew it until the block ends. A nested call gets the same one."""
     if locations.is_local(store):
         store = os.path.realpath(store)
         os.makedirs(os.path.dirname(store), exist_ok=True)
@@ -157,9 +162,9 @@ def _is_running(pid: int) -> bool:
 
 
 def _host() -> str:
-    """Return a name that two processes share only if they can see each other.
+    """Return a name for this host that two processes share only if each can look up the other's id.
 
-    That takes the same user in the same container.
+    That takes the same user, the same container and the same boot of the machine.
     """
     scope: tuple[int, ...] = ()
     with contextlib.suppress(OSError):

@@ -21,12 +21,13 @@ def lost_cells(location: str) -> tuple[Array, list[str]]:
     done, dims = root[DONE][...], root[DONE].metadata.dimension_names
     batch_size = root[DONE].chunks[-1]
     batch_starts = np.arange(0, done.shape[-1], batch_size)
-    # Format 1 left out every chunk that held only NaN, so only some variables must have theirs.
+    # Cells of revision 1 were written in format 1, which left out any chunk that held only NaN.
+    # For them a missing chunk means damage only in a variable that is never all NaN.
     all_chunks_written = np.zeros_like(done)
     if CELL_REVISION in root:
         all_chunks_written = done & (root[CELL_REVISION][...] != 1)
     lost = np.zeros(done.shape, bool)
-    names = []
+    damaged_variables = []
     for name, array in _arrays(root):
         if _is_axis(name, array):
             continue
@@ -38,8 +39,8 @@ def lost_cells(location: str) -> tuple[Array, list[str]]:
             if f"{name}/{array.metadata.encode_chunk_key(chunk)}" not in files:
                 cells = slice(batch * batch_size, (batch + 1) * batch_size)
                 lost[tuple(leading)][cells] = True
-                names.append(name)
-    return lost & done, list(dict.fromkeys(names))
+                damaged_variables.append(name)
+    return lost & done, list(dict.fromkeys(damaged_variables))
 
 
 def check_whole(location: str) -> None:

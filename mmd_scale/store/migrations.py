@@ -1,6 +1,8 @@
-"""What lets the stores of earlier releases resume: their settings, and the digests of their data.
+"""Reading the settings and the data's digest in a store of an earlier release, so it can resume.
 
-The digests of formats 1 and 2 miss some changes that ``data.fingerprints`` sees.
+A store's age shows in two independent numbers. Its format version is that of its layout: formats 1
+and 2 identify their data by the digests here, which miss some changes that ``data.fingerprints``
+sees. Its revision is that of the statistical rules, and so says which defaults its settings had.
 """
 
 from __future__ import annotations
@@ -18,9 +20,10 @@ from mmd_scale.types import Array
 
 
 def stored_settings(attributes: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a store's configuration as it would be recorded today, beside the ``wanted`` one.
+    """Return a store's settings as this release would record them, to compare with ``wanted``.
 
-    Up to revision 3 there was no ``tails``, and a default ``estimate_contamination`` was false.
+    The rules up to revision 3 had no setting ``tails``, and behaved as "keep" does. They recorded
+    an unset ``estimate_contamination`` as false, so that is dropped if ``wanted`` leaves it unset.
     """
     stored: dict[str, Any] = json.loads(attributes["configuration"])
     if attributes.get("revision", 1) <= 3:
@@ -46,15 +49,18 @@ def sweep_had_rows(x: Array, attributes: Mapping[str, Any]) -> bool:
 def table_digest(table: Any) -> str:
     """Return the old digest of a pandas or Dask table, which ignores the order of its rows."""
     parts = table.to_delayed() if dask.is_dask_collection(table) else [table]
-    return f"{sum(dask.compute(*map(dask.delayed(_row_hashes), parts))) % 2**64:016x}"
+    return f"{sum(dask.compute(*map(dask.delayed(_sum_of_row_hashes), parts))) % 2**64:016x}"
 
 
-def _row_hashes(part: pd.DataFrame) -> int:
+def _sum_of_row_hashes(part: pd.DataFrame) -> int:
     return int(pd.util.hash_pandas_object(part, index=False).to_numpy().sum())
 
 
 def grid_digest(arrays: Iterable[Any], row_axis: int, common: Iterable[Any]) -> str:
-    """Return the old digest of a grid's numeric arrays and of the values common to its cells."""
+    """Return the old digest of a DataArray's groups, which ignores the order of their rows.
+
+    ``arrays`` have values for each group and row, and ``common`` are options that all groups share.
+    """
     bits = (a.astype(float).view(np.uint64) for a in arrays if a.dtype.kind in "biuf")
     sums = dask.compute(*(words.sum(axis=row_axis) for words in bits))
     shared = [np.asarray(value).astype(str) for value in common]

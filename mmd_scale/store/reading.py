@@ -15,7 +15,8 @@ from mmd_scale.store import format, replacement
 from mmd_scale.store.axes import restore_axes
 from mmd_scale.store.lost_chunks import check_whole, lost_cells
 
-# Bytes above which even a finished store is opened as Dask arrays, which ArviZ refuses.
+# Bytes above which even a finished store is opened as Dask arrays, to spare memory. Smaller ones
+# are not, since ArviZ refuses Dask arrays.
 _DASK_FROM = 2**30
 
 
@@ -47,18 +48,21 @@ def open_draws(path_or_url: Any) -> xr.DataTree:
     done = None
     tree = xr.open_datatree(store, engine="zarr", consolidated=consolidated)
     if "status" in tree:
-        lost, names = lost_cells(location)
+        lost, damaged_variables = lost_cells(location)
         done = tree["status"].dataset["done"].compute() & ~lost
-        if names:
-            warn_of([note("lost-chunks", count=lost.sum(), names=abridged(names, most=5))])
+        if damaged_variables:
+            warn_of(
+                [note("lost-chunks", count=lost.sum(), names=abridged(damaged_variables, most=5))]
+            )
     if tree.nbytes > _DASK_FROM or not (done is None or done.all()):
         tree = xr.open_datatree(store, engine="zarr", consolidated=consolidated, chunks={})
     groups = {node.path: _make_portable(node.to_dataset()) for node in tree.subtree}
     if done is not None:
-        # The keys of groups never grow, and from format 3 they keep their own order.
-        in_order = tree.attrs["kind"] == "groups" and tree.attrs["format_version"] > 2
+        # An axis that grew is out of order, and so is sorted. The keys of a store of groups never
+        # grow, and from format 3 they are stored in their own order, such as a categorical's.
+        keeps_order = tree.attrs["kind"] == "groups" and tree.attrs["format_version"] > 2
         groups = {
-            path: _mask_unfinished(group, done, not in_order) for path, group in groups.items()
+            path: _mask_unfinished(group, done, not keeps_order) for path, group in groups.items()
         }
     return xr.DataTree.from_dict({path: restore_axes(group) for path, group in groups.items()})
 
@@ -68,8 +72,8 @@ def _mask_unfinished(group: xr.Dataset, done: xr.DataArray, sort: bool) -> xr.Da
     if "done" in group:
         group = group.assign(done=done)
     elif not done.all():
-        numbers = [key for key, value in group.items() if value.dtype.kind == "f"]
-        group = group.assign({key: group[key].where(done) for key in numbers})
+        float_variables = [key for key, value in group.items() if value.dtype.kind == "f"]
+        group = group.assign({key: group[key].where(done) for key in float_variables})
     unsorted = [dim for dim in done.dims if not done.indexes[dim].is_monotonic_increasing]
     return group.sortby(unsorted) if sort and unsorted and group.data_vars else group
 
@@ -78,5 +82,5 @@ def _make_portable(group: xr.Dataset) -> xr.Dataset:
     """Return a group whose text and attributes have types that netCDF can hold too."""
     texts = {k: v.astype(object) for k, v in group.variables.items() if v.dtype.kind == "T"}
     group = group.assign(texts).drop_encoding()
-    tables = {key: json.dumps(v) for key, v in group.attrs.items() if isinstance(v, dict)}
-    return group.assign_attrs(tables)
+    dicts_as_json = {key: json.dumps(v) for key, v in group.attrs.items() if isinstance(v, dict)}
+    return group.assign_attrs(dicts_as_json)

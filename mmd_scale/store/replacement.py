@@ -1,8 +1,8 @@
 """Replacing a store, so that the old result stays whole until the new one is.
 
-The new store is written beside the old, and then marked as whole. Only after that is the old one
-cleared and the new one moved in. After a kill between those steps readers find the marked one, and
-the next writer finishes the move.
+The new store, the draft, is written beside the old, and an empty file then marks it as whole. Only
+after that is the old one cleared and the draft moved in. If the writer is killed between those
+steps, readers find the marked draft, and the next writer finishes the move.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def _mark_of(store: str) -> str:
 
 
 def current(store: str) -> str:
-    """Return where a store's result lies, which is beside it while a replacement moves in."""
+    """Return the location to read: the store's own, or its draft's while that is being moved in."""
     name = os.path.realpath(store) if locations.is_local(store) else store
     if format.committed(format.root(store)) or not locations.exists(_mark_of(name)):
         return store
@@ -54,7 +54,7 @@ def drafting(store: str) -> Iterator[str]:
 
 
 def settle(store: str) -> None:
-    """Finish or discard any replacement, and remove the drafts of killed writes in the store."""
+    """Move in a whole draft or discard an unfinished one, and remove any half-written files."""
     draft = current(store)
     if draft != store and format.committed(format.root(draft)):
         format.clear(store)

@@ -19,7 +19,9 @@ from mmd_scale.types import Array
 
 #: The ``kind`` in the root attributes of a stored summary.
 KIND = "summary"
-_ROUNDING = 1e-9  # far above the relative error of a sum of weights, and far under real damage
+# A summary is damaged if the rows that it holds differ from its n by more than this share, which
+# is far above the rounding of a sum of weights.
+_ROUNDING = 1e-9
 S = TypeVar("S", bound=Summarised)
 
 
@@ -37,7 +39,7 @@ def _decode_array(text: str, width: int, dtype: str = "<f8") -> Array:
 
 def encoded(summary: Summarised) -> bytes:
     """Return the bytes of a zarr group's root file, whose attributes hold the whole summary."""
-    facts = format.stamp(KIND) | {
+    attributes = format.stamp(KIND) | {
         "n": int(summary.n),
         "left_out": int(summary.left_out),
         "d": summary.d,
@@ -51,37 +53,39 @@ def encoded(summary: Summarised) -> bytes:
     cells = summary.cells
     if cells:
         arrays = {"cells": cells.cells, "sums": cells.sums, "sparse": cells.sparse.x}
-        facts |= {name: _encode_array(array) for name, array in arrays.items()}
-        facts["widths"] = cells.grid.widths.tolist()
-    return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": facts}).encode()
+        attributes |= {name: _encode_array(array) for name, array in arrays.items()}
+        attributes["widths"] = cells.grid.widths.tolist()
+    return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}).encode()
 
 
-def decoded(metadata: dict[str, Any], kind: type[S], label: Any) -> S:
-    """Return the summary in a root's metadata as an instance of ``kind``.
+def decoded(metadata: dict[str, Any], cls: type[S], label: Any) -> S:
+    """Return the summary in a root's metadata as an instance of ``cls``.
 
     A damaged one is refused, with a message that calls it ``label``.
     """
     try:
-        facts, cells = metadata["attributes"], None
-        n, d, finest = facts["n"], facts["d"], facts["bandwidth"]
-        sample = _decode_array(facts["sample"], d)
-        if "widths" in facts:
-            full, sums = _decode_array(facts["cells"], d), _decode_array(facts["sums"], ORDER**d)
-            sparse = Block(_decode_array(facts["sparse"], d))
-            cells = Summary(Grid(np.array(facts["widths"])), full, sums, sparse, n)
+        attributes = metadata["attributes"]
+        n, d, finest = attributes["n"], attributes["d"], attributes["bandwidth"]
+        sample = _decode_array(attributes["sample"], d)
+        cells = None
+        if "widths" in attributes:
+            full_cells = _decode_array(attributes["cells"], d)
+            sums = _decode_array(attributes["sums"], ORDER**d)
+            sparse = Block(_decode_array(attributes["sparse"], d))
+            cells = Summary(Grid(np.array(attributes["widths"])), full_cells, sums, sparse, n)
         rows_held = cells.sums[:, 0].sum() + len(cells.sparse.x) if cells else len(sample)
         if abs(rows_held / n - 1) > _ROUNDING:
             raise ValueError(f"it holds {rows_held:,.0f} rows of {n:,}")
-        return kind(
+        return cls(
             n,
-            facts["left_out"],
-            facts["columns"] and tuple(facts["columns"]),
-            kernel_named(facts["kernel"]),
+            attributes["left_out"],
+            attributes["columns"] and tuple(attributes["columns"]),
+            kernel_named(attributes["kernel"]),
             finest and np.array(finest),
             cells,
             sample,
-            _decode_array(facts["priorities"], 1, "<f4")[:, 0],
-            facts["order_effect"],
+            _decode_array(attributes["priorities"], 1, "<f4")[:, 0],
+            attributes["order_effect"],
         )
     except (KeyError, TypeError, ValueError, zlib.error) as error:
         raise ValueError(f"the summary {label} is damaged ({error}): make it again") from None
@@ -90,6 +94,7 @@ def decoded(metadata: dict[str, Any], kind: type[S], label: Any) -> S:
 def write(summary: Summarised, location: str, overwrite: bool) -> None:
     """Write a summary as a store. An existing store is replaced only with ``overwrite``."""
     single.check_free(location, overwrite)
+    # One summary replaces another in a single write, so only a store of another kind needs a draft.
     with lease.writing(location) as held, held.anew(not is_summary(location)) as new:
         if not is_summary(new.store):
             format.clear(new.store)
@@ -106,12 +111,12 @@ def is_summary(location: str) -> bool:
     return metadata is not None and metadata["attributes"].get("kind") == KIND
 
 
-def read(path: Any, kind: type[S]) -> S:
-    """Return the summary that is stored at a path or a URL, as an instance of ``kind``."""
+def read(path: Any, cls: type[S]) -> S:
+    """Return the summary that is stored at a path or a URL, as an instance of ``cls``."""
     metadata = format.root(locations.absolute(path))
     if metadata is None:
         raise FileNotFoundError(f"there is no summary at {path}")
     stored_kind = metadata["attributes"].get("kind")
     if stored_kind != KIND:
         raise ValueError(f"{path} is a {stored_kind} store, not a summary: use open_draws")
-    return decoded(metadata, kind, path)
+    return decoded(metadata, cls, path)
