@@ -13,10 +13,11 @@ from mmd_scale.data.rows import Block, Rows
 from mmd_scale.models.base import Model
 from mmd_scale.types import Array
 
-# The bins of all the laws together. They place a set's ends to a ten-thousandth of a law's mass.
+# The line is cut into about so many bins, at quantiles of all the laws. The ends of Yatracos' sets
+# are rounded to the bins' edges, so a bin must hold very little of any law's mass.
 _BINS = 8192
-_LEAST_BINS = 16  # for each law, however many there are
-_TIE = 1e-7  # the rounding of the single precision in which the masses are kept
+_LEAST_BINS = 16  # quantiles taken from each law, however many laws there are
+_TIE = 1e-7  # losses this close count as equal, since the masses are kept in single precision
 
 
 class Skeleton:
@@ -41,15 +42,16 @@ class Skeleton:
 
     @functools.cached_property
     def _yatracos_sets(self) -> tuple[Array, Any, Array]:
-        """The sets {p_i > p_j} as unions of fine bins: the edges, the signs and the masses.
+        """The sets {x: p_i(x) > p_j(x)} for all pairs of densities, as (edges, signs, masses).
 
-        The signs are a sparse matrix that turns a distribution function at the edges into each
-        set's mass. The masses are those under each law, of shape (sets, laws).
+        Each set is a union of the bins between the edges. The signs are a sparse matrix that turns
+        a distribution function at the edges into each set's mass. The masses are those under each
+        law, of shape (sets, laws).
         """
-        count = max(_BINS // len(self.values), _LEAST_BINS)
-        levels = np.r_[
-            1e-9, 1e-6, 1e-4, (np.arange(count) + 0.5) / count, 1 - 1e-4, 1 - 1e-6, 1 - 1e-9
-        ]
+        bins_per_law = max(_BINS // len(self.values), _LEAST_BINS)
+        even_levels = (np.arange(bins_per_law) + 0.5) / bins_per_law
+        # The further probabilities let a set end far out in a tail.
+        levels = np.r_[1e-9, 1e-6, 1e-4, even_levels, 1 - 1e-4, 1 - 1e-6, 1 - 1e-9]
         quantiles = self.laws.ppf(levels).ravel()
         edges = np.unique(np.r_[quantiles - 0.5, quantiles + 0.5] if self.discrete else quantiles)
         midpoints = np.r_[edges[0] - 1, (edges[1:] + edges[:-1]) / 2, edges[-1] + 1]
@@ -80,16 +82,17 @@ class Skeleton:
     def rho(self, rows: Rows) -> float:
         """Return the grid's value whose law loses least in its worst test against another law.
 
-        The test of law i against law j is the sum over the rows of psi(sqrt(p_j / p_i)).
+        This is the rho-estimator. The test of law i against law j is the sum over the rows of
+        psi(sqrt(p_j / p_i)), where p is a density.
         """
-        size = len(self.values)
+        law_count = len(self.values)
 
         def tests(block: Block) -> Array:
-            total = np.zeros((size, size))
-            for cut in cuts(len(block.x), 4 * size):
+            total = np.zeros((law_count, law_count))
+            for cut in cuts(len(block.x), 4 * law_count):  # a few temporary arrays of (laws, rows)
                 # psi(u) = (u - 1) / (u + 1) = tanh(log(u) / 2), and the root halves that again.
                 logs = self._log_densities(block.x[cut, 0]) / 4
-                for i in range(size - 1):
+                for i in range(law_count - 1):
                     total[i, i + 1 :] += np.tanh(logs[i + 1 :] - logs[i]).sum(axis=1)
             return total - total.T
 

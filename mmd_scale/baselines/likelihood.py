@@ -51,9 +51,14 @@ def _scatter(mean: Array, block: Block) -> Array:
     return (block.x - mean).T @ (block.x - mean)
 
 
-def _extremes(group: Any) -> Array:
-    """Return the least and the greatest value of a block, or of several earlier results."""
-    x = group.x if isinstance(group, Block) else np.array(group)
+def _extremes(rows: Rows) -> Array:
+    """Return the least and the greatest value of the rows, in one pass."""
+    return rows.reduce(_extremes_of_part, "likelihood", _extremes_of_part)
+
+
+def _extremes_of_part(part: Any) -> Array:
+    """Return the least and the greatest value of a block, or of a list of such results."""
+    x = part.x if isinstance(part, Block) else np.array(part)
     return np.array([x.min(initial=np.inf), x.max(initial=-np.inf)])
 
 
@@ -81,7 +86,7 @@ def _fit_mixture(model: NormalMixture, rows: Rows) -> Values:
 
 def _fit_uniform(model: Law, rows: Rows) -> Values:
     """Return the uniform law's MLE, which the least and the greatest row settle."""
-    ends = rows.reduce(_extremes, "likelihood", _extremes)
+    ends = _extremes(rows)
     if "scale" in model.fixed:  # the likelihood is flat around the midrange, or 0 everywhere
         return {"loc": ends.mean() - model.fixed["scale"] / 2}
     loc = model.fixed.get("loc", ends[0])
@@ -90,14 +95,17 @@ def _fit_uniform(model: Law, rows: Rows) -> Values:
 
 def _fit_randint(model: Law, rows: Rows) -> Values:
     """Return the tightest range of integers that holds every row."""
-    low, top = rows.reduce(_extremes, "likelihood", _extremes) - model.fixed.get("loc", 0)
+    low, top = _extremes(rows) - model.fixed.get("loc", 0)
     return {"low": low, "high": top + 1}
 
 
 def _fit_continuous(model: Continuous, rows: Rows) -> Values:
-    """Return a continuous family's MLE, from SciPy's fit to the subsample and the extreme rows."""
-    ends = rows.reduce(_extremes, "likelihood", _extremes)
-    held = {f"f{name}": value for name, value in model.fixed.items()}
+    """Return a continuous family's MLE. SciPy's fit to the subsample gives a further start.
+
+    The extreme rows join the subsample, so that the start's support holds every row.
+    """
+    ends = _extremes(rows)
+    held = {f"f{name}": value for name, value in model.fixed.items()}  # as SciPy's floc and fscale
     sample = np.r_[rows.subsample[:, 0], ends if rows.count > len(rows.subsample) else []]
     with ignoring_warnings(), np.errstate(all="ignore"):
         try:
@@ -122,7 +130,7 @@ def _fit_binom(model: Discrete, rows: Rows) -> Values:
 
     A free n also starts above the largest row, since the likelihood is 0 for an n below that row.
     """
-    top = rows.reduce(_extremes, "likelihood", _extremes)[1]
+    _, top = _extremes(rows)
     above_the_rows = {"n": np.asarray(top + 1), "p": np.asarray(0.5), "loc": np.asarray(0.0)}
     starts = [] if "n" in model.fixed else [above_the_rows]
     return _fit_family(model, rows, *starts)
@@ -145,6 +153,7 @@ def _match_moments(model: Any, rows: Rows) -> Values:
     mean = _mean(rows, lambda x: x[:, 0])
     second, third, fourth = _mean(rows, lambda x: (x - mean) ** np.arange(2, 5))
     sd = np.sqrt(second)
+    # The mean and the deviation in units of the rows' deviation, the skewness and excess kurtosis.
     observed = np.array([mean / sd, 1.0, third / sd**3, fourth / sd**4 - 3])
 
     def cost(values: Values) -> float:

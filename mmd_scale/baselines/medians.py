@@ -22,9 +22,12 @@ from mmd_scale.types import Array
 # The share of the rows that is gathered on each side of a quantile. It is five standard errors of
 # a median's level in a subsample of 4,096.
 _MARGIN = 0.04
-# Weiszfeld's iteration ends after so many steps, or at a step of this share of the rows' median
-# distance. A row nearer than the third share is taken as that far, so that its weight is finite.
-_MOST_STEPS, _TOLERANCE, _LEAST_DISTANCE = 500, 1e-8, 1e-6
+_MOST_STEPS = 500  # of Weiszfeld's iteration, a limit on the time where it converges slowly
+# The iteration ends at a step shorter than this many median distances of the rows from their
+# centre, which is far below a standard error.
+_TOLERANCE = 1e-8
+# A row counts as at least this many median distances from the centre, so its weight is finite.
+_LEAST_DISTANCE = 1e-6
 
 
 def quantile(rows: Rows, level: float, measure: Any = lambda x: x[:, 0]) -> float:
@@ -32,7 +35,7 @@ def quantile(rows: Rows, level: float, measure: Any = lambda x: x[:, 0]) -> floa
 
     Of lazy rows, only those near the quantile are gathered, unless the subsample misplaces it.
     """
-    place = level * (rows.count - 1)
+    rank_among_all = level * (rows.count - 1)
     windows = [(-np.inf, np.inf)]
     if rows.lazy:
         levels = np.clip([level - _MARGIN, level + _MARGIN], 0, 1)
@@ -41,11 +44,13 @@ def quantile(rows: Rows, level: float, measure: Any = lambda x: x[:, 0]) -> floa
         by_block = rows.reduce(
             functools.partial(_values_between, measure, low, high), "quantile", _concatenate
         )
-        rank = place - sum(below for below, _ in by_block)
-        near = np.concatenate([values for _, values in by_block])
-        if 0 <= rank <= len(near) - 1:
+        rank_in_window = rank_among_all - sum(below for below, _ in by_block)
+        in_window = np.concatenate([values for _, values in by_block])
+        if 0 <= rank_in_window <= len(in_window) - 1:
             break
-    return float(np.quantile(near, rank / max(len(near) - 1, 1), overwrite_input=True))
+    return float(
+        np.quantile(in_window, rank_in_window / max(len(in_window) - 1, 1), overwrite_input=True)
+    )
 
 
 def _values_between(measure: Any, low: float, high: float, block: Block) -> list[tuple[int, Array]]:
@@ -54,8 +59,8 @@ def _values_between(measure: Any, low: float, high: float, block: Block) -> list
     return [(int((x < low).sum()), x[(x >= low) & (x <= high)])]
 
 
-def _concatenate(group: list[list[Any]]) -> list[Any]:
-    return [item for items in group for item in items]
+def _concatenate(lists: list[list[Any]]) -> list[Any]:
+    return [item for items in lists for item in items]
 
 
 def geometric_median(rows: Rows) -> Array:
@@ -66,18 +71,18 @@ def geometric_median(rows: Rows) -> Array:
     if rows.d == 1:
         return np.array([quantile(rows, 0.5)])
     centre = np.median(rows.subsample, axis=0)
-    unit = np.median(np.linalg.norm(rows.subsample - centre, axis=1)) or 1.0
+    median_distance = np.median(np.linalg.norm(rows.subsample - centre, axis=1)) or 1.0
 
     def weiszfeld_sums(block: Block) -> Array:
         gaps = block.x - centre
-        weights = 1 / np.maximum(np.linalg.norm(gaps, axis=1), _LEAST_DISTANCE * unit)
+        weights = 1 / np.maximum(np.linalg.norm(gaps, axis=1), _LEAST_DISTANCE * median_distance)
         return np.r_[weights @ gaps, weights.sum()]
 
     for _ in range(_MOST_STEPS):
         sums = rows.reduce(weiszfeld_sums, "geometric-median")
         step = sums[:-1] / sums[-1]
         centre = centre + step
-        if np.linalg.norm(step) < _TOLERANCE * unit:
+        if np.linalg.norm(step) < _TOLERANCE * median_distance:
             break
     return centre
 
@@ -103,6 +108,7 @@ def _match_quantiles(gaps: Callable[..., Array], model: Law, rows: Rows) -> Valu
     """Return the values at which the model's quantiles best match the rows'.
 
     One parameter matches the median. Several match as many quantiles, from 1/4 to 3/4.
+    ``gaps`` is ``_level_gaps`` or ``_value_gaps``, and the sum of its squares is minimised.
     """
     levels = np.linspace(0.25, 0.75, model.space.size) if model.space.size > 1 else np.array([0.5])
     observed = np.array([quantile(rows, level) for level in levels])

@@ -16,15 +16,21 @@ from mmd_scale.regression.likelihood import log_likelihoods
 from mmd_scale.regression.model import Regression, Split
 from mmd_scale.types import Array
 
-_HUBER = 1.345  # the threshold, in robust deviations, that is 95% efficient on normal noise
+# Huber's threshold, which is 95% efficient on normal noise. It is in robust deviations: the
+# residuals' median absolute value, scaled to estimate a normal law's standard deviation.
+_HUBER = 1.345
 _MOST_STEPS = 200  # of reweighting, a limit on the time where it converges slowly
 _TOLERANCE = 1e-5  # in robust deviations: a residual, or a change of the fit, that counts as 0
-_RELATIVE_STEP = 1e-3  # longer than the usual step, since rounding is divided by its square
-_LARGEST_LOG_RATIO = 9  # of a deviation to the scale: a factor of 8,000 is as good as 0 or infinity
+# The step of the Hessian's differences, as a share of a coordinate's size or of 1. It is longer
+# than a gradient's, since the loss's rounding error is divided by its square.
+_RELATIVE_STEP = 1e-3
+# The bound on |log(a random effect's standard deviation / the noise's)|. That is a factor of 8,000,
+# which is as good as 0 or infinity.
+_LARGEST_LOG_RATIO = 9
 
 
 def maximum_likelihood(model: Regression, rows: Split, start: Array) -> tuple[Array, Array]:
-    """Return theta and its covariance, for standardised rows.
+    """Return the maximum-likelihood theta and its covariance, for standardised rows.
 
     Both are NaN if no law at the start could give some row. Otherwise theta is where the search
     stops, even if the likelihood has no maximum.
@@ -38,7 +44,8 @@ def maximum_likelihood(model: Regression, rows: Split, start: Array) -> tuple[Ar
     with np.errstate(all="ignore"):
         if not np.isfinite(loss(start)):  # a row lies outside the support
             return start * np.nan, np.full((len(start),) * 2, np.nan)
-        # Outliers make the loss huge at the start, and its logarithm tames the first steps.
+        # Outliers make the loss huge at the start. Its arcsinh, which grows as a logarithm and has
+        # the same minimum, keeps the first steps short.
         theta = optimize.minimize(
             lambda theta: np.arcsinh(loss(theta)), start, jac="3-point", tol=1e-8
         ).x
@@ -93,44 +100,45 @@ def restricted_maximum_likelihood(
     and the deviations are those of each factor's terms in turn.
     """
     n, p = x.shape
-    blocks = [
+    z_by_term = [
         sparse.csc_array((column, (np.arange(n), codes)))
-        for codes, each in factors
-        for column in each.T
+        for codes, columns in factors
+        for column in columns.T
     ]
-    z, sizes = sparse.hstack(blocks, "csc"), [each.shape[1] for each in blocks]
+    z = sparse.hstack(z_by_term, "csc")  # the random effects' design matrix
+    level_counts = [each.shape[1] for each in z_by_term]
     xy = np.c_[x, y]
     z_z, z_xy, xy_xy = z.T @ z, z.T @ xy, xy.T @ xy
 
-    def profiled(logs: Array) -> tuple[float, Array, Array, float]:
+    def profiled(log_ratios: Array) -> tuple[float, Array, Array, float]:
         """Return the deviance, the coefficients, (X' V^-1 X)^-1 and the residual variance.
 
-        ``logs`` are those of each term's deviation over the scale. V is y's covariance over that
-        variance.
+        ``log_ratios`` has the logarithm of each term's deviation over the scale. V is y's
+        covariance over the residual variance.
         """
-        ratios = sparse.diags_array(np.repeat(np.exp(logs), sizes))
-        factor = splu(sparse.csc_array(ratios @ z_z @ ratios + sparse.eye_array(sum(sizes))))
+        ratios = sparse.diags_array(np.repeat(np.exp(log_ratios), level_counts))
+        lu = splu(sparse.csc_array(ratios @ z_z @ ratios + sparse.eye_array(sum(level_counts))))
         # This is [X y]' V^-1 [X y], by Woodbury's identity.
-        gram = xy_xy - (ratios @ z_xy).T @ factor.solve(ratios @ z_xy)
+        gram = xy_xy - (ratios @ z_xy).T @ lu.solve(ratios @ z_xy)
         inverse = np.linalg.pinv(gram[:p, :p], hermitian=True)
         variance = (gram[p, p] - gram[p, :p] @ inverse @ gram[:p, p]) / (n - p)
-        log_determinants = np.log(np.abs(factor.U.diagonal())).sum()
+        log_determinants = np.log(np.abs(lu.U.diagonal())).sum()
         log_determinants += np.linalg.slogdet(gram[:p, :p])[1]
         deviance = log_determinants + (n - p) * np.log(variance)
         return deviance, inverse @ gram[:p, p], inverse, variance
 
-    start = np.zeros(len(blocks))
-    logs = optimize.minimize(
+    start = np.zeros(len(z_by_term))
+    best_log_ratios = optimize.minimize(
         lambda log_ratios: profiled(log_ratios)[0],
         start,
         method="Nelder-Mead",
         bounds=[(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)] * len(start),
         options={"initial_simplex": np.vstack([start, np.eye(len(start))])},
     ).x
-    _, coefficients, inverse, variance = profiled(logs)
+    _, coefficients, inverse, variance = profiled(best_log_ratios)
     return (
         coefficients,
         np.sqrt(variance * np.diag(inverse)),
         variance**0.5,
-        np.exp(logs) * variance**0.5,
+        np.exp(best_log_ratios) * variance**0.5,
     )

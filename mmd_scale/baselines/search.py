@@ -16,8 +16,10 @@ from mmd_scale.types import Array
 Rule = Callable[[Rows], Values]
 _START_ROWS = 1024  # of the subsample, which are enough for a rough start
 _SIMPLEX_EDGE = 0.2  # in theta, in which a step of 1 moves a law by about its spread
-# Nelder-Mead stops far below any standard error, or at three times SciPy's usual number of calls.
-_THETA_TOLERANCE, _COST_TOLERANCE, _CALLS_PER_PARAMETER = 1e-7, 1e-12, 600
+# Nelder-Mead stops once its points differ by less than these, in theta and in cost. Both are far
+# below the sampling error.
+_THETA_TOLERANCE, _COST_TOLERANCE = 1e-7, 1e-12
+_CALLS_PER_PARAMETER = 600  # the most evaluations of the cost, which is three times SciPy's default
 
 
 def undefined(model: Law) -> Values:
@@ -25,14 +27,16 @@ def undefined(model: Law) -> Values:
     return {p.name: np.full(p.shape, np.nan) for p, _ in model.space.free}
 
 
-def minimise_cost(model: Law, rows: Rows, cost: Callable[[Values], float], *more: Values) -> Values:
+def minimise_cost(
+    model: Law, rows: Rows, cost: Callable[[Values], float], *extra_starts: Values
+) -> Values:
     """Return the values of least cost, by Nelder-Mead, or NaN if no start has a finite cost.
 
-    The search begins at the best of the model's own starts and those in ``more``.
+    The search begins at the best of the model's own starts and those in ``extra_starts``.
     """
     units, space = model.units, model.space
     starts = list(model.candidates((rows.subsample[:_START_ROWS] - units.centre) / units.bandwidth))
-    starts += [space.from_user(v)[0] for v in more]
+    starts += [space.from_user(v)[0] for v in extra_starts]
 
     def cost_at(theta: Array) -> float:
         value = cost(space.values_at(theta)) if np.isfinite(theta).all() else np.inf
@@ -44,13 +48,13 @@ def minimise_cost(model: Law, rows: Rows, cost: Callable[[Values], float], *more
             return undefined(model)
         theta = starts[int(np.argmin(costs))]
         steps = np.diag(np.where(space.integer, 1.0, _SIMPLEX_EDGE))
-        for _ in range(2):  # a simplex can collapse early
+        for _ in range(2):  # a simplex can collapse short of the minimum, so restart once
             options = {
                 "initial_simplex": np.vstack([theta, theta + steps]),
                 "xatol": _THETA_TOLERANCE,
                 "fatol": _COST_TOLERANCE,
                 "maxfev": _CALLS_PER_PARAMETER * len(theta),
-                "adaptive": len(theta) > 2,
+                "adaptive": len(theta) > 2,  # SciPy's variant for higher dimensions
             }
             theta = optimize.minimize(cost_at, theta, method="Nelder-Mead", options=options).x
     return space.values_at(theta)
