@@ -1,4 +1,8 @@
-"""What a table's groups and a grid's cells have in common."""
+"""What a table's groups and a DataArray's cells have in common, and how tasks share them out.
+
+A group is known by its code, which is its number from 0. A plan is a list with an array of codes
+for each task, and a piece is the rows of one task's groups.
+"""
 
 from __future__ import annotations
 
@@ -23,8 +27,10 @@ BY_ROW = ("covariates", "absorb", *ROW_METADATA, *GIVEN_OPTIONS)
 #: so many takes 32 MB.
 HUGE = 2**22
 _MOST_STORED = 20_000_000  # a round limit on the combinations of keys in a store
-# About the most rows and groups in one task: round sizes, whose work dwarfs a task's cost.
-_ROWS_TO_A_TASK, _GROUPS_TO_A_TASK = 2**20, 1024
+# About the most rows in one task: few enough for memory, and enough to dwarf a task's overhead.
+_ROWS_TO_A_TASK = 2**20
+# The most groups in one task, if they are fitted together. Their work too must dwarf that overhead.
+_GROUPS_TO_A_TASK = 1024
 
 #: A group's data, and its settings.
 Arguments = tuple[Any, Settings]
@@ -95,30 +101,31 @@ class Groups(ABC):
             axis[axis_places] for axis, axis_places in zip(self.axes.values(), places, strict=True)
         ]
 
-    def planned(self, codes: Array, cost: int) -> list[Array]:
-        """Return the codes split into tasks, each with groups of like size.
+    def plan_tasks(self, codes: Array, cost: int) -> list[Array]:
+        """Return a plan: the codes split into tasks, each with groups of similar size.
 
-        A group takes ``cost`` times as long as it would in a batch.
+        ``cost`` is the time that a group takes, as a multiple of its time when many are fitted
+        together. A task gets that many times fewer groups.
         """
         codes = codes[np.argsort(self.sizes[codes], kind="stable")]
         most_for_cost = max(_GROUPS_TO_A_TASK // cost, 1)
         two_tasks_a_thread = math.ceil(len(codes) / (2 * execution.threads()))
         most_groups = max(min(most_for_cost, two_tasks_a_thread), 1)
-        # A small group counts as so many rows that a task is full at the most groups.
+        # Each group counts as at least this many rows, so ``most_groups`` of them fill a task.
         loads = np.maximum(self.sizes[codes], _ROWS_TO_A_TASK // most_groups)
         tasks = (np.cumsum(loads) - 1) // _ROWS_TO_A_TASK
         return np.split(codes, np.flatnonzero(np.diff(tasks)) + 1) if len(codes) else []
 
-    def mapped(
-        self, label: str, work: Callable[..., Any], plan: Sequence[Array], *each: Any
+    def run_tasks(
+        self, label: str, work: Callable[..., Any], plan: Sequence[Array], *by_task: Any
     ) -> Any:
-        """Return a list of ``work(piece, *entries)`` for each task of the plan, in order.
+        """Return a list of ``work(piece, *extras)`` for each task of the plan, in order.
 
-        Each of the lists ``each`` has one entry for each task. ``label`` names the tasks.
+        A task's extras are its item in each of the lists ``by_task``. ``label`` names the tasks.
         """
         calls = [
-            (work, make, len(arguments), *arguments, *more)
-            for (make, arguments), *more in zip(self.pieces(plan), *each, strict=True)
+            (work, make, len(arguments), *arguments, *extras)
+            for (make, arguments), *extras in zip(self.pieces(plan), *by_task, strict=True)
         ]
         return (
             execution.map_reduce(label, _work_on_piece, calls, _concatenate_lists) if calls else []
@@ -126,7 +133,7 @@ class Groups(ABC):
 
 
 def codes_at(cells: Array, wanted: Array) -> Array:
-    """Return the group at each ``wanted`` flat place, or -1 where none of the ``cells`` is."""
+    """Return the group's code at each ``wanted`` flat place, or -1 if it is not in ``cells``."""
     codes = np.minimum(np.searchsorted(cells, wanted), len(cells) - 1)
     return np.where(cells[codes] == wanted, codes, -1)
 
@@ -134,7 +141,10 @@ def codes_at(cells: Array, wanted: Array) -> Array:
 def _work_on_piece(
     work: Callable[..., Any], make: Callable[..., Piece], count: int, *rest: Any
 ) -> Any:
-    """Return, in a list, ``work`` of the piece made from the first ``count`` of ``rest``."""
+    """Return one task's result, as a list of one item.
+
+    The first ``count`` of ``rest`` go to ``make``, and the others follow its piece into ``work``.
+    """
     with execution.serial():
         return [work(make(*rest[:count]), *rest[count:])]
 

@@ -27,8 +27,10 @@ from mmd_scale.types import Array
 Variables = dict[str, tuple[tuple[str, ...], Any]]
 # The endings of the names of a parameter's variables: estimate, standard error and interval.
 _SUFFIXES = "", "_stderr", "_lower", "_upper"
-_ONE_BY_ONE = 32  # roughly how many times as long a small fit takes outside a stack
-_FOR_A_BANDWIDTH = 256  # groups, whose median bandwidth is then within a few per cent
+# Roughly how many times as long a small group takes to fit by itself as together with others.
+_UNSTACKED_COST = 32
+# A shared bandwidth is the median of at most so many groups' own, and so within a few per cent.
+_GROUPS_FOR_A_BANDWIDTH = 256
 
 
 def grouped(data: Any, by: Any, dim: Any, settings: Settings) -> Groups:
@@ -50,7 +52,7 @@ def fitter_for(groups: Groups, settings: Settings, probabilities: Array, level: 
     own_bandwidths = replace(settings, bandwidth="robust", metric="response")
     trial_fitter = Fitter.of(groups, own_bandwidths, np.empty(0), level)
     codes = np.flatnonzero(groups.sizes)
-    step = math.ceil(len(codes) / _FOR_A_BANDWIDTH)
+    step = math.ceil(len(codes) / _GROUPS_FOR_A_BANDWIDTH)
     widths = tabulated(groups, trial_fitter, codes[::step]).facts[:, BANDWIDTHS]
     widths = widths[~np.isnan(widths).any(axis=1)]
     if not len(widths):
@@ -64,8 +66,8 @@ def tabulated(groups: Groups, fitter: Fitter, codes: Array) -> Table:
     """Fit the groups in ``codes``, and return a Table in which all other groups are blank."""
     table = fitter.blank(len(groups.sizes))
     huge = groups.sizes[codes] > HUGE
-    plan = groups.planned(codes[~huge], 1 if fitter.longest_stacked else _ONE_BY_ONE)
-    tables = groups.mapped("fit-groups", fitter.table, plan)
+    plan = groups.plan_tasks(codes[~huge], 1 if fitter.longest_stacked else _UNSTACKED_COST)
+    tables = groups.run_tasks("fit-groups", fitter.table, plan)
     for task_codes, part in zip(plan, tables, strict=True):
         for column, part_column in zip(table, part, strict=True):
             column[task_codes] = part_column
@@ -78,7 +80,7 @@ def fits(groups: Groups, fitter: Fitter) -> xr.Dataset:
     """Return every group's estimate over the groups' axes. A chunked grid stays lazy."""
     check_names(groups, fitter)
     if isinstance(groups, GridGroups) and groups.lazy and groups.shape:
-        variables = _variables(fitter, groups.shape, *_lazily(groups, fitter))
+        variables = _variables(fitter, groups.shape, *_lazy_table(groups, fitter))
         return _dataset(groups, fitter, variables)
     return as_dataset(groups, fitter, by_group(groups, fitter))
 
@@ -92,41 +94,48 @@ def by_group(groups: Groups, fitter: Fitter) -> Variables:
 
 def as_dataset(groups: Groups, fitter: Fitter, variables: Variables) -> xr.Dataset:
     """Return the variables of ``by_group`` over the groups' axes, blank where there is no group."""
-    blank = _variables(fitter, (1,), *fitter.blank(1))
-    shown = {k: (dims, spread(groups, v, blank[k][1])) for k, (dims, v) in variables.items()}
-    return _dataset(groups, fitter, shown)
+    blank_variables = _variables(fitter, (1,), *fitter.blank(1))
+    blanks = {name: values for name, (_, values) in blank_variables.items()}
+    on_axes = {
+        name: (dims, spread(groups, values, blanks[name]))
+        for name, (dims, values) in variables.items()
+    }
+    return _dataset(groups, fitter, on_axes)
 
 
-def warn_by_cause(groups: Groups, codes: Iterable[str]) -> None:
+def warn_by_cause(groups: Groups, note_codes: Iterable[str]) -> None:
     """Give one warning for all the groups, from the note codes of each.
 
-    Each of the ``codes`` is one group's note codes, joined by spaces, of which the first counts.
+    Each of the ``note_codes`` is one group's, joined by spaces. Only its first code is counted.
     A label that no row has counts as an empty group. A mere combination of labels does not.
     """
-    causes = collections.Counter(each.partition(" ")[0] for each in codes)
+    causes = collections.Counter(each.partition(" ")[0] for each in note_codes)
     pairs = zip(groups.axes.values(), groups.labels(), strict=True)
-    causes += {"empty": sum(len(set(axis)) - len(set(used)) for axis, used in pairs)}  # type: ignore[arg-type]
+    unused_labels = sum(len(set(axis)) - len(set(used)) for axis, used in pairs)
+    causes += collections.Counter(empty=unused_labels)
     total = causes.total()
-    causes.pop("", 0)  # the groups without a doubt
+    causes.pop("", 0)  # the groups that have no warning
     if causes:
         counts = ", ".join(f"{count:,} {code}" for code, count in causes.most_common())
         warn_of([note("groups", count=causes.total(), total=total, causes=counts)])
 
 
-def _lazily(groups: GridGroups, fitter: Fitter) -> list[Any]:
+def _lazy_table(groups: GridGroups, fitter: Fitter) -> list[Any]:
     """Return a Table's three arrays over the grid's axes, as Dask arrays that fit on demand."""
     import dask.array as da
 
     blank = fitter.blank(0)
-    axes = len(groups.shape)
-    cores = ["(row,column)" if a.ndim > axes + 1 else "(row)" for a in groups.arrays.values()]
-    entry_count, kind_count = blank.estimates.shape[1:]
-    sizes = {"entry": entry_count, "kind": kind_count}
+    axis_count = len(groups.shape)
+    core_dims = [
+        "(row,column)" if a.ndim > axis_count + 1 else "(row)" for a in groups.arrays.values()
+    ]
+    entry_count, statistic_count = blank.estimates.shape[1:]
+    sizes = {"entry": entry_count, "statistic": statistic_count}
     sizes |= {"fact": blank.facts.shape[1], "text": blank.texts.shape[1]}
     return list(
         da.apply_gufunc(
-            functools.partial(_block, groups.maker(), fitter, axes),
-            ",".join(cores) + "->(entry,kind),(fact),(text)",
+            functools.partial(_fit_chunk, groups.piece_maker(), fitter, axis_count),
+            ",".join(core_dims) + "->(entry,statistic),(fact),(text)",
             *groups.arrays.values(),
             output_dtypes=[a.dtype for a in blank],
             output_sizes=sizes,
@@ -135,12 +144,14 @@ def _lazily(groups: GridGroups, fitter: Fitter) -> list[Any]:
     )
 
 
-def _block(make: Any, fitter: Fitter, axes: int, *arrays: Array) -> tuple[Array, ...]:
-    """Fit the cells of one chunk, and return a Table's arrays over its first ``axes`` axes."""
-    shape = arrays[0].shape[:axes]
-    flat = (a.reshape(-1, *a.shape[axes:]) for a in arrays)
+def _fit_chunk(
+    make_piece: Any, fitter: Fitter, axis_count: int, *arrays: Array
+) -> tuple[Array, ...]:
+    """Return a Table's arrays for one chunk, whose first ``axis_count`` axes are of cells."""
+    shape = arrays[0].shape[:axis_count]
+    flat = (a.reshape(-1, *a.shape[axis_count:]) for a in arrays)
     with serial():
-        table = fitter.table(make(np.arange(math.prod(shape)), *flat))
+        table = fitter.table(make_piece(np.arange(math.prod(shape)), *flat))
     return tuple(a.reshape(*shape, *a.shape[1:]) for a in table)
 
 
@@ -149,12 +160,12 @@ def variable_name(parameter: str) -> str:
     return "n_parameter" if parameter == "n" else parameter
 
 
-def check_names(groups: Groups, fitter: Fitter, more: Iterable[str] = ()) -> None:
+def check_names(groups: Groups, fitter: Fitter, result_names: Iterable[str] = ()) -> None:
     """Refuse a key or a coordinate whose name the result needs.
 
-    Those names are ``more`` if it has any, and otherwise the estimates' variables and dimensions.
+    By default ``result_names`` are those of the estimates' variables and dimensions.
     """
-    needed = more or [*_variables(fitter, (1,), *fitter.blank(1)), *own_coordinates(fitter)]
+    needed = result_names or [*_variables(fitter, (1,), *fitter.blank(1)), *own_coordinates(fitter)]
     clashes = sorted({*groups.axes, *groups.coords} & set(needed))
     if clashes:
         raise ValueError(f"the result needs the name {clashes[0]!r}: rename that key or coordinate")
@@ -170,12 +181,12 @@ def _variables(
     fitter: Fitter, shape: tuple[int, ...], estimates: Any, facts: Any, texts: Any
 ) -> Variables:
     """Return a Table's three arrays as named variables. ``shape`` is that of the groups' axes."""
-    blocks = [(variable_name(p.name), p.dims, p.shape) for p in fitter.layout.space.parameters]
+    reported = [(variable_name(p.name), p.dims, p.shape) for p in fitter.layout.space.parameters]
     if len(fitter.probabilities):
-        blocks.append(("quantiles", ("probability",), fitter.probabilities.shape))
+        reported.append(("quantiles", ("probability",), fitter.probabilities.shape))
     variables: Variables = {}
     first = 0
-    for name, dims, own_shape in blocks:
+    for name, dims, own_shape in reported:
         for k, suffix in enumerate(_SUFFIXES):
             values = estimates[..., first : first + math.prod(own_shape), k]
             variables[name + suffix] = dims, values.reshape((*shape, *own_shape))

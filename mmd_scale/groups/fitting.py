@@ -1,4 +1,8 @@
-"""From a piece of groups to a table of their estimates. Small groups are fitted together."""
+"""Fitting one task's groups, and writing their estimates into a table.
+
+Small groups with equally many rows are fitted together as a stack: one array of shape (groups,
+rows, columns). Any other group is fitted by itself.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,7 @@ from mmd_scale.results.entries import Entries, Entry
 from mmd_scale.results.intervals import COLUMNS, check_level
 from mmd_scale.types import Array
 
-#: What is kept of each group in words.
+#: The columns of a Table's ``texts``: a group's warnings, their codes, and its milder notes.
 TEXTS = ("note", "note_codes", "remark")
 NOTE_CODES = TEXTS.index("note_codes")
 #: The ``TEXTS`` of a group with no rows, and of one with no complete rows.
@@ -42,7 +46,7 @@ _ALL_MISSING = "data is empty: every row has a missing value", "empty", ""
 #: The columns of a Table's ``facts``.
 COUNT, CONVERGED, BANDWIDTHS = 0, 1, slice(2, None)
 _MOST_NAMED = 5  # absent levels that a note lists
-_STACKED_NUMBERS = 2**17  # of the rows in one stack, so that its arrays stay in a cache
+_STACKED_NUMBERS = 2**17  # about the most groups x rows x columns in a stack, to stay in a cache
 
 
 class Table(NamedTuple):
@@ -58,11 +62,11 @@ class Table(NamedTuple):
 
 
 def texts(notes: list[Note]) -> list[str]:
-    """Return a group's ``TEXTS``: the words of its doubts, their codes, and its other notes."""
-    grave = doubts(notes)
-    words = "; ".join(doubt.text for doubt in grave)
-    codes = " ".join(doubt.code for doubt in grave)
-    remarks = "; ".join(each.text for each in notes if each not in grave)
+    """Return the ``TEXTS`` of a group that has these notes."""
+    warnings = doubts(notes)
+    words = "; ".join(warning.text for warning in warnings)
+    codes = " ".join(warning.code for warning in warnings)
+    remarks = "; ".join(each.text for each in notes if each not in warnings)
     return [words, codes, remarks]
 
 
@@ -109,9 +113,10 @@ class Fitter:
         """
         check_level(level)
         inputs, rows, model = declare(*groups.example(settings))
-        bandwidth.given(settings.bandwidth, model.bandwidth.size)
+        bandwidth.given(settings.bandwidth, model.bandwidth.size)  # which refuses a wrong one
         if len(probabilities) and (model.coefficients or model.responses > 1):
-            model.quantile(np.zeros(model.space.size), probabilities)  # which refuses them
+            # Such a model has no quantiles, and raises its own error.
+            model.quantile(np.zeros(model.space.size), probabilities)
         return cls(without_rows(settings), model, rows.columns, probabilities, level, inputs.named)
 
     @cached_property
@@ -157,7 +162,7 @@ class Fitter:
         return table
 
     def _write_stacks(self, table: Table, piece: Piece) -> Array:
-        """Fit the groups that have equally many whole rows together. Return the others' places."""
+        """Fit and write the groups that can be stacked. Return the others' places in the piece."""
         pending = piece.sizes > 0
         if not (pending & (piece.sizes <= self.longest_stacked)).any():
             return np.flatnonzero(pending)
@@ -168,48 +173,52 @@ class Fitter:
             return np.flatnonzero(pending)
         complete = ~np.isnan(x).any(axis=1)
         group_of_row = np.repeat(np.arange(len(pending)), piece.sizes)
-        counts = np.bincount(group_of_row[complete], minlength=len(pending))
-        table.texts[pending & (counts == 0)] = _ALL_MISSING
-        pending = counts > 0
-        usable = (counts == piece.sizes) | (self.settings.nan_policy == "omit")
-        usable[group_of_row[np.isinf(x).any(axis=1)]] = False
-        usable &= pending & (piece.sizes <= longest_stacked(model, self.settings))
+        complete_counts = np.bincount(group_of_row[complete], minlength=len(pending))
+        table.texts[pending & (complete_counts == 0)] = _ALL_MISSING
+        pending = complete_counts > 0
+        stackable = (complete_counts == piece.sizes) | (self.settings.nan_policy == "omit")
+        stackable[group_of_row[np.isinf(x).any(axis=1)]] = False
+        stackable &= pending & (piece.sizes <= longest_stacked(model, self.settings))
         x = x[complete]
-        starts = counts.cumsum() - counts
-        for n in np.unique(counts[usable]).tolist():
-            same_size = np.flatnonzero(usable & (counts == n))
+        starts = complete_counts.cumsum() - complete_counts
+        for n in np.unique(complete_counts[stackable]).tolist():
+            same_size = np.flatnonzero(stackable & (complete_counts == n))
             stack_count = math.ceil(len(same_size) * n * rows.d / _STACKED_NUMBERS)
-            for which in np.array_split(same_size, stack_count):
-                stack = x[starts[which, None] + np.arange(n)]
-                pending[self._write_stack(table, which, stack, model, rows.columns)] = False
+            for members in np.array_split(same_size, stack_count):
+                stack = x[starts[members, None] + np.arange(n)]
+                pending[self._write_stack(table, members, stack, model, rows.columns)] = False
         return np.flatnonzero(pending)
 
     def _write_stack(
-        self, table: Table, which: Array, x: Array, model: Law | Regression, names: Any
+        self, table: Table, places: Array, x: Array, model: Law | Regression, columns: Any
     ) -> Array:
         """Fit stacked groups, but for any that are refused. Return the places of those written.
 
-        ``x`` has the shape (groups, rows, columns), and ``names`` are those of its columns.
-        ``which`` has each group's place in the table.
+        ``x`` has the shape (groups, rows, columns), and ``columns`` names its last axis.
+        ``places`` has each group's place in the table.
         """
-        if not len(which):
-            return which
+        if not len(places):
+            return places
         try:
-            problem = _with_enough_rows(build_stacked(x, model, names, self.settings))
-            self._write(table, which, problem)
+            problem = _with_enough_rows(build_stacked(x, model, columns, self.settings))
+            self._write(table, places, problem)
         except REFUSALS as error:
+            # This is a mask of the groups at fault, True for all of them, or None if unknown.
             refused: Any = error.groups if isinstance(error, Refusal) else None
-            if np.shape(refused) == which.shape:
-                parts = [~np.asarray(refused)]
-            elif refused is True or len(which) == 1:
-                return which[:0]
+            if np.shape(refused) == places.shape:
+                masks_to_retry = [~np.asarray(refused)]
+            elif refused is True or len(places) == 1:
+                return places[:0]
             else:  # halving finds the groups at fault
-                first = np.arange(len(which)) < len(which) // 2
-                parts = [first, ~first]
+                in_first_half = np.arange(len(places)) < len(places) // 2
+                masks_to_retry = [in_first_half, ~in_first_half]
             return np.hstack(
-                [self._write_stack(table, which[k], x[k], model, names) for k in parts]
+                [
+                    self._write_stack(table, places[chosen], x[chosen], model, columns)
+                    for chosen in masks_to_retry
+                ]
             )
-        return which
+        return places
 
     def write_one(self, table: Table, k: int, arguments: Arguments, size: int) -> None:
         """Fit one group of ``size`` rows, and write its results or its refusal in row k."""
@@ -222,14 +231,14 @@ class Fitter:
             table.facts[k, COUNT] = 0 if table.texts[k, NOTE_CODES] == "empty" else size
             table.facts[k, CONVERGED] = False
 
-    def _write(self, table: Table, which: Array, problem: Problem) -> None:
-        """Solve a problem of one group or a stack, and write the table's rows ``which``."""
-        for some, free in estimate_groups(problem):
-            for places, fitted in within_bounds(free):
-                self._write_estimate(table, which[some[places]], fitted)
+    def _write(self, table: Table, table_rows: Array, problem: Problem) -> None:
+        """Solve a problem of one group or a stack, and write the results in ``table_rows``."""
+        for in_problem, unbounded in estimate_groups(problem):
+            for in_part, estimate in within_bounds(unbounded):
+                self._write_estimate(table, table_rows[in_problem[in_part]], estimate)
 
-    def _write_estimate(self, table: Table, which: Array, estimate: Estimate) -> None:
-        """Write an estimate's values, intervals and notes in the table's rows ``which``."""
+    def _write_estimate(self, table: Table, table_rows: Array, estimate: Estimate) -> None:
+        """Write an estimate's values, intervals and notes in ``table_rows``."""
         entries = Entries.of(estimate)
         notes = diagnostics.notes_by_group(estimate)
         values = entries.values(estimate.theta)
@@ -237,31 +246,32 @@ class Fitter:
             estimate.small_sample.strength, diagnostics.without_errors(estimate, notes)
         )
         columns = np.stack([values, errors, *entries.ends(values, errors, self.level)], axis=-1)
-        places = self.places(entries)
+        places = self._entry_places(entries)
         for k, entry in enumerate(self.entries):
             if entry.label in places:
-                table.estimates[which, k] = columns[:, places[entry.label]]
+                table.estimates[table_rows, k] = columns[:, places[entry.label]]
         if len(self.probabilities):
             quantiles = entries.quantiles(self.probabilities, errors, self.level)
-            table.estimates[which, len(self.entries) :] = quantiles
-        table.facts[which, COUNT] = estimate.problem.data.count
-        table.facts[which, BANDWIDTHS] = entries.model.reported_bandwidth
-        table.facts[which, CONVERGED] = [
+            table.estimates[table_rows, len(self.entries) :] = quantiles
+        table.facts[table_rows, COUNT] = estimate.problem.data.count
+        table.facts[table_rows, BANDWIDTHS] = entries.model.reported_bandwidth
+        table.facts[table_rows, CONVERGED] = [
             all(each.severity < Severity.FAULT for each in group_notes) for group_notes in notes
         ]
-        absent = self.absent(entries)
-        table.texts[which] = [texts([*group_notes, *absent]) for group_notes in notes]
+        absent = self.absence_notes(entries)
+        table.texts[table_rows] = [texts([*group_notes, *absent]) for group_notes in notes]
 
-    def places(self, entries: Entries) -> dict[str, int]:
+    def _entry_places(self, entries: Entries) -> dict[str, int]:
         """Return the place of each of a group's entries, by its label among all the groups."""
-        renamed = self.cuts_of(entries.model)
+        renamed = self.shared_cut_names(entries.model)
         labels = (entry.label for entry in entries.entries)
         return {renamed.get(label, label): k for k, label in enumerate(labels)}
 
-    def cuts_of(self, model: Model) -> dict[str, str]:
-        """Return what all the groups together call each cut of one group's ordinal model.
+    def shared_cut_names(self, model: Model) -> dict[str, str]:
+        """Return a map from the cut points of one group's ordinal model to their names among all.
 
-        A cut is known by the class under it, so its number changes where a group lacks a class.
+        A cut point is numbered by the class under it. So in a group that lacks the first class,
+        "cut1" is the others' "cut2". The map is empty for any other model.
         """
         if self.model.name != "ordinal":
             return {}
@@ -270,8 +280,8 @@ class Fitter:
         under_a_cut = enumerate(regressions.class_labels(model)[:-1], 1)
         return {f"cut{k}": f"cut{numbers.get(label, 0)}" for k, label in under_a_cut}
 
-    def absent(self, entries: Entries) -> list[Note]:
+    def absence_notes(self, entries: Entries) -> list[Note]:
         """Return a list with one note if a group lacks some entries, or else an empty list."""
-        present = self.places(entries)
+        present = self._entry_places(entries)
         names = [entry.label for entry in self.entries if entry.label not in present]
         return [note("absent-levels", names=", ".join(names[:_MOST_NAMED]))] if names else []

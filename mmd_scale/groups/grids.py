@@ -26,8 +26,8 @@ from mmd_scale.types import Array
 class Cells(Piece):
     """Some cells of a grid, in memory.
 
-    ``by_cell`` arguments have a first axis of cells. ``common`` ones are the same for all.
-    ``names`` are those of the covariates' columns.
+    ``by_cell`` has the data and options that differ by cell, by argument name, each with a first
+    axis of cells. ``common`` has those that all cells share. ``names`` label the covariates.
     """
 
     by_cell: dict[str, Array]
@@ -63,12 +63,12 @@ class Cells(Piece):
 class GridGroups(Groups):
     """The cells of a DataArray as groups, whose rows lie along ``dim``.
 
-    An option may be a DataArray or a coordinate's name, or anything that all cells share.
+    An option with a value for each row may be a DataArray or a coordinate's name. Then it is in
+    ``arrays`` with the data, under its role: the name of its argument, such as "weights". Each of
+    those has the shape (*cells, rows), and covariates have a last axis, labelled by ``names``.
+    Any other such option is the same for all cells, and is in ``common``.
 
-    ``arrays`` has the data and the options of the first two kinds by name, each of shape
-    (*cells, rows), with a last axis of columns for covariates, whose names are ``names``.
-    ``common`` has the shared options that have a value for each row. ``template`` is the data
-    without ``dim``, and ``row_labels`` has the labels along ``dim``.
+    ``template`` is the data without ``dim``, and ``row_labels`` has the labels along ``dim``.
     """
 
     def __init__(self, data: Any, dim: Any, settings: Settings) -> None:
@@ -123,9 +123,10 @@ class GridGroups(Groups):
                 raise TypeError(f"covariates must hold real numbers, not {value.dtype}")
             labels = value.get_index(extra[0]) if extra else [value.name or 0]
             self.names = tuple(map(str, labels))
-        order = {name: data.sizes[name] for name in (*self.template.dims, *dims)}
+        sizes_in_order = {name: data.sizes[name] for name in (*self.template.dims, *dims)}
+        sizes_in_order |= {name: value.sizes[name] for name in extra}
         variable = value.variable.chunk({}) if data.chunks else value.variable
-        values = variable.set_dims(order | {name: value.sizes[name] for name in extra}).data
+        values = variable.set_dims(sizes_in_order).data
         if dask.is_dask_collection(values) and max(values.numblocks[len(self.shape) :]) > 1:
             whole_cells = {k: -1 if k >= len(self.shape) else "auto" for k in range(values.ndim)}
             values = values.rechunk(whole_cells)
@@ -136,13 +137,9 @@ class GridGroups(Groups):
     def lazy(self) -> bool:
         return any(map(dask.is_dask_collection, self.arrays.values()))
 
-    def maker(self) -> Any:
+    def piece_maker(self) -> Any:
         """Return a function that makes a Piece from some codes and those cells' arrays."""
         return functools.partial(_cells, list(self.arrays), self.common, self.names)
-
-    def _flat(self, which: Any) -> list[Any]:
-        """Return each array with the cells' axes flattened into one, and indexed by ``which``."""
-        return [a.reshape(-1, *a.shape[len(self.shape) :])[which] for a in self.arrays.values()]
 
     def example(self, settings: Settings) -> Arguments:
         return self.alone(0, settings)
@@ -150,11 +147,11 @@ class GridGroups(Groups):
     def alone(self, code: int, settings: Settings) -> Arguments:
         place = np.unravel_index(code, self.shape)
         group_values = (values[place][None] for values in self.arrays.values())
-        return self.maker()(np.array([code]), *group_values).arguments(0, settings)
+        return self.piece_maker()(np.array([code]), *group_values).arguments(0, settings)
 
     def pieces(self, plan: Sequence[Array]) -> list[Any]:
-        flat = self._flat(slice(None))
-        return [(self.maker(), (codes, *(_taken(a, codes) for a in flat))) for codes in plan]
+        flat = [a.reshape(-1, *a.shape[len(self.shape) :]) for a in self.arrays.values()]
+        return [(self.piece_maker(), (codes, *(_taken(a, codes) for a in flat))) for codes in plan]
 
     def contents(self) -> Any:
         return self.axes, self.row_labels, self.names, self.arrays, self.common
@@ -182,6 +179,7 @@ def _coordinates(role: str, names: list[str], data: xr.DataArray) -> xr.DataArra
             raise ValueError(f"{role} names the coordinate {name!r}, which data lacks{hint}")
     if len(names) == 1:
         return data.coords[names[0]]
+    # The trailing space keeps a variable's name from clashing with its coordinate's.
     return (
         xr.Dataset({f"{n} ": data.coords[n] for n in names})
         .to_dataarray("covariate")

@@ -1,4 +1,7 @@
-"""Arguments of any kind, with a value for each row, as one table of pandas or of Dask."""
+"""Joining the arguments that have a value for each row into one table of pandas or of Dask.
+
+A role is the name of such an argument, such as "data", "by" or "weights".
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ def is_lazy(table: Any) -> bool:
 
 
 def as_table(role: str, value: Any) -> Any:
-    """Return any argument as a table of pandas or of Dask. An array's index is only positions."""
+    """Return an argument as a table of pandas or Dask. One from an array is matched by position."""
     value, columns = value if isinstance(value, Labelled) else (as_pandas(value), None)
     if is_frame(value):
         return value.to_frame() if value.ndim == 1 else value
@@ -84,25 +87,30 @@ def _joined_by_position(tables: dict[str, Any], lengths: dict[str, tuple[int, ..
     import dask.dataframe as dd
 
     target_lengths = next(lengths[role] for role, table in tables.items() if is_lazy(table))
-    columns = [_cut(table, lengths[role], target_lengths) for role, table in tables.items()]
+    columns = [
+        _repartitioned(table, lengths[role], target_lengths) for role, table in tables.items()
+    ]
     metas = [table._meta if is_lazy(table) else table[:0] for table in tables.values()]
     parts = [dask.delayed(_side_by_side)(*each) for each in zip(*columns, strict=True)]
     return dd.from_delayed(parts, _side_by_side(*metas), verify_meta=False)
 
 
-def _cut(table: Any, part_lengths: tuple[int, ...], lengths: tuple[int, ...]) -> list[Any]:
-    """Return a table, whose partitions have the ``part_lengths``, in parts of other lengths."""
-    old_edges = np.cumsum([0, *part_lengths])
-    new_edges = np.cumsum([0, *lengths])
+def _repartitioned(
+    table: Any, old_lengths: tuple[int, ...], new_lengths: tuple[int, ...]
+) -> list[Any]:
+    """Return a table as a list of parts of the ``new_lengths``, delayed if the table is lazy."""
+    old_edges = np.cumsum([0, *old_lengths])
+    new_edges = np.cumsum([0, *new_lengths])
     spans = list(itertools.pairwise(new_edges))
     if not is_lazy(table):
         return [table.iloc[a:b] for a, b in spans]
     parts = table.to_delayed()
+    # Each new part lies within the old partitions from its ``firsts`` up to its ``stops``.
     firsts = np.minimum(np.searchsorted(old_edges, new_edges[:-1], "right") - 1, len(parts) - 1)
-    lasts = np.maximum(np.searchsorted(old_edges, new_edges[1:]), firsts + 1)
+    stops = np.maximum(np.searchsorted(old_edges, new_edges[1:]), firsts + 1)
     return [
         dask.delayed(_between)(parts[i:j], a - old_edges[i], b - old_edges[i])
-        for (a, b), i, j in zip(spans, firsts, lasts, strict=True)
+        for (a, b), i, j in zip(spans, firsts, stops, strict=True)
     ]
 
 

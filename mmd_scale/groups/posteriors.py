@@ -20,8 +20,8 @@ from mmd_scale.runtime import locations
 from mmd_scale.store import format
 from mmd_scale.types import Array
 
-# A posterior counts as so many fits in a stack, so that a task has at most 16 groups, as has a
-# batch of a store.
+# The ``cost`` of one group's posterior in ``plan_tasks``. It is chosen so that a task has at most
+# 16 groups, as many as are written to a store together.
 _SAMPLING_COST = 64
 
 
@@ -35,7 +35,7 @@ def posteriors(
     sampling.check_with(fitter.settings)
     variable_names = [path.partition("/")[2] for path in sampler.variables]
     check_names(groups, fitter, [*sampler.axes, *variable_names])
-    facts = {
+    attributes = {
         "model": fitter.model.name,
         "method": sampling.method,
         "kernel": fitter.settings.kernel,
@@ -46,24 +46,24 @@ def posteriors(
         if overwrite:
             raise ValueError("overwrite is for a store: give out too")
         sampling.check_size(space.size * len(groups.sizes), "Give out= to write them to a store")
-        tree, codes = _in_memory(groups, sampler, facts)
+        tree, note_codes = _in_memory(groups, sampler, attributes)
     else:
         location = locations.absolute(out)
-        tree = stored_posteriors(groups, sampler, facts, location, overwrite)
-        codes = format.group(location)["sample_stats/note_codes"][...].ravel()[groups.cells]
-    warn_by_cause(groups, codes)
+        tree = stored_posteriors(groups, sampler, attributes, location, overwrite)
+        note_codes = format.group(location)["sample_stats/note_codes"][...].ravel()[groups.cells]
+    warn_by_cause(groups, note_codes)
     return tree
 
 
 def _in_memory(
-    groups: Groups, sampler: GroupSampler, facts: dict[str, Any]
+    groups: Groups, sampler: GroupSampler, attributes: dict[str, Any]
 ) -> tuple[xr.DataTree, Array]:
     """Return the posteriors, and each group's note codes."""
-    plan = groups.planned(np.arange(len(groups.sizes)), _SAMPLING_COST)
+    plan = groups.plan_tasks(np.arange(len(groups.sizes)), _SAMPLING_COST)
     parts = sampler.run(groups, plan, sampler.of_piece)
     order = np.argsort(np.concatenate(plan))
     values = {path: np.concatenate([each[path] for each in parts])[order] for path in parts[0]}
-    nodes = {"/": xr.Dataset(attrs=format.stamp("groups") | facts)}
+    nodes = {"/": xr.Dataset(attrs=format.stamp("groups") | attributes)}
     blank = sampler.blank(EMPTY)
     for path, variable in sampler.variables.items():
         node, name = path.split("/")

@@ -53,10 +53,10 @@ class GroupSampler:
     @functools.cached_property
     def variables(self) -> dict[str, grid.Variable]:
         """The result's variables by their paths, without the groups' own dimensions."""
-        dims = self._layout[0].items()
+        dims, _ = self._layout
         variables = {
             f"posterior/{name}": grid.Variable(("chain", "draw", *further_dims))
-            for name, further_dims in dims
+            for name, further_dims in dims.items()
         }
         variables |= {f"sample_stats/{name}": grid.Variable(()) for name in _FACTS}
         by_column = ("bandwidth_column",) if self._several_bandwidths else ()
@@ -81,7 +81,8 @@ class GroupSampler:
         axes = {"chain": np.arange(self.sampling.chains), "draw": np.arange(self.sampling.draws)}
         if self._several_bandwidths:
             axes["bandwidth_column"] = np.arange(self.fitter.model.bandwidth.size)
-        return axes | self._layout[1]
+        _, parameter_axes = self._layout
+        return axes | parameter_axes
 
     def blank(self, words: Any) -> Results:
         """Return one group's results with NaN for every number, and ``words`` as its texts."""
@@ -99,28 +100,33 @@ class GroupSampler:
             drawn = Draws.of(posterior, self.sampling.chains, self.sampling.draws)
         except REFUSALS as error:
             return self.blank(refusal(error))
-        problem = posterior.estimate.problem
-        columns = problem.data.columns
         facts = attributes(drawn)
-        values = drawn.values()
-        absent = self.fitter.absent(Entries.of(posterior.estimate))
+        absent = self.fitter.absence_notes(Entries.of(posterior.estimate))
         results = self.blank(texts([*drawn.notes, *absent]))
-        renamed = self.fitter.cuts_of(problem.model)
-        dims, coordinates = drawn_layout(problem.reported_space, problem.model, columns)
-        for name, further_dims in dims.items():
-            places: Any = slice(None)
-            by_level = name.endswith("coef") and columns
-            if further_dims and (by_level or name in DIMENSIONS):  # it may lack some levels
-                all_labels = self.axes[further_dims[0]].tolist()
-                places = [all_labels.index(label) for label in coordinates[further_dims[0]]]
-            path = f"posterior/{renamed.get(name, name)}"
-            if path in results:  # or else the group has a class that the others take for a code
-                results[path][..., places] = values[name]
+        self._write_draws(results, drawn)
         bandwidth = facts["bandwidth"] if self._several_bandwidths else np.mean(facts["bandwidth"])
         results["sample_stats/bandwidth"][...] = bandwidth
         if "regression" in facts:
             results["sample_stats/regression"][...] = facts["regression"]
         return results | {f"sample_stats/{name}": float(facts.get(name, np.nan)) for name in _FACTS}
+
+    def _write_draws(self, results: Results, drawn: Draws) -> None:
+        """Write one group's draws in its blank results. Levels that the group lacks stay NaN."""
+        problem = drawn.posterior.estimate.problem
+        columns = problem.data.columns
+        values = drawn.values()
+        renamed = self.fitter.shared_cut_names(problem.model)
+        dims, coordinates = drawn_layout(problem.reported_space, problem.model, columns)
+        for name, further_dims in dims.items():
+            places: Any = slice(None)
+            by_level = name.endswith("coef") and columns
+            if further_dims and (by_level or name in DIMENSIONS):
+                all_labels = self.axes[further_dims[0]].tolist()
+                places = [all_labels.index(label) for label in coordinates[further_dims[0]]]
+            path = f"posterior/{renamed.get(name, name)}"
+            # A cut point has no path if its class is taken for an error code among all groups.
+            if path in results:
+                results[path][..., places] = values[name]
 
     def of_piece(self, piece: Piece, seeds: list[int], known: dict[int, Results]) -> Results:
         """Return a piece's results, with those that are ``known`` put in at their places.
@@ -134,11 +140,11 @@ class GroupSampler:
             by_group.insert(place, results)
         return {name: np.stack([each[name] for each in by_group]) for name in self.variables}
 
-    def run(self, groups: Groups, plan: list[Array], work: Any, *each: Any) -> list[Any]:
-        """Return ``work`` of each list of codes, in which -1 stands for a place with no group.
+    def run(self, groups: Groups, plan: list[Array], work: Any, *by_task: Any) -> list[Any]:
+        """Return the result of ``work`` for each task. A code of -1 is a place with no group.
 
-        It is called as ``work(piece, seeds, known, *entries)``, with the arguments of ``of_piece``
-        and that task's entry in each of the lists ``each``.
+        It is called as ``work(piece, seeds, known, *extras)``, with the arguments of ``of_piece``
+        and that task's item in each of the lists ``by_task``.
 
         A huge group is spread over the cluster by itself, before the tasks of the others.
         """
@@ -151,19 +157,19 @@ class GroupSampler:
                 return self.blank(EMPTY)
             return self.one(groups.alone(code, settings), seeds[code])
 
-        usual = [(codes >= 0) & (groups.sizes[codes] <= HUGE) for codes in plan]
+        in_piece_by_task = [(codes >= 0) & (groups.sizes[codes] <= HUGE) for codes in plan]
         known = [
-            {k: by_itself(codes[k]) for k in np.flatnonzero(~is_usual).tolist()}
-            for codes, is_usual in zip(plan, usual, strict=True)
+            {k: by_itself(codes[k]) for k in np.flatnonzero(~in_piece).tolist()}
+            for codes, in_piece in zip(plan, in_piece_by_task, strict=True)
         ]
-        plan = [codes[is_usual] for codes, is_usual in zip(plan, usual, strict=True)]
+        plan = [codes[in_piece] for codes, in_piece in zip(plan, in_piece_by_task, strict=True)]
         seeds_by_task = [[seeds[code] for code in codes] for codes in plan]
-        return list(groups.mapped("sample-groups", work, plan, seeds_by_task, known, *each))
+        return list(groups.run_tasks("sample-groups", work, plan, seeds_by_task, known, *by_task))
 
 
 def _seeds(groups: Groups, seed: int) -> list[int]:
-    """Return a seed for each group from its own labels, so that no other changes its draws."""
+    """Return a seed for each group from its labels, so its draws do not depend on other groups."""
     axes = groups.labels()
     labels = ([str(axis[k]) for axis in axes] for k in range(len(groups.sizes)))
-    texts = (repr([int(seed), group_labels]).encode() for group_labels in labels)
-    return [int.from_bytes(hashlib.sha256(text).digest()[:4]) for text in texts]
+    keys = (repr([int(seed), group_labels]).encode() for group_labels in labels)
+    return [int.from_bytes(hashlib.sha256(key).digest()[:4]) for key in keys]

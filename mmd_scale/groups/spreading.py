@@ -12,7 +12,9 @@ from xarray.core import indexing
 from mmd_scale.groups.base import Groups, codes_at
 from mmd_scale.types import Array
 
-_FEW_NUMBERS = 2**16  # which cost less to lay out than to look up
+# An array stays sparse only if in full it has this many more numbers than twice its groups' own.
+# A smaller one costs less to hold in full than to look up on each read.
+_FEW_NUMBERS = 2**16
 
 
 def spread(groups: Groups, values: Array, blank: Any) -> Any:

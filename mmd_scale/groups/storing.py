@@ -25,13 +25,17 @@ from mmd_scale.store import grid, lease
 from mmd_scale.store.axes import encode_axis
 from mmd_scale.store.reading import open_draws
 
-# The most groups that are written to a store together, which is the work that a stop can lose; and
-# the most numbers in such a batch, which take 32 MB.
-_GROUPS_TO_A_BATCH, _NUMBERS_TO_A_BATCH = 16, 2**22
+# The most groups that are written to a store together, which is the work that a kill can lose.
+_GROUPS_TO_A_BATCH = 16
+_NUMBERS_TO_A_BATCH = 2**22  # the most drawn numbers in such a batch, which take 32 MB
 
 
 def stored_posteriors(
-    groups: Groups, sampler: GroupSampler, facts: dict[str, Any], location: str, overwrite: bool
+    groups: Groups,
+    sampler: GroupSampler,
+    attributes: dict[str, Any],
+    location: str,
+    overwrite: bool,
 ) -> xr.DataTree:
     """Sample the groups that the store at ``location`` lacks, and return all of its draws."""
     if not groups.axes:
@@ -49,24 +53,24 @@ def stored_posteriors(
         sampler.axes,
         min(_GROUPS_TO_A_BATCH, max(1, _NUMBERS_TO_A_BATCH // numbers_per_group)),
         variables,
-        _recorded(sampler),
-        attributes=facts,
-        axis_attributes={name: attributes for name, (_, attributes) in encoded.items()},
+        _settings_to_record(sampler),
+        attributes=attributes,
+        axis_attributes={name: coding for name, (_, coding) in encoded.items()},
         fingerprint=fingerprint(groups.contents(), _callers_values(groups, sampler.fitter)),
         had_this_data=functools.partial(earlier_stores.had_these_rows, groups, sampler.fitter),
     )
-    with lease.writing(location) as earlier, earlier.anew(overwrite) as held:
+    with lease.writing(location) as store_lease, store_lease.anew(overwrite) as held:
         layout = earlier_stores.on_earlier_axes(groups, layout, held.store)
         store = grid.Grid.prepared(held, layout)
         batches = list(grid.pending(held.store, layout))
         cells = (np.ravel_multi_index((*b.leading, b.last), groups.shape) for b in batches)
         plan = [codes_at(groups.cells, wanted) for wanted in cells]
-        sampler.run(groups, plan, functools.partial(_written, sampler, store), batches)
+        sampler.run(groups, plan, functools.partial(_sample_and_write, sampler, store), batches)
     return open_draws(location)
 
 
 def _callers_values(groups: Groups, fitter: Fitter) -> Any:
-    """Return the model's columns if a formula uses the caller's own functions, and else None.
+    """Return the model's matrix of rows if a formula calls the user's functions, and else None.
 
     Those functions may have changed, so their values join the store's fingerprint. They are in
     single precision, since the last digits of a function differ between machines.
@@ -79,22 +83,22 @@ def _callers_values(groups: Groups, fitter: Fitter) -> Any:
     )
     if not any(each.expression.context for each in variables):
         return None
-    table = groups.example(fitter.settings)[0]
+    table, _ = groups.example(fitter.settings)
     return side_by_side(model.columns(table, None))[0].astype(np.float32)
 
 
-def _written(
+def _sample_and_write(
     sampler: GroupSampler, store: grid.Grid, piece: Piece, seeds: Any, known: Any, batch: grid.Batch
 ) -> None:
     """Sample a piece's groups, and write their results to the store as one batch."""
     store.write(batch, sampler.of_piece(piece, seeds, known), [""] * len(batch.last))
 
 
-def _recorded(sampler: GroupSampler) -> dict[str, Any]:
+def _settings_to_record(sampler: GroupSampler) -> dict[str, Any]:
     """Return, as plain values, the settings that must stay the same for the life of a store."""
     given = vars(sampler.fitter.settings) | vars(sampler.sampling)
     laws = (sampler.sampling.prior or {}).items()
-    given["prior"] = {name: _described(law) for name, law in laws}
+    given["prior"] = {name: _prior_to_record(law) for name, law in laws}
     if isinstance(given["model"], UserModel | Conditional):
         given["definition"] = given["model"].fingerprint()
     given["model"] = sampler.fitter.model.name
@@ -102,7 +106,7 @@ def _recorded(sampler: GroupSampler) -> dict[str, Any]:
     return dict(plain({key: value for key, value in given.items() if value is not None}))
 
 
-def _described(law: Any) -> Any:
+def _prior_to_record(law: Any) -> Any:
     """Return a prior's family and numbers, without the address that its ``repr`` may hold."""
     if hasattr(law, "dist"):
         return [law.dist.name, law.args, law.kwds]

@@ -24,7 +24,8 @@ from mmd_scale.types import Array
 
 # The arguments that stay tables. Any other is one column.
 _TABLES = ("data", "by", "covariates", "absorb")
-# A row's position is its partition's number, shifted by so many bits, plus its place there.
+# A row's position is its partition's number, shifted by so many bits, plus its place there. No
+# partition has 2^40 rows, so positions sort as the rows do.
 _POSITION_BITS = 40
 
 
@@ -50,11 +51,12 @@ class _Rows(Piece):
     sizes: Array
 
     @functools.cached_property
-    def _ends(self) -> Array:
+    def _bounds(self) -> Array:
+        """The first row of each group in the frame, and then the number of rows."""
         return np.r_[0, self.sizes.cumsum()]
 
     def arguments(self, k: int, settings: Settings) -> Arguments:
-        return _arguments(self.frame.iloc[slice(*self._ends[k : k + 2])], self.roles, settings)
+        return _arguments(self.frame.iloc[slice(*self._bounds[k : k + 2])], self.roles, settings)
 
     def together(self, settings: Settings) -> Arguments:
         return _arguments(self.frame, self.roles, settings)
@@ -70,7 +72,7 @@ class TableGroups(Groups):
 
     def __init__(self, data: Any, by: Any, settings: Settings) -> None:
         tables = {"data": as_table("data", data)}
-        tables["by"], tables["data"] = _keys(by, tables["data"], settings)
+        tables["by"], tables["data"] = _split_off_keys(by, tables["data"], settings)
         given = {role: getattr(settings, role) for role in BY_ROW}
         tables |= {role: as_table(role, value) for role, value in given.items() if has_rows(value)}
         for role, table in tables.items():
@@ -89,9 +91,9 @@ class TableGroups(Groups):
         """Count the rows of each combination of keys, and set the axes, cells and sizes."""
         keys = self.frame[self.keys]
         if self.lazy:
-            parts = dask.compute(*map(dask.delayed(_counted), keys.to_delayed()))
+            parts = dask.compute(*map(dask.delayed(_count_keys), keys.to_delayed()))
         else:
-            parts = (_counted(keys),)
+            parts = (_count_keys(keys),)
         counts = pd.concat(parts)
         missing = counts[self.keys].isna().any(axis=1)
         if missing.any() and nan_policy != "omit":
@@ -108,24 +110,24 @@ class TableGroups(Groups):
         for k, (name, key) in enumerate(zip(names, self.keys, strict=True)):
             default_name = f"group_{k}" if len(names) > 1 else "group"
             dtypes = [part[key].dtype for part in parts]
-            self.axes[name or default_name] = _levels(counts[key], dtypes, name)
+            self.axes[name or default_name] = _axis_labels(counts[key], dtypes, name)
         if len(self.axes) < len(names):
             raise ValueError(f"by names a key twice: {names}")
-        if math.prod(self.shape) >= 2**63:
+        if math.prod(self.shape) >= 2**63:  # a flat place must fit in a 64-bit integer
             raise ValueError(f"the keys {', '.join(self.axes)} have too many combinations")
         self.coords = {name: (name, axis.to_numpy()) for name, axis in self.axes.items()}
         axes = list(self.axes.values())
         self.cells, codes = np.unique(_cells(self.keys, axes, counts), return_inverse=True)
         self.sizes = np.bincount(codes, counts["size"]).astype(int)
-        self._coded = functools.partial(_codes, self.keys, axes, self.cells)
+        self._codes_of = functools.partial(_codes, self.keys, axes, self.cells)
 
     @functools.cached_property
-    def _places(self) -> tuple[Array, Array]:
+    def _order_and_starts(self) -> tuple[Array, Array]:
         """The rows' positions sorted by group, and where each group begins among them.
 
         This is for a table in memory. Rows without a label come first.
         """
-        order = np.argsort(self._coded(self.frame), kind="stable")
+        order = np.argsort(self._codes_of(self.frame), kind="stable")
         return order, np.r_[0, self.sizes.cumsum()] + len(order) - self.sizes.sum()
 
     def example(self, settings: Settings) -> Arguments:
@@ -133,9 +135,11 @@ class TableGroups(Groups):
 
     def alone(self, code: int, settings: Settings) -> Arguments:
         if self.lazy:
-            group_rows = self.frame.map_partitions(_only, self._coded, code, meta=self.frame._meta)
+            group_rows = self.frame.map_partitions(
+                _rows_of_group, self._codes_of, code, meta=self.frame._meta
+            )
         else:
-            order, starts = self._places
+            order, starts = self._order_and_starts
             group_rows = self.frame.iloc[order[slice(*starts[code : code + 2])]]
         return _arguments(group_rows, self.roles, settings)
 
@@ -149,7 +153,7 @@ class TableGroups(Groups):
 
     def _gathered(self, plan: Sequence[Array]) -> list[pd.DataFrame]:
         """Return each task's rows of a table in memory, one group after another."""
-        order, starts = self._places
+        order, starts = self._order_and_starts
         without_keys = self.frame.drop(columns=self.keys)
         frames = []
         for codes in plan:
@@ -163,11 +167,11 @@ class TableGroups(Groups):
         """Return a lazy table for each task. Within a group, rows keep their order."""
         if not plan:
             return []
-        # The last entry is for the rows without a label.
+        # The last entry is for the rows without a label, whose code is -1.
         tasks, ranks = np.full((2, len(self.sizes) + 1), -1)
         for k, codes in enumerate(plan):
             tasks[codes], ranks[codes] = k, np.arange(len(codes))
-        mark = functools.partial(_marked, self._coded, self.keys, tasks, ranks)
+        mark = functools.partial(_marked, self._codes_of, self.keys, tasks, ranks)
         meta = mark(self.frame._meta, {"number": 0})
         marked = self.frame.map_partitions(_Marker(mark), meta=meta, enforce_metadata=False)
         parts = marked.set_index("task", divisions=list(range(len(plan) + 1))).to_delayed()
@@ -191,13 +195,16 @@ class _Marker:
         return self.mark(part, partition_info)
 
 
-def _marked(coded: Any, keys: list[str], tasks: Array, ranks: Array, part: Any, info: Any) -> Any:
-    """Return a partition's planned rows, with their task, group's rank in it, and position.
+def _marked(
+    codes_of: Any, keys: list[str], tasks: Array, ranks: Array, part: Any, info: Any
+) -> Any:
+    """Return a partition's rows that some task needs, with the columns task, rank and place.
 
-    ``coded`` is the function that gives each row's group. By group, ``tasks`` has its task, or -1
-    if it has none, and ``ranks`` its place in that task. ``info`` is Dask's ``partition_info``.
+    The place is a row's position in the whole table. ``codes_of`` gives each row's group. By group,
+    ``tasks`` has its task, or -1 for none, and ``ranks`` its number within that task. ``info`` is
+    Dask's ``partition_info``.
     """
-    codes = coded(part)
+    codes = codes_of(part)
     place = (info["number"] << _POSITION_BITS) + np.arange(len(part))
     part = part.drop(columns=keys).assign(task=tasks[codes], rank=ranks[codes], place=place)
     return part[tasks[codes] >= 0]
@@ -208,20 +215,23 @@ def _in_order(part: pd.DataFrame) -> pd.DataFrame:
     return part.sort_values(["rank", "place"], ignore_index=True)
 
 
-def _only(part: pd.DataFrame, coded: Any, code: int) -> pd.DataFrame:
-    """Return a partition's rows of one group. The function ``coded`` gives each row's group."""
-    return part[coded(part) == code]
+def _rows_of_group(part: pd.DataFrame, codes_of: Any, code: int) -> pd.DataFrame:
+    """Return a partition's rows of one group. ``codes_of`` gives each row's group."""
+    return part[codes_of(part) == code]
 
 
-def _counted(keys: pd.DataFrame) -> pd.DataFrame:
+def _count_keys(keys: pd.DataFrame) -> pd.DataFrame:
     """Return each combination of keys that occurs, with its number of rows as ``size``."""
     groups = keys.groupby(list(keys), observed=True, dropna=False, sort=False).ngroup().to_numpy()
     _, firsts, sizes = np.unique(groups, return_index=True, return_counts=True)
     return keys.iloc[firsts].assign(size=sizes)  # groupby's own labels would pass through floats
 
 
-def _levels(column: pd.Series, dtypes: list[Any], name: Any) -> pd.Index:
-    """Return keys in order: a categorical's own, with those that no row has, or else sorted."""
+def _axis_labels(column: pd.Series, dtypes: list[Any], name: Any) -> pd.Index:
+    """Return one key's labels: all a categorical's categories in their order, or else sorted.
+
+    ``dtypes`` are the key's types in each partition.
+    """
     if isinstance(column.dtype, pd.CategoricalDtype):
         return pd.Index(column.cat.categories.to_numpy())
     if all(getattr(dtype, "ordered", False) for dtype in dtypes):  # each partition has its own
@@ -242,9 +252,9 @@ def _cells(keys: list[str], axes: list[pd.Index], part: pd.DataFrame) -> Array:
     """Return each row's flat place on the axes, or -1 for a row without a label."""
     places = []
     for key, axis in zip(keys, axes, strict=True):
-        where, distinct = pd.factorize(part[key])
+        distinct_index, distinct = pd.factorize(part[key])
         on_the_axis = axis.get_indexer(pd.Index(distinct.tolist(), tupleize_cols=False))
-        places.append(np.r_[on_the_axis, -1][where])  # pandas numbers a missing label -1
+        places.append(np.r_[on_the_axis, -1][distinct_index])  # pandas numbers a missing label -1
     flat_places = np.ravel_multi_index(places, list(map(len, axes)), "clip")
     return np.where(np.min(places, axis=0) < 0, -1, flat_places)
 
@@ -262,24 +272,24 @@ def _as_key_table(by: Any) -> Any:
     return key_table
 
 
-def _keys(by: Any, data: Any, settings: Settings) -> tuple[Any, Any]:
+def _split_off_keys(by: Any, data: Any, settings: Settings) -> tuple[Any, Any]:
     """Return the keys as a table, and the data without the keys' columns.
 
     A key's column stays in the data if a formula or another option may name it.
     """
     names = column_names(by)
     if len(names) > 1 and not is_lazy(data) and len(names) == len(data) > len(data.columns):
-        names = []  # a label for each row
+        names = []  # so many texts are a label for each row, and no columns' names
     if not names:
         return _as_key_table(by), data
-    levels = [] if is_lazy(data) else [name for name in names if name in data.index.names]
-    if levels:
-        data = data.reset_index([name for name in levels if name not in data.columns])
+    index_levels = [] if is_lazy(data) else [name for name in names if name in data.index.names]
+    if index_levels:
+        data = data.reset_index([name for name in index_levels if name not in data.columns])
     for name in names:
         if name not in data.columns:
             hint = nearest(name, list(map(str, data.columns)))
             raise ValueError(f"by names the column {name!r}, which the table lacks{hint}")
-    named = {name for role in BY_ROW for name in column_names(getattr(settings, role))}
+    used_by_options = {name for role in BY_ROW for name in column_names(getattr(settings, role))}
     explicit_formula = settings.formula is not None and not has_dot(settings.formula)
-    unused = [] if explicit_formula else [name for name in names if name not in named]
+    unused = [] if explicit_formula else [name for name in names if name not in used_by_options]
     return data[names], data.drop(columns=unused)
