@@ -1,4 +1,8 @@
-"""Adjusted means and average effects: a regression's mean response over a table's rows."""
+"""Adjusted means and average effects: a regression's mean response over a table's rows.
+
+These are also called predictive margins and average marginal effects. Their standard errors are
+the delta method's, with the derivatives in theta taken by central differences.
+"""
 
 from __future__ import annotations
 
@@ -33,25 +37,31 @@ if TYPE_CHECKING:
 # A column of numbers gets a mean at each of its values if it has at most so many. With more, the
 # table would be too long to read, and the user must choose some.
 _MOST_VALUES = 30
-# The steps of central differences, as shares of a covariate's spread and of a standard error.
-_STEP, _THETA_STEP = differences.STEP, 1e-3
+# The step of differences in theta, in standard errors, over which a mean is all but straight.
+_THETA_STEP = 1e-3
 _LEAST_STEP = 1e-12  # for a coordinate of theta whose error is 0
-# A row's slope is settled if half of its step changes it by under this share, or by the rounding of
-# the mean. Otherwise the step is cut by the factor, at most so often, which spans 18 digits.
-_SETTLED, _ROUNDING = 1e-4, 1e-13
-_NUDGES, _MARGIN = (1e-9, 3e-9, 7e-9), 10.0  # steps in theta, and a multiple of what they show
+# A row's slope in a covariate is accepted if halving its step changes it by under this share, apart
+# from rounding. That is far below a standard error.
+_SLOPE_TOLERANCE = 1e-4
+# Otherwise the step is divided by this factor, at most so many times. Together they span 18 digits,
+# which is more than a double has.
 _SHORTENING, _MOST_SHORTENINGS = 30.0, 12
-_LINK_STEP = 1e-6  # on a link's scale, where the inverse is exact to its last digits
+_LEAST_ROUNDING = 1e-13  # a mean's rounding error is taken to be at least this share of its size
+# Steps in theta that are so short that a second difference over them is all rounding error.
+_PROBE_STEPS = 1e-9, 3e-9, 7e-9
+_PROBE_MARGIN = 10.0  # a safety factor, since a few probes may miss the largest rounding error
+_LINK_STEP = 1e-6  # of differences of a link's inverse, which is exact enough for so short a step
 # Gauss-Hermite nodes, over which random effects are averaged. They are exact to degree 29.
 _NODES, _MASSES = normal_nodes(15)
 
 
-#: From theta to a value for each class and row.
+#: A function from theta to an array of shape (classes, rows). A response that is a number counts as
+#: one class.
 ByRow = Callable[[Array], Array]
 
 
-class Setting(NamedTuple):
-    """The rows' mean responses, were a column set to a value in every row."""
+class AtValue(NamedTuple):
+    """A scenario to average: the rows' mean responses, were a column set to a value in each."""
 
     column: str
     value: Any
@@ -63,9 +73,10 @@ class Setting(NamedTuple):
 
 
 class Slope(NamedTuple):
-    """The slopes of the rows' mean responses in a column, as differences over short steps.
+    """A scenario to average: the slopes of the rows' mean responses in a column.
 
-    They stay between ``low`` and ``high``, since a spline has no values beyond its range.
+    They are central differences, whose first step is a small share of the column's ``spread``. The
+    steps stay between ``low`` and ``high``, since a spline has no values beyond its range.
     """
 
     column: str
@@ -74,29 +85,31 @@ class Slope(NamedTuple):
     spread: float
 
     def by_row(self, fit: Fit, table: pd.DataFrame) -> ByRow:
-        return self._over(self._steps(fit, table), fit, table)
+        return self._central_differences(self._steps(fit, table), fit, table)
 
-    def _over(self, steps: Array, fit: Fit, table: pd.DataFrame) -> ByRow:
+    def _central_differences(self, steps: Array, fit: Fit, table: pd.DataFrame) -> ByRow:
         """Return the slopes over a step to each side, whose length is given for each row."""
         x = table[self.column].to_numpy(float, na_value=np.nan)
         ends = np.clip([x - steps, x + steps], self.low, self.high)
-        below, above = (Setting(self.column, each).by_row(fit, table) for each in ends)
+        below, above = (AtValue(self.column, each).by_row(fit, table) for each in ends)
         lengths = np.where(ends[1] > ends[0], ends[1] - ends[0], np.nan)
         return lambda theta: (above(theta) - below(theta)) / lengths
 
     def _steps(self, fit: Fit, table: pd.DataFrame) -> Array:
-        """Return a step for each row over which its mean is straight, or refuse a jump."""
-        steps = np.full(len(table), _STEP * self.spread)
+        """Return a step for each row over which its mean is linear, or refuse a mean that jumps."""
+        steps = np.full(len(table), differences.STEP * self.spread)
         mean_at = _mean_function(fit, table)
         sizes = np.abs(mean_at(fit._theta)).max(axis=0)
-        rounding = np.maximum(_ROUNDING * sizes, _rounding(mean_at, fit._theta))
+        rounding = np.maximum(_LEAST_ROUNDING * sizes, _rounding_error(mean_at, fit._theta))
         unsettled = np.flatnonzero(np.isfinite(sizes))
         for _ in range(_MOST_SHORTENINGS):
             by_step, by_half = (
-                self._over(steps[unsettled] / parts, fit, table.iloc[unsettled])(fit._theta)
+                self._central_differences(steps[unsettled] / parts, fit, table.iloc[unsettled])(
+                    fit._theta
+                )
                 for parts in (1, 2)
             )
-            allowed = _SETTLED * np.abs(by_half) + (rounding / steps)[unsettled]
+            allowed = _SLOPE_TOLERANCE * np.abs(by_half) + (rounding / steps)[unsettled]
             unsettled = unsettled[~(np.abs(by_step - by_half) <= allowed).all(axis=0)]
             if not len(unsettled):
                 return steps
@@ -107,21 +120,25 @@ class Slope(NamedTuple):
         )
 
 
-def _rounding(mean_at: ByRow, theta: Array) -> float:
-    """Return a bound on the means' rounding, which is far over their size's where terms cancel.
+def _rounding_error(mean_at: ByRow, theta: Array) -> float:
+    """Return a bound on the means' absolute rounding error, measured by second differences.
 
-    It is measured by second differences over steps too short for any bend to show.
+    Where large terms cancel, it is far more than the means' own size would suggest.
     """
     twice = 2 * mean_at(theta)
-    bends = np.array([mean_at(theta + h) + mean_at(theta - h) - twice for h in _NUDGES])
-    return _MARGIN * np.abs(bends).max(where=np.isfinite(bends), initial=0)
+    second_differences = np.array(
+        [mean_at(theta + h) + mean_at(theta - h) - twice for h in _PROBE_STEPS]
+    )
+    return _PROBE_MARGIN * np.abs(second_differences).max(
+        where=np.isfinite(second_differences), initial=0
+    )
 
 
 def means(fit: Fit, table: Any, column: str, by: Any, at: Any, level: float, response: Any) -> Any:
     """Return the mean response if every row had each value of a column."""
     rows = _Rows.of(fit, table, column, by, response)
     values = rows.values(column) if at is None else list(np.atleast_1d(at))
-    keys, averages = rows.averages([Setting(column, value) for value in values])
+    keys, averages = rows.averages([AtValue(column, value) for value in values])
     return rows.table(averages, {column: values}, keys, level, _link_of_means(rows.model))
 
 
@@ -130,7 +147,7 @@ def average_effects(fit: Fit, table: Any, column: str, by: Any, level: float, re
     rows = _Rows.of(fit, table, column, by, response)
     if rows.is_a_factor(column):
         first, *others = values = rows.values(column)
-        keys, averages = rows.averages([Setting(column, value) for value in values])
+        keys, averages = rows.averages([AtValue(column, value) for value in values])
         effects = averages[:, 1:] - averages[:, :1]
         names = [f"{each} - {first}" for each in others]
     else:
@@ -179,17 +196,18 @@ class _Rows:
             raise ValueError(f"{column!r} is no covariate of the fit, which has {covariates}")
         if column in by:
             raise ValueError(f"by names {column!r}, which is the column that is varied")
+        response_column = None
         if response is not None:
             alignment.check_rows({"table": table, "response": response})
-            table = table.assign(**{"(response)": response})
-            response = "(response)"
+            response_column = "(response)"
+            table = table.assign(**{response_column: response})
         parts = table.to_delayed() if dask.is_dask_collection(table) else [table]
-        kept = functools.partial(_without_rows_apart, fit, model, response)
-        return cls(fit, model, [_applied(kept, part) for part in parts], by)
+        keep_rows = functools.partial(_without_rows_apart, fit, model, response_column)
+        return cls(fit, model, [_apply_lazily(keep_rows, part) for part in parts], by)
 
-    def _each(self, function: Callable[[pd.DataFrame], Any]) -> list[Any]:
+    def _map_parts(self, function: Callable[[pd.DataFrame], Any]) -> list[Any]:
         """Return a function's computed result for each part of the table."""
-        return list(dask.compute(*(_applied(function, part) for part in self.parts)))
+        return list(dask.compute(*(_apply_lazily(function, part) for part in self.parts)))
 
     def _levels(self, column: str) -> Sequence[Any] | None:
         """Return the levels that the fit knows of a column, or None if it is no factor there."""
@@ -198,7 +216,7 @@ class _Rows:
 
     def is_a_factor(self, column: str) -> bool:
         """Return whether a column is a factor in the fit, or holds something other than numbers."""
-        kinds = self._each(lambda part: part[column].dtype.kind)
+        kinds = self._map_parts(lambda part: part[column].dtype.kind)
         return self._levels(column) is not None or kinds[0] not in "iuf"
 
     def values(self, column: str) -> list[Any]:
@@ -206,7 +224,7 @@ class _Rows:
         levels = self._levels(column)
         if levels is not None:
             return list(levels)
-        distinct_by_part = self._each(
+        distinct_by_part = self._map_parts(
             lambda part: part[column].dropna().unique()[: _MOST_VALUES + 1].tolist()
         )
         values = {value for each in distinct_by_part for value in each}
@@ -222,7 +240,7 @@ class _Rows:
         """
         probabilities = [0, 0.1, 0.9, 1]
         quantiles = np.array(
-            self._each(lambda part: part[column].astype(float).quantile(probabilities))
+            self._map_parts(lambda part: part[column].astype(float).quantile(probabilities))
         )
         low = np.nanmin(quantiles)
         high = np.nanmax(quantiles)
@@ -230,20 +248,22 @@ class _Rows:
             raise ValueError(f"{column!r} is constant in the table, so it has no slope there")
         return low, high, np.nanmean(quantiles[:, 2] - quantiles[:, 1]) or high - low
 
-    def averages(self, settings: Sequence[Setting | Slope]) -> tuple[Any, Array]:
-        """Return the groups' keys, and their means, of shape (groups, settings, classes, 1 + p).
+    def averages(self, scenarios: Sequence[AtValue | Slope]) -> tuple[Any, Array]:
+        """Return the groups' keys, and their means, of shape (groups, scenarios, classes, 1 + p).
 
-        The last axis has the mean and its p slopes in theta. The keys are None without ``by``.
+        The last axis has the mean and its gradient in theta. The keys are None without ``by``.
         """
         import pandas as pd
 
-        sums = pd.concat(self._each(functools.partial(_sums, self.fit, self.by, settings)))
+        sums = pd.concat(
+            self._map_parts(functools.partial(_weighted_sums, self.fit, self.by, scenarios))
+        )
         sums = sums.groupby(level=list(range(sums.index.nlevels)), observed=True).sum()
-        sums = sums[sums[0] > 0]
+        sums = sums[sums[0] > 0]  # column 0 has each group's total weight
         if sums.empty:
-            raise _no_mean(settings[0])
+            raise _no_mean(scenarios[0])
         means = sums.to_numpy()[:, 1:] / sums.to_numpy()[:, :1]
-        shape = len(sums), len(settings), -1, 1 + self.model.space.size
+        shape = len(sums), len(scenarios), -1, 1 + self.model.space.size
         return sums.index if self.by else None, means.reshape(shape)
 
     def table(
@@ -276,7 +296,7 @@ class _Rows:
         return pd.DataFrame(columns, _index(keys, labels))
 
 
-def _applied(function: Callable[[Any], Any], part: Any) -> Any:
+def _apply_lazily(function: Callable[[Any], Any], part: Any) -> Any:
     """Return a function's result for a part of a table, delayed if the part is lazy."""
     return dask.delayed(function)(part) if dask.is_dask_collection(part) else function(part)
 
@@ -289,86 +309,99 @@ def _covariates(model: Regression) -> list[str]:
 
 
 def _without_rows_apart(
-    fit: Fit, model: Regression, response: str | None, table: pd.DataFrame
+    fit: Fit, model: Regression, response_column: str | None, table: pd.DataFrame
 ) -> pd.DataFrame:
     """Return the rows that the fit keeps. Without their responses, that is all of them."""
     encoder = model.design.response_encoder
     if encoder and set(encoder.columns) <= set(table.columns):
         return table[~fit.apart(table)]
-    return table if response is None else table[~fit.apart(table[response], table)]
+    return table if response_column is None else table[~fit.apart(table[response_column], table)]
 
 
-def _sums(
-    fit: Fit, by: list[str], settings: Sequence[Setting | Slope], table: pd.DataFrame
-) -> pd.DataFrame:
-    """Return each group's weight in column 0, and then its weighted sums of means and slopes."""
-    import pandas as pd
-
+def _row_weights(fit: Fit, table: pd.DataFrame) -> Array:
+    """Return each row's weight times its count, from any columns of them that the fit named."""
     weights = np.ones(len(table))
     for name in ("weights", "counts"):
-        if fit._named.get(name, "") is None:
+        if name in fit._named and fit._named[name] is None:
             raise ValueError(
                 f"the fit was given {name} as values, so the table's rows have none to be averaged "
                 "with: fit again with its column's name"
             )
         if fit._named.get(name) in table.columns:
             weights = weights * table[fit._named[name]].to_numpy(float, na_value=np.nan)
+    return weights
+
+
+def _weighted_sums(
+    fit: Fit, by: list[str], scenarios: Sequence[AtValue | Slope], table: pd.DataFrame
+) -> pd.DataFrame:
+    """Return a table with a row for each group, whose column 0 has the group's total weight.
+
+    The other columns are weighted sums over its rows: for each scenario and class, of the value and
+    of its gradient in theta.
+    """
+    import pandas as pd
+
+    weights = _row_weights(fit, table)
     groups = table.reset_index(drop=True).groupby(by or np.zeros(len(table)), observed=True)
     codes = groups.ngroup().fillna(-1).to_numpy(int)
     keys = groups.size().index
     theta = fit._theta
-    moves = _moves(fit._entries.covariance[: len(theta), : len(theta)])
+    steps = _theta_steps(fit._entries.covariance[: len(theta), : len(theta)])
     columns: list[Array] = []
-    for setting in settings:
-        mean_at = setting.by_row(fit, table)
+    for scenario in scenarios:
+        mean_at = scenario.by_row(fit, table)
         at_the_estimate = mean_at(theta)
-        if not columns:
+        if not columns:  # the first scenario decides which rows are used in all of them
             predicted = np.isfinite(at_the_estimate[0])
             if not predicted.all():
                 _refuse_unseen(fit, table[~predicted])
             used = predicted & np.isfinite(weights) & (codes >= 0)
-            total = functools.partial(_total, codes[used], weights[used], used, len(keys))
+            total = functools.partial(_group_totals, codes[used], weights[used], used, len(keys))
             columns.append(total(np.ones((1, len(table)))))
         if not np.isfinite(at_the_estimate[:, used]).all():
-            raise _no_mean(setting)
+            raise _no_mean(scenario)
         # The rows' changes are added up, since the difference of two sums would lose digits.
-        moved_thetas = theta + np.vstack([moves, -moves])
+        moved_thetas = theta + np.vstack([steps, -steps])
         changes = np.array([total(mean_at(each) - at_the_estimate) for each in moved_thetas])
-        rises = differences.slopes(changes, 1.0)
-        slopes = np.linalg.solve(moves, rises.reshape(len(moves), -1)).reshape(rises.shape)
-        columns.append(np.dstack([total(at_the_estimate), *slopes]).reshape(len(keys), -1))
+        along_steps = differences.slopes(changes, 1.0)
+        gradients = np.linalg.solve(steps, along_steps.reshape(len(steps), -1)).reshape(
+            along_steps.shape
+        )
+        columns.append(np.dstack([total(at_the_estimate), *gradients]).reshape(len(keys), -1))
     return pd.DataFrame(np.hstack(columns), keys)
 
 
-def _moves(covariance: Array) -> Array:
-    """Return the steps in theta over which slopes are taken, as rows. None is longer than 1.
+def _theta_steps(covariance: Array) -> Array:
+    """Return the steps of differences in theta, as rows. None moves a coordinate by over 1.
 
     They follow the covariance's axes. Along the coordinates, the slopes' rounding errors would be
     multiplied by the huge errors of nearly collinear columns, such as the powers of a year.
     """
-    moves = _LEAST_STEP * np.eye(len(covariance))
-    varying = np.ix_(*[np.diag(covariance) > _LEAST_STEP**2] * 2)
-    moves[varying] = _THETA_STEP * principal_root(covariance[varying]).T
-    return moves / np.maximum(np.abs(moves).max(axis=1, keepdims=True), 1.0)
+    steps = _LEAST_STEP * np.eye(len(covariance))
+    has_an_error = np.diag(covariance) > _LEAST_STEP**2
+    varying = np.ix_(has_an_error, has_an_error)
+    steps[varying] = _THETA_STEP * principal_root(covariance[varying]).T
+    return steps / np.maximum(np.abs(steps).max(axis=1, keepdims=True), 1.0)
 
 
 def _refuse_unseen(fit: Fit, table: pd.DataFrame) -> None:
-    """Refuse rows that have a level or a value that the fit cannot predict. Gaps may pass."""
+    """Refuse rows with a level or a value that the fit cannot predict, but not a missing one."""
     model = regressions.without_random_effects(regressions.required(fit._model, "an average"))
     prediction.new_rows(model, fit._named, table, {}, "raise", needs_trials=False)
 
 
-def _no_mean(setting: Setting | Slope) -> ValueError:
-    """Return the error to raise where a setting leaves the mean response undefined."""
-    if isinstance(setting, Slope):
+def _no_mean(scenario: AtValue | Slope) -> ValueError:
+    """Return the error to raise where a scenario leaves the mean response undefined."""
+    if isinstance(scenario, Slope):
         return ValueError("every row of the table has a missing value")
     return ValueError(
-        f"the fit has no mean where {setting.column!r} is {str(setting.value)!r}: it knows no such "
-        "level or value, or every row of the table has a missing value"
+        f"the fit has no mean where {scenario.column!r} is {str(scenario.value)!r}: it knows no "
+        "such level or value, or every row of the table has a missing value"
     )
 
 
-def _total(codes: Array, weights: Array, used: Array, groups: int, values: Array) -> Array:
+def _group_totals(codes: Array, weights: Array, used: Array, groups: int, values: Array) -> Array:
     """Return each group's weighted sums of values (classes, rows), as (groups, classes)."""
     return sums_by_code(codes, groups, (weights * each[used] for each in values))
 
@@ -412,7 +445,8 @@ def _standard_errors(fit: Fit, slopes: Array) -> Array:
     """Return the errors of functions with these slopes, infinite where theta is undetermined."""
     entries = fit._entries
     errors = np.sqrt(np.abs(np.vecdot(slopes @ entries.covariance, slopes)))
-    if fit.converged:  # so that a parameter without an error is at 0, and drops out of the model
+    # In a fit that converged, a parameter with an infinite error is held at 0, and affects no mean.
+    if fit.converged:
         return errors
     undetermined = entries.slopes[~np.isfinite(entries.flat(fit.stderr))].any(axis=0)
     return np.where(np.abs(slopes[:, undetermined]).sum(axis=1) > 0, np.inf, errors)

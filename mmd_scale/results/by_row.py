@@ -30,10 +30,10 @@ from mmd_scale.regression.observations import (
 from mmd_scale.regression.scores_metric import NARROW
 from mmd_scale.types import Array
 
-#: From a model, its theta and standardised rows, to a number for each row.
+#: A function of a model, its theta and standardised rows, which returns a number for each row.
 ByRow = Callable[[Model, Array, Array], Array]
 # The share of a law's own rows whose distance is over the cut-off, as ``Fit`` documents it.
-_BEYOND = 1e-3
+_SHARE_BEYOND_CUTOFF = 1e-3
 
 
 def inputs_as_fitted(
@@ -42,12 +42,16 @@ def inputs_as_fitted(
     tables: tuple[Any, Any],
     options: Mapping[str, Any],
 ) -> Inputs:
-    """Return the data and covariates, with each option of the fit for a row but its clusters."""
+    """Return the user's rows as ``Inputs``, with the fit's per-row options other than clusters.
+
+    ``tables`` is the pair of the data and the covariates. ``named`` maps each such option to its
+    column's name, or to None if it was given as values, which must then be in ``options``.
+    """
     return Inputs.like(model, named, tables, options, named.keys() - set(CLUSTERS))
 
 
 def for_each_row(function: ByRow, model: Model, theta: Array, x: Any) -> Any:
-    """Return a function's values for rows in the user's units, with NaN where one has a gap."""
+    """Return a function's value for each row in the user's units, or NaN for an incomplete row."""
     work = functools.partial(of_block, function, model, theta)
     if isinstance(x, np.ndarray):
         return work(x)
@@ -56,9 +60,10 @@ def for_each_row(function: ByRow, model: Model, theta: Array, x: Any) -> Any:
 
 
 def of_block(function: ByRow, model: Model, theta: Array, part: Any) -> Array:
-    """Return a function's value at each row of one block, with NaN where a row has a gap.
+    """Return a function's value at each row of one block, or NaN for an incomplete row.
 
-    Rows that are still packed are standardised by the model, and the others here.
+    Packed rows (see ``data.packing``) hold a large factor compactly, without its indicator columns.
+    The model standardises those itself, and any others are standardised here.
     """
     x = np.asarray(part, float)
     packed = x.shape[1] != model.d
@@ -67,15 +72,16 @@ def of_block(function: ByRow, model: Model, theta: Array, part: Any) -> Array:
     )
     values = np.full(len(x), np.nan)
     complete = np.flatnonzero(~np.isnan(x).any(axis=1))
-    for cut in cuts(len(complete), 4 * x.shape[1]):
+    for cut in cuts(len(complete), 4 * x.shape[1]):  # with room for a few copies of the rows
         with np.errstate(all="ignore"):
             values[complete[cut]] = function(model, theta, cleaner.standardise(x[complete[cut]]))
     return values
 
 
 def outlier_scores(model: Model, theta: Array, x: Array) -> Array:
-    """Return 1 less each row's closeness to its law. On normal scores the narrow kernel judges.
+    """Return 1 less each row's closeness to its law, from 0 to 1, of shape (rows,).
 
+    On normal scores the closeness is under the narrowest kernel, whichever the fit used.
     A multinomial model, or one with wrong labels, gives its family's ``doubt`` of the row's label.
     """
     if isinstance(model, Regression) and isinstance(model.family, Multinomial | Mislabelled):
@@ -109,8 +115,8 @@ def distances(model: Model, theta: Array, x: Array) -> Array:
 
 
 def distance_cutoff(model: Model) -> float:
-    """Return the distance that a share ``_BEYOND`` of the law's own rows exceed."""
-    return float(chdtri(model.responses, _BEYOND) ** 0.5)
+    """Return the distance that a share ``_SHARE_BEYOND_CUTOFF`` of the law's own rows exceed."""
+    return float(chdtri(model.responses, _SHARE_BEYOND_CUTOFF) ** 0.5)
 
 
 def has_a_distribution(model: Model) -> bool:

@@ -10,27 +10,29 @@ import pandas as pd
 
 from mmd_scale.hypothesis_tests.cells import Cells
 from mmd_scale.results.figure import ACROSS, BLUE, ORANGE, caption, wrapped_panels
+from mmd_scale.results.intervals import SIGNIFICANCE
 from mmd_scale.types import Array
 
 _MOST_PANELS = 2 * ACROSS  # two rows of them
-_MOST_BARS, _LONGEST_LABEL = 8, 24  # the labels that fit in a panel, and their characters
-_LEVEL = 0.05  # the customary p-value, up to which a column counts as having moved
+_MOST_BARS = 8  # the labels whose bars fit in a panel
+_LONGEST_LABEL = 24  # characters, so that a label leaves room for its bars
 
 
 def plot_columns(
-    by_column: pd.DataFrame, shown: dict[str, tuple[Cells, Array]], names: Sequence[str], ax: Any
+    by_column: pd.DataFrame, binned: dict[str, tuple[Cells, Array]], names: Sequence[str], ax: Any
 ) -> Any:
-    """Return a figure of the columns that moved, or else of those that came nearest to it.
+    """Return a figure of the columns that differ significantly, or else of the nearest to that.
 
     ``by_column`` is the table of a ``Verdict``, and ``names`` are those of the two samples. For
-    each column, ``shown`` has its cells and each sample's share of rows in them, gaps last.
+    each column, ``binned`` has its bins and each sample's share of rows in them, of shape
+    (2, bins). The last share is that of the missing values.
     """
-    moved = int((by_column["p_value"] <= _LEVEL).sum())
+    moved = int((by_column["p_value"] <= SIGNIFICANCE).sum())
     wanted = min(moved or ACROSS, len(by_column))
     figure, all_axes = wrapped_panels(ax, wanted, _MOST_PANELS, size=(4.0, 3.2), margin=(1.2, 0.6))
     for (name, row), axes in zip(by_column.iterrows(), all_axes, strict=False):
-        cells, shares = shown[str(name)]
-        draw = _bars if cells.kind == "labels" else _curves
+        cells, shares = binned[str(name)]
+        draw = _draw_bars if cells.kind == "labels" else _draw_curves
         draw(axes, cells, shares, names)
         title = f"{name}: p = {row['p_value']:.3g}, effect {row['effect_size']:.2f}"
         axes.set_title(title, parse_math=False)
@@ -40,7 +42,7 @@ def plot_columns(
     return figure
 
 
-def _curves(axes: Any, cells: Cells, shares: Array, names: Sequence[str]) -> None:
+def _draw_curves(axes: Any, cells: Cells, shares: Array, names: Sequence[str]) -> None:
     """Draw both samples' distribution functions for a column of numbers or dates."""
     edges: Any = pd.to_datetime(cells.edges, unit="s") if cells.kind == "dates" else cells.edges
     for sample_shares, name, colour in zip(shares, names, (BLUE, ORANGE), strict=True):
@@ -52,7 +54,7 @@ def _curves(axes: Any, cells: Cells, shares: Array, names: Sequence[str]) -> Non
     axes.tick_params("x", labelrotation=30 if cells.kind == "dates" else 0)
 
 
-def _bars(axes: Any, cells: Cells, shares: Array, names: Sequence[str]) -> None:
+def _draw_bars(axes: Any, cells: Cells, shares: Array, names: Sequence[str]) -> None:
     """Draw both samples' shares of the labels in which they differ most."""
     count = len(cells.labels)
     labels = np.array([*cells.labels, "(rare labels)", "(gap)"])

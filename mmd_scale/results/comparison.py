@@ -1,4 +1,7 @@
-"""The entries of ``compare``, and its table."""
+"""The models that ``compare`` is given, and its table.
+
+An entry here is one item of the argument ``models``: a model with any options of its own.
+"""
 
 from __future__ import annotations
 
@@ -132,21 +135,24 @@ def ranked(
     standings = cross_validation.standings(data, shared, by_label)
     table = _as_table(standings)
     if settings.serial is None and settings.clusters is None:
-        effect = order_effect(standings.rows)
-        if effect > 1:
-            warn_of([note("dependent-rows", factor=effect**0.5)])
+        variance_inflation = order_effect(standings.rows)
+        if variance_inflation > 1:
+            warn_of([note("dependent-rows", factor=variance_inflation**0.5)])
     return table, standings.rows
 
 
 def _with_room_for_outliers(settings: Settings) -> Settings:
-    """Return the settings, in which a law without covariates has room for outliers by default."""
+    """Return the settings, in which a law without covariates fits a contamination by default."""
     if settings.law_by_row or settings.estimate_contamination is not None:
         return settings
     return replace(settings, estimate_contamination=True)
 
 
 def _all_on_scores(by_label: dict[str, Settings]) -> dict[str, Settings]:
-    """Return entries that all have a law for each row. Refuse laws beside regressions."""
+    """Return the entries, all measured on normal scores if none is a regression.
+
+    A mix of regressions and laws without covariates is refused.
+    """
     without_formula = [label for label, each in by_label.items() if not each.regression]
     if not without_formula:
         return by_label

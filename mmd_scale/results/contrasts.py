@@ -16,10 +16,12 @@ from mmd_scale.results.entries import Entries
 from mmd_scale.results.intervals import COLUMNS, check_level, critical_t, of_functions
 from mmd_scale.types import Array
 
-# The step of differences in a coordinate of theta: a small share of its standard error, plus a
-# least step for a coordinate whose error is 0.
-_STEP, _LEAST_STEP = 1e-3, 1e-12
-# The round multiples of a first guess within which the null's distance is sought, in turn.
+# The step of differences in a coordinate of theta, in standard errors, over which a contrast is all
+# but straight.
+_STEP = 1e-3
+_LEAST_STEP = 1e-12  # added to that, for a coordinate whose error is 0
+# The distance at which a contrast reaches its null value is bracketed by these multiples of the
+# delta method's distance, tried in turn. The first suffices for a linear contrast.
 _BRACKETS = np.array([1.001, 1.5, 3, 10, 100])
 _MOST_LISTED = 30  # entries that a message names
 
@@ -69,7 +71,7 @@ def _one_contrast(
     freedom = float(entries.freedom_along(slopes[None])[0])
     critical_value = critical_t(level, freedom)
     ((_, error, lower, upper),) = of_functions(of_theta, theta, covariance, critical_value)
-    # If moving the undetermined entries changes the function, it is undetermined too.
+    # If the function changes with an entry whose error is infinite, its own error is infinite.
     if of_values(np.where(np.isfinite(errors), values, values + 1)) != estimate:
         error, lower, upper = np.inf, -np.inf, np.inf
     elif not lower <= estimate <= upper:  # it turns or has a pole within the interval
@@ -85,7 +87,7 @@ def _one_contrast(
 
 
 def _null_value(entries: Entries, given: Any, function: Callable[[Array], float]) -> float:
-    """Return a function's value when the coefficients are 0, such as 1 for an odds ratio.
+    """Return the default null: the contrast's value at coefficients of 0, as 1 for an odds ratio.
 
     The result is 0 for an equation, for a linear function such as "x - 1", and for a function that
     is not finite there.
@@ -96,13 +98,13 @@ def _null_value(entries: Entries, given: Any, function: Callable[[Array], float]
             return 0.0
     values = entries.values(entries.theta[None])[0]
     labels = (entry.label.partition("[")[0] for entry in entries.entries)
-    coefficients = np.array([label.endswith(("coef", "intercept")) for label in labels])
+    is_coefficient = np.array([label.endswith(("coef", "intercept")) for label in labels])
     with np.errstate(all="ignore"):
         at_zero, halfway, at_estimate = (
-            function(np.where(coefficients, k * values, values)) for k in (0, 0.5, 1)
+            function(np.where(is_coefficient, share * values, values)) for share in (0, 0.5, 1)
         )
-    straight = np.isclose(halfway - at_zero, at_estimate - halfway, rtol=1e-9, atol=0)
-    return at_zero if np.isfinite(at_zero) and not straight else 0.0
+    is_linear = np.isclose(halfway - at_zero, at_estimate - halfway, rtol=1e-9, atol=0)
+    return at_zero if np.isfinite(at_zero) and not is_linear else 0.0
 
 
 def _standard_errors_to(
@@ -159,7 +161,7 @@ def _as_function(entries: Entries, given: Any) -> Callable[[Array], float]:
 
 
 def _with_placeholders(contrast: str, labels: list[str]) -> tuple[str, dict[str, int]]:
-    """Return the text with a name such as _3 for each entry in it, and those names' places.
+    """Return the text with a placeholder such as _3 for each entry, and those entries' indices.
 
     An entry goes by one of the ``labels``, and a coefficient also by its covariate's name.
     """
@@ -170,7 +172,7 @@ def _with_placeholders(contrast: str, labels: list[str]) -> tuple[str, dict[str,
     }
     covariate_places = {name: k for name, k in covariate_places.items() if not name.isdecimal()}
     places = covariate_places | {label: k for k, label in enumerate(labels)}
-    used = dict[str, int]()
+    place_by_placeholder = dict[str, int]()
 
     def placeholder(match: re.Match[str]) -> str:
         name = match[2]
@@ -180,7 +182,7 @@ def _with_placeholders(contrast: str, labels: list[str]) -> tuple[str, dict[str,
                 f"write coef[{name}]"
             )
         variable = f"_{places[name]}"
-        used[variable] = places[name]
+        place_by_placeholder[variable] = places[name]
         return variable
 
     names = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
@@ -194,4 +196,4 @@ def _with_placeholders(contrast: str, labels: list[str]) -> tuple[str, dict[str,
             f"the contrast names {unknown[0]!r}, which is no entry{hint}. "
             f"The entries are {', '.join(labels[:_MOST_LISTED])}"
         )
-    return text, used
+    return text, place_by_placeholder

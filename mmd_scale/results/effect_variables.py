@@ -17,8 +17,8 @@ PREFIX = "effect_"
 MOST_NUMBERS = 10**7
 
 
-def name_of(grouping: Grouping) -> str:
-    """Return the name of a factor's variable. A tree takes a slash as a path."""
+def variable_name(grouping: Grouping) -> str:
+    """Return the name of a factor's variable. It has no slash, which a DataTree takes as a path."""
     return PREFIX + grouping.name.replace("/", "_")
 
 
@@ -26,31 +26,31 @@ def _groupings(drawn: Draws) -> list[Grouping]:
     return [grouping for grouping, _ in regressions.factors(drawn.posterior.estimate.problem.model)]
 
 
-def count_of(drawn: Draws) -> int:
+def count_numbers(drawn: Draws) -> int:
     """Return how many numbers the draws of all random effects would be."""
     random = [each for each in _groupings(drawn) if not each.absorbed]
     effects = sum(len(each.levels) * len(each.terms) for each in random)
     return int(effects * drawn.chains.draws[..., 0].size)
 
 
-def added_to(posterior: Any, drawn: Draws) -> Any:
+def with_effects(posterior: Any, drawn: Draws) -> Any:
     """Return a posterior's dataset with each random factor's effects, along its levels.
 
     The dataset is unchanged if the effects' draws would be over ``MOST_NUMBERS`` numbers.
     """
-    if not 0 < count_of(drawn) <= MOST_NUMBERS:
+    if not 0 < count_numbers(drawn) <= MOST_NUMBERS:
         return posterior
     for grouping, effects in zip(_groupings(drawn), drawn.effects, strict=True):
         if grouping.absorbed:
             continue
-        level_dim = name_of(grouping).removeprefix(PREFIX)
+        level_dim = variable_name(grouping).removeprefix(PREFIX)
         if level_dim in posterior.variables:
             level_dim += "_level"
         axes = {level_dim: _labels(grouping)}
         if len(grouping.terms) > 1:
             axes[f"{level_dim}_term"] = np.array(grouping.terms, object)
         values = effects.reshape(*drawn.chains.draws.shape[:2], *map(len, axes.values()))
-        posterior = posterior.assign({name_of(grouping): (("chain", "draw", *axes), values)})
+        posterior = posterior.assign({variable_name(grouping): (("chain", "draw", *axes), values)})
         posterior = posterior.assign_coords(axes)
     return posterior
 
@@ -67,7 +67,7 @@ def without_effects(posterior: Any) -> Any:
     """Return a posterior's dataset without the draws of random effects, or their axes."""
     import xarray as xr
 
-    if DIMENSIONS["sd"] not in posterior.dims:  # so any name like an effect's is the user's own
+    if DIMENSIONS["sd"] not in posterior.dims:  # no random effects, whatever the variables' names
         return posterior
     names = [name for name in posterior.data_vars if name.startswith(PREFIX)]
     dims = {dim for name in names for dim in posterior[name].dims[2:]}

@@ -23,8 +23,8 @@ from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.results import intervals, regressions
 from mmd_scale.types import Array
 
-# The longest step in theta over which a secant is taken. A positive parameter then grows by at most
-# e^3, which is 20-fold. The limit is a round one.
+# The longest step in theta over which ``standard_errors`` measures an entry's change. It is a round
+# limit, under which a positive parameter grows by at most e^3, which is 20-fold.
 _LONGEST_SECANT = 3.0
 
 
@@ -114,7 +114,10 @@ class Entries:
 
     @cached_property
     def slopes(self) -> Array:
-        """Each entry's derivatives in theta, in standard units, whose squares cannot underflow."""
+        """The Jacobian of the entries in theta, of shape (entries, p).
+
+        The entries are in standard units here, since in the user's their squares could underflow.
+        """
         thetas = np.atleast_2d(self.theta)
         cut_by_name = {parameter.name: cut for parameter, cut in self.space.free}
         blocks = []
@@ -143,32 +146,35 @@ class Entries:
 
     @cached_property
     def entry_root(self) -> Array:
-        """A root of the model's part of ``entry_covariance``, without any contamination.
+        """A matrix R for which R R' is ``entry_covariance``, apart from any contamination.
 
-        Predictions that are made from it keep the digits of terms that nearly cancel.
+        Predictions' variances come from R, since the covariance loses digits where terms cancel.
         """
         of_the_model = slice(self.model.space.size)
         root = principal_root(self.covariance[..., of_the_model, of_the_model])
         return self._units[..., None] * self.slopes[..., of_the_model] @ root
 
     @cached_property
-    def _tangent_errors(self) -> Array:
+    def _delta_errors(self) -> Array:
         """Each entry's standard error in the user's units, by the delta method."""
         variances = np.vecdot(self.slopes @ self.covariance, self.slopes)
         return np.abs(self._units) * np.sqrt(np.abs(variances))
 
     def standard_errors(self, skew: Array, undetermined: Array) -> Array:
-        """Return each entry's standard error, infinite if it has an ``undetermined`` coordinate.
+        """Return each entry's standard error in the user's units.
 
-        A bounded parameter's interval is longer on one side. As ``skew`` goes from 0 to 1, its
-        error goes from the tangent to the longer secant, over one error of its coordinate.
+        It is infinite if the entry depends on a coordinate of theta in the mask ``undetermined``.
+
+        A bounded parameter's interval is longer on one side. With a ``skew`` of 0 its error is the
+        delta method's. With 1, as for few rows, it is at least the entry's larger change when its
+        coordinate moves one standard error up or down. Between those it is interpolated.
         """
         thetas = np.atleast_2d(self.theta)
-        flat = np.atleast_2d(self._tangent_errors).copy()
+        all_errors = np.atleast_2d(self._delta_errors).copy()
         coordinate_errors = np.sqrt(np.abs(diagonal(self.covariance))).reshape(thetas.shape)
         steps = np.minimum(coordinate_errors, _LONGEST_SECANT)
         skews = np.reshape(skew, (-1, 1))
-        errors_by_name = self.by_name(flat)  # these are views, so changing them changes flat
+        errors_by_name = self.by_name(all_errors)  # views, through which all_errors changes
         for parameter, cut in self.space.free:
             errors = errors_by_name[parameter.name].reshape(len(thetas), -1)
             if not parameter.linear and parameter.size == errors.shape[1]:
@@ -179,7 +185,7 @@ class Entries:
             if parameter.size != moving.sum():  # each entry depends on all its coordinates
                 unknown = unknown.any(axis=1, keepdims=True)
             errors[:, moving] = np.where(unknown, np.inf, errors[:, moving])
-        return flat.reshape(self._tangent_errors.shape)
+        return all_errors.reshape(self._delta_errors.shape)
 
     def freedom_along(self, slopes: Array) -> Array:
         """Return the degrees of freedom of linear functions of theta, one for each row of slopes.
@@ -211,11 +217,15 @@ class Entries:
         }
 
     def ends(self, values: Array, stderr: Array, level: float) -> Array:
-        """Return the intervals' ends on a first axis. An infinite error gives the whole range."""
+        """Return the confidence intervals' lower and upper ends, of shape (2, ..., entries).
+
+        An entry with an infinite error gets its whole range.
+        """
         critical_values = intervals.critical_t(level, self.freedoms)
         all_ends = np.empty((2, *values.shape))
-        # A small sample's stderr is that of the longer side, and here each side has its own.
-        errors = np.where(np.isfinite(stderr), self._tangent_errors, np.inf)
+        # With few rows ``stderr`` is widened to the interval's longer side. The ends are already
+        # asymmetric, so they start from the delta method's errors.
+        errors = np.where(np.isfinite(stderr), self._delta_errors, np.inf)
         for k, entry in enumerate(self.entries):
             lower, upper = entry.parameter.range(entry.place)
             closed = isinstance(entry.parameter, Boxed | Rounded)
@@ -238,13 +248,16 @@ class Entries:
     def derived(
         self, function: Callable[[Array], Array], level: float, stepped: bool = False
     ) -> Array:
-        """Return the ``COLUMNS`` of some functions of the model's theta."""
+        """Return the estimate, error and interval of each value of a function of the model's theta.
+
+        They are on a last axis, as in ``intervals.of_functions``.
+        """
         theta = self.contamination.without_share(self.theta)
         critical_value = intervals.critical_t(level, self.freedom)
         return intervals.of_functions(function, theta, self.covariance, critical_value, stepped)
 
     def quantiles(self, probabilities: Array, stderr: Array, level: float) -> Array:
-        """Return the ``COLUMNS`` of the law's quantiles, which an infinite error leaves open."""
+        """Return ``derived`` for the law's quantiles, unbounded if any ``stderr`` is infinite."""
         function = functools.partial(self.model.quantile, levels=probabilities)
         # This first call refuses a model that has no quantiles.
         function(self.contamination.without_share(self.theta))

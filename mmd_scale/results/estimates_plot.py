@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.results.figure import BLUE, GREY, caption, only_some, panels
+from mmd_scale.results.figure import BLUE, GREY, caption, panels, remark_on_omitted
 
 _MOST_ROWS = 60  # the most estimates that are drawn, which make a figure 20 inches high
 
@@ -30,5 +30,5 @@ def plot_estimates(table: Any, *, ax: Any = None) -> Any:
     axes.set_yticks(places, [", ".join(map(str, key)) for key in keys], parse_math=False)
     axes.set_ylabel(", ".join(str(name) for name in shown.index.names if name), parse_math=False)
     axes.set(ylim=(len(shown) - 0.5, -0.5), xlabel="estimate and interval")
-    caption(figure, only_some(len(shown), len(table), "rows"))
+    caption(figure, remark_on_omitted(len(shown), len(table), "rows"))
     return figure

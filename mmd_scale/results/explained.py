@@ -10,21 +10,22 @@ from mmd_scale.results import regressions
 from mmd_scale.results.left_out import apart
 from mmd_scale.types import Array
 
-# The laws' spread is averaged over so many rows. Each costs two quantiles, which can be slow.
-# Their mean is then within about an eighth of the spreads' own deviation.
+# The laws' variance is averaged over only so many rows, since each costs two quantiles, which can
+# be slow. That mean's standard error is an eighth of the variances' standard deviation.
 _TYPICAL_ROWS = 64
 # A fitted value is ignored if it is further from their median than so many times the range of the
-# middle 80%. Such a value comes from a code in a covariate, and would swamp the variance. The
-# limit is a round one, which is 128 standard deviations of a normal law.
+# middle 80%. Such a value comes from an error code in a covariate, and would swamp the variance.
+# The limit is a round one, which is 128 standard deviations of a normal law.
 _FAR = 50.0
 
 
 def r_squared(model: Model, theta: Array, sample: Array) -> float | None:
-    """Return the fitted values' variance, over that plus the variance of a row's law.
+    """Return R squared: the fitted values' variance, over that plus the rows' laws' mean variance.
 
     It is on the link's scale for a continuous response, and on the response's own for counts.
-    ``sample`` holds standardised rows. The result is None without covariates, for a family that is
-    not ``central``, with under two rows that are kept, and where the share is not finite.
+    ``sample`` holds standardised rows. The result is None without covariates, where the family's
+    first parameter is no typical response, with under two rows that are kept, and where the share
+    is not finite.
     """
     regression = regressions.with_covariates(model)
     if regression is None or not regression.family.central:
@@ -39,9 +40,9 @@ def r_squared(model: Model, theta: Array, sample: Array) -> float | None:
 
 
 def _fitted_and_spreads(model: Regression, theta: Array, sample: Array) -> tuple[Array, Array]:
-    """Return the fitted values that are not far out, and deviations of their laws, on one scale."""
+    """Return the fitted values that are not far out, and their laws' standard deviations."""
     laws, family = model.laws(theta, sample), model.family
-    zeros = np.zeros(len(sample))
+    zeros = np.zeros(len(sample))  # added to broadcast a value to every row
     etas = np.ravel(laws.coordinates[0] + zeros)
     low, middle, high = np.quantile(etas, [0.1, 0.5, 0.9])
     near = np.abs(etas - middle) <= (_FAR * (high - low) or np.inf)

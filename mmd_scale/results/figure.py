@@ -75,8 +75,8 @@ def escape_dollars(label: str) -> str:
     return label.replace("$", r"\$")
 
 
-def only_some(drawn: int, total: int, what: str) -> str:
-    """Return a caption's sentence if only some of the rows or the like are drawn, or else none."""
+def remark_on_omitted(drawn: int, total: int, what: str) -> str:
+    """Return a sentence such as "Drawn: 4 of the 9 columns.", or "" if all of them are drawn."""
     return f"Drawn: {drawn} of the {total:,} {what}." if drawn < total else ""
 
 

@@ -23,8 +23,16 @@ from mmd_scale.notes import Note, Severity
 from mmd_scale.problems.inputs import Inputs
 from mmd_scale.problems.problem import Problem
 from mmd_scale.regression.model import GIVEN, GIVEN_OPTIONS, Regression
-from mmd_scale.results import averages, by_row, left_out, prediction, regressions, report, state
-from mmd_scale.results import levels as factors
+from mmd_scale.results import (
+    averages,
+    by_row,
+    effect_tables,
+    left_out,
+    prediction,
+    regressions,
+    report,
+    state,
+)
 from mmd_scale.results.contrasts import contrasts
 from mmd_scale.results.entries import Entries
 from mmd_scale.results.explained import r_squared
@@ -70,10 +78,10 @@ class Fit:
     notes, note_codes
         The warnings, and remarks on the fit; and for each, a short code that names its kind.
     metric, rung, bandwidth
-        What the kernel measured distances in, which is "response", "scores" or "mahalanobis"; the
-        rung of its ladder of widths, from 0 to the top rung 4, or None if there was no ladder; and
-        that width in the data's units, at a typical row. The top rung gives that of the widest
-        kernel.
+        The metric is what the kernel measured distances in: "response", "scores" or "mahalanobis".
+        The rung is the kernel's place in its ladder of widths, from 0 to the top rung 4, or None if
+        there was no ladder. The bandwidth is that width in the data's units, at a typical row. On
+        the top rung it is that of the widest kernel.
     r_squared
         The share of the variation that a regression explains, among the rows that are no outliers.
         It is None for a fit without covariates, and wherever else it is not defined.
@@ -104,7 +112,7 @@ class Fit:
     contamination: float = field(kw_only=True)
     events: int | None = field(kw_only=True)
     _entries: Entries = field(kw_only=True)
-    #: For each option that had a value for each row, its column's name, or None if it had none.
+    #: For each option with a value for each row, its column's name, or None if given as values.
     _named: Mapping[str, str | None] = field(kw_only=True)
     _notes: Sequence[Note] = field(kw_only=True)
     #: The name of the response's column, where a regression without a formula came from a file.
@@ -149,6 +157,7 @@ class Fit:
         free = [k for k, entry in enumerate(entries.entries) if entry.free]
         matrix = entries.entry_covariance[np.ix_(free, free)]
         labels = [entries.entries[k].label for k in free]
+        # This is the delta method's, so it is rescaled where ``stderr`` is wider or infinite.
         with np.errstate(all="ignore"):
             ratios = entries.flat(self.stderr)[free] / np.sqrt(np.abs(np.diag(matrix)) + TINY)
             return pd.DataFrame(matrix * np.outer(ratios, ratios), labels, labels)
@@ -178,11 +187,15 @@ class Fit:
 
         They are on the scale of the first parameter's link. The rows' own spread is in ``params``.
         """
-        return factors.as_frame(factors.deviations(self._model, level), "random effects")
+        return effect_tables.as_frame(
+            effect_tables.deviations(self._model, level), "random effects"
+        )
 
     def correlations(self, level: float = 0.95) -> pd.DataFrame:
         """Return the correlation of each two random effects of one level, with its interval."""
-        return factors.as_frame(factors.correlations(self._model, level), "correlated effects")
+        return effect_tables.as_frame(
+            effect_tables.correlations(self._model, level), "correlated effects"
+        )
 
     def effects(self, factor: str) -> pd.DataFrame:
         """Return a random or absorbed factor's effects by level: estimate, stderr, outlier_score.
@@ -190,7 +203,7 @@ class Fit:
         Random effects are shrunken towards 0, but for those of outlying levels. With random
         slopes there is a row for each level and term.
         """
-        return factors.effects_frame(self._model, factor)
+        return effect_tables.effects_frame(self._model, factor)
 
     @property
     def edf(self) -> dict[str, float]:
@@ -204,9 +217,9 @@ class Fit:
         """
         import pandas as pd
 
-        levels = checked_probabilities(probabilities)
-        table = self._entries.quantiles(levels, self._entries.flat(self.stderr), level)
-        return pd.DataFrame(table, pd.Index(levels, name="probability"), COLUMNS)
+        probabilities = checked_probabilities(probabilities)
+        table = self._entries.quantiles(probabilities, self._entries.flat(self.stderr), level)
+        return pd.DataFrame(table, pd.Index(probabilities, name="probability"), COLUMNS)
 
     def sensitivity(
         self,
@@ -263,9 +276,10 @@ class Fit:
             model = regressions.required(self._model, "predict")
             entries = replace(entries, model=regressions.without_random_effects(model))
         given = {"offset": offset, "trials": trials}
-        levels = None if quantiles is None else checked_probabilities(quantiles)
-        arguments = covariates, given, interval, levels, level, unseen
-        return prediction.predicted(entries, self._named, *arguments)
+        probabilities = None if quantiles is None else checked_probabilities(quantiles)
+        return prediction.predicted(
+            entries, self._named, covariates, given, interval, probabilities, level, unseen
+        )
 
     @borrowed_settings()
     def means(
@@ -312,8 +326,9 @@ class Fit:
 
         A law without covariates takes only the ``times``.
         """
-        arguments = covariates, offset, times, level, unseen
-        return prediction.survival(self._entries, self._named, *arguments)
+        return prediction.survival(
+            self._entries, self._named, covariates, offset, times, level, unseen
+        )
 
     def outlier_scores(self, data: Any, covariates: Any = None, **options: Any) -> Any:
         """Return each row's outlier score, which is 0 in the bulk and 1 far from it.
@@ -400,18 +415,7 @@ class Fit:
         except KeyError as error:
             raise ValueError(f"the dictionary is not one from to_dict: it lacks {error}") from None
         notes = map(Note, facts["note_codes"], map(Severity, saved["severities"]), facts["notes"])
-        public |= {key: tuple(facts[key]) for key in ("notes", "note_codes")}
-        public |= {"columns": entries.columns, "degrees_of_freedom": entries.freedom}
-        if public["contamination"] is None:
-            public["contamination"] = facts["params"].get("contamination", np.nan)
-        public["bandwidth"] = reported(entries.model.reported_bandwidth)
-        values = entries.space.values_at(entries.theta)
-        public["params"] = _with_python_scalars(values, entries.space)
-        errors = {  # JSON holds an infinite error as None, which NumPy reads as NaN
-            name: np.nan_to_num(np.array(error, float), nan=np.inf)
-            for name, error in facts["stderr"].items()
-        }
-        public["stderr"] = _with_python_scalars(errors)
+        public |= _fields_in_their_types(facts, entries)
         return cls(
             **public,
             _entries=entries,
@@ -425,6 +429,27 @@ class Fit:
 
     def _repr_html_(self) -> str:
         return report.as_html(self)
+
+
+def _fields_in_their_types(facts: Mapping[str, Any], entries: Entries) -> dict[str, Any]:
+    """Return those fields of a saved fit that JSON does not hold as a ``Fit`` has them."""
+    contamination = facts["contamination"]
+    if contamination is None:
+        contamination = facts["params"].get("contamination", np.nan)
+    errors = {  # JSON holds an infinite error as None, which NumPy reads as NaN
+        name: np.nan_to_num(np.array(error, float), nan=np.inf)
+        for name, error in facts["stderr"].items()
+    }
+    return {
+        "notes": tuple(facts["notes"]),
+        "note_codes": tuple(facts["note_codes"]),
+        "columns": entries.columns,
+        "degrees_of_freedom": entries.freedom,
+        "contamination": contamination,
+        "bandwidth": reported(entries.model.reported_bandwidth),
+        "params": _with_python_scalars(entries.space.values_at(entries.theta), entries.space),
+        "stderr": _with_python_scalars(errors),
+    }
 
 
 def open_fit(path: Any, model: Any = None) -> Fit:

@@ -17,10 +17,11 @@ from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.regression.model import Regression, Split
 from mmd_scale.types import Array
 
-# The step of central differences in a predictor is a share of its standard error, which leaves a
-# relative error of about its square. A huge error must not make it long, so it is also at most a
-# share of 1 + the predictor's size.
-_STEP, _LONGEST_STEP = 1e-4, 1e-3
+# The step of central differences in a predictor, in its standard errors. It leaves a relative error
+# of about its square.
+_STEP = 1e-4
+# The step is at most this share of 1 + the predictor's size, so a huge error cannot make it long.
+_LONGEST_STEP = 1e-3
 # The step of the mean's slope, as a share of 1 + the predictor's size. Near the cube root of a
 # double's precision, 6e-6, central differences lose as much to rounding as to curvature.
 _MEAN_STEP = 1e-6
@@ -33,8 +34,9 @@ def split(model: Regression, part: Any) -> Split:
 
 @dataclass(frozen=True)
 class Forecast:
-    """Some new rows under a fit's ``values``. ``root`` is that of its entries' covariance.
+    """The laws of some new rows, under the parameters' ``values`` in the user's units.
 
+    ``root`` is the fit's ``Entries.entry_root``, or None if no standard error is needed.
     An interval is three columns: the estimate, the lower end and the upper end.
     """
 
@@ -45,7 +47,7 @@ class Forecast:
 
     @cached_property
     def etas(self) -> Array:
-        """Each predictor, of shape (predictors, rows). A row with a gap is NaN in all of them."""
+        """The linear predictors, of shape (predictors, rows). An incomplete row is NaN in all."""
         _, *by_row = np.broadcast_arrays(self.rows.y, *self.model.etas_from(self.values, self.rows))
         etas = np.array(by_row)
         has_a_gap = np.isnan(etas).any(axis=0)
@@ -56,7 +58,7 @@ class Forecast:
     def laws(self, change: Any = 0.0) -> RowLaws:
         """Return the rows' laws, with ``change`` added to their predictors.
 
-        They are laws of the responses over the model's ``fitted_unit``.
+        They are laws of the responses divided by ``fitted_unit``, which is 1 but for some counts.
         """
         first, *others = self.etas + change
         return self.model.laws_at([first - np.log(self.model.fitted_unit), *others], self.rows)
@@ -81,7 +83,7 @@ class Forecast:
         return np.sqrt(np.abs(np.vecdot(slopes, times_vector(self.eta_covariance, slopes))))
 
     def in_first_predictor(self, change: Array) -> Array:
-        """Return a change of the first predictor as one of them all, for ``laws``."""
+        """Return an array (predictors, rows) with ``change`` in its first line, and 0 elsewhere."""
         return np.eye(len(self.etas))[:, :1] * change
 
     def mean(self) -> Array:
@@ -93,9 +95,10 @@ class Forecast:
         return self.laws().outcomes().T
 
     def survival(self, times: Array, critical_value: float) -> Array:
-        """Return the interval of each row's chance to outlast each time, symmetric in its score.
+        """Return each row's survival probability at each time, with its interval.
 
-        The shape is (rows x times, 3), with each row's times together.
+        The shape is (rows x times, 3), with each row's times together. An interval is symmetric in
+        the time's normal score.
         """
         chances = []
         for time in times[:, None] / self.model.fitted_unit:
@@ -118,7 +121,8 @@ class Forecast:
     def response_interval(self, critical_value: float, level: float) -> Array:
         """Return each row's mean and the ends of its prediction interval, of shape (rows, 3).
 
-        The ends are the law's quantiles, moved out on the link's scale as independent errors add.
+        The ends are the law's quantiles, moved out to allow for the fit's error. On the first
+        predictor's scale, the law's margin and the fit's are added in quadrature.
         """
         score = -ndtri((1 - level) / 2)
         law_margin = self.spread() * score
@@ -136,7 +140,10 @@ class Forecast:
         return np.where(self._gradient(lambda laws: laws.score(median))[:, 0] > 0, -1.0, 1.0)
 
     def spread(self) -> Array:
-        """Return the change of the first predictor that moves each row's law by its deviation."""
+        """Return each law's standard deviation on the first predictor's scale, of shape (rows,).
+
+        That is the change of the predictor that moves the law's mean by one standard deviation.
+        """
         laws = self.laws()
         step = _MEAN_STEP * (1 + np.abs(self.etas[0]))
         up = self.laws(self.in_first_predictor(step)).nonzero.untruncated
@@ -153,14 +160,16 @@ class Forecast:
     def quantiles(self, levels: Array, critical_value: float) -> Array:
         """Return the interval of each row's quantile at each level, of shape (rows x levels, 3).
 
-        An interval's ends are the quantiles where the predictors' ellipsoid takes them furthest.
+        ``levels`` are probabilities. An interval's ends are the quantile at the two points of the
+        predictors' confidence ellipsoid that move it furthest, to first order.
         """
         by_level = []
         for score in ndtri(levels)[:, None]:
             quantile = self.laws().quantile(score)
             slopes = self._gradient(functools.partial(_chance_of_more, quantile))
-            move = times_vector(self.eta_covariance, slopes)
-            move = critical_value * move.T / np.sqrt(np.abs(np.vecdot(slopes, move)) + TINY)
+            direction = times_vector(self.eta_covariance, slopes)
+            error = np.sqrt(np.abs(np.vecdot(slopes, direction)) + TINY)
+            move = critical_value * direction.T / error
             by_level.append(
                 [quantile, self.laws(-move).quantile(score), self.laws(move).quantile(score)]
             )
@@ -168,6 +177,9 @@ class Forecast:
 
 
 def _chance_of_more(y: Array, laws: RowLaws) -> Array:
-    """Return P(Y > y), or for counts P(Y > y) + P(Y >= y), since y may be the greatest count."""
+    """Return P(Y > y), whose gradient says which way the law's quantile at y rises.
+
+    For counts P(Y >= y) is added, since P(Y > y) is always 0 if y is the greatest possible count.
+    """
     above = ndtr(-laws.score(y))
     return above + ndtr(-laws.score(y - 1)) if laws.family.discrete else above

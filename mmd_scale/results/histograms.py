@@ -13,16 +13,16 @@ from mmd_scale.results.figure import (
     MOST_COLUMNS,
     caption,
     column_label,
-    only_some,
     panels,
+    remark_on_omitted,
 )
 from mmd_scale.types import Array
 
 # The bulk is what lies within so many median absolute deviations of the median. That is about 11
 # standard deviations of a normal law.
 _REACH = 16
-# There are 3 sqrt(n) bins, within the limits at which a panel is still easy to read.
-_BINS_PER_ROOT, _LEAST_BINS, _MOST_BINS = 3, 20, 70
+_BINS_PER_ROOT = 3  # a rule of thumb: n rows get 3 sqrt(n) bins
+_LEAST_BINS, _MOST_BINS = 20, 70  # enough to show a shape, and few enough to tell the bars apart
 
 
 class Histogram(NamedTuple):
@@ -46,7 +46,7 @@ def of_columns(sample: Array, columns: Any, ax: Any) -> tuple[Any, list[Histogra
         axes.set_xlabel(column_label(columns, k, sample.shape[1]), parse_math=False)
         axes.set_ylabel("" if k else "density")
         drawn.append(Histogram(axes, edges))
-    caption(figure, only_some(count, sample.shape[1], "columns"))
+    caption(figure, remark_on_omitted(count, sample.shape[1], "columns"))
     return figure, drawn
 
 
@@ -70,7 +70,7 @@ def _edges(x: Array) -> Array:
 def label_rows_beyond(rows: Rows, drawn: list[Histogram]) -> None:
     """Say under each histogram how many of all the rows lie beyond it, and how far."""
     ends = np.array([edges[[0, -1]] for _, edges in drawn]).T
-    counts, lows, highs = rows.reduce(functools.partial(_beyond, ends), "extremes", _joined)
+    counts, lows, highs = rows.reduce(functools.partial(_beyond, ends), "extremes", _combine_beyond)
     for (axes, edges), count, low, high in zip(drawn, counts, lows, highs, strict=True):
         reached = [f"{end:.6g}" for end in (low, high) if not edges[0] <= end <= edges[-1]]
         noun, verb = ("row", "lies") if count == 1 else ("rows", "lie")
@@ -88,7 +88,7 @@ def _beyond(ends: Array, block: Block) -> Array:
     return np.array([outside, x.min(axis=0, initial=np.inf), x.max(axis=0, initial=-np.inf)])
 
 
-def _joined(parts: list[Array]) -> Array:
+def _combine_beyond(parts: list[Array]) -> Array:
     """Return the results of ``_beyond`` for several blocks, combined into one."""
     counts, lows, highs = np.moveaxis(np.array(parts), 1, 0)
     return np.array([counts.sum(axis=0), lows.min(axis=0), highs.max(axis=0)])

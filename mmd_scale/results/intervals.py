@@ -15,6 +15,8 @@ from mmd_scale.types import Array
 COLUMNS = ("estimate", "stderr", "lower", "upper")
 #: The customary level, which printed reports use.
 USUAL_LEVEL = 0.95
+#: The customary p-value, up to which reports and pictures call a test significant.
+SIGNIFICANCE = 0.05
 # The step of central differences, in standard errors. Their relative error is of the order of its
 # square, for a function that bends within one standard error.
 _STEP = 0.01
@@ -39,7 +41,8 @@ def within_bounds(
 
     They are symmetric on the scale of a logarithm or a logit, and so stay within the bounds.
 
-    A value may lie at a ``closed`` bound. That scale then takes the bound as two errors away.
+    A value may lie at a ``closed`` bound, where that scale is infinite. So such a bound is first
+    moved out to at least two errors from the value, and the caller must clip the ends.
     """
     margins = critical_value * np.multiply.outer([-1, 1], errors)
     bounded_below, bounded_above = np.isfinite([lower, upper])
@@ -70,13 +73,14 @@ def of_functions(
     """Return the ``COLUMNS`` of each value of a function of theta, on a last axis.
 
     The errors are the delta method's. An interval's ends are the function's values at the two
-    points of theta's confidence ellipsoid that its slopes point to. A ``stepped`` function moves in
-    whole steps, so its slopes are taken over the whole interval. All may have leading axes.
+    points of theta's confidence ellipsoid where its linear approximation is least and greatest. A
+    ``stepped`` function has jumps, so its slopes are taken over the whole interval. ``theta`` and
+    ``covariance`` may have leading axes, and then so has the result.
     """
     p = theta.shape[-1]
     step = critical_value if stepped else _STEP
-    eigenvalues, axes = np.linalg.eigh(covariance[..., :p, :p])
-    axes = axes * np.sqrt(np.abs(eigenvalues))[..., None, :]  # each is one standard error long
+    eigenvalues, eigenvectors = np.linalg.eigh(covariance[..., :p, :p])
+    axes = eigenvectors * np.sqrt(np.abs(eigenvalues))[..., None, :]  # each is one error long
     steps = np.moveaxis(step * axes, -1, 0)
     rises = np.stack([function(theta + each) - function(theta - each) for each in steps], axis=-1)
     slopes = np.nan_to_num(rises) / (2 * step)

@@ -15,13 +15,17 @@ from mmd_scale.regression.tails import NEAREST
 from mmd_scale.results import by_row
 from mmd_scale.types import Array
 
-# A tail in which the fit saw no valley has no limit. A new row stands apart from it at so many
-# times the furthest fitted row's score, which is the gap that counts beside a tail of any shape.
+# Where the fit cut no rows from a tail, it set no limit there. A new row then stands apart if its
+# normal score is over so many times the furthest fitted row's, a gap too wide for any tail's shape.
 _WIDE_GAP = 4.0
 
 
 def apart(model: Model, theta: Array, x: Array) -> Array:
-    """Return which standardised rows are left out: those not attached, or of next to no weight."""
+    """Return a mask of the standardised rows that the fit leaves out.
+
+    On the top rung they are the rows that are not attached, and under a kernel those of next to no
+    weight. So are all the rows of a factor's level that is itself an outlier.
+    """
     if not isinstance(model, ScoresRegression):
         return by_row.outlier_scores(model, theta, x) > OUTLYING
     equations = Equations(model, Block(x)).at(theta[None])
@@ -40,9 +44,9 @@ def apart(model: Model, theta: Array, x: Array) -> Array:
 def share_apart(estimate: Estimate) -> float:
     """Return the share of the rows that one group's estimate leaves out.
 
-    A kernel's estimate of it has a standard error of about 1 / (4 sqrt(n)). So the share of the
-    subsample's rows that stand apart is returned instead, if it is within four such errors. The top
-    rung's share and a reported contamination are returned as they are.
+    The top rung's share and a reported contamination are returned as they are. Any other estimate
+    comes from the kernel, and has a standard error of about 1 / (4 sqrt(n)). Counting the rows that
+    stand apart in the subsample is plainer, so that share is used if it is within four such errors.
     """
     problem, contamination = estimate.problem, estimate.problem.contamination
     unexplained = (
@@ -50,7 +54,7 @@ def share_apart(estimate: Estimate) -> float:
     )
     share = float(np.clip(unexplained, 0, 1))
     if on_the_top_rung(problem.model) or contamination.reported:
-        return round(share, 12)
+        return round(share, 12)  # without the rounding error of the subtraction from 1
     theta = contamination.without_share(estimate.theta)
     with np.errstate(all="ignore"):
         is_apart = apart(problem.model, theta, problem.rows.subsample)

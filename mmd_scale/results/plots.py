@@ -22,9 +22,10 @@ from mmd_scale.types import Array
 # A curve is cut off at so many times the height of the tallest bar, or a spike would flatten them.
 _TALLEST_CURVE = 1.6
 _CURVE_POINTS = 400  # about one for every two pixels of a panel
-# A density that has no formula comes from so many simulated numbers, in at least so many rows. A
-# bin that holds 1% of a million rows is then within about 1% of its height.
-_SIMULATED_NUMBERS, _LEAST_SIMULATED_ROWS = 10**6, 10**4
+# A density that has no formula comes from so many simulated numbers. A bin that holds 1% of a
+# million rows is then within about 1% of its height.
+_SIMULATED_NUMBERS = 10**6
+_LEAST_SIMULATED_ROWS = 10**4  # however many columns there are, so that the curve keeps its shape
 
 
 def plot_fit(fit: Fit, data: Any, covariates: Any = None, *, ax: Any = None, **options: Any) -> Any:
@@ -42,6 +43,7 @@ def plot_fit(fit: Fit, data: Any, covariates: Any = None, *, ax: Any = None, **o
     rows = survey(inputs.for_model(model, fit.columns))[0]
     fitted_values = model.space.values_at(fit._theta)
     outlier_share = fit.contamination if fit._entries.contamination.estimated else 0.0
+    # By label: the colour, the parameters' values, and the share of the rows that the law is for.
     curves = {"MMD fit": (BLUE, fitted_values, 1 - outlier_share)}
     mle_values = None if isinstance(model, Regression) else _mle(model, rows, fitted_values)
     if mle_values:

@@ -1,4 +1,7 @@
-"""The further groups of a posterior that ArviZ's checks need: by row, and of the prior."""
+"""The observed data, predictive draws and pointwise log likelihoods that ArviZ's checks need.
+
+"Group" here means a node of the posterior's DataTree, such as "log_likelihood".
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ from mmd_scale.types import Array
 if TYPE_CHECKING:
     import xarray as xr
 
-#: So many numbers take 80 MB, and under a second to draw. More are made only on request.
+#: The most predictive draws that are made unasked. They take 80 MB, and under a second to draw.
 _MOST_BY_DEFAULT = 10**7
 
 
@@ -103,8 +106,8 @@ def groups(
         for group, values in _by_row(model, model_thetas, x, rng, drawn.effects, extras).items():
             by_row[group] = values.reshape(*thetas.shape[:2], -1)
     if extras.log_likelihood:
-        apart = round(share_apart * len(x))
-        by_row["log_likelihood"] = floored(by_row["log_likelihood"], x[:, 0], apart, rng)
+        count_apart = round(share_apart * len(x))
+        by_row["log_likelihood"] = floored(by_row["log_likelihood"], x[:, 0], count_apart, rng)
     if prior:
         new = _by_row(model, prior.thetas, x, rng, prior.effects, Extras(predictive=True))
         by_row["prior_predictive"] = new["posterior_predictive"][None]
@@ -127,16 +130,16 @@ def datasets(name: str, observed: Array, by_row: dict[str, Array]) -> dict[str, 
     return by_group
 
 
-def floored(logs: Array, observed: Array, apart: int, rng: np.random.Generator) -> Array:
-    """Return log likelihoods that are no lower than that of being one of the rows ``apart``.
+def floored(logs: Array, observed: Array, count_apart: int, rng: np.random.Generator) -> Array:
+    """Return log likelihoods of shape (chain, draw, row), raised to at least that of an outlier.
 
-    ``logs`` has the shape (chain, draw, row), and ``apart`` is the number of rows that stand apart.
-    Such a row may lie anywhere in the responses' range, whatever the model. Without this floor,
-    a comparison of models would favour the one that spreads widest.
+    An outlier is taken to be uniform over the responses' range, whatever the model. The share of
+    outliers is drawn from a beta law, given that ``count_apart`` rows stand apart. Without this
+    floor, a comparison of models would favour the one that spreads widest.
     """
-    if not apart:
+    if not count_apart:
         return logs
-    shares = rng.beta(apart, 1 + len(observed) - apart, (*logs.shape[:2], 1))
+    shares = rng.beta(count_apart, 1 + len(observed) - count_apart, (*logs.shape[:2], 1))
     finite = observed[np.isfinite(observed)]
     are_counts = (finite % 1 == 0).all()
     span = np.ptp(finite) + 1 if are_counts else np.ptp(finite)

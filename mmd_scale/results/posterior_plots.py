@@ -15,7 +15,7 @@ from mmd_scale.data.survey import survey
 from mmd_scale.families.catalogue import resolve
 from mmd_scale.models.parameters import Values
 from mmd_scale.results import by_row, histograms, program_tree
-from mmd_scale.results.figure import BLUE, GREY, caption, only_some, panels
+from mmd_scale.results.figure import BLUE, GREY, caption, panels, remark_on_omitted
 from mmd_scale.results.predictive import (
     draw_responses,
     each_draw,
@@ -25,8 +25,8 @@ from mmd_scale.results.predictive import (
 from mmd_scale.results.tree import named_entries
 from mmd_scale.types import Array
 
-# The entries and the chains that are drawn. More would make a figure too tall, or too crowded.
-_MOST_ENTRIES, _MOST_CHAINS = 12, 4
+_MOST_ENTRIES = 12  # that are drawn, since more would make the figure too tall
+_MOST_CHAINS = 4  # that are drawn, since more would crowd a panel
 _DATA_SETS = 30  # that are simulated: enough to show their spread, and few enough to tell apart
 
 
@@ -42,7 +42,7 @@ def plot_posterior(draws: Any, *, ax: Any = None) -> Any:
     with_traces = ax is None or np.size(ax) != len(entries)
     shape = len(entries), 2 if with_traces else 1
     figure, grid = panels(ax, shape, (10, 0.3 + 1.8 * len(entries)), width_ratios=(2, 3))
-    for (name, chains), row in zip(entries, grid, strict=True):
+    for (name, chains), row in zip(entries, grid, strict=True):  # a row is (density, trace)
         _draw_densities(row[0], name, chains)
         if with_traces:
             _draw_traces(row[1], chains)
@@ -52,8 +52,8 @@ def plot_posterior(draws: Any, *, ax: Any = None) -> Any:
         grid[-1, 1].set_xlabel("draw")
     caption(
         figure,
-        only_some(len(entries), len(all_entries), "parameters"),
-        only_some(_MOST_CHAINS, posterior.sizes["chain"], "chains"),
+        remark_on_omitted(len(entries), len(all_entries), "parameters"),
+        remark_on_omitted(_MOST_CHAINS, posterior.sizes["chain"], "chains"),
     )
     return figure
 

@@ -17,7 +17,6 @@ from mmd_scale.errors import one_of
 from mmd_scale.models.base import Model
 from mmd_scale.notes import note, warn_of
 from mmd_scale.problems.inputs import Inputs
-from mmd_scale.regression.conditional.model import regression_for
 from mmd_scale.regression.model import OFFSET, TRIALS, Regression
 from mmd_scale.results import regressions
 from mmd_scale.results.entries import Entries
@@ -52,21 +51,23 @@ def new_rows(
     overridden = [name for name in specification.constants if given.get(name) is not None]
     named = dict.fromkeys(overridden) | dict(named)
     uses_trials = needs_trials or given.get(TRIALS) is not None
-    used = (OFFSET, TRIALS) if uses_trials else (OFFSET,)
-    tail = tuple(name for name in used if name in named)
-    inputs = Inputs.like(model, named, (None, covariates), given, tail)
+    used_options = (OFFSET, TRIALS) if uses_trials else (OFFSET,)
+    option_columns = tuple(name for name in used_options if name in named)
+    inputs = Inputs.like(model, named, (None, covariates), given, option_columns)
     designs = (replace(design, lenient=lenient) for design in regressions.designs(model))
     groupings = model.groupings_for_new_rows(lenient)
     columns = [design.covariates(inputs.covariates) for design in designs]
     columns += [each for grouping in groupings for each in grouping.encoded(inputs.covariates)]
-    columns += inputs.some(tail)
-    constants = {name: value for name, value in specification.constants.items() if name in used}
-    unbound = regression_for(replace(specification, tail=tail, constants=constants), model.given)
-    unbound = unbound.changed(effects=model.effects, fitted_unit=model.fitted_unit)
+    columns += inputs.some(option_columns)
+    constants = {
+        name: value for name, value in specification.constants.items() if name in used_options
+    }
+    new_specification = replace(specification, tail=option_columns, constants=constants)
+    new_model = regressions.in_user_units(model, new_specification)
     x = assembly.side_by_side(columns)[0]
     if not lenient and model.groupings and isinstance(x, np.ndarray):
-        _warn_of_unseen_levels(unbound, x)
-    return unbound, x
+        _warn_of_unseen_levels(new_model, x)
+    return new_model, x
 
 
 def _warn_of_unseen_levels(model: Regression, x: Array) -> None:
@@ -219,7 +220,8 @@ def _by_tiles(
 ) -> Array:
     """Return a ``Forecast`` method's results for a block of rows, worked out a tile at a time.
 
-    ``shape`` is that of one line of the results.
+    A tile is a run of rows that is small enough for a cache. ``shape`` is that of one line of the
+    results, such as (3,) for an interval.
     """
     results = [np.empty((0, *shape))]
     for cut in cuts(len(part), model.d / 4):

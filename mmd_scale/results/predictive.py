@@ -33,7 +33,8 @@ from mmd_scale.types import Array
 # The dimensions that one posterior may have. Any other is that of a stack of posteriors.
 _KNOWN_AXES = {"chain", "draw", "covariate", "column", "other_column", "component"}
 _KNOWN_AXES |= set(DIMENSIONS.values())
-_OWN_AXIS = re.compile(r"(_covariate|_dim_\d+)$")  # of a further formula, or of an array
+# It may also have the covariates of a second formula, and the axes of a NumPyro site's array.
+_OWN_AXIS = re.compile(r"(_covariate|_dim_\d+)$")
 
 
 def one_posterior(draws: Any) -> Any:
@@ -80,7 +81,7 @@ def each_draw(
     model: Model, posterior: Any, columns: Sequence[str] | None
 ) -> Iterator[dict[str, Any]]:
     """Yield each draw's values by name, chain after chain, with entries in the model's order."""
-    values = model.space.values_at(np.zeros(model.space.size))
+    values = model.space.values_at(np.zeros(model.space.size))  # for the fixed parameters
     drawn = {}
     axes = own_axes(model.space, tuple(columns) if columns else None)
     for parameter, _ in model.space.free:
@@ -97,7 +98,9 @@ def each_draw(
             variable = _in_order(variable, dim, axes[dim])
         drawn[parameter.name] = variable.transpose(*dims).values
     further = ["contamination", *DIMENSIONS]
-    further += [effect_variables.name_of(grouping) for grouping, _ in regressions.factors(model)]
+    further += [
+        effect_variables.variable_name(grouping) for grouping, _ in regressions.factors(model)
+    ]
     drawn |= {name: posterior[name].values for name in further if name in posterior}
     for place in np.ndindex(posterior.sizes["chain"], posterior.sizes["draw"]):
         yield values | {name: each[place] for name, each in drawn.items()}
@@ -105,30 +108,37 @@ def each_draw(
 
 def _in_order(variable: Any, dim: str, wanted: Array) -> Any:
     """Return draws with their entries in the model's order. Entries without names stay put."""
-    labels, names = (list(map(str, each)) for each in (variable[dim].values, wanted))
-    if set(names) <= set(labels):
-        return variable.isel({dim: [labels.index(name) for name in names]})
+    drawn_labels = list(map(str, variable[dim].values))
+    model_labels = list(map(str, wanted))
+    if set(model_labels) <= set(drawn_labels):
+        return variable.isel({dim: [drawn_labels.index(name) for name in model_labels]})
     unnamed = wanted.dtype != object or variable[dim].dtype.kind in "iu"
-    if not unnamed or len(labels) != len(names):
-        raise ValueError(f"draws has the labels {labels} along {dim}, and the model has {names}")
+    if not unnamed or len(drawn_labels) != len(model_labels):
+        raise ValueError(
+            f"draws has the labels {drawn_labels} along {dim}, and the model has {model_labels}"
+        )
     return variable
 
 
 def draw_responses(
     model: Regression, values: Mapping[str, Any], rows: Split, rng: np.random.Generator
 ) -> Array:
-    """Return a random response for each row under one draw's values, or NaN for a gap."""
+    """Return a random response for each row under one draw's values, or NaN if incomplete."""
     etas = forecast.Forecast(model, values, None, rows).etas
     factors = zip(model.groupings, rows.members, model.effects, strict=True)
     for k, (grouping, members, effects) in enumerate(factors):
-        drawn = values.get(effect_variables.name_of(grouping))
+        drawn = values.get(effect_variables.variable_name(grouping))
         covariance = effects.covariance
         if drawn is None:  # as for an absorbed factor, or one of very many levels
             drawn = effects.drawn(np.r_[values["intercept"], values["coef"]], rng)
+        # The predictor has the estimated effects, which give way to the drawn ones.
         etas[0] += members.times(drawn.reshape(effects.values.shape) - effects.values)
         if members.new.any() and "sd" in values and not grouping.absorbed:
-            spreads = {name: values[name][None] for name in DIMENSIONS if name in values}
-            (covariance,) = covariances(model.groupings, spreads)[k]  # type: ignore[misc]
+            variance_parameters = {
+                name: values[name][None] for name in DIMENSIONS if name in values
+            }
+            (covariance,) = covariances(model.groupings, variance_parameters)[k]  # type: ignore[misc]
+        # A row of a level that the fit never saw gets a random effect of its own.
         new_variances = members.variance(np.zeros_like(effects.variances), covariance)
         etas[0] += np.sqrt(np.abs(new_variances)) * rng.standard_normal(len(new_variances))
     etas[0] -= np.log(model.fitted_unit)

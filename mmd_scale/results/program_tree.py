@@ -1,4 +1,4 @@
-"""The posterior of a NumPyro program that is run whole, from the arguments of ``sample``."""
+"""The DataTree of a NumPyro program that is run whole: in NumPyro's own sampler, not row by row."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from mmd_scale.posterior.whole_program import Runner, WholeRun
 from mmd_scale.problems.settings import Settings
 from mmd_scale.results import pointwise
 from mmd_scale.results.pointwise import Extras
-from mmd_scale.results.tree import LIBRARY, doubts_as_attributes
+from mmd_scale.results.tree import LIBRARY, diagnostic_attributes
 from mmd_scale.store.format import stamp
 from mmd_scale.types import Array
 
@@ -44,10 +44,12 @@ def sampled(data: Any, settings: Settings, sampling: Sampling, extras: Extras) -
         values = _stacked([chain.values for chain in run.chains], sampling.draws)
         values = {name: values[name] for name in program.sites() if name in values}
         stats = _stacked([chain.stats for chain in run.chains], sampling.draws)
-        facts = _facts(settings, run, values, stats) | {"left_out": len(data) - len(run.kept)}
+        attributes = _attributes(settings, run, values, stats) | {
+            "left_out": len(data) - len(run.kept)
+        }
         groups = {
-            "/": xr.Dataset(attrs=stamp("posterior") | facts),
-            "posterior": _dataset(values).assign_attrs(facts),
+            "/": xr.Dataset(attrs=stamp("posterior") | attributes),
+            "posterior": _dataset(values).assign_attrs(attributes),
             "sample_stats": _dataset(stats),
         }
         extras = extras.settled(stats["lp"].size * len(run.kept), predictive_by_default=True)
@@ -72,7 +74,7 @@ def _dataset(values: Mapping[str, Array]) -> xr.Dataset:
     return dataset.assign_coords({dim: np.arange(dataset.sizes[dim]) for dim in ("chain", "draw")})
 
 
-def _facts(
+def _attributes(
     settings: Settings, run: WholeRun, values: dict[str, Array], stats: dict[str, Array]
 ) -> dict[str, Any]:
     """Return the result's attributes, and warn of any doubts."""
@@ -90,7 +92,7 @@ def _facts(
         "n": len(run.kept),
         "contamination": round(1 - float(run.kept.mean()), 12),
         "seed": int(settings.seed),
-        **doubts_as_attributes(mixed, notes),
+        **diagnostic_attributes(mixed, notes),
     }
 
 
@@ -126,7 +128,7 @@ def _further_groups(
 
 
 def _with_a_response(program: BoundProgram, values: Any, key: Any) -> tuple[Any, Any]:
-    """Return the sites' values, of which the prior draws any that are not given, and a response."""
+    """Return the sites' values and a random response. The prior draws any site not given."""
     import jax
 
     for_the_sites, for_the_response = jax.random.split(key)
@@ -140,7 +142,7 @@ def is_of_a_whole_run(draws: Any) -> bool:
 
 
 def observed(model: Any, data: Any, covariates: Any) -> Array:
-    """Return what the response's site observes in the rows without gaps."""
+    """Return what the response's site observes in the complete rows."""
     with sites.in_double_precision():
         return bound_to(model, data, covariates, "omit").observed
 
@@ -150,7 +152,7 @@ def new_responses(
 ) -> Array:
     """Return a draw of the response's site for each draw and each row, as (chain, draw, row).
 
-    With ``data``, the rows that have a gap are left out. Without it, the rows are the covariates'.
+    With ``data``, incomplete rows are left out. Without it, the rows are the covariates'.
     """
     import jax
 

@@ -14,8 +14,9 @@ from mmd_scale.design.groupings import Grouping
 from mmd_scale.design.variables import Variable
 from mmd_scale.families.classes import Classes
 from mmd_scale.models.base import Model
+from mmd_scale.regression.conditional.model import regression_for
 from mmd_scale.regression.effects import Effects
-from mmd_scale.regression.model import Predictor, Regression
+from mmd_scale.regression.model import Predictor, Regression, Specification
 from mmd_scale.regression.scores_metric import ScoresRegression
 
 
@@ -87,6 +88,12 @@ def factor_named(model: Regression, column: str) -> Variable | None:
 def term_prefix(predictor: Predictor) -> str:
     """Return what starts the names of a predictor's terms: "scale: ", or "" for the first's."""
     return "" if predictor.coef == "coef" else predictor.coef.removesuffix("_coef") + ": "
+
+
+def in_user_units(model: Regression, specification: Specification) -> Regression:
+    """Return a model with a fit's effects and this specification, for rows in the user's units."""
+    unbound = regression_for(specification, model.given)
+    return unbound.changed(effects=model.effects, fitted_unit=model.fitted_unit)
 
 
 def without_random_effects(model: Regression) -> Regression:

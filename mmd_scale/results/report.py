@@ -11,13 +11,14 @@ import numpy as np
 from mmd_scale.models.base import Model
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.scores_metric import on_the_top_rung
-from mmd_scale.results import left_out, levels, regressions
+from mmd_scale.results import effect_tables, left_out, regressions
 from mmd_scale.results.intervals import USUAL_LEVEL
 
 if TYPE_CHECKING:
     from mmd_scale.results.fit import Fit
 
-_MOST_WIDTHS = 6  # of several columns' bandwidths, that a heading lists
+#: The most columns whose bandwidths a heading lists, so that it stays about a line long.
+MOST_WIDTHS = 6
 # A value has at least the 6 digits of the format "g", and at most the 17 that tell doubles apart.
 _LEAST_DIGITS, _MOST_DIGITS = 6, 17
 _ERROR_DIGITS = 3  # a value is shown to about the last of so many digits of its error
@@ -83,7 +84,7 @@ def _rows(fit: Fit) -> list[tuple[str, ...]]:
         else:
             rest = f"{error:.3g}", shown(low, error), shown(high, error), _p_value_text(p_value)
         rows.append((entry.label, shown(value, error), *rest))
-    rows += [(*row, "") for row in levels.printed(fit._model)]
+    rows += [(*row, "") for row in effect_tables.report_rows(fit._model)]
     return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
 
 
@@ -91,8 +92,8 @@ def _headings(fit: Fit) -> list[str]:
     """Return the lines above the table: the model, kernel and convergence, and any formula."""
     model = fit._model
     widths = np.ravel(fit.bandwidth)
-    width = ", ".join(f"{g:.6g}" for g in widths[:_MOST_WIDTHS])
-    if len(widths) > _MOST_WIDTHS:
+    width = ", ".join(f"{g:.6g}" for g in widths[:MOST_WIDTHS])
+    if len(widths) > MOST_WIDTHS:
         width += ", ..."
     kernel = f"{fit.kernel} kernel, bandwidth {width}"
     if on_the_top_rung(model):
@@ -111,7 +112,7 @@ def _headings(fit: Fit) -> list[str]:
     return headings
 
 
-def _on_classes(model: Model) -> list[str]:
+def _remarks_on_classes(model: Model) -> list[str]:
     """Return the sentences that say how a response's labels were taken, if it has any."""
     family = regressions.labelled_classes(model)
     if family is None:
@@ -129,7 +130,7 @@ def _on_classes(model: Model) -> list[str]:
 def _remarks(fit: Fit) -> list[str]:
     """Return the sentences under the table, such as the rows left out and the notes."""
     model, freedom = fit._model, fit.degrees_of_freedom
-    remarks = levels.remarks(model) + _on_classes(model)
+    remarks = effect_tables.remarks(model) + _remarks_on_classes(model)
     if fit.r_squared is not None and (model.slopes or regressions.factors(model)):
         remarks.append(f"It explains {fit.r_squared:.1%} of the variation, outliers aside.")
     remarks += left_out.in_words(fit.contamination, fit.n, fit.events, on_the_top_rung(model))

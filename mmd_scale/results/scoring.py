@@ -33,8 +33,8 @@ class Scorer:
     ``responses`` are the columns that were fitted, unless a formula names them. The other fields
     are the arguments of ``Fit.predict``.
 
-    How to read a column is given as a role: "number"; "level", for labels as text; "key", for
-    labels of their own type; "censored", for a response whose cells say how it is censored; or
+    A column's role says how to read it from a file: "number"; "level", for labels as text; "key",
+    for labels of their own type; "censored", for a response whose cells say how it is censored; or
     "any", which goes by what the file holds.
     """
 
@@ -63,8 +63,8 @@ class Scorer:
         sides = [side.design for each in self._groupings for side in each.sides]
         return regressions.designs(self.regression) + sides
 
-    def _options(self, *names: str) -> dict[str, str]:
-        """Return how to read the columns of some of the options that have a value for each row."""
+    def _option_roles(self, *names: str) -> dict[str, str]:
+        """Return the role of each column from which the fit took these options, such as offset."""
         roles = dict[str, str]()
         for name in self.fit._named.keys() & names:
             text = self.fit._named[name]
@@ -79,10 +79,10 @@ class Scorer:
 
     @cached_property
     def needed(self) -> dict[str, str]:
-        """The role of each column that predictions need, or that scores do without covariates."""
+        """The role of each column that predictions need, or without covariates, outlier scores."""
         if not self.regression:
             return self.for_scores or dict.fromkeys(self.responses, "number")
-        roles = self._options(OFFSET, TRIALS)
+        roles = self._option_roles(OFFSET, TRIALS)
         for design in self._designs:
             if design.encoder:
                 for variable in design.encoder.variables.values():
@@ -95,8 +95,8 @@ class Scorer:
 
     @cached_property
     def for_scores(self) -> dict[str, str]:
-        """How to read each further column that outlier scores need. Empty if there can be none."""
-        if self.regression and not self.effects:  # a row is scored beside its own level
+        """The role of each further column that outlier scores need. Empty if there are none."""
+        if self.regression and not self.effects:  # a row's score needs its own level's effect
             return {}
         encoder = self.regression and self.regression.design.response_encoder
         classes = self.regression and regressions.labelled_classes(self.regression)
@@ -108,7 +108,7 @@ class Scorer:
             roles = dict.fromkeys(roles, "censored")
             given = given - {CENSORED}
         try:
-            return roles and roles | self._options(*given)
+            return roles and roles | self._option_roles(*given)
         except ValueError:
             if self.regression:  # which still has its predictions to give
                 return {}
@@ -128,13 +128,13 @@ class Scorer:
         has_a_gap = np.isnan([*columns.values()]).any(axis=0)
         if self.can_score(table.columns):
             columns["outlier_score"] = self._scores(table)
-        first = next(iter(columns.values()))
+        main_result = next(iter(columns.values()))
         notes = np.full(len(table), None, object)
-        for each in self._groupings:
-            if not each.absorbed:
-                new = each.numbers(table[list(each.columns)])[:, 0] == NEW
-                notes[new] = f"{UNSEEN} {each.name}, so its effect is 0"
-        failed = has_a_gap | ~np.isfinite(first)
+        for grouping in self._groupings:
+            if not grouping.absorbed:
+                new = grouping.numbers(table[list(grouping.columns)])[:, 0] == NEW
+                notes[new] = f"{UNSEEN} {grouping.name}, so its effect is 0"
+        failed = has_a_gap | ~np.isfinite(main_result)
         if failed.any():
             notes[failed] = self._reasons(table[failed])
         return columns | {"note": notes}
@@ -155,7 +155,7 @@ class Scorer:
         return columns
 
     def residuals(self, table: pd.DataFrame) -> Array:
-        """Return each row's normal score, or NaN if it has a gap or a level that is new."""
+        """Return each row's normal score, or NaN if it has a missing value or a new level."""
         return self._scores(table, Fit.residuals)
 
     def _scores(self, table: pd.DataFrame, method: Any = Fit.outlier_scores) -> Array:

@@ -32,7 +32,7 @@ def widened(entries: Entries, frame: Any, rows: Rows, epsilon: float, level: flo
     """Return a fit's ``frame`` with each end moved as far as dropping the worst rows moves it."""
     model = entries.model
     critical_value = critical_t(level, entries.freedom)
-    rows = survey(rows, None, functools.partial(min, sensitivity.ROWS))[0]
+    rows, _ = survey(rows, pilot=functools.partial(min, sensitivity.ROWS))
     if rows.count != model.units.n:
         raise ValueError(
             f"data has {rows.count:,} rows, and the fit had {model.units.n:,}: give its own"
@@ -50,6 +50,7 @@ def widened(entries: Entries, frame: Any, rows: Rows, epsilon: float, level: flo
         epsilon,
     )
     values, errors, *ends, p_values = frame.to_numpy().T.copy()
+    # Each end moves by its shift, and its margin grows by that shift's own sampling error.
     root_of_share = (1 - epsilon) ** 0.5  # errors are divided by it, since fewer rows remain
     for end, shift, sign in zip(ends, (shift_down, shift_up), (-1, 1), strict=True):
         margin = np.hypot((end[free] - values[free]) / root_of_share, critical_value * shift_error)

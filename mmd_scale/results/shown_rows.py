@@ -18,21 +18,21 @@ from mmd_scale.results import by_row, left_out
 from mmd_scale.results.fit import Fit
 from mmd_scale.types import Array
 
-# So many points still show their density, and so many marks are drawn in a few seconds.
-_MOST_ORDINARY, _MOST_OUTLIERS = 4096, 100_000
+_MOST_ORDINARY = 4096  # rows drawn that are no outliers: more dots would hide their density
+_MOST_OUTLIERS = 100_000  # that are drawn, which takes a few seconds
 
 
 class Shown(NamedTuple):
     """The rows' ``places`` in the data, their standardised columns, and their normal ``scores``.
 
-    ``far`` marks the outliers. Each row has the ``weight`` of the rows that it stands for.
+    ``outlying`` marks the outliers. Each row has the ``weight`` of the rows that it stands for.
     ``caption`` says what is left out.
     """
 
     places: Array
     x: Array
     scores: Array
-    far: Array
+    outlying: Array
     weight: Array
     caption: str
 
@@ -52,33 +52,33 @@ def shown_rows(
         blocks = list(x.to_delayed().ravel())
         distances_by_block = list(dask.compute(*map(dask.delayed(measure), blocks)))
     distances = np.concatenate(distances_by_block)
-    near, far = np.flatnonzero(distances < 0), np.flatnonzero(distances >= 0)
-    if not len(near) + len(far):
+    ordinary, outliers = np.flatnonzero(distances < 0), np.flatnonzero(distances >= 0)
+    if not len(ordinary) + len(outliers):
         raise ValueError("data is empty: every row has a missing value")
 
     rng = np.random.default_rng(0)
-    shown_near = rng.choice(near, min(len(near), _MOST_ORDINARY), replace=False)
-    even_ranks = np.linspace(0, len(far) - 1, min(len(far), _MOST_OUTLIERS)).astype(int)
-    shown_far = far[np.argsort(distances[far])][even_ranks]
-    places = np.sort(np.r_[shown_near, shown_far])
-    block_ends = np.cumsum([0, *map(len, distances_by_block)])
-    rows, row_weights = np.hsplit(np.vstack(_picked(blocks, block_ends, places)), [width])
+    shown_ordinary = rng.choice(ordinary, min(len(ordinary), _MOST_ORDINARY), replace=False)
+    even_ranks = np.linspace(0, len(outliers) - 1, min(len(outliers), _MOST_OUTLIERS)).astype(int)
+    shown_outliers = outliers[np.argsort(distances[outliers])][even_ranks]
+    places = np.sort(np.r_[shown_ordinary, shown_outliers])
+    bounds = np.cumsum([0, *map(len, distances_by_block)])
+    rows, row_weights = np.hsplit(np.vstack(_picked(blocks, bounds, places)), [width])
 
-    is_far = distances[places] >= 0
-    thinning_of_far = len(far) / max(len(shown_far), 1)
-    thinning_of_near = len(near) / max(len(shown_near), 1)
-    weight = row_weights.prod(axis=1) * np.where(is_far, thinning_of_far, thinning_of_near)
+    outlying = distances[places] >= 0
+    rows_per_outlier = len(outliers) / max(len(shown_outliers), 1)
+    rows_per_ordinary = len(ordinary) / max(len(shown_ordinary), 1)
+    weight = row_weights.prod(axis=1) * np.where(outlying, rows_per_outlier, rows_per_ordinary)
     if model.design.packing and width != model.d:
         rows = model.design.packing.dense(rows)
     with np.errstate(all="ignore"):
         rows = model.units.standardise(rows)
         scores = _jittered_scores(model, fit._theta, rows, rng)
-    caption = _caption(len(shown_far), len(far), len(shown_near), len(near))
-    return Shown(places, rows, scores, is_far, weight, caption)
+    caption = _caption(len(shown_outliers), len(outliers), len(shown_ordinary), len(ordinary))
+    return Shown(places, rows, scores, outlying, weight, caption)
 
 
 def _jittered_scores(model: Regression, theta: Array, x: Array, rng: np.random.Generator) -> Array:
-    """Return normal scores, of which a count's or a censored row's is drawn within its interval."""
+    """Return randomised quantile residuals: normal scores, each drawn within its row's interval."""
     low, high = by_row.score_intervals(model, theta, x)
     jittered = ndtri(ndtr(low) + rng.random(len(low)) * (ndtr(high) - ndtr(low)))
     return np.clip(np.where(np.isfinite(jittered), jittered, 0), low, high)
@@ -99,7 +99,8 @@ def _caption(shown_outliers: int, outliers: int, shown_others: int, others: int)
 def _distances_apart(model: Regression, theta: Array, width: int, x: Array) -> Array:
     """Return the distance of each row that stands apart, and -1 for one that is kept.
 
-    A row that has a gap or no weight gets NaN.
+    A row that has a missing value or no weight gets NaN. The first ``width`` columns of ``x`` are
+    the model's, and any others are weights and counts.
     """
     distances = by_row.of_block(by_row.distances, model, theta, x[:, :width])
     apart = by_row.of_block(left_out.apart, model, theta, x[:, :width])
@@ -107,10 +108,13 @@ def _distances_apart(model: Regression, theta: Array, width: int, x: Array) -> A
     return np.where(x[:, width:].prod(axis=1) > 0, distances, np.nan).astype(np.float32)
 
 
-def _picked(blocks: list[Any], ends: Array, places: Array) -> tuple[Any, ...]:
-    """Return the rows at some rising places of each block, which may be lazy."""
-    places_by_part = np.split(places, np.searchsorted(places, ends[1:-1]))
-    each = zip(blocks, places_by_part, ends, strict=False)
+def _picked(blocks: list[Any], bounds: Array, places: Array) -> tuple[Any, ...]:
+    """Return, for each block, its rows that are at some rising ``places`` in the whole data.
+
+    The blocks may be lazy. ``bounds`` has each one's first place, and then the number of rows.
+    """
+    places_by_part = np.split(places, np.searchsorted(places, bounds[1:-1]))
+    each = zip(blocks, places_by_part, bounds, strict=False)
     return dask.compute(*(block.take(at - start, axis=0) for block, at, start in each))  # type: ignore[no-any-return]
 
 
@@ -121,5 +125,5 @@ def table_rows(table: Any, places: Array) -> Any:
     if not alignment.is_lazy_frame(table):
         return table.iloc[places].reset_index(drop=True)
     blocks = table.to_delayed()
-    ends = np.cumsum([0, *dask.compute(*map(dask.delayed(len), blocks))])
-    return pd.concat(_picked(blocks, ends, places), ignore_index=True)
+    bounds = np.cumsum([0, *dask.compute(*map(dask.delayed(len), blocks))])
+    return pd.concat(_picked(blocks, bounds, places), ignore_index=True)

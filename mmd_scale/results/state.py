@@ -27,8 +27,10 @@ from mmd_scale.results.entries import Entries
 
 #: The version of a saved fit's layout. A fit of a later version is refused.
 VERSION = 3
-#: The arrays that are saved: those of ``Entries``, and those of the model's standard units.
-_ARRAYS, _UNITS = ("theta", "covariance", "inverse"), ("centre", "bandwidth", "sigma", "reach")
+#: The arrays of ``Entries`` that are saved.
+_ARRAYS = "theta", "covariance", "inverse"
+#: The arrays of the model's standard units that are saved, under the key "frame".
+_UNITS = "centre", "bandwidth", "sigma", "reach"
 
 
 def plain(value: Any) -> Any:
@@ -44,7 +46,7 @@ def plain(value: Any) -> Any:
 
 
 def fixed_text(model: Model) -> str:
-    """Return the fixed parameters as JSON text of their own, which may hold an infinite end."""
+    """Return the fixed parameters as JSON text, which keeps the infinities that ``plain`` drops."""
     return json.dumps(model.given, default=lambda value: np.asarray(value).tolist())
 
 
@@ -105,7 +107,7 @@ def _units(saved: Mapping[str, Any], kernel: Kernel) -> Standardization:
 
 
 def _model(name: str, definition: Any, state: Mapping[str, Any], units: Standardization) -> Model:
-    """Return a saved fit's model, not yet in its units. The keys of its state show its kind."""
+    """Return a saved fit's model, not yet bound to its units. Its state's keys show its class."""
     fixed, model_state = json.loads(state["fixed"]), state["model"]
     if "design" in model_state:
         return _regression(definition or name, fixed, model_state, units.kernel)

@@ -18,7 +18,6 @@ from mmd_scale.design.design import Design, table_of
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.errors import nearest
 from mmd_scale.problems.inputs import column_names
-from mmd_scale.regression.conditional.model import regression_for
 from mmd_scale.regression.effects import OUTLYING
 from mmd_scale.regression.lines import linked_responses, on_the_link
 from mmd_scale.regression.model import Regression, Split
@@ -42,10 +41,11 @@ from mmd_scale.results.shown_rows import Shown, shown_rows, table_rows
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.types import Array
 
-# These limits are what fits in a figure, in a caption or on one panel's axis.
-_MOST_PANELS, _MOST_NAMED = 4 * ACROSS, 8  # panels that are drawn, and others that are named
-_MOST_CHARACTERS = 36  # of all the ticks' labels, beyond which they are turned upright
-_MOST_TICKS, _MOST_BARS = 24, 400  # levels that are named on an axis, and that get intervals
+_MOST_PANELS = 4 * ACROSS  # four rows of them
+_MOST_NAMED = 8  # panels that are not drawn, whose names fit in the caption
+_MOST_CHARACTERS = 36  # of all the ticks' labels, beyond which they are turned upright to fit
+_MOST_TICKS = 24  # levels whose names fit along one panel's axis
+_MOST_BARS = 400  # levels that get an interval, since more bars would merge
 #: One for each curve of a panel, so that their number is the most curves that it has.
 _COLOURS = (BLUE, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _CURVE_POINTS = 120  # enough for a curve to look smooth across one panel
@@ -104,7 +104,7 @@ def _table(model: Regression, data: Any, covariates: Any, places: Array) -> pd.D
         rows = np.asarray(as_matrix(source, "covariates")[0][places])
         return pd.DataFrame(rows, columns=list(model.design.terms))
     designs = regressions.designs(model)
-    columns = list(dict.fromkeys(name for each in designs for name in _partners(each)))
+    columns = list(dict.fromkeys(name for each in designs for name in _interacting_columns(each)))
     table = table_of(source, "data")
     if set(columns) <= set(table.columns):
         table = table[columns]
@@ -113,7 +113,7 @@ def _table(model: Regression, data: Any, covariates: Any, places: Array) -> pd.D
     return with_numbers(table_rows(table, places))
 
 
-def _partners(design: Design) -> dict[str, list[str]]:
+def _interacting_columns(design: Design) -> dict[str, list[str]]:
     """Return each column of the table that a design reads, and those that it interacts with."""
     if not design.encoder:
         return {name: [] for name in design.terms}
@@ -141,10 +141,10 @@ class _View:
     critical_value: float
 
     def drawings(self) -> Iterator[tuple[str, Callable[[Any], str]]]:
-        """Yield each panel's name, and what draws it and returns any remark."""
+        """Yield each panel's name, and a function that draws it in an Axes and returns a remark."""
         for k, each in enumerate(self.model.predictors):
             prefix = regressions.term_prefix(each)
-            for name, partners in _partners(each.design).items() if each.design else ():
+            for name, partners in _interacting_columns(each.design).items() if each.design else ():
                 yield prefix + name, functools.partial(self._draw_covariate, k, name, partners[:1])
         for grouping in self.model.groupings:
             for term in grouping.terms:
@@ -163,7 +163,7 @@ class _View:
     @functools.cached_property
     def _typical(self) -> dict[str, Any]:
         """Each column's commonest level or median, among the shown rows that are no outliers."""
-        table = self.table[~self.shown.far | self.shown.far.all()]
+        table = self.table[~self.shown.outlying | self.shown.outlying.all()]
         typical = {}
         for name in table.columns:
             if self._levels(str(name)):
@@ -190,20 +190,25 @@ class _View:
 
     @functools.cached_property
     def _residuals(self) -> Array:
-        """The shown rows' residuals, on the first predictor's scale."""
+        """The shown rows' residuals, on the first predictor's scale.
+
+        They are link(y) - predictor where that has a meaning. For any other row, such as a count or
+        a censored one, they are its normal score times its law's standard deviation on that scale.
+        """
         model, x = self.model, self.shown.x
         rows = model.split(x)
         with np.errstate(all="ignore"):
-            unbound = regression_for(model.specification, model.given)
-            unbound = unbound.changed(effects=model.effects, fitted_unit=model.fitted_unit)
-            in_user_units = model.units.centre + model.units.bandwidth * x
-            forecast = self._forecast(unbound, unbound.split(in_user_units))
-            residuals = self.shown.scores * forecast.spread() * forecast.direction()
-            direct = linked_responses(model, rows) - model.etas(self.fit._theta[None], rows)[0][0]
-        exact = (
+            user_model = regressions.in_user_units(model, model.specification)
+            user_x = model.units.centre + model.units.bandwidth * x
+            forecast = self._forecast(user_model, user_model.split(user_x))
+            from_scores = self.shown.scores * forecast.spread() * forecast.direction()
+            from_link = (
+                linked_responses(model, rows) - model.etas(self.fit._theta[None], rows)[0][0]
+            )
+        has_link_residual = (
             on_the_link(model, rows) & seen_exactly(rows) & model.continuous & model.family.central
         )
-        return np.where(exact, direct, residuals)
+        return np.where(has_link_residual, from_link, from_scores)
 
     def _draw_covariate(self, k: int, name: str, partners: list[str], axes: Any) -> str:
         """Draw predictor k against one column, and return any remark for the caption.
@@ -211,30 +216,44 @@ class _View:
         ``partners`` has the column that it interacts with, if there is one.
         """
         levels = self._levels(name)
-        far = self.shown.far
+        outlying = self.shown.outlying
         grid: Any
         if levels:
             grid, remark = levels, ""
             codes = pd.Index(levels).get_indexer(self.table[name])
-            x = codes + np.random.default_rng(0).uniform(-_JITTER, _JITTER, len(far))
+            x = codes + np.random.default_rng(0).uniform(-_JITTER, _JITTER, len(outlying))
             _name_levels(axes, levels)
         else:
             column = self.table[name].to_numpy(float)
-            x, remark = within_view(column, far)
-            in_view = x[(x == column) & (~far | far.all())]
+            x, remark = within_view(column, outlying)
+            in_view = x[(x == column) & (~outlying | outlying.all())]
             grid = np.linspace(in_view.min(), in_view.max(), _CURVE_POINTS)
-        cases, row_cases = self._cases(partners)
+        curves, curve_of_row = self._curves(partners)
         if k == 0:
-            y, y_remark = within_view(self._partial_residuals(name, cases, row_cases), far)
-            colours = np.array(_COLOURS)[row_cases[~far]].tolist() if partners else "#6b7580"
-            scatter(axes, x, y, far, colours)
+            y, y_remark = within_view(self._partial_residuals(name, curves, curve_of_row), outlying)
+            colours = (
+                np.array(_COLOURS)[curve_of_row[~outlying]].tolist() if partners else "#6b7580"
+            )
+            scatter(axes, x, y, outlying, colours)
             remark = remark or y_remark
-        for j, (case, colour) in enumerate(zip(cases, _COLOURS, strict=False)):
-            eta, error = self._predictor(k, {name: grid, **case})
+        self._draw_curves(axes, k, name, grid, curves, is_factor=bool(levels))
+        if partners:
+            axes.legend(frameon=False, fontsize=8)
+            remark += self._remark_on_omitted_levels(partners[0])
+        axes.set_xlabel(name, parse_math=False)
+        axes.set_ylabel(self._axis_label(k), parse_math=False)
+        return remark
+
+    def _draw_curves(
+        self, axes: Any, k: int, name: str, grid: Any, curves: list[dict[str, Any]], is_factor: bool
+    ) -> None:
+        """Draw predictor k over a grid of one column: with bands, or error bars for a factor."""
+        for j, (curve, colour) in enumerate(zip(curves, _COLOURS, strict=False)):
+            eta, error = self._predictor(k, {name: grid, **curve})
             margin = self.critical_value * error
-            style = {"color": colour, "label": _legend_label(case)}
-            if levels:
-                shift = 2 * _JITTER * (j + 0.5) / len(cases) - _JITTER
+            style = {"color": colour, "label": _legend_label(curve)}
+            if is_factor:
+                shift = 2 * _JITTER * (j + 0.5) / len(curves) - _JITTER
                 axes.errorbar(
                     np.arange(len(grid)) + shift, eta, margin, fmt="o", markersize=4, **style
                 )
@@ -243,24 +262,23 @@ class _View:
                 axes.fill_between(
                     grid, eta - margin, eta + margin, color=colour, alpha=0.25, linewidth=0
                 )
-        if partners:
-            axes.legend(frameon=False, fontsize=8)
-            remark += self._remark_on_omitted_levels(partners[0])
-        axes.set_xlabel(name, parse_math=False)
-        axes.set_ylabel(self._axis_label(k), parse_math=False)
-        return remark
 
-    def _partial_residuals(self, name: str, cases: list[dict[str, Any]], row_cases: Array) -> Array:
+    def _partial_residuals(
+        self, name: str, curves: list[dict[str, Any]], curve_of_row: Array
+    ) -> Array:
         """Return each row's residual plus its own curve's height, at its value of one column."""
         held = {
-            partner: np.array([case[partner] for case in cases], object)[row_cases].tolist()
-            for partner in cases[0]
+            partner: np.array([curve[partner] for curve in curves], object)[curve_of_row].tolist()
+            for partner in curves[0]
         }
         heights, _ = self._predictor(0, {name: self.table[name], **held})
         return heights + self._residuals
 
-    def _cases(self, partners: list[str]) -> tuple[list[dict[str, Any]], Array]:
-        """Return the values of an interacting column that get a curve, and each row's nearest."""
+    def _curves(self, partners: list[str]) -> tuple[list[dict[str, Any]], Array]:
+        """Return the curves to draw, and the index of each row's nearest curve.
+
+        A curve is given as {interacting column: its value}, or as {} if no column interacts.
+        """
         if not partners:
             return [{}], np.zeros(len(self.table), int)
         name = partners[0]
@@ -295,15 +313,20 @@ class _View:
         effects = effects.xs(term, level="term") if len(grouping.terms) > 1 else effects
         effects = effects.sort_values("estimate")
         ranks = np.arange(len(effects))
-        far = (effects["outlier_score"] > OUTLYING).to_numpy()
-        y, remark = within_view(effects["estimate"].to_numpy(), far)
-        with_bar = ~far & (ranks % math.ceil(len(effects) / _MOST_BARS) == 0)
+        outlying = (effects["outlier_score"] > OUTLYING).to_numpy()
+        y, remark = within_view(effects["estimate"].to_numpy(), outlying)
+        with_bar = ~outlying & (ranks % math.ceil(len(effects) / _MOST_BARS) == 0)
         margins = self.critical_value * effects["stderr"].to_numpy()
         axes.vlines(ranks[with_bar], (y - margins)[with_bar], (y + margins)[with_bar], color=GREY)
         axes.plot(
-            ranks[~far], y[~far], ".", color=BLUE, markersize=4, rasterized=len(y) > MANY_POINTS
+            ranks[~outlying],
+            y[~outlying],
+            ".",
+            color=BLUE,
+            markersize=4,
+            rasterized=len(y) > MANY_POINTS,
         )
-        axes.plot(ranks[far], y[far], "x", color=ORANGE, markersize=5)
+        axes.plot(ranks[outlying], y[outlying], "x", color=ORANGE, markersize=5)
         axes.axhline(0, color="black", linewidth=0.7)
         if len(effects) <= _MOST_TICKS:
             axes.set_xticks(ranks, list(map(str, effects.index)), rotation=90, parse_math=False)
@@ -324,10 +347,10 @@ def _name_levels(axes: Any, levels: list[Any]) -> None:
     axes.set_xticks(np.arange(0, len(levels), step), labels, rotation=rotation, parse_math=False)
 
 
-def _legend_label(case: dict[str, Any]) -> str | None:
+def _legend_label(curve: dict[str, Any]) -> str | None:
     """Return the label of the curve on which an interacting column has a value, if any has."""
     parts = [
         f"{name} = {value:.4g}" if isinstance(value, float) else f"{name} = {value}"
-        for name, value in case.items()
+        for name, value in curve.items()
     ]
     return escape_dollars(", ".join(parts)) or None

@@ -19,8 +19,8 @@ from mmd_scale.types import Array
 if TYPE_CHECKING:
     import pandas as pd
 
-# A smooth is tested along 1.25 edf - 0.3 directions, rounded up. So a straight line, whose edf is
-# 1, has one, and a curve has somewhat more than its edf. The two numbers are not derived.
+# A smooth with edf effective degrees of freedom is tested along 1.25 edf - 0.3 directions, rounded
+# up. This rule of thumb gives one to a straight line, and somewhat more than its edf to a curve.
 _RANK_PER_EDF, _RANK_OFFSET = 1.25, 0.3
 
 
@@ -84,18 +84,19 @@ def _wald_test(
     as in Wood (2013).
     """
     slopes = entries.slopes[term_places]
-    if interactions:
+    if interactions:  # keep the part of the term's estimate that is uncorrelated with theirs
         others = entries.slopes[interactions]
-        others = whitening(others @ entries.covariance @ others.T) @ others
-        slopes = slopes - slopes @ entries.covariance @ others.T @ others
+        whitened = whitening(others @ entries.covariance @ others.T) @ others
+        slopes = slopes - slopes @ entries.covariance @ whitened.T @ whitened
     values = slopes @ entries.theta
     covariance = slopes @ entries.covariance @ slopes.T
     if edf is None:
-        axes = principal_whitening(covariance)  # whose degrees of freedom follow no order of levels
+        # Along principal axes, the degrees of freedom do not depend on the order of the levels.
+        axes = principal_whitening(covariance)
     else:
-        eigenvalues, axes = np.linalg.eigh(covariance)
+        eigenvalues, eigenvectors = np.linalg.eigh(covariance)
         rank = int(np.clip(np.ceil(_RANK_PER_EDF * edf - _RANK_OFFSET), 1, len(term_places)))
-        axes = (axes / np.sqrt(np.abs(eigenvalues))).T[-rank:]
+        axes = (eigenvectors / np.sqrt(np.abs(eigenvalues))).T[-rank:]
     statistic = float(((axes @ values) ** 2).sum())
     dimensions = len(axes)
     freedom = entries.freedom_along(axes @ slopes).min()

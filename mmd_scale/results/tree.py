@@ -1,4 +1,7 @@
-"""Draws as a DataTree, laid out as ArviZ expects."""
+"""Draws as a DataTree, laid out as ArviZ expects. "Group" here means a node of that tree.
+
+A variable's own dimensions are those beyond chain and draw, such as a coefficient's "covariate".
+"""
 
 from __future__ import annotations
 
@@ -79,7 +82,7 @@ def share_apart(posterior: Posterior) -> float:
     return left_out.share_apart(posterior.estimate)
 
 
-def doubts_as_attributes(mixing: Mixing, notes: Sequence[Note]) -> dict[str, Any]:
+def diagnostic_attributes(mixing: Mixing, notes: Sequence[Note]) -> dict[str, Any]:
     """Return the attributes that say how well some chains mixed, and what their notes are."""
     return {
         "r_hat": mixing.r_hat,
@@ -118,9 +121,10 @@ def attributes(drawn: Draws, further_notes: Sequence[Note] = ()) -> dict[str, An
         "passes": problem.data.passes.count,
         "summary_bound": problem.summary_bound,
         "exact_because": problem.why_exact,
-        **doubts_as_attributes(drawn.mixing, notes),
+        **diagnostic_attributes(drawn.mixing, notes),
         **posterior.facts,
     }
+    # Only NaN differs from itself, and this test takes values of any type.
     return {key: value for key, value in facts.items() if value is not None and value == value}
 
 
@@ -191,10 +195,10 @@ def as_tree(drawn: Draws, extras: Extras | None = None) -> xr.DataTree:
 
     extras = pointwise.settled(extras or Extras(), drawn)
     remarks = []
-    if effect_variables.count_of(drawn) > effect_variables.MOST_NUMBERS:
+    if effect_variables.count_numbers(drawn) > effect_variables.MOST_NUMBERS:
         remarks.append(note("many-effects", most=effect_variables.MOST_NUMBERS))
     facts = attributes(drawn, remarks)
-    posterior = effect_variables.added_to(_dataset(drawn.values(), drawn), drawn)
+    posterior = effect_variables.with_effects(_dataset(drawn.values(), drawn), drawn)
     groups = {
         "/": xr.Dataset(attrs=stamp("posterior") | facts),
         "posterior": posterior.assign_attrs(facts),

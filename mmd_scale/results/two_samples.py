@@ -14,8 +14,8 @@ from mmd_scale.hypothesis_tests.two_sample_test import TwoSampleTest
 from mmd_scale.hypothesis_tests.two_samples import about_one_origin
 from mmd_scale.results.verdict import Verdict
 
-# The first rows of a file, which show whether a column was written in single precision. A double
-# that is not whole is hardly ever a single too, so a few would serve.
+# So many of a file's first rows are read to tell whether a column was written in single precision.
+# A double with a fraction is hardly ever exact in single precision, so a few rows would do.
 _HEAD = 1024
 
 
@@ -65,10 +65,10 @@ def _is_table(sample: Any) -> bool:
     """Return whether a sample has two or more columns with names."""
     if isinstance(sample, Labelled):
         return len(sample.columns or ()) > 1
-    return _width(sample) > 1
+    return _frame_width(sample) > 1
 
 
-def _width(sample: Any) -> int:
+def _frame_width(sample: Any) -> int:
     """Return a data frame's number of columns, and 0 for anything else."""
     return len(sample.columns) if is_frame(sample) and sample.ndim == 2 else 0
 
@@ -85,6 +85,7 @@ def _on_whole_rows(
     test: TwoSampleTest, samples: list[Any], nan_policy: str, names: tuple[str, str]
 ) -> Verdict:
     """Return the verdict of the test with one kernel on all the columns together."""
+    # ``test.run`` calls the samples x and y, so one with another name is checked here, under that.
     x, y = (
         sample
         if isinstance(sample, Summarised) or name in ("x", "y")
@@ -95,9 +96,12 @@ def _on_whole_rows(
 
 
 def _rounded_alike(samples: list[Any]) -> list[Any]:
-    """Return the samples with each column in the coarser of its two types of float."""
-    types = [_types(sample) for sample in samples]
-    if len(types[0]) != len(types[1]) or types[0] == types[1] or not types[0]:
+    """Return the samples with each column in the coarser of its two types of float.
+
+    Otherwise the test could find a difference that is only one of rounding.
+    """
+    x_types, y_types = types = [_float_types(sample) for sample in samples]
+    if len(x_types) != len(y_types) or x_types == y_types or not x_types:
         return samples
     coarse = [min(pair, key=lambda dtype: dtype.itemsize) for pair in zip(*types, strict=True)]
     return [
@@ -106,7 +110,7 @@ def _rounded_alike(samples: list[Any]) -> list[Any]:
     ]
 
 
-def _types(sample: Any) -> list[Any]:
+def _float_types(sample: Any) -> list[Any]:
     """Return each column's type of float, which is a double for a column of any other type.
 
     A file's reader has made every column a double, so its first values show which were single.
@@ -117,7 +121,7 @@ def _types(sample: Any) -> list[Any]:
             single = ((head.astype(np.float32) == head) | np.isnan(head)).all(axis=0)
         single &= (head % 1 > 0).any(axis=0)  # whole numbers show nothing
         return [np.dtype("f4" if is_single else "f8") for is_single in single]
-    if _width(sample):
+    if _frame_width(sample):
         dtypes = list(sample.dtypes)
     elif hasattr(sample, "dtype"):
         dtypes = [sample.dtype] * (sample.shape[1] if sample.ndim > 1 else 1)
@@ -132,7 +136,7 @@ def _cast(sample: Any, types: list[Any]) -> Any:
         single = np.array([dtype.itemsize < 8 for dtype in types])
         values = sample.values
         return sample._replace(values=np.where(single, values.astype(np.float32), values))
-    if _width(sample):
+    if _frame_width(sample):
         pairs = zip(sample.columns, types, strict=True)
         return sample.astype({name: dtype for name, dtype in pairs if dtype.itemsize < 8})
     return sample.astype(types[0]) if len(set(types)) == 1 else sample

@@ -15,6 +15,8 @@ from mmd_scale.notes import Note
 from mmd_scale.objectives.witness import Witness
 from mmd_scale.results import state
 from mmd_scale.results.fit import Fit
+from mmd_scale.results.intervals import SIGNIFICANCE
+from mmd_scale.results.report import MOST_WIDTHS
 from mmd_scale.types import Array
 
 if TYPE_CHECKING:
@@ -22,12 +24,11 @@ if TYPE_CHECKING:
 
 #: What stands for the kernel where each column has its own.
 BY_COLUMN = "by column"
-#: What a difference must reach to count as drift: a p-value, and an effect size. They are round
-#: defaults, for one false alarm in 100 tests and for a move of 2% of the rows.
-DRIFT_LEVEL, MIN_EFFECT = 0.01, 0.02
-#: A report names the columns or checks whose p-value is at most the customary level, up to so many.
-_LEVEL, _MOST_NAMED = 0.05, 8
-_MOST_WIDTHS = 6  # of several columns' bandwidths, that a heading lists
+#: Drift takes a p-value of at most this, a round default for one false alarm in 100 tests.
+DRIFT_LEVEL = 0.01
+#: It also takes an effect size of at least this, a round default for a move of 2% of the rows.
+MIN_EFFECT = 0.02
+_MOST_NAMED = 8  # significant columns or checks that a report lists, so that it stays short
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -77,8 +78,8 @@ class Verdict:
     by_check: Any = field(default=None, kw_only=True)
     by_column: Any = field(default=None, kw_only=True)
     dependence: Any = field(default=None, kw_only=True)
-    #: For each column of two tables, its cells and both tables' shares of rows in them.
-    _shown: Any = field(default=None, kw_only=True)
+    #: For each column of two tables, its bins and both tables' shares of rows in them.
+    _binned: Any = field(default=None, kw_only=True)
     _left_out: tuple[int, ...] = field(default=(), kw_only=True)
     _witness: Witness | None = field(kw_only=True)
     _columns: tuple[str, ...] | None = field(kw_only=True)
@@ -107,7 +108,7 @@ class Verdict:
     @classmethod
     def of_tables(cls, outcome: TableOutcome, replicates: int) -> Verdict:
         """Return the verdict on two tables, whose columns each have their own kernel."""
-        shown = {name: (cells, outcome.shares[name]) for name, cells in outcome.cells.items()}
+        binned = {name: (cells, outcome.shares[name]) for name, cells in outcome.cells.items()}
         return cls(
             outcome.statistic,
             outcome.pvalue,
@@ -120,7 +121,7 @@ class Verdict:
             None,
             by_column=outcome.by_column,
             dependence=outcome.dependence,
-            _shown=shown,
+            _binned=binned,
             _witness=None,
             _columns=tuple(outcome.cells),
             _notes=outcome.notes,
@@ -153,7 +154,7 @@ class Verdict:
         if self.kernel == BY_COLUMN:
             from mmd_scale.results.column_plot import plot_columns
 
-            return plot_columns(self.by_column, self._shown, names or ("x", "y"), ax)
+            return plot_columns(self.by_column, self._binned, names or ("x", "y"), ax)
         assert self._witness
         from mmd_scale.results.witness_plot import plot_witness
 
@@ -192,7 +193,7 @@ class Verdict:
 
     def _column_lines(self) -> list[str]:
         """Return the lines on the columns that differ."""
-        moved = self.by_column[self.by_column["p_value"] <= _LEVEL]
+        moved = self.by_column[self.by_column["p_value"] <= SIGNIFICANCE]
         pair = self.dependence
         lines = [
             f"  {name} (p = {row.p_value:.3g}, effect {row.effect_size:.2g})"
@@ -200,7 +201,7 @@ class Verdict:
         ]
         if len(moved) > _MOST_NAMED:
             lines.append(f"  and {len(moved) - _MOST_NAMED} more")
-        if pair and pair.p_value <= _LEVEL:
+        if pair and pair.p_value <= SIGNIFICANCE:
             lines.append(
                 f"  the dependence, most of {' and '.join(pair.columns)} "
                 f"(p = {pair.p_value:.3g}, effect {pair.effect_size:.2g})"
@@ -209,7 +210,7 @@ class Verdict:
 
     def _check_lines(self) -> list[str]:
         """Return the lines on the checks that a regression fails."""
-        failed = self.by_check[self.by_check["p_value"] <= _LEVEL]
+        failed = self.by_check[self.by_check["p_value"] <= SIGNIFICANCE]
         lines = [f"  {name} (p = {p:.3g})" for name, p in failed["p_value"][:_MOST_NAMED].items()]
         if len(failed) > _MOST_NAMED:
             lines.append(f"  and {len(failed) - _MOST_NAMED} more")
@@ -219,7 +220,7 @@ class Verdict:
 
     def __repr__(self) -> str:
         rows = " against ".join(f"{n:,}" for n in self.n)
-        width = ", ".join(f"{g:.4g}" for g in np.ravel(self.bandwidth)[:_MOST_WIDTHS])
+        width = ", ".join(f"{g:.4g}" for g in np.ravel(self.bandwidth)[:MOST_WIDTHS])
         kernel = f"{self.kernel} kernel, bandwidth {width}"
         replicate_kind = "permutations"
         details = []

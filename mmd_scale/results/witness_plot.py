@@ -1,4 +1,4 @@
-"""The picture of where two laws differ."""
+"""The picture of where two laws differ: their witness, the difference of their kernel means."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from mmd_scale.results.figure import (
     caption,
     column_label,
     escape_dollars,
-    only_some,
     panels,
+    remark_on_omitted,
 )
 from mmd_scale.types import Array
 
@@ -50,7 +50,7 @@ def plot_witness(
         edges = np.linspace(low, high, _BINS + 1)
         if (rows[:, k] % 1 == 0).all():
             edges = np.arange(np.floor(low) - 0.5, high + 1, np.ceil((high - low) / _BINS))
-        for axes in above:
+        for axes in above:  # there is none where the witness is drawn alone
             for sample, name, colour in zip(samples, labels, (BLUE, ORANGE), strict=True):
                 heights = histograms.density(sample, edges)
                 axes.stairs(heights, edges, color=colour, linewidth=1.5, label=name)
@@ -66,7 +66,7 @@ def plot_witness(
     for axes in grid[:, 0]:
         axes.legend(frameon=False)
     grid[0, 0].set_title(title, fontsize=10, loc="left")
-    caption(figure, only_some(shape[1], d, "columns"))
+    caption(figure, remark_on_omitted(shape[1], d, "columns"))
     return figure
 
 
@@ -82,8 +82,8 @@ def _draw_witness(axes: Any, x: Array, values: Array, names: list[str], as_a_cur
 
 def _bulk_limits(x: Array, bandwidth: float) -> tuple[float, float]:
     """Return axis limits around the bulk of x, so that far outliers do not flatten the picture."""
-    distances, count = bulk_distances(x, bandwidth)
-    distances = distances[:count]
+    sorted_distances, bulk_count = bulk_distances(x, bandwidth)
+    distances = sorted_distances[:bulk_count]
     reach = min(distances[-1], _REACH * np.quantile(distances, 0.9))
     near = x[np.abs(x - np.median(x)) <= reach]
     return near.min() - bandwidth, near.max() + bandwidth

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,15 @@ from mmd_scale.results.intervals import USUAL_LEVEL, check_level, critical_t
 if TYPE_CHECKING:
     import pandas as pd
 
-#: A factor's name, the name of a term or of two, an estimate, and its interval's ends.
-Component = tuple[str, str, float, float, float]
+
+class Component(NamedTuple):
+    """A random effect's standard deviation or a correlation, whose ``term`` then names two."""
+
+    factor: str
+    term: str
+    estimate: float
+    lower: float
+    upper: float
 
 
 def deviations(model: Model, level: float) -> list[Component]:
@@ -29,7 +36,7 @@ def deviations(model: Model, level: float) -> list[Component]:
         for term, row in zip(grouping.terms, effects.spreads, strict=False):
             spread = Spread(*row)
             low, high = spread.ends(level)
-            components.append((grouping.name, term, spread.estimate**0.5, low, high))
+            components.append(Component(grouping.name, term, spread.estimate**0.5, low, high))
     return components
 
 
@@ -43,7 +50,9 @@ def correlations(model: Model, level: float) -> list[Component]:
             margin = critical_t(level, freedom) * error
             low, high = np.tanh(fisher_transform(value) + np.array([-margin, margin]))
             terms = f"{grouping.terms[a]}, {grouping.terms[b]}"
-            components.append((grouping.name, terms, value, min(low, value), max(high, value)))
+            components.append(
+                Component(grouping.name, terms, value, min(low, value), max(high, value))
+            )
     return components
 
 
@@ -53,8 +62,7 @@ def as_frame(components: list[Component], missing: str) -> pd.DataFrame:
 
     if not components:
         raise ValueError(f"the fit has no {missing}")
-    columns = ["factor", "term", "estimate", "lower", "upper"]
-    return pd.DataFrame(components, columns=columns).set_index(columns[:2])
+    return pd.DataFrame(components, columns=list(Component._fields)).set_index(["factor", "term"])
 
 
 def effects_frame(model: Model, name: str) -> pd.DataFrame:
@@ -62,7 +70,10 @@ def effects_frame(model: Model, name: str) -> pd.DataFrame:
     import pandas as pd
 
     known = {grouping.name: (grouping, effects) for grouping, effects in regressions.factors(model)}
-    swapped = {":".join(pair[0].columns[::-1]): pair for pair in known.values()}  # b:a for a:b
+    swapped = {  # so that b:a finds a:b
+        ":".join(grouping.columns[::-1]): (grouping, effects)
+        for grouping, effects in known.values()
+    }
     pair = known.get(name) or swapped.get(name)
     if not pair:
         raise ValueError(
@@ -83,14 +94,14 @@ def effects_frame(model: Model, name: str) -> pd.DataFrame:
     return pd.DataFrame(columns | {"outlier_score": scores}, levels)[~np.isnan(scores)]
 
 
-def printed(model: Model) -> list[tuple[str, ...]]:
+def report_rows(model: Model) -> list[tuple[str, ...]]:
     """Return the lines that a fit's table has for its random effects."""
     lines: list[tuple[str, ...]] = []
-    for kind, components_of in (("sd", deviations), ("correlation", correlations)):
+    for statistic, components_of in (("sd", deviations), ("correlation", correlations)):
         for name, term, *numbers in components_of(model, USUAL_LEVEL):
             estimate, low, high = (f"{each:.4g}" for each in numbers)
             label = name if term == "intercept" else f"{term} | {name}"
-            lines.append((f"{kind}[{label}]", estimate, "", low, high))
+            lines.append((f"{statistic}[{label}]", estimate, "", low, high))
     return lines
 
 
