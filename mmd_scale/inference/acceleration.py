@@ -12,13 +12,17 @@ from mmd_scale.types import Array
 
 P = TypeVar("P")
 
-_MEMORY = 4  # steps. On the examples of lme4, three to five need equally few passes, and six more.
+# The steps that are remembered. On lme4's examples three to five need equally few passes, and six
+# need more.
+_MEMORY = 4
 _RIDGE = 1e-4  # of each change's square, which keeps nearly parallel changes from cancelling
-_FURTHEST = 30.0  # times the last step, as far as steps that shrink by 3% each would lead
-_UNDONE = 0.8  # the share of a step that the next takes back, from which steps zigzag
-_GROWTH = 2.0  # of a step over the last, from which the earlier ones are no guide
-_RECOVERY = 1.2  # of the share after a good step: slower than its halving, so no cycle lasts
-_SHORTEST = 0.1  # share of a step that is taken where steps keep turning back
+# The earlier steps' absolute weights add up to at most this. Steps that shrink by 3% each would
+# lead about that many times as far as the last.
+_MOST_EXTRAPOLATION = 30.0
+_UNDONE = 0.8  # if a step takes back this share of the last, the share that is taken is halved
+_RECOVERY = 1.2  # any other step multiplies that share by this: under 2, so that no cycle lasts
+_LEAST_SHARE = 0.1  # of a step that is taken, however often steps turn back
+_GROWTH = 2.0  # a step this many times as long as the last shows that earlier ones are no guide
 
 
 class Step(NamedTuple, Generic[P]):
@@ -36,12 +40,12 @@ class Step(NamedTuple, Generic[P]):
 class History(Generic[P]):
     """The latest ``steps`` on the same equations, and the ``share`` of each that is taken.
 
-    ``places`` holds each step's start as a vector in the units of ``moves``. It is measured from
+    ``positions`` holds each step's start as a vector in the units of ``moves``. It is measured from
     the start of the first step since the history was last begun afresh.
     """
 
     steps: tuple[Step[P], ...] = ()
-    places: tuple[Array, ...] = ()
+    positions: tuple[Array, ...] = ()
     share: float = 1.0
 
     def with_step(self, step: Step[P], smooth: bool) -> Self:
@@ -50,17 +54,17 @@ class History(Generic[P]):
         The share falls where a step undoes the last. Earlier steps are forgotten where they no
         longer foretell the next: if the way here was not ``smooth``, or the steps grow.
         """
-        afresh = replace(self, steps=(step,), places=(np.zeros_like(step.moves),))
+        afresh = replace(self, steps=(step,), positions=(np.zeros_like(step.moves),))
         if not self.steps:
             return afresh
         moves, last = step.moves, self.steps[-1].moves
         undone = moves @ last < -_UNDONE * (last @ last)
-        share = max(self.share / 2, _SHORTEST) if undone else min(self.share * _RECOVERY, 1.0)
+        share = max(self.share / 2, _LEAST_SHARE) if undone else min(self.share * _RECOVERY, 1.0)
         if not smooth or moves @ moves >= _GROWTH**2 * (last @ last):
             return replace(afresh, share=share)
         steps = (*self.steps, step)[-_MEMORY:]
-        places = (*self.places, self._place(self._weights()))[-_MEMORY:]
-        return replace(self, steps=steps, places=places, share=share)
+        positions = (*self.positions, self._end_position(self._weights()))[-_MEMORY:]
+        return replace(self, steps=steps, positions=positions, share=share)
 
     def mixture(self) -> tuple[list[P], Array]:
         """Return points and weights that add up to 1, whose mean should be near the fixed point.
@@ -85,12 +89,12 @@ class History(Generic[P]):
         products = changes @ changes.T
         products += np.diag(_RIDGE * np.diag(products) + TINY)
         weights = -np.linalg.solve(products, changes @ latest)
-        weights /= max(np.abs(weights).sum() / _FURTHEST, 1.0)
+        weights /= max(np.abs(weights).sum() / _MOST_EXTRAPOLATION, 1.0)
         weights = np.append(weights, 1 - weights.sum())
-        leads_on = (self._place(weights) - self.places[-1]) @ latest > 0
-        return weights if leads_on else np.eye(len(weights))[-1]
+        goes_forward = (self._end_position(weights) - self.positions[-1]) @ latest > 0
+        return weights if goes_forward else np.eye(len(weights))[-1]
 
-    def _place(self, weights: Array) -> Array:
+    def _end_position(self, weights: Array) -> Array:
         """Return where the weighted mean of the steps ends, with the share of it that is taken."""
         moves = np.array([step.moves for step in self.steps])
-        return weights @ (np.array(self.places) + self.share * moves)
+        return weights @ (np.array(self.positions) + self.share * moves)

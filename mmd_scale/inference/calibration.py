@@ -21,11 +21,11 @@ class Calibration(NamedTuple):
 
 
 def calibrate(hessian: Array, covariance: Array, used: Array) -> Calibration | None:
-    """Return alpha and C of determinant 1, for which alpha C'HC is the covariance's inverse.
+    """Return alpha and the correction C, for which alpha C' hessian C is the covariance's inverse.
 
-    C is the solution nearest to the identity. Neither depends on how theta is scaled. Only the
-    coordinates in the mask ``used`` count, and C is None if there is just one. The whole result is
-    None if there are none, or if either matrix is not positive definite in them.
+    C has the determinant 1, and is the solution nearest to the identity. Neither depends on how
+    theta is scaled. Only the coordinates in the mask ``used`` count, and C is None if there is just
+    one. The result is None if there are none, or if either matrix is not positive definite in them.
     """
     block = np.ix_(used, used)
     try:

@@ -10,14 +10,22 @@ import numpy as np
 from mmd_scale.arrays import TINY, pick, take_each
 from mmd_scale.types import Array, Function
 
-# In a race, from this iteration on, a start must be within this share of the best loss. BFGS
-# finds its valley in about 10 iterations, and is near the bottom by 40.
-_FIRST_CUT, _SECOND_CUT = (10, 0.5), (40, 0.02)
+
+class _Cut(NamedTuple):
+    """From an ``iteration`` on, a start's loss must be within a share ``lead`` of the best."""
+
+    iteration: int
+    lead: float
+
+
+_FIRST_CUT = _Cut(10, 0.5)  # BFGS finds its valley in about 10 iterations
+_SECOND_CUT = _Cut(40, 0.02)  # and is near the bottom by 40
 _ARMIJO = 1e-4  # the usual share of the predicted gain that a step must make
-# Adam's decays, which remember 10 and 100 steps. Its steps fall as a root after the first few,
-# so that 1,500 of them add up to 45 units of theta.
-_MEAN_DECAY, _SQUARE_DECAY = 0.9, 0.99
-_FIRST_STEP, _FULL_STEPS = 0.15, 20
+_MEAN_DECAY = 0.9  # Adam's mean gradient remembers about 10 steps
+_SQUARE_DECAY = 0.99  # and its mean square about 100
+# Adam's first step, in theta. As they then fall, 1,500 steps add up to 45 units of theta.
+_FIRST_STEP = 0.15
+_FULL_STEPS = 20  # after about so many, its steps fall as one over the root of their number
 
 
 class Minima(NamedTuple):
@@ -29,6 +37,12 @@ class Minima(NamedTuple):
     thetas: Array
     values: Array
     settled: Array
+
+    @classmethod
+    def empty(cls, theta: Array) -> Minima:
+        """Return no minima for each group, with the sizes of a theta of shape (groups, p)."""
+        groups, p = theta.shape
+        return cls(np.empty((groups, 0, p)), np.empty((groups, 0)), np.empty((groups, 0), bool))
 
 
 def descend(
@@ -59,11 +73,11 @@ def descend(
     loss_size = np.maximum(np.abs(np.nan_to_num(losses, posinf=1.0)), 1e-150)
     first_inverse = np.eye(p) / loss_size[:, None, None] / 2 if inverse is None else inverse
     inverses = np.broadcast_to(first_inverse * np.outer(mask, mask), (count, p, p)).copy()
-    length = np.ones(count)
+    step_shares = np.ones(count)
     active = np.flatnonzero(np.isfinite(losses))
     inverses = inverses[active]  # of the active starts alone, so that they change in place
     for iteration in range(iterations):
-        move = -(inverses @ gradients[active, :, None])[..., 0] * length[active, None]
+        move = -(inverses @ gradients[active, :, None])[..., 0] * step_shares[active, None]
         going = -(move * gradients[active]).sum(axis=1) > tolerance * np.abs(losses[active])
         if races is not None:
             going &= _in_the_race(losses, races, iteration)[active]
@@ -74,11 +88,15 @@ def descend(
         move /= np.maximum(np.abs(move).max(axis=1, keepdims=True), 1.0)
         new_losses, new_gradients = function(thetas[active] + move, active)
         better = new_losses <= losses[active] + _ARMIJO * (move * gradients[active]).sum(axis=1)
-        length[active] = np.where(better, np.minimum(4 * length[active], 1), length[active] / 4)
+        step_shares[active] = np.where(
+            better, np.minimum(4 * step_shares[active], 1), step_shares[active] / 4
+        )
         moved = active[better]
         new_gradients = new_gradients[better] * mask
-        some = slice(None) if better.all() else better  # a slice copies nothing
-        inverses[some] = _updated(inverses[some], move[better], new_gradients - gradients[moved])
+        accepted = slice(None) if better.all() else better  # a slice copies nothing
+        inverses[accepted] = _bfgs_update(
+            inverses[accepted], move[better], new_gradients - gradients[moved]
+        )
         thetas[moved] = thetas[moved] + move[better]
         losses[moved] = new_losses[better]
         gradients[moved] = new_gradients
@@ -89,9 +107,9 @@ def descend(
 
 def _in_the_race(losses: Array, races: Array, iteration: int) -> Array:
     """Return which starts are near enough to the best of their race to go on."""
-    if iteration < _FIRST_CUT[0]:
+    if iteration < _FIRST_CUT.iteration:
         return np.ones(len(losses), bool)
-    _, lead = _FIRST_CUT if iteration < _SECOND_CUT[0] else _SECOND_CUT
+    lead = _FIRST_CUT.lead if iteration < _SECOND_CUT.iteration else _SECOND_CUT.lead
     best = best_of_race(losses, races)
     with np.errstate(invalid="ignore"):  # in a race without any finite loss
         return losses <= best + lead * np.abs(best)
@@ -104,18 +122,19 @@ def best_of_race(losses: Array, races: Array) -> Array:
     return best[races]
 
 
-def _updated(inverses: Array, move: Array, change: Array) -> Array:
+def _bfgs_update(inverses: Array, move: Array, gradient_change: Array) -> Array:
     """Return the inverse Hessians after the BFGS update, which is made in place.
 
     Where the loss does not curve up they are tripled instead, so that the steps grow.
     """
-    curvature = (move * change).sum(axis=1)
-    convex = curvature > 1e-8 * np.sqrt((move**2).sum(axis=1) * (change**2).sum(axis=1))
+    curvature = (move * gradient_change).sum(axis=1)
+    convex = curvature > 1e-8 * np.sqrt((move**2).sum(axis=1) * (gradient_change**2).sum(axis=1))
     scaled = move / np.where(convex, curvature, 1.0)[:, None]
-    pulled = (inverses @ change[..., None])[..., 0]
-    half = (move + scaled * np.vecdot(change, pulled)[:, None]) / 2 - pulled
-    half[~convex] = 0.0
-    inverses += np.stack([scaled, half], axis=2) @ np.stack([half, scaled], axis=1)
+    pulled = (inverses @ gradient_change[..., None])[..., 0]
+    # The update is the outer product of ``scaled`` and this vector, plus its transpose.
+    half_term = (move + scaled * np.vecdot(gradient_change, pulled)[:, None]) / 2 - pulled
+    half_term[~convex] = 0.0
+    inverses += np.stack([scaled, half_term], axis=2) @ np.stack([half_term, scaled], axis=1)
     inverses[~convex] *= 3
     return inverses
 
@@ -123,7 +142,8 @@ def _updated(inverses: Array, move: Array, change: Array) -> Array:
 def distinct(minima: Minima, apart: float = 0.05) -> Minima:
     """Return the finite minima, best first, without those that repeat a better one.
 
-    Descents that stop early in one flat valley end up to about ``apart`` from each other.
+    A minimum repeats another if it is within ``apart`` of it in every coordinate of theta. Descents
+    that stop early in one flat valley end about that far from each other.
     """
     if minima.values.ndim == 1:
         return take_each(distinct(take_each(minima, None), apart), 0)

@@ -11,12 +11,14 @@ from mmd_scale.types import Array
 
 # Vehtari and others (2021) advise an R-hat under 1.01 and an ESS over 400. Short chains fall short
 # of both by chance, even from a perfect sampler, so the limits allow for the number of draws.
-_MOST_R_HAT, _R_HAT_BY_CHANCE = 1.01, 20.0
-_LEAST_ESS, _LEAST_ESS_SHARE = 400, 0.2
+_MOST_R_HAT = 1.01
+_R_HAT_BY_CHANCE = 20.0  # over the number of draws, this is added to that limit
+_LEAST_ESS = 400
+_LEAST_ESS_SHARE = 0.2  # an ESS of this share of the draws is enough too
 _SHORTEST = 8  # draws to a chain, so that each of its halves has four
 _HEAVY_TAIL = 0.7  # the index above which importance sampling fails (Vehtari and others, 2024)
-# The efficiency under which weights are too uneven, with such a tail and without it.
-_EVEN_IF_HEAVY, _EVEN = 0.8, 0.3
+_LEAST_EFFICIENCY = 0.3  # the effective share of the draws under which weights are too uneven
+_LEAST_EFFICIENCY_IF_HEAVY = 0.8  # with such a tail, only weights that are all but equal pass
 _LEAST_LOG = -700.0  # whose exponential is still a float
 
 
@@ -70,4 +72,5 @@ def pareto_k(log_weights: Array) -> tuple[float, bool]:
     finite = np.maximum(log_weights - log_weights.max(), _LEAST_LOG)
     with np.errstate(all="ignore"):
         k = float(array_stats.psislw(-finite)[1])  # which takes minus the log weights
-    return k, efficiency(normalised(finite)) < (_EVEN_IF_HEAVY if k > _HEAVY_TAIL else _EVEN)
+    least_efficiency = _LEAST_EFFICIENCY_IF_HEAVY if k > _HEAVY_TAIL else _LEAST_EFFICIENCY
+    return k, efficiency(normalised(finite)) < least_efficiency

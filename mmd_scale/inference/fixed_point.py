@@ -15,26 +15,32 @@ from mmd_scale.matrices import whitening
 from mmd_scale.types import Array
 
 _MOST_STEPS = 60  # from a fair start 3 to 10 suffice
-# A step this short, in standard errors and in theta, is the last. What is left is its square.
-_LAST_STEP, _SHORT = 0.03, 0.05
-# So is a step of any length that gains this little, as where a level without events runs off.
+# A step of under this many standard errors is the last, since what is left is about its square.
+_LAST_STEP = 0.03
+_LONGEST_LAST_STEP = 0.05  # in theta, since errors can be large where the rows say little
+# A step of under this many errors is the last however long it is in theta, as where a level without
+# events runs off.
 _NO_GAIN = 1e-4
 _LONGEST = 1.0  # of a step, in normal scores or in a coordinate that moves a law on its own
-# Where a step takes back this share of the last, the next ones are cut. They then grow again, more
-# slowly, so that no cycle lasts.
-_UNDONE, _CUT, _GROWTH = 0.8, 0.5, 1.3
-_FAR_FROM_THE_ROOT = 0.25  # a mean score, in a row's deviations, from which the steps are Fisher's
+_UNDONE = 0.8  # a step that takes back this share of the last shows that the last was too long
+_CUT = 0.5  # the share of Newton's step that is taken is then multiplied by this
+_GROWTH = 1.3  # and after any other step by this: under 1 / _CUT, so that no cycle lasts
+# Steps are those of Fisher's scoring once a mean score is this many of one row's deviations.
+_FAR_FROM_THE_ROOT = 0.25
 #: A Jacobian is taken as at least this share of the information in every direction.
 LEAST_SLOPE = 0.01
 _SINGULAR = 3e-14  # an eigenvalue of a correlation matrix, under which it is rounding
 
 
 class Slopes(NamedTuple):
-    """A mean ``score``, which is 0 at the root. ``jacobian`` is minus its derivative in theta.
+    """The estimating equations at one theta for each group, as means over the rows.
 
-    The ``information`` is what that would be for rows from the fitted laws. ``lost`` marks the
-    groups whose laws explain next to no rows, or whose sums are not finite. ``bending`` takes a
-    step and the held coordinates to the step that has the effect which the Jacobian expects.
+    ``score`` (groups, p) is their value, which is 0 at the root. ``jacobian`` is minus its
+    derivative in theta, and ``information`` is what that would be for rows from the fitted laws.
+    ``lost`` marks the groups whose laws explain next to no rows, or whose sums are not finite.
+
+    ``bending`` corrects a step for the curvature of a nonlinear model. It takes the step and the
+    mask of held coordinates, and returns the step that moves the laws as the Jacobian expects.
     """
 
     score: Array
@@ -79,7 +85,7 @@ class Limits(NamedTuple):
         return held
 
     def pressing(self, theta: Array, pull: Array) -> Array:
-        """Return the coordinates that a pull presses against a bound."""
+        """Return a mask of the coordinates that a pull presses against a bound."""
         return ((theta <= self.lower) & (pull <= 0)) | ((theta >= self.upper) & (pull >= 0))
 
     def shortened(self, theta: Array, step: Array) -> Array:
@@ -122,10 +128,9 @@ def stable_inverse(slopes: Slopes, held: Array, least: Array | float) -> Array:
     white = whitening(np.where(free, slopes.information, held_identity))
     relative = white @ np.where(free, without_nan(slopes.jacobian), held_identity) @ white.mT
     eigenvalues, axes = np.linalg.eigh((relative + relative.mT) / 2)
-    least = np.maximum(
-        np.reshape(least, (-1, 1)), _SINGULAR * np.abs(relative).max(axis=(1, 2))[:, None]
-    )
-    relative += (axes * np.maximum(least - eigenvalues, 0)[:, None]) @ axes.mT
+    rounding = _SINGULAR * np.abs(relative).max(axis=(1, 2))[:, None]
+    floor = np.maximum(np.reshape(least, (-1, 1)), rounding)
+    relative += (axes * np.maximum(floor - eigenvalues, 0)[:, None]) @ axes.mT
     return white.mT @ np.linalg.solve(relative, white) * free
 
 
@@ -155,11 +160,11 @@ def solve(
         ended = _is_last(step, length * n**0.5, limits.curved)
         undone = _undoes(step, last_steps[groups], information, shares[groups])
         shares[groups] = np.minimum(shares[groups] * np.where(undone, _CUT, _GROWTH), 1)
-        furthest = np.maximum(length, np.abs(step * limits.separate[groups]).max(axis=1))
+        reach = np.maximum(length, np.abs(step * limits.separate[groups]).max(axis=1))
         if limits.saturating:
             sizes = np.maximum(np.abs(theta[groups]), 1)
-            furthest = np.maximum(furthest, np.abs(step / sizes).max(axis=1))
-        step = step * (shares[groups] / np.maximum(furthest / _LONGEST, 1))[:, None]
+            reach = np.maximum(reach, np.abs(step / sizes).max(axis=1))
+        step = step * (shares[groups] / np.maximum(reach / _LONGEST, 1))[:, None]
         if at.bending:
             step = at.bending(bounds.shortened(theta[groups], step), held)
         last_steps[groups] = step
@@ -172,8 +177,8 @@ def solve(
 def inverse_for_a_step(at: Slopes, held: Array) -> Array:
     """Return the Jacobian's inverse, made more like the information's the larger the score is."""
     score = without_nan(at.score)
-    in_scores = np.abs(score * ~held / np.sqrt(diagonal(at.information) + TINY)).max(axis=1)
-    least_slope = np.clip(in_scores / _FAR_FROM_THE_ROOT, LEAST_SLOPE, 1)
+    largest_score = np.abs(score * ~held / np.sqrt(diagonal(at.information) + TINY)).max(axis=1)
+    least_slope = np.clip(largest_score / _FAR_FROM_THE_ROOT, LEAST_SLOPE, 1)
     return stable_inverse(at, held, least_slope)
 
 
@@ -183,16 +188,16 @@ def _product(left: Array, matrices: Array, right: Array) -> Array:
 
 
 def _is_last(step: Array, in_errors: Array, curved: bool) -> Array:
-    """Return the groups whose step is so short that no other need follow.
+    """Return a mask of the groups whose step is so short that no other need follow.
 
     A ``curved`` model's coordinates have no unit in which a step could be long.
     """
-    short = curved | (np.abs(step).max(axis=1) < _SHORT)
+    short = curved | (np.abs(step).max(axis=1) < _LONGEST_LAST_STEP)
     return (in_errors < _NO_GAIN) | ((in_errors < _LAST_STEP) & short)
 
 
 def _undoes(step: Array, last: Array, information: Array, shares: Array) -> Array:
-    """Return the groups whose step takes back most of the ``last``, which was then too long.
+    """Return a mask of the groups whose step takes back most of the ``last``.
 
     The last step was cut to its group's entry in ``shares``, and ``step`` is not cut yet. A step
     that is under half as long as the last shows progress, and so never counts.

@@ -1,4 +1,7 @@
-"""Descent by the loss's Hessian under the model, which no scaling of theta can mislead."""
+"""Descent by the loss's Hessian under the model, which no scaling of theta can mislead.
+
+That Hessian is called the *metric* here. A *race* is a set of starts on the same loss.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +17,10 @@ from mmd_scale.types import Array, Function
 #: For some thetas and their starts' numbers, positive semi-definite stand-ins for the Hessian.
 Metric = Callable[[Array, Array], Array | None]
 _SHORTEST = 1e-3  # a descent ends once its step in theta is this short
-_LEAD = 0.02  # a start whose loss is this share behind the best, and hardly gains, is given up
-_MORE_TO_GAIN = 20  # times what its next step promises, which a start may yet gain
-_MET = 0.02  # in theta: well within the distance at which two minima count as one
-_WORTH = 5  # iterations of BFGS, which one step of this kind is about worth
+_LEAD = 0.02  # a start goes on while its loss is within this share of the best in its race
+_MORE_TO_GAIN = 20  # or would be, were it to gain this many times what its next step promises
+_MET = 0.02  # two starts have met within this distance in theta, well under ``distinct``'s
+_BFGS_ITERATIONS_PER_STEP = 5  # about what one Levenberg-Marquardt step is worth
 
 
 def descend_by_metric(
@@ -36,19 +39,27 @@ def descend_by_metric(
     Without a ``metric``, or if it returns None, BFGS runs alone. Starts that have the same number
     in ``races`` must lie next to each other. Where both run, each takes a fifth of ``iterations``.
     """
-    every, radii = np.arange(len(starts)), np.ones(len(starts))
-    metrics = metric(starts, every) if metric and inverse is None and movable.any() else None
+    all_starts, radii = np.arange(len(starts)), np.ones(len(starts))
+    metrics = metric(starts, all_starts) if metric and inverse is None and movable.any() else None
     if metric is None or metrics is None:
         return descend(function, starts, movable, inverse, tolerance, iterations, races)
-    iterations //= _WORTH
-    together = np.zeros(len(starts), int) if races is None else races
-    near = _Racing(
-        function, metric, starts.copy(), *function(starts, every), metrics, movable, together
+    iterations //= _BFGS_ITERATIONS_PER_STEP
+    race_numbers = np.zeros(len(starts), int) if races is None else races
+    descents = _Racing(
+        function,
+        metric,
+        starts.copy(),
+        *function(starts, all_starts),
+        metrics,
+        movable,
+        race_numbers,
     )
-    levenberg_marquardt(near, np.flatnonzero(np.isfinite(near.values)), radii, iterations)
-    inverse = damped_steps(*near.local(every), radii, near.dampings)[1]
-    known = near.values, near.gradients
-    return descend(function, near.thetas, movable, inverse, tolerance, iterations, races, known)
+    levenberg_marquardt(descents, np.flatnonzero(np.isfinite(descents.values)), radii, iterations)
+    _, inverse = damped_steps(*descents.local(all_starts), radii, descents.dampings)
+    at_starts = descents.values, descents.gradients
+    return descend(
+        function, descents.thetas, movable, inverse, tolerance, iterations, races, at_starts
+    )
 
 
 @dataclass
@@ -66,23 +77,25 @@ class _Racing:
     longest = 2.0  # in theta, since a bounded loss has plateaus to fall on
     dampings = 10.0 ** np.arange(-9, 7, 0.5)  # under the least, the metric itself is rounding
 
-    def local(self, some: Array) -> tuple[Array, Array]:
+    def local(self, indices: Array) -> tuple[Array, Array]:
         movable = self.movable
-        return self.metrics[some] * np.outer(movable, movable), self.gradients[some] * movable
+        return self.metrics[indices] * np.outer(movable, movable), self.gradients[indices] * movable
 
-    def going(self, some: Array, moves: Array, promised: Array) -> Array:
+    def going(self, indices: Array, moves: Array, promised: Array) -> Array:
         """Return which of some starts may still win their race, still move, and have met none."""
-        best = best_of_race(self.values, self.races)[some]
-        hopeful = self.values[some] - best < _LEAD * np.abs(best) + _MORE_TO_GAIN * promised
+        best = best_of_race(self.values, self.races)[indices]
+        hopeful = self.values[indices] - best < _LEAD * np.abs(best) + _MORE_TO_GAIN * promised
         moving = np.abs(moves).max(axis=1) > _SHORTEST
-        return hopeful & moving & ~_met(self.thetas[some], self.races[some])
+        return (
+            hopeful & moving & ~_meets_an_earlier_start(self.thetas[indices], self.races[indices])
+        )
 
-    def tried(self, some: Array, moves: Array, inverses: Array, least: Array) -> Array:
+    def tried(self, indices: Array, moves: Array, inverses: Array, least: Array) -> Array:
         """Return each move's gain, and take the moves that gain more than ``least``."""
-        values, gradients = self.function(self.thetas[some] + moves, some)
-        gains = self.values[some] - values
+        values, gradients = self.function(self.thetas[indices] + moves, indices)
+        gains = self.values[indices] - values
         better = gains > least
-        moved = some[better]
+        moved = indices[better]
         if len(moved):
             self.thetas[moved] += moves[better]
             self.values[moved], self.gradients[moved] = values[better], gradients[better]
@@ -90,7 +103,7 @@ class _Racing:
         return gains
 
 
-def _met(thetas: Array, races: Array) -> Array:
+def _meets_an_earlier_start(thetas: Array, races: Array) -> Array:
     """Return which thetas have all but reached an earlier one of their race, which goes on."""
     met = np.zeros(len(thetas), bool)
     for lag in range(1, np.bincount(races).max()):

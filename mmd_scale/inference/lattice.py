@@ -12,12 +12,12 @@ from mmd_scale.types import Array
 
 _JUMPS = (1, 3, 10, 40)  # sizes tried together, so that a far optimum takes few rounds
 _ROUNDS = 10  # the most rounds of jumps; half as many with several integer coordinates
-# The most plausible values that are listed, for one whole number and for several, each of whose
-# points has more neighbours to try.
-_MOST_ON_A_LINE, _MOST_IN_A_PLANE = 200, 40
+_MOST_ON_A_LINE = 200  # at most so many plausible values are listed for one integer coordinate
+_MOST_IN_A_PLANE = 40  # and fewer for several, since each point then has more neighbours to try
 _LEAD = 0.5  # in a race, only starts within this share of the least loss jump
-# The descent after a jump starts near its end. It stops at this share of the loss, or these steps.
-_GAIN, _STEPS = 1e-9, 30
+# The descent after a jump starts near its end, so it stops at a gain of this share of the loss.
+_TOLERANCE = 1e-9
+_MOST_ITERATIONS = 30  # of that descent
 
 
 def minimise(
@@ -53,13 +53,17 @@ def minimise(
     for _ in range(_ROUNDS // 2 if several else _ROUNDS):
         if not len(active):
             break
-        sizes = _JUMPS[::2] if several else _sizes(np.abs(best.thetas[active][:, integer]).max())
+        sizes = (
+            _JUMPS[::2] if several else _jump_sizes(np.abs(best.thetas[active][:, integer]).max())
+        )
         jumps = np.vstack([size * _neighbours(integer) for size in sizes])
         owners = np.repeat(active, len(jumps))
         tries = (best.thetas[active, None] + jumps).reshape(len(owners), -1)
         functions = _for_owners(function, owners), metric and _for_owners(metric, owners)
         first_inverse = inverse[owners] if inverse is not None and inverse.ndim == 3 else inverse
-        ends = descend_by_metric(*functions, tries, smooth, first_inverse, _GAIN, _STEPS, None)
+        ends = descend_by_metric(
+            *functions, tries, smooth, first_inverse, _TOLERANCE, _MOST_ITERATIONS, None
+        )
         active = _move_to_better(best, active, ends)
     best.settled[active] = False
     return best
@@ -73,13 +77,13 @@ def _move_to_better(best: Minima, active: Array, tries: Minima) -> Array:
     by_start = tries.values.reshape(len(active), -1)
     best_tries = by_start.argmin(axis=1) + by_start.shape[1] * np.arange(len(active))
     before = best.values[active]
-    better = tries.values[best_tries] < before - _GAIN / 10 * np.abs(before)
+    better = tries.values[best_tries] < before - _TOLERANCE / 10 * np.abs(before)
     for old, new in zip(best, tries, strict=True):
         old[active[better]] = new[best_tries[better]]
     return active[better]
 
 
-def _sizes(value: float) -> list[int]:
+def _jump_sizes(value: float) -> list[int]:
     """Return the sizes of the jumps to try from a whole number of about ``value``.
 
     A start may be off by a share of itself, so a large value takes longer jumps too.
@@ -96,7 +100,7 @@ def _for_owners(function: Any, owners: Array) -> Any:
 
 
 def most_points(integer: Array) -> int:
-    """Return the most plausible whole values to list. With more, the data says too little."""
+    """Return how many plausible whole values are listed at most. With more, the data say little."""
     return _MOST_ON_A_LINE if integer.sum() == 1 else _MOST_IN_A_PLANE
 
 
@@ -113,23 +117,23 @@ def flood(
     The search spreads from ``theta``, whose loss is ``value``. It ends early once it has found at
     least ``most_points``.
     """
-    thetas, values, edge = [theta], [value], theta[None]
+    thetas, values, frontier = [theta], [value], theta[None]
     visited = {tuple(theta[integer])}
-    while len(edge) and len(thetas) < most_points(integer):
+    while len(frontier) and len(thetas) < most_points(integer):
         # The longer the ridge has proved to be, the more of it is tried at once.
-        sizes = range(1, 2 + len(thetas) // 4 * (integer.sum() == 1))
-        moves = np.vstack([size * _neighbours(integer) for size in sizes])
-        around = (edge[:, None] + moves).reshape(-1, len(theta))
+        longest = 1 + len(thetas) // 4 if integer.sum() == 1 else 1
+        moves = np.vstack([size * _neighbours(integer) for size in range(1, longest + 1)])
+        around = (frontier[:, None] + moves).reshape(-1, len(theta))
         fresh = {tuple(at[integer]): at for at in around if tuple(at[integer]) not in visited}
         if not fresh:
             break
         visited.update(fresh)
         tries = np.array(list(fresh.values()))
         tolerance = 1e-3 * depth / abs(value)
-        minima = descend(function, tries, ~integer, inverse, tolerance, _STEPS)
+        minima = descend(function, tries, ~integer, inverse, tolerance, _MOST_ITERATIONS)
         near = minima.values < value + depth
-        edge = minima.thetas[near]
-        thetas.extend(edge)
+        frontier = minima.thetas[near]
+        thetas.extend(frontier)
         values.extend(minima.values[near])
     return Minima(np.array(thetas), np.array(values), np.full(len(values), True))
 

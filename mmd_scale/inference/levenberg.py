@@ -1,6 +1,7 @@
 """Levenberg and Marquardt's method: Gauss-Newton steps within a radius that follows their success.
 
-Many descents run together. Each is a place in a batch, and none depends on the others.
+Many descents run together in a batch, and none depends on the others. A step's *promised* gain is
+the fall in the loss that the gradient alone predicts.
 """
 
 from __future__ import annotations
@@ -12,30 +13,32 @@ import numpy as np
 
 from mmd_scale.types import Array
 
-_LEAST_GAIN = 1e-3  # of what a step's slope promises, under which it is not taken
-# A quadratic loss gains half of that promise. Over the first share the radius doubles. Otherwise it
-# becomes a little less than the step, or under the second share a quarter of it.
-_GOOD_GAIN, _FAIR_GAIN = 0.35, 0.1
-_RADIUS_IF_GOOD, _RADIUS_IF_FAIR, _RADIUS_IF_POOR = 2.0, 0.8, 0.25  # those three factors
+_LEAST_GAIN = 1e-3  # a step is taken only if it gains over this share of its promise
+# Newton's step on a quadratic loss gains half of its promise, so a share over this is a good gain.
+_GOOD_GAIN = 0.35
+_FAIR_GAIN = 0.1  # a share under this is poor: the quadratic does not hold that far
+_RADIUS_IF_GOOD = 2.0  # the next radius, as a multiple of the last
+_RADIUS_IF_FAIR = 0.8  # the next radius, as a multiple of the step's length
+_RADIUS_IF_POOR = 0.25  # likewise
 
 
 class Descents(Protocol):
     """What is particular to one kind of loss. It keeps the descents' thetas.
 
     A step is at most ``longest``. The ``dampings`` that are tried are rising multiples of the
-    largest curvature. In each method, ``some`` holds the indices of the descents that are meant.
+    largest curvature. In each method, ``indices`` says which of the descents are meant.
     """
 
     longest: float
     dampings: Array
 
-    def local(self, some: Array) -> tuple[Array, Array]:
+    def local(self, indices: Array, /) -> tuple[Array, Array]:
         """Return some descents' positive semi-definite stand-ins for the Hessian, and gradients."""
 
-    def going(self, some: Array, moves: Array, promised: Array) -> Array:
+    def going(self, indices: Array, moves: Array, promised: Array, /) -> Array:
         """Return which of them go on, given their next moves and the gains that those promise."""
 
-    def tried(self, some: Array, moves: Array, inverses: Array, least: Array) -> Array:
+    def tried(self, indices: Array, moves: Array, inverses: Array, least: Array, /) -> Array:
         """Return the moves' gains, and take those over the ``least``.
 
         The damped ``inverses`` took the gradients to the moves.
@@ -75,7 +78,10 @@ def levenberg_marquardt(
 def damped_steps(
     metrics: Array, gradients: Array, radii: Array, dampings: Array
 ) -> tuple[Array, Array]:
-    """Return the least damped steps within the radii, and the damped inverses that give them."""
+    """Return the least damped steps within the radii, and the damped inverses that give them.
+
+    ``metrics``, of shape (descents, p, p), stand in for the Hessians.
+    """
     curvatures, axes = np.linalg.eigh(np.nan_to_num(metrics))
     curvatures = np.abs(curvatures)
     slopes = np.einsum("bij,bi->bj", axes, gradients)

@@ -17,8 +17,8 @@ _WARM_UP = 24  # kept draws' worth of steps, after which a chain has forgotten i
 # The effective share of the kept draws is about thinning * efficiency^2, and this is the aim.
 _EFFECTIVE_SHARE = 0.7
 _GOOD_AT_ONCE = 0.6  # the efficiency from which a first proposal needs no refitting
-# A proposal is good enough at this efficiency, less a little for each round already spent.
-_GOOD, _IMPATIENCE = 0.75, 0.04
+_GOOD = 0.75  # the efficiency at which a refitted proposal is good enough
+_IMPATIENCE = 0.04  # that aim falls by this much for each round already spent
 _EXTENDED_UNDER = 12  # parameters; with more, one point says too little to centre a component
 
 
@@ -33,11 +33,15 @@ class _Budget(NamedTuple):
     trusted_rounds: int
 
 
-# By whether the loss is cheap. Where it is not, each round costs a pass, and each step of a chain
-# is scored on every row.
-_BUDGETS = {True: _Budget(24, 10, 4), False: _Budget(3, 3, 0)}
-# A first pilot judges a proposal to about 5%. Finding mass on a plateau takes many more points.
-_PILOT, _PLATEAU_PILOT = 384, 3000
+_CHEAP_BUDGET = _Budget(thinning=24, rounds=10, trusted_rounds=4)
+# Where the loss is not cheap, each round costs a pass, and each step is scored on every row.
+_DEAR_BUDGET = _Budget(thinning=3, rounds=3, trusted_rounds=0)
+_FIRST_BATCH = 384  # the points of the first round, which judge a proposal to about 5%
+_PLATEAU_BATCH = 3000  # finding mass on the loss's plateau takes many more
+
+
+def _budget(target: Target) -> _Budget:
+    return _CHEAP_BUDGET if target.loss.cheap else _DEAR_BUDGET
 
 
 @dataclass(frozen=True)
@@ -57,10 +61,7 @@ class Independence:
     @property
     def thinning(self) -> int:
         """Return the number of steps for each kept draw."""
-        return min(
-            math.ceil(_EFFECTIVE_SHARE / self.efficiency**2),
-            _BUDGETS[self.target.loss.cheap].thinning,
-        )
+        return min(math.ceil(_EFFECTIVE_SHARE / self.efficiency**2), _budget(self.target).thinning)
 
     def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
         """Return a chain of thetas for each generator."""
@@ -97,33 +98,35 @@ def adapt(
 ) -> Independence:
     """Return a sampler whose proposal is refitted until it is good or the rounds run out.
 
-    Each round scores a pilot batch in one pass. A posterior is ``shallow`` if the loss's plateau
-    holds some of its mass.
+    Each round scores a batch of points in one pass. A posterior is ``shallow`` if some of its mass
+    lies on the plateau, where theta is so far from the rows that the bounded loss is flat.
     """
     p, cheap = proposal.means.shape[1], target.loss.cheap
-    size = _PLATEAU_PILOT if shallow and cheap else _PILOT
+    size = _PLATEAU_BATCH if shallow and cheap else _FIRST_BATCH
+    budget = _budget(target)
+    least_refits = 2 if cheap else 1
     best = None
-    for attempt in range(_BUDGETS[cheap].rounds):
+    for attempt in range(budget.rounds):
         z = proposal.draw(size, rng)
         log_weights = target.log_density(z) - proposal.log_density(z)
         if not np.isfinite(log_weights).any():
             raise ValueError("the prior gives no mass to any value that the model allows")
         weights = normalised(log_weights)
-        score = efficiency(weights)
-        if score > _GOOD_AT_ONCE and not (attempt or shallow):
-            # These are too few points to improve on more than the shares.
-            return Independence(target, proposal.reweighed(z, weights), score)
+        round_efficiency = efficiency(weights)
+        if round_efficiency > _GOOD_AT_ONCE and attempt == 0 and not shallow:
+            # These are too few points to refit anything but the components' shares.
+            return Independence(target, proposal.reweighed(z, weights), round_efficiency)
         # A late round that does worse may have found mass that the early ones missed.
-        if best is None or score > best.efficiency or attempt < _BUDGETS[cheap].trusted_rounds:
-            best = Independence(target, proposal, score)
-        if attempt > cheap and score > _GOOD - _IMPATIENCE * attempt:
+        if best is None or round_efficiency > best.efficiency or attempt < budget.trusted_rounds:
+            best = Independence(target, proposal, round_efficiency)
+        if attempt >= least_refits and round_efficiency > _GOOD - _IMPATIENCE * attempt:
             break
-        if attempt and p < _EXTENDED_UNDER:
+        if attempt > 0 and p < _EXTENDED_UNDER:
             proposal = proposal.extended(z, weights)
         while efficiency(weights) * size < 2 + p and np.ptp(log_weights[weights > 0]) > 1:
             log_weights = log_weights / 2  # temper, so that one point does not take everything
             weights = normalised(log_weights)
-        for _ in range(3):  # further EM steps would fit the pilot's noise
+        for _ in range(3):  # further EM steps would fit the batch's noise
             proposal = proposal.refitted(z, weights)
         # A covariance needs points in proportion to its dimension.
         size = min(2000 + 100 * p, 6000) if cheap else 1000

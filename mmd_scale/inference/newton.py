@@ -17,7 +17,8 @@ _ROUNDING = 1e-13  # of the loss: some hundreds of times the precision of a floa
 _WIDTH = 1e-3  # of differences in a smooth loss, which balances truncation against rounding
 _MOST_STEPS = 25  # from a subsample's minimum two or three suffice
 _STEPS_ON_A_FLAT = 5  # of a fixed length, after which a flat direction has no end in sight
-# A step this short, in standard errors, is taken unseen: what is left is of its square's order.
+# A step of under this many standard errors is taken without another pass, and is the last. What is
+# left is about its square.
 _LAST_STEP = 0.02
 _NEGLIGIBLE = 0.1  # standard errors, which change an interval's coverage by 0.1%
 _LONGEST_LAST_STEP = 0.01  # in theta, since errors can be large where the loss is nearly flat
@@ -25,11 +26,13 @@ _LONGEST_LAST_STEP = 0.01  # in theta, since errors can be large where the loss 
 _TAKING_PART = 0.05
 _CLEAR_SLOPE = 5.0  # standard errors of the slope along a flat direction, which chance never gives
 _STEP_ON_A_FLAT = 0.5  # in theta: half of the longest step
-_LEAST_STIFFNESS = 0.1  # of the loss, so that no difference is taken over three times its width
-# Differences are too wide if they change a smooth loss, or a rough one, by this share of itself.
-_WIDEST_SMOOTH, _WIDEST_ROUGH = 1e-4, 0.1
-# Shares of Newton's step at which cutting it ends: among kinks, and on a smooth loss.
-_SHORTEST_ROUGH, _SHORTEST_SMOOTH = 0.01, 1e-3
+# For the width of differences, a curvature counts as at least this share of the loss. None is then
+# taken over much more than three times the usual width.
+_LEAST_STIFFNESS = 0.1
+_WIDEST_SMOOTH = 1e-4  # differences are too wide if they change a smooth loss by this share of it
+_WIDEST_ROUGH = 0.1  # the same for a loss with kinks, which differences must be wide enough to span
+_SHORTEST_SMOOTH = 1e-3  # steps have stalled once they are cut to this share of Newton's
+_SHORTEST_ROUGH = 0.01  # the same among kinks, where a still shorter step shows only those
 
 
 class Axes(NamedTuple):
@@ -86,17 +89,20 @@ class QuadraticApproximation:
 
     @cached_property
     def _curved(self) -> Array:
-        """Along which eigenvectors the loss is not flat."""
+        """A mask of the eigenvectors along which the loss is not flat."""
         values = self.axes.values
-        clear = np.abs(values) > (_ROUNDING if self.exact else _FLAT) * self._size
+        clear = np.abs(values) > (_ROUNDING if self.exact else _FLAT) * self._loss_size
         if clear.all():
             return clear
-        # A rare event's rate barely moves the loss, but it moves the rows' scores as little.
-        determined = (values > np.sqrt(self._slope_variances)) & (values > _ROUNDING * self._size)
+        # A slight curvature counts too if it exceeds the slope's standard error. That is so for a
+        # rare event's rate, which barely moves the loss but has as little noise.
+        determined = (values > np.sqrt(self._slope_variances)) & (
+            values > _ROUNDING * self._loss_size
+        )
         return clear | determined
 
     @cached_property
-    def _size(self) -> Array:
+    def _loss_size(self) -> Array:
         """The size of the loss, shaped to multiply the eigenvalues."""
         size = np.maximum(np.abs(self.at.value), self.at.terms[..., 0])
         return np.maximum(size, TINY)[..., None]
@@ -109,10 +115,11 @@ class QuadraticApproximation:
 
     @cached_property
     def undetermined(self) -> Array:
-        """The coordinates that take part in a direction where the loss does not curve up."""
+        """A mask of the coordinates that load on a direction where the loss does not curve up."""
         values, basis = self.axes
-        shares = basis**2 * (~self._curved | (values < 0))[..., None, :]
-        return (shares > _TAKING_PART * shares.max(axis=-2, keepdims=True, initial=0)).any(axis=-1)
+        squared_loadings = basis**2 * (~self._curved | (values < 0))[..., None, :]
+        largest = squared_loadings.max(axis=-2, keepdims=True, initial=0)
+        return (squared_loadings > _TAKING_PART * largest).any(axis=-1)
 
     @property
     def determined(self) -> Any:
@@ -127,7 +134,7 @@ class QuadraticApproximation:
             return newton
         slopes = times_vector(self.axes.vectors.mT, self.at.gradient)
         beyond_chance = slopes**2 > _CLEAR_SLOPE**2 * self._slope_variances
-        beyond_rounding = np.abs(slopes) > _WIDTH * _FLAT * self._size
+        beyond_rounding = np.abs(slopes) > _WIDTH * _FLAT * self._loss_size
         sloping = ~self._curved & beyond_chance & beyond_rounding
         return newton - times_vector(self.axes.vectors, _STEP_ON_A_FLAT * np.sign(slopes) * sloping)
 
@@ -143,12 +150,12 @@ class QuadraticApproximation:
     @property
     def stiffness(self) -> Array:
         """The largest curvature, in units of the loss."""
-        return (np.abs(self.axes.values) / self._size).max(axis=-1, initial=0)
+        return (np.abs(self.axes.values) / self._loss_size).max(axis=-1, initial=0)
 
     def stencil(self, width: float) -> Array:
         """Return steps along H's axes, as rows, each of which changes the loss about equally."""
         values, basis = self.axes
-        lengths = width / np.sqrt(np.maximum(np.abs(values) / self._size, _LEAST_STIFFNESS))
+        lengths = width / np.sqrt(np.maximum(np.abs(values) / self._loss_size, _LEAST_STIFFNESS))
         held = width * np.eye(len(self.movable))[~self.movable]
         held = np.broadcast_to(held, (*values.shape[:-1], *held.shape))
         return np.concatenate([(basis * lengths[..., None, :]).mT, held], axis=-2)
@@ -208,19 +215,19 @@ def polish(
         converged |= active & ending.converged
         takes_last_step |= active & ending.takes_last_step
         active &= ~ending.stops
-        some = np.flatnonzero(active)
-        if not len(some):
+        stepping = np.flatnonzero(active)
+        if not len(stepping):
             break
         longest = np.abs(local.step).max(axis=1)
         trial = local.at.theta + local.step * (shares / np.maximum(longest, 1.0))[:, None]
-        at_trial = measure(loss.take(some), trial[some], movable, local.take(some))
-        before = local.at.value[some]
+        at_trial = measure(loss.take(stepping), trial[stepping], movable, local.take(stepping))
+        before = local.at.value[stepping]
         better = at_trial.at.value <= before + 1e-14 * np.abs(before)
-        shares[some] = np.where(better, 1.0, shares[some] / 4)
+        shares[stepping] = np.where(better, 1.0, shares[stepping] / 4)
         if better.sum() == len(theta):
             local = at_trial
         elif better.any():
-            local = local.put(some[better], at_trial.take(better))
+            local = local.put(stepping[better], at_trial.take(better))
     return local.at.theta + local.step * takes_last_step[:, None], local, converged
 
 

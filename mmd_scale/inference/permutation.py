@@ -1,4 +1,7 @@
-"""P-values from the kernel sums between folds."""
+"""P-values from the kernel sums between folds, which are sets of rows that are permuted whole.
+
+A *rung* here is one of the statistics that a test tries, such as the MMD at one bandwidth.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +21,7 @@ _ROUNDING = 1e-13  # of a mean of the kernel, under which two statistics tie
 class Decision(NamedTuple):
     """A test's p-value, and its statistic at ``rung``: the bandwidth with the most evidence.
 
-    ``rung`` is an index among the statistics that were tried, such as one for each bandwidth.
-    ``by_rung`` has the p-value of each, allowing for their number. ``evidence`` has each one's rank
+    ``by_rung`` has each rung's p-value, allowing for their number. ``evidence`` has each one's rank
     among its replicates, with ties broken, so that a higher value is stronger evidence.
     """
 
@@ -87,7 +89,8 @@ def flipped(sums: Array, sizes: Array, count: int, rng: np.random.Generator) -> 
 def decided(statistics: Array) -> Decision:
     """Return the decision from statistics of shape (rung, replicate), the observed ones first.
 
-    Each replicate scores its best rank on any rung, so the choice of a rung costs no level.
+    Each replicate is scored by its best rank on any rung, as in a min-p test. So the level is
+    exact although the rung is chosen from the data.
     """
     rounded = np.round(statistics / _ROUNDING)
     ranks = np.array(

@@ -12,9 +12,11 @@ from scipy.special import gammaln
 from mmd_scale.types import Array
 
 _LEAST_SHARE = 1e-4  # of any component, so that it can grow again
-_NEW_SHARE = 0.15  # of a new component: enough for the next pilot to judge it
-_EQUALLY = 0.2  # of the modes' mass is shared equally, since their masses are only approximations
-_ONE_DEVIATION = [0.16, 0.5, 0.84]  # the levels of a normal law's mean, less and plus a deviation
+_NEW_SHARE = 0.15  # of a new component: enough for the next batch of draws to judge it
+# This share of the modes' mass is split equally among them, since their masses are approximations.
+_EQUAL_SHARE = 0.2
+# The probabilities at which a normal law has its mean, and one standard deviation to either side.
+_ONE_DEVIATION = [0.16, 0.5, 0.84]
 _LEAST_MASS_TO_MOVE = 1e-6  # of the weights, under which an EM step leaves a component in place
 
 
@@ -34,7 +36,8 @@ class _Cover(NamedTuple):
 
 
 # The defensive components bound the importance weights, and cost 5% or 26% of the proposals.
-_DEEP, _SHALLOW = _Cover(0.9, (4,), 0.03, 0.02), _Cover(0.6, (4, 24, 200), 0.06, 0.08)
+_DEEP = _Cover(adapting=0.9, widenings=(4,), floor=0.03, prior_floor=0.02)
+_SHALLOW = _Cover(adapting=0.6, widenings=(4, 24, 200), floor=0.06, prior_floor=0.08)
 
 
 @dataclass(frozen=True)
@@ -137,12 +140,13 @@ def covering(
     count, p = means.shape
     low, middle, high = np.quantile(prior_draws, _ONE_DEVIATION, axis=0)
     prior_covariance = np.diag(np.maximum((high - low) / 2, 1e-9) ** 2)
-    masses = (1 - _EQUALLY) * masses / masses.sum() + _EQUALLY / count
+    masses = (1 - _EQUAL_SHARE) * masses / masses.sum() + _EQUAL_SHARE / count
     cover = _SHALLOW if shallow else _DEEP
     widenings = [1 + each / p for each in cover.widenings]
     floors = np.r_[np.tile(masses, len(widenings)) * cover.floor, cover.prior_floor]
     shares = np.r_[masses * cover.adapting, 1.5 * floors]  # which start a little over their floors
-    # A t law in many dimensions needs more freedom to be near a normal one. Defensive ones are not.
+    # A t law needs more degrees of freedom to be near a normal one, the more dimensions it has. The
+    # defensive components get fewer, so that their tails are heavy.
     freedom = np.r_[np.full(count, 6.0 + 4 * p), np.full(len(floors), 3.0 + p / 2)]
     return Mixture(
         shares / shares.sum(),

@@ -16,11 +16,12 @@ from mmd_scale.inference.newton import QuadraticApproximation, measure, polish
 from mmd_scale.types import Array, Curvature, Loss, SampledLoss
 
 _REACH = 0.5  # in theta. Beyond it the quadratic says nothing, and the few rows stand alone.
-# One pass has finished if its step is this short in theta, and the remainder moves its end by
-# under so many standard errors. The error of that remainder is then a few per cent of it.
-_SHORT_STEP, _SLIGHT_REMAINDER = 0.05, 0.5
-# A remainder of up to so many errors serves too, if half of the pilot agrees on it this closely.
-_LARGE_REMAINDER, _AGREED = 3.0, 0.05
+_SHORT_STEP = 0.05  # another pass is made unless the minimiser is this near the last, in theta
+# The remainder is the gap between the surrogate's minimiser and the end of Newton's step. It is
+# trusted under this many standard errors, since its own error is a few per cent of it.
+_SLIGHT_REMAINDER = 0.5
+_LARGE_REMAINDER = 3.0  # from this many standard errors it is never trusted
+_AGREED = 0.05  # in between, half of the pilot must give it to within this many standard errors
 _MOST_PASSES = 4  # with a surrogate, after which plain Newton steps on all the rows take over
 
 
@@ -51,11 +52,12 @@ class Surrogate:
     def _correction(self, thetas: Array) -> tuple[Array, Array]:
         """Return what to add to the few rows' loss at each theta, and to its gradient."""
         gap = thetas - self.full.theta
-        tilt = self.full.gradient - self.on_subsample.gradient
+        gradient_gap = self.full.gradient - self.on_subsample.gradient
         gap = gap * (np.abs(gap).max(axis=1, keepdims=True) < _REACH)
         slope_change = gap @ (self.full.hessian - self.on_subsample.hessian)
         offset = self.full.value - self.on_subsample.value
-        return offset + ((tilt + slope_change / 2) * gap).sum(axis=1), tilt + slope_change
+        extra_values = offset + ((gradient_gap + slope_change / 2) * gap).sum(axis=1)
+        return extra_values, gradient_gap + slope_change
 
     def value(self, thetas: Array) -> Array:
         return self.few.value(thetas) + self._correction(thetas)[0]
@@ -144,16 +146,16 @@ def polish_in_few_passes(
         if local.undetermined.any() or np.abs(local.step).max() > _REACH / 2:
             break
         stepped = theta + local.step
-        best, near, settled = polish(Surrogate.around(local, pilot), stepped, movable, local)
+        best, at_best, settled = polish(Surrogate.around(local, pilot), stepped, movable, local)
         if not settled:
             break
-        if np.abs(best - theta).max() < _SHORT_STEP and _is_known(best, local, half):
-            return best, near, True
+        if np.abs(best - theta).max() < _SHORT_STEP and _remainder_is_trusted(best, local, half):
+            return best, at_best, True
         theta = best
     return polish(loss, theta, movable, local)
 
 
-def _is_known(best: Array, local: QuadraticApproximation, half: Loss) -> bool:
+def _remainder_is_trusted(best: Array, local: QuadraticApproximation, half: Loss) -> bool:
     """Return whether the pilot tells well enough how far Newton's step is from the minimiser."""
     remainder = local.in_errors(best - local.at.theta - local.step)
     if remainder < _SLIGHT_REMAINDER:

@@ -15,7 +15,8 @@ from mmd_scale.inference.descent import descend
 from mmd_scale.types import Array, Chains, PriorDensity, SampledLoss
 
 _INSIDE = 0.3  # of the softness, by which a start lies inside the prior's bounds
-_BROAD_STEP = 0.1  # standard deviations, over which a curvature is differenced, past any kink
+# A curvature is found by differences over this many standard deviations, which span any kink.
+_BROAD_STEP = 0.1
 _LEAST_CURVATURE = 0.02  # so that no direction is wider than 7 of the quadratic's deviations
 
 
@@ -58,10 +59,10 @@ class Target:
         if not self._bounded:
             return z, np.zeros(z.shape)
         low, high, soft = self.prior.lower, self.prior.upper, self.softness
-        above, below = (z - low) / soft, (high - z) / soft
-        pushed = np.log1p(np.exp(-np.abs(above))) - np.log1p(np.exp(-np.abs(below)))
+        from_low, from_high = (z - low) / soft, (high - z) / soft
+        pushed = np.log1p(np.exp(-np.abs(from_low))) - np.log1p(np.exp(-np.abs(from_high)))
         theta = np.clip(np.clip(z, low, high) + soft * pushed, low, high)
-        return theta, log_expit(above) + log_expit(below)
+        return theta, log_expit(from_low) + log_expit(from_high)
 
     def in_theta(self, chains: Chains) -> Chains:
         """Return the chains with their draws mapped from z to theta."""
@@ -72,8 +73,10 @@ class Target:
         """Return the z of thetas, taken at least ``margin`` softnesses inside the bounds."""
         low, high, soft = self.prior.lower, self.prior.upper, self.softness
         thetas = np.clip(thetas, low, high)
-        above, below = (np.maximum(gap / soft, margin) for gap in (thetas - low, high - thetas))
-        return thetas + soft * np.log(np.expm1(-above) / np.expm1(-below))
+        from_low, from_high = (
+            np.maximum(gap / soft, margin) for gap in (thetas - low, high - thetas)
+        )
+        return thetas + soft * np.log(np.expm1(-from_low) / np.expm1(-from_high))
 
     def log_prior(self, z: Array) -> Array:
         """Return the prior's log density in z, up to a constant."""
@@ -149,7 +152,11 @@ class Target:
         units = np.sqrt(np.diag(covariance))
         starts = self.z(np.array([mode, self.prior.middle]), _INSIDE)
         minima = descend(
-            lambda z, _: _value_and_slope(cost, z, 1e-4 * units), starts, None, covariance, 1e-7, 80
+            lambda z, _: _value_and_slope(cost, z, 1e-4 * units),
+            starts,
+            inverse=covariance,
+            tolerance=1e-7,
+            iterations=80,
         )
         best = minima.thetas[minima.values.argmin()]
         steps = _BROAD_STEP * units

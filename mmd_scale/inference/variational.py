@@ -12,10 +12,11 @@ from mmd_scale.inference.target import Target
 from mmd_scale.types import Array, Chains
 
 # The search works in the units of the normal approximation, where a gradient is a distance from the
-# optimum in standard deviations. It aims at the first, and has converged within the second.
-_AIM, _CONVERGED = 2e-3, 0.1
+# optimum in standard deviations. It aims to come this near.
+_AIM = 2e-3
+_CONVERGED = 0.1  # and it has converged if it stops this near, which hardly changes an interval
 _MOST_STEPS = 300  # of L-BFGS, where some tens are usual
-_LOG_SCALES = -12, 12  # within which a deviation of q stays, so that no step overflows
+_LOG_SCALES = -12, 12  # bounds on the log of each of q's deviations, so that no step overflows
 _LEAST_PAIRS = 32  # of mirrored draws, to which each dimension adds two
 # A draw's log density counts as no further than this under the mean's, so the cost stays finite.
 _LOWEST_LOG_RATIO = -1e12
@@ -81,11 +82,10 @@ def approximate(
         centre, factor = unpack(packed)
         density, slope = target.gradient(centre + noise @ factor.T)
         by_factor = shape.T @ slope.T @ noise / len(noise)
-        by_log_diagonal = np.diag(by_factor) * np.exp(packed[p : 2 * p]) + 1
-        elbo = (
-            np.maximum(density - log_density_at_mean, _LOWEST_LOG_RATIO).mean()
-            + packed[p : 2 * p].sum()
-        )
+        log_diagonal = packed[p : 2 * p]
+        by_log_diagonal = np.diag(by_factor) * np.exp(log_diagonal) + 1
+        log_ratios = np.maximum(density - log_density_at_mean, _LOWEST_LOG_RATIO)
+        elbo = log_ratios.mean() + log_diagonal.sum()
         return -elbo, -np.r_[slope.mean(axis=0) @ unit, by_log_diagonal, by_factor[below]]
 
     start = np.zeros(2 * p + len(below[0]))
