@@ -46,14 +46,21 @@ from mmd_scale.types import Array
 # A summary is made for an alpha of this many times the rows. The calibrated alpha is seldom more,
 # and then the rows are read again.
 _ALPHA_PER_ROW = 10.0
-# From a pilot of m rows one Newton step leaves an error of 1 / m, far under that of 10^9 rows.
-_MOST_PILOT = 2**17  # rows
-_PILOT_NUMBERS = 2**22  # the most rows times columns of a pilot
+# The most rows of a pilot. From m rows one Newton step leaves an error of about 1 / m, which is
+# then far under the standard error of 10^9 rows.
+_MOST_PILOT = 2**17
+_PILOT_NUMBERS = 2**22  # the most rows times columns of a pilot, which take 32 MB
 _ROWS_TO_A_PILOT_ROW = 8  # so that the several steps on a loss's pilot cost about one pass
-# So many rows give a Jacobian to about 1.5%. Up to twice as many are all used.
-_LEAST_LADDER = 2**14
-_MOST_IN_MEMORY = 2**23  # numbers, whose terms take about a gigabyte
-ONE_COLUMN_TOLERANCE = 1e-8  # which costs only kilobytes, and serves 10^10 rows
+# A pilot on normal scores has at least this many rows, which give a Jacobian to about 1.5%. Data of
+# up to twice as many are their own pilot.
+_LEAST_LADDER_PILOT = 2**14
+# With summary=False, a pilot's most rows times columns. Their terms take about a gigabyte.
+_MOST_IN_MEMORY = 2**23
+# The error in MMD of a summary of one column. It costs only kilobytes, and serves 10^10 rows.
+ONE_COLUMN_TOLERANCE = 1e-8
+# In a regression's start a row counts at most so many times the median one. Bad rows may have bad
+# weights too, and under a sixth of the rows then hold under half of the sample.
+_HEAVIEST_IN_A_START = 5.0
 
 L = TypeVar("L", bound=Law)
 
@@ -72,11 +79,6 @@ def check_model(model: Model, estimate_contamination: bool | None = None) -> Non
             f"the {model.name} model has {model.space.size:,} free parameters on {model.d:,} "
             f"columns, and the limit is {MOST_PARAMETERS:,}. Rows come first: is data transposed?"
         )
-
-
-# In a regression's start a row counts at most so many times the median one. Bad rows may have bad
-# weights too, and under a sixth of the rows then hold under half of the sample.
-_HEAVIEST_IN_A_START = 5.0
 
 
 def declare(
@@ -142,10 +144,11 @@ def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> 
     rule = SummaryRule.of(settings.summary, kernel, rows.d)
 
     def grid_for(rows: Rows, bandwidth: Array) -> Grid:
-        n = 10**10 if rows.lengths is None else rows.count
+        n = 10**10 if rows.lengths is None else rows.count  # a bound, if they are not yet counted
         return Grid.within(aimed_bound(n, rows.d, alpha), kernel, bandwidth)
 
-    # With one column the tolerance does not depend on n, which may not be known yet.
+    # ``early`` lets the survey's own pass make the summary. That needs the tolerance, which depends
+    # on the number of rows unless there is one column.
     early: Grid | EarlySummary | None = None
     if rule.wants(rows) and bandwidth is not None and (rows.d == 1 or rows.lengths):
         early = grid_for(rows, bandwidth)
@@ -206,7 +209,7 @@ def _build_mahalanobis(
     return problem.on(rule.outcome(rows, None))
 
 
-def _build_from_summary(kept: Summarised, settings: Settings, alpha: float | None) -> Problem:
+def _build_from_summary(summarised: Summarised, settings: Settings, alpha: float | None) -> Problem:
     """Return the problem of data of which only a summary is left."""
     by_row = "covariates", "formula", *GIVEN_OPTIONS, *ROW_METADATA, "link", "zeros", "absorb"
     needing_rows = [name for name in by_row if getattr(settings, name) is not None]
@@ -219,20 +222,22 @@ def _build_from_summary(kept: Summarised, settings: Settings, alpha: float | Non
     if needing_rows:
         raise ValueError(f"{needing_rows[0]} needs the rows themselves, and data is a summary")
     kernel = kernel_named(settings.kernel)
-    check_kernel(kernel, kept.d)
-    model = resolve(settings.model, _by_column(settings.fixed, kept.columns), kept.d)
+    check_kernel(kernel, summarised.d)
+    model = resolve(settings.model, _by_column(settings.fixed, summarised.columns), summarised.d)
     check_model(model, settings.estimate_contamination)
-    rows_for_bandwidth = replace(model.admitted(kept.sampled()), subsample=kept.for_a_rule())
-    bandwidth = known_bandwidth(model, settings, kept.columns)
+    rows_for_bandwidth = replace(
+        model.admitted(summarised.sampled()), subsample=summarised.for_a_rule()
+    )
+    bandwidth = known_bandwidth(model, settings, summarised.columns)
     model = in_standard_units(model, rows_for_bandwidth, settings, bandwidth)
-    aim = aimed_bound(kept.n, kept.d, alpha) / 8
-    cells = kept.serving(kernel, model.bandwidth, aim, tolerance(alpha or kept.n))
+    aim = aimed_bound(summarised.n, summarised.d, alpha) / 8
+    cells = summarised.serving(kernel, model.bandwidth, aim, tolerance(alpha or summarised.n))
     notes = []
-    if settings.serial is None and kept.order_effect > CLEAR_EFFECT:
-        notes.append(note("dependent-summary", factor=kept.order_effect**0.5))
+    if settings.serial is None and summarised.order_effect > CLEAR_EFFECT:
+        notes.append(note("dependent-summary", factor=summarised.order_effect**0.5))
     rule = SummaryRule(True, None, rows_gone=True)
     problem = assemble(
-        model, kept.as_rows(cells), settings, rule=rule, alpha=alpha, notes=tuple(notes)
+        model, summarised.as_rows(cells), settings, rule=rule, alpha=alpha, notes=tuple(notes)
     )
     return problem.on(Outcome(cells, None))
 
@@ -319,7 +324,7 @@ def regression_on(
 ) -> Problem:
     """Return the problem of a declared model, on rows that are not yet surveyed."""
     rule = SummaryRule(settings.summary, "a regression has no summary")
-    pilot_size = _pilot_size(rows.d) if model.metric == "response" else _ladder_size(rows.d)
+    pilot_size = _pilot_size(rows.d) if model.metric == "response" else _ladder_pilot_size(rows.d)
     if model.design.packing:  # a subsample holds too few rows of each of hundreds of levels
         pilot_size = functools.partial(min, _MOST_PILOT)
     if model.metric == "scores" and settings.summary is False:  # every step is on every row
@@ -330,7 +335,7 @@ def regression_on(
     problem = assemble(model, rows, settings, rule=rule, alpha=alpha, notes=notes)
     if model.groupings or model.design.packing:  # a level's fit ties its rows' scores together
         problem = replace(problem, check_order=False)
-    if model.specification.penalties:  # whose start settles the standard units
+    if model.specification.penalties:  # the multilevel start will set the standard units
         return replace(problem, why_exact=rule.outcome(rows, None).why_exact)
     return problem.on(rule.outcome(rows, None))
 
@@ -342,7 +347,8 @@ def _regression_in_standard_units(
     given = bandwidths.given(settings.bandwidth, 1)
     kernel = kernel_named(settings.kernel)
     rows, units = preparation.prepare(rows, model, kernel, settings.seed, allow_separation)
-    if not settings.estimate_contamination:  # which as a parameter is a share of the weight
+    # The share left out is reported as one of the rows, but as a parameter it is one of the weight.
+    if not settings.estimate_contamination:
         model = model.changed(weight_of_a_row=rows.total_weight / rows.count)
     if isinstance(model, ConditionalRegression):
         return rows, conditional_starts.started(model, rows, units)
@@ -374,14 +380,15 @@ def _pilot_size(d: int) -> Callable[[int], int]:
     return lambda n: min(n // _ROWS_TO_A_PILOT_ROW, most) if n > MANY_ROWS else 0
 
 
-def _ladder_size(d: int) -> Callable[[int], int]:
+def _ladder_pilot_size(d: int) -> Callable[[int], int]:
     """Return the function from the count of rows to the pilot's, on normal scores.
 
     The ladder costs about 50 passes over the pilot. With a 256th of the rows, that is a fifth of
     one pass over all of them.
     """
     most = min(_MOST_PILOT, max(_PILOT_NUMBERS // d, SUBSAMPLE))
-    return lambda n: min(n if n <= 2 * _LEAST_LADDER else max(n // 256, _LEAST_LADDER), most)
+    least = _LEAST_LADDER_PILOT
+    return lambda n: min(n if n <= 2 * least else max(n // 256, least), most)
 
 
 def assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Problem:
@@ -391,9 +398,9 @@ def assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Pr
     """
     # The other metrics always allow for far outliers, and an alpha is for the plain loss.
     is_plain_law = model.metric == "response" and isinstance(model, Law)
-    room_by_default = is_plain_law and details.get("alpha") is None
-    has_its_own = model.binary and not is_plain_law  # as a family with wrong labels does
-    asked = False if has_its_own else settings.estimate_contamination
+    allows_for_outliers = is_plain_law and details.get("alpha") is None
+    models_wrong_labels = model.binary and not is_plain_law  # by a parameter of its family
+    asked = False if models_wrong_labels else settings.estimate_contamination
     heavy = rows.cleaner.heavy_outliers
     if heavy and heavy.weight_share > 0.5:
         uneven = note("uneven-weights", rows=heavy.row_share, weight=heavy.weight_share)
@@ -402,9 +409,9 @@ def assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Pr
         model=model,
         data=rows,
         rows=rows,
-        contamination=contamination(asked, room_by_default),
+        contamination=contamination(asked, allows_for_outliers),
         variance=Variance.of(rows, bool(settings.serial)),
-        wants_the_loss=room_by_default and settings.names_a_loss,
+        wants_the_loss=allows_for_outliers and settings.names_a_loss,
         check_order=settings.serial is None and settings.clusters is None,
         **details,
     )

@@ -54,24 +54,28 @@ def declare_regression(
     if isinstance(settings.model, Conditional):
         return _declare_conditional(data, settings, alpha)
     fixed = dict(as_fixed(settings.fixed))
-    given = dict(vars(settings))
+    options = dict(vars(settings))
     plain = not settings.regression
     family = family_for(settings.model, fixed, plain)
     if settings.formula is not None and settings.covariates is not None:
         raise ValueError("give formula or covariates, not both")
-    if family.takes_trials and "n" in fixed and given[TRIALS] is None:
-        given[TRIALS] = fixed.pop("n")  # SciPy's name for them
-    _check_options(family, settings, given[TRIALS] is not None)
-    constants = _taken_constants(given)
+    if family.takes_trials and "n" in fixed and options[TRIALS] is None:
+        options[TRIALS] = fixed.pop("n")  # SciPy's name for them
+    _check_options(family, settings, options[TRIALS] is not None)
+    constants = _pop_constants(options)
     data, covariates, absorbed = absorbing.with_columns(data, settings)
-    inputs = Inputs.of(data, covariates, given, keep_columns=settings.formula is not None)
+    inputs = Inputs.of(data, covariates, options, keep_columns=settings.formula is not None)
     settings = replace(settings, absorb=absorbed)
     if settings.formula is not None:
         formula = responses.with_a_factor_on_the_left(settings.formula, inputs.data, family)
         settings = replace(settings, formula=formula)
-    labels = responses.labels_of(inputs.data, family) if settings.formula is None else []
+    labels: Sequence[Any] = (
+        responses.labels_of(inputs.data, family) if settings.formula is None else []
+    )
     designs = _designs(inputs, settings, family, labels)
-    family = _as_seen(family, designs[""].labels or labels if designs else labels, settings)
+    if designs and designs[""].labels:
+        labels = designs[""].labels
+    family = _family_for_the_response(family, labels, settings)
     if family.name == "multinomial":
         designs = _one_for_each_class(designs, family)
     for name, design in designs.items():
@@ -115,9 +119,9 @@ def _specification(
     ``designs`` are by parameter, as from ``_designs``. ``constants`` are the options that are one
     number for all rows.
     """
-    tail = tuple(name for name in GIVEN if name in inputs.options)
+    row_options = tuple(name for name in GIVEN if name in inputs.options)
     first_design = designs.get("")
-    others = {name: design for name, design in designs.items() if name}
+    further_designs = {name: design for name, design in designs.items() if name}
     link = _link(family, settings.link)
     factors = _groupings(inputs, settings, first_design)
     if family.name == "multinomial" and (factors or (first_design and first_design.smooths)):
@@ -126,10 +130,12 @@ def _specification(
         # Learning the factors' levels took a pass.
         first_design = replace(first_design, reads=first_design.reads + 1)
     zeros = "implied" if family.implies_zeros else settings.zeros
-    return Specification(family, first_design, others, link, zeros, tail, constants, factors)
+    return Specification(
+        family, first_design, further_designs, link, zeros, row_options, constants, factors
+    )
 
 
-def _as_seen(family: Family, labels: Sequence[Any], settings: Settings) -> Family:
+def _family_for_the_response(family: Family, labels: Sequence[Any], settings: Settings) -> Family:
     """Return the family for the response's labels, any wrong ones, and any known errors."""
     if labels and not family.categorical:
         raise ValueError(
@@ -149,10 +155,12 @@ def _one_for_each_class(designs: dict[str, Design], family: Family) -> dict[str,
     return {"": design} | {part.name: design for part in family.parts[1:] if part.link == IDENTITY}
 
 
-def _taken_constants(given: dict[str, Any]) -> dict[str, float]:
-    """Take the options that are one number for all rows out of those given, and return them."""
-    single = [name for name in (OFFSET, TRIALS, LOW, HIGH) if isinstance(given[name], numbers.Real)]
-    return {name: float(given.pop(name)) for name in single}
+def _pop_constants(options: dict[str, Any]) -> dict[str, float]:
+    """Return the options that are one number for all rows, and remove them from ``options``."""
+    constant_options = [
+        name for name in (OFFSET, TRIALS, LOW, HIGH) if isinstance(options[name], numbers.Real)
+    ]
+    return {name: float(options.pop(name)) for name in constant_options}
 
 
 def _declare_conditional(
@@ -170,25 +178,25 @@ def _declare_conditional(
             )
     if settings.covariates is None:
         raise ValueError("a model that is your own function needs covariates, which it takes")
-    given = dict(vars(settings))
-    constants = _taken_constants(given)
+    options = dict(vars(settings))
+    constants = _pop_constants(options)
     if isinstance(settings.covariates, Mapping):
         raise TypeError("covariates must be a table or an array: give pandas.DataFrame(covariates)")
-    inputs = Inputs.of(data, settings.covariates, given, keep_columns=False)
+    inputs = Inputs.of(data, settings.covariates, options, keep_columns=False)
     covariates = as_pandas(inputs.covariates)
     definition, head = probing.first_call(settings.model, first_rows(covariates))
     if is_frame(head):
         used = probing.used_columns(definition, head)
         head = head[used]
         covariates = covariates[[name for name in covariates.columns if str(name) in used]]
-    others = [response_column(inputs.data), *inputs.some((*GIVEN, *ROW_METADATA))]
+    other_columns = [response_column(inputs.data), *inputs.some((*GIVEN, *ROW_METADATA))]
     earlier = (settings._earlier_designs or {}).get("")
-    design = replace(Design.of_covariates(covariates, others, earlier), packing=None)
+    design = replace(Design.of_covariates(covariates, other_columns, earlier), packing=None)
     function = probing.probed(definition, head, Decoder.of(design, head))
     _check_options(function.family, settings, function.family.takes_trials)
-    tail = tuple(name for name in GIVEN if name in inputs.options)
+    row_options = tuple(name for name in GIVEN if name in inputs.options)
     specification = Specification(
-        function.family, design, tail=tail, constants=constants, function=function
+        function.family, design, tail=row_options, constants=constants, function=function
     )
     return inputs, _with_a_metric(specification, dict(as_fixed(settings.fixed)), settings, alpha)
 
@@ -218,12 +226,12 @@ def _link(family: Family, name: str | None) -> Link | None:
     if name is None or family.name == "ordinal":  # whose link is the family's own
         return None
     link = LINKS[name]
-    if link == family.parts[0].link:
-        return None
     natural = family.parts[0].link
-    free = family.central or family.name == "bernoulli"
-    if not free or (link.upper == 1 and natural.upper != 1):
-        choices = "its own link" if not free else "the links 'identity' and 'log'"
+    if link == natural:
+        return None
+    takes_other_links = family.central or family.name == "bernoulli"
+    if not takes_other_links or (link.upper == 1 and natural.upper != 1):
+        choices = "its own link" if not takes_other_links else "the links 'identity' and 'log'"
         raise ValueError(
             f"link={name!r} does not suit the {family.name} model, which takes {choices}"
         )
@@ -238,20 +246,21 @@ def _designs(
     There are none without covariates or a formula. ``labels`` are the classes of a categorical
     response that has no formula.
     """
-    others: list[Columns] = inputs.some((*GIVEN, *ROW_METADATA))
+    other_columns: list[Columns] = inputs.some((*GIVEN, *ROW_METADATA))
     earlier: Mapping[str, Design] = settings._earlier_designs or {}
     if settings.formula is None:
         if not settings.regression:
             return {}
-        others = [response_column(inputs.data, labels), *others]
-        others += _gaps_in(inputs.covariates, absorbing.columns_of(settings.absorb))
+        other_columns = [response_column(inputs.data, labels), *other_columns]
+        other_columns += _gaps_in(inputs.covariates, absorbing.columns_of(settings.absorb))
         covariates = absorbing.without(inputs.covariates, settings.absorb)
-        return {"": Design.of_covariates(covariates, others, earlier.get(""))}
+        return {"": Design.of_covariates(covariates, other_columns, earlier.get(""))}
     columns = list(table_of(inputs.data, "data").columns)
-    first, *further = formulas.spelt_out(settings.formula, columns, _aside(settings, columns))
-    others += _gaps_in(inputs.data, _read_beside(first, further, settings.absorb))
+    not_in_the_dot = _columns_of_options(settings, columns)
+    first, *further = formulas.spelt_out(settings.formula, columns, not_in_the_dot)
+    other_columns += _gaps_in(inputs.data, _names_in_all_terms(first, further, settings.absorb))
     ordered = family.name == "ordinal"
-    designs = {"": Design.of_formula(first, inputs.data, others, earlier.get(""), ordered)}
+    designs = {"": Design.of_formula(first, inputs.data, other_columns, earlier.get(""), ordered)}
     names = [part.name for part in family.parts[1:]] + (["zero"] if settings.zeros else [])
     for text, context in further:
         name, right = formulas.parameter_of(text)
@@ -260,13 +269,16 @@ def _designs(
         formula = Formula(f"{first.text.partition('~')[0]}~{right}", context)
         if parsing.parse(formula.text).bars:
             raise ValueError(f"random effects are for the first formula, and not that of {name!r}")
-        design = Design.of_formula(formula, inputs.data, others, earlier.get(name), ordered)
+        design = Design.of_formula(formula, inputs.data, other_columns, earlier.get(name), ordered)
         designs[name] = replace(design, packing=None)
     return designs
 
 
-def _read_beside(first: Formula, further: Sequence[Formula], absorb: Any) -> list[str]:
-    """Return the names that a regression reads, if it has more than one formula's plain terms."""
+def _names_in_all_terms(first: Formula, further: Sequence[Formula], absorb: Any) -> list[str]:
+    """Return the names that all the formulas, random terms and absorbed factors read.
+
+    The list is empty for a single formula without either, whose own design sees all its columns.
+    """
     bars = parsing.parse(first.text).bars
     if not (further or bars or absorb):
         return []
@@ -277,7 +289,7 @@ def _read_beside(first: Formula, further: Sequence[Formula], absorb: Any) -> lis
 
 
 def _gaps_in(data: Any, names: Sequence[str]) -> list[Columns]:
-    """Return a column that is NaN where any of a table's named columns is, if it has some.
+    """Return one column that is NaN where any named column is missing, or none without ``names``.
 
     No design then learns its levels or means from a row that the fit leaves out.
     """
@@ -308,7 +320,7 @@ def _groupings(inputs: Inputs, settings: Settings, design: Design | None) -> tup
     return groupings.learn(bars, settings.absorb, table, design_of)
 
 
-def _aside(settings: Settings, columns: Sequence[str]) -> list[str]:
+def _columns_of_options(settings: Settings, columns: Sequence[str]) -> list[str]:
     """Return the columns that options or ``absorb`` read, which a formula's dot leaves out."""
     given = (getattr(settings, name) for name in (*GIVEN_OPTIONS, *ROW_METADATA))
     names = [value for value in given if isinstance(value, str)]
@@ -399,11 +411,8 @@ def _on_scores(
     model = regression_for(specification, fixed).changed(keeps_tails=settings.tails == "keep")
     if isinstance(width, str) and width == "robust":
         return model
-    if (
-        isinstance(width, bool)
-        or not isinstance(width, numbers.Real)
-        or not 1 <= float(width) < np.inf
-    ):
+    is_number = isinstance(width, numbers.Real) and not isinstance(width, bool)
+    if not (is_number and 1 <= float(width) < np.inf):
         raise ValueError(
             "with metric='scores', bandwidth is a width in normal scores, from 1 up, or "
             f"'robust', and not {width!r}"

@@ -23,7 +23,8 @@ from mmd_scale.types import Array, Curvature
 
 #: About log(1000): a log posterior that is so much lower holds a thousandth of the mass.
 LOG_THOUSAND = 7
-_LEAST_VARIANCE = 0.01  # of that from independent rows, so that a covariance can be inverted
+# With few clusters, this share of independent rows' covariance is added, so that it has an inverse.
+_LEAST_VARIANCE = 0.01
 _COMPARED_ROWS = 1024  # which give the spread of a difference in losses to about 2%
 
 
@@ -62,8 +63,8 @@ class Estimate:
 
     ``rivals`` are the other minima, with their losses less theta's. ``steps`` are the plausible
     values of integer parameters, likewise. ``error`` is the covariance of the numerical error.
-    ``sandwich`` is that of the rows' noise. It allows for few rows, and for the ``spread`` that
-    weighted or dependent rows give their scores.
+    ``sandwich`` is that of the rows' noise, corrected as ``small_sample`` says. ``spread`` is the
+    covariance of the rows' gradients where they are weighted or dependent, and otherwise None.
 
     Inside the engine every array has a first axis of groups. ``take(k)`` gives one group's estimate
     without it, and ``take(None)`` adds it again.
@@ -136,8 +137,9 @@ class Estimate:
         if self.problem.space.integer.all():
             inverse = np.linalg.pinv(curvature.hessian)
             covariance = sandwiched(inverse, curvature.score_covariance) / n
-        if self.spread:  # fewer groups than parameters leave directions without any variance
+        if self.spread:
             covariance = self.spread.widening**2 * covariance
+            # Fewer clusters than parameters leave directions without any variance.
             if self.spread.groups and len(self.spread.groups[0].keys) <= 2 * len(covariance):
                 independent = sandwiched(self.local.inverse, self.spread.independent) / n
                 covariance = covariance + _LEAST_VARIANCE * independent
@@ -149,7 +151,7 @@ class Estimate:
 
     @cached_property
     def effects(self) -> Array:
-        """The design effects: each variance over that from as many independent, equal rows."""
+        """The design effects: each variance over that from as many independent, unweighted rows."""
         if self.spread is None:
             return np.ones(self.theta.shape[-1])
         inverse = self.local.inverse.reshape(self.spread.covariance.shape)
@@ -211,9 +213,9 @@ class Estimate:
         return ", ".join(dict.fromkeys(self.labels[which]))
 
     def could_be_best(self, rivals: Minima, errors: float) -> Array:
-        """Return a mask of one group's rivals whose excess loss is under ``errors`` of its errors.
+        """Return a mask of one group's rivals whose loss may be the least, but for sampling noise.
 
-        Those are standard errors of the difference between the rival's loss and the estimate's.
+        Their loss exceeds the estimate's by under ``errors`` standard errors of that difference.
         """
         objective = self.problem.small_objective()
         sample = self.problem.rows.subsample[:_COMPARED_ROWS]

@@ -68,8 +68,8 @@ def _has_labels(dtype: Any, family: Family) -> bool:
     return family.requirement is None or holds_labels(dtype)
 
 
-def _rise(dtype: Any) -> bool:
-    """Return whether any categories of a dtype stand in rising order, as their numbers do."""
+def _categories_are_sorted(dtype: Any) -> bool:
+    """Return whether a dtype's categories stand in rising order, or it has none."""
     categories = list(getattr(dtype, "categories", ()))
     return categories == level_rules.sorted_levels(categories)
 
@@ -86,7 +86,7 @@ def _check_order(column: Any, family: Family) -> None:
     else:
         head = np.ravel(column[:_LABELS_CHECKED])
     are_numbers = all(level_rules.NUMBER.fullmatch(str(label)) for label in head)
-    if not (are_numbers and _rise(column.dtype)):
+    if not (are_numbers and _categories_are_sorted(column.dtype)):
         raise ValueError(
             "the response is text, whose order is not known. Make it an ordered Categorical, or "
             "write the formula as \"C(y, levels=['low', 'middle', 'high']) ~ x\""

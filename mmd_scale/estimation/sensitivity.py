@@ -15,7 +15,7 @@ from mmd_scale.inference.descent import descend
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.types import Array
 
-#: Rows enough that their noise, which is allowed for, is small beside the shift.
+#: So many rows are sampled that their noise, which is allowed for, is small beside a shift.
 ROWS = 2**15
 
 
@@ -52,27 +52,30 @@ def shifts(
     slopes = differences.slopes(entries(differences.stencil(theta)[1:]))
     influence = -objective.scores(theta, x) @ inverse @ slopes
     refitted = functools.partial(_refitted, objective, x, theta, inverse)
-    centre = entries(refitted(weights[None]))[0]
-    count = influence.shape[1]
-    changes, noise = np.zeros((2, 2, count))
+    unshifted = entries(refitted(weights[None]))[0]
+    entry_count = influence.shape[1]
+    changes, noise = np.zeros((2, 2, entry_count))
     for side, sign in enumerate((1, -1)):
-        for cut in cuts(count, len(x) / 8):
-            pulls = sign * influence[:, cut].T
+        for batch in cuts(entry_count, len(x) / 8):
+            pulls = sign * influence[:, batch].T
             kept_weights = _without_the_largest(pulls, weights, epsilon)
-            moves = entries(refitted(kept_weights / (1 - epsilon))) - centre
-            changes[side, cut] = moves[:, cut].diagonal()
+            moves = entries(refitted(kept_weights / (1 - epsilon))) - unshifted
+            changes[side, batch] = moves[:, batch].diagonal()
             dropped_pulls = (weights - kept_weights) * pulls
-            noise[side, cut] = np.linalg.norm(dropped_pulls, axis=1) / (1 - epsilon)
-    unseen = max(1 - len(x) / objective.n, 0) ** 0.5
+            noise[side, batch] = np.linalg.norm(dropped_pulls, axis=1) / (1 - epsilon)
+    finite_population_factor = max(1 - len(x) / objective.n, 0) ** 0.5
     return Shifts(
         np.minimum(changes.min(axis=0), 0),
         np.maximum(changes.max(axis=0), 0),
-        noise.max(axis=0) * unseen,
+        noise.max(axis=0) * finite_population_factor,
     )
 
 
 def _without_the_largest(pulls: Array, weights: Array, epsilon: float) -> Array:
-    """Return the weights for each set of pulls (sets, rows), less ``epsilon`` from the largest."""
+    """Return the rows' weights for each set of ``pulls``, of shape (sets, rows).
+
+    In each set, the rows of largest pull lose their weight until ``epsilon`` has been taken.
+    """
     order = np.argsort(-pulls, axis=1, kind="stable")
     in_order = np.clip(np.cumsum(weights[order], axis=1) - epsilon, 0, weights[order])
     kept = np.empty(pulls.shape)
@@ -85,7 +88,7 @@ def _refitted(
 ) -> Array:
     """Return the minimum near theta for each set of the rows' ``weights``, (sets, rows)."""
 
-    def function(thetas: Array, sets: Array) -> tuple[Array, Array]:
+    def loss_and_gradient(thetas: Array, sets: Array) -> tuple[Array, Array]:
         model_thetas = objective.contamination.without_share(thetas)
         return objective.loss(
             thetas, objective.criterion.sums(model_thetas, x, weights[sets], True)
@@ -93,4 +96,6 @@ def _refitted(
 
     starts = np.tile(theta, (len(weights), 1))
     movable = np.diag(inverse) > 0
-    return descend(function, starts, movable, inverse, tolerance=1e-10, iterations=60).thetas
+    return descend(
+        loss_and_gradient, starts, movable, inverse, tolerance=1e-10, iterations=60
+    ).thetas

@@ -1,7 +1,8 @@
 """The sandwich covariance of a loss's minimiser, with ``few_rows``' correction.
 
-The rows' own J is noisy where they are few, or have few events, and is low just when the estimate
-is far off. The fitted law's own sandwich has no such noise, so it is the model's part.
+J is the covariance of the rows' gradients, and H is the loss's Hessian. The rows' own J is noisy
+where they are few, or have few events, and is low just when the estimate is far off. The sandwich
+that the fitted law implies has no such noise, so a share of it is added.
 """
 
 from __future__ import annotations
@@ -20,13 +21,15 @@ from mmd_scale.objectives.variance import ScoreCovariance
 from mmd_scale.problems.problem import Problem
 from mmd_scale.types import Array
 
-_STEP = 0.05  # in theta: wide, since the gain is itself made of differences
+_STEP = 0.05  # of differences in theta: wide, since what they act on is itself made of differences
 # From this many effective rows the plain sandwich covers 94%, and is not corrected. The correction
 # has its full strength at half as many.
-_MANY = 250
-_BIAS_MATTERS = 1000  # rows over the coefficients squared, past which the bias is 4% of an error
-_GAIN_ROWS = 100  # to a coefficient, at which a subsample gives that bias to about 1%
-_ROWS = 512  # of covariates, which stand for all of them
+_MANY_ROWS = 250
+# With more rows than this times the squared number of coefficients, the scale's bias is under 4% of
+# its standard error, and is ignored.
+_BIAS_MATTERS = 1000
+_ROWS_PER_COEFFICIENT = 100  # with so many, a subsample gives that bias to about 1%
+_COVARIATE_ROWS = 512  # so many rows' covariates stand for all, in the fitted law's sandwich
 
 
 class SmallSampleCorrection(NamedTuple):
@@ -66,11 +69,11 @@ def corrected(
 
 
 def _for_independent_rows(
-    problem: Problem, plain: QuadraticApproximation, worth: float
+    problem: Problem, plain: QuadraticApproximation, row_count: float
 ) -> tuple[Array, SmallSampleCorrection]:
     """Return the corrected covariance and its correction, for independent rows.
 
-    The rows are ``worth`` so many of equal weight. A flat loss is left as it is.
+    The rows are worth ``row_count`` rows of equal weight. A flat loss is left as it is.
     """
     theta = plain.at.theta
     model = problem.loss_model
@@ -79,30 +82,31 @@ def _for_independent_rows(
     ones = np.ones(len(theta))
     if not usable.any():
         return plain.covariance, SmallSampleCorrection(np.inf * ones, 0 * ones, ones)
-    share = contamination.share(contamination.clipped(theta))
+    bad_share = contamination.share(contamination.clipped(theta))
     free = plain.movable & ~contamination.coordinate(theta.shape[1])
-    bulk_rows = worth * (1 - share) * model.least_share(contamination.without_share(theta))
+    bulk_rows = row_count * (1 - bad_share) * model.least_share(contamination.without_share(theta))
     effective_rows = bulk_rows
     parameters = free.sum() / model.responses
     one_column = model.responses == 1
     local = _with_the_scales_bias(problem, plain)
-    law = None
-    if one_column or (bulk_rows < _MANY).any():
-        law = _fitted_law(problem, theta, share)
-    if law and free.any() and one_column:
-        influence = law.scores(theta, law.rows.samples) @ local.inverse[..., free]
+    fitted_loss = None
+    if one_column or (bulk_rows < _MANY_ROWS).any():
+        fitted_loss = _loss_under_the_fitted_law(problem, theta, bad_share)
+    if fitted_loss and free.any() and one_column:
+        influence = fitted_loss.scores(theta, fitted_loss.rows.samples) @ local.inverse[..., free]
         effective_rows = np.minimum(
-            effective_rows, worth * _steadiness(influence, law.rows.parts[0].weights)
+            effective_rows,
+            row_count * _normal_rows_per_row(influence, fitted_loss.rows.parts[0].weights),
         )
     effective_rows = np.where(usable, np.maximum(effective_rows, 1e-9), np.inf)
-    strength = np.clip(_MANY / effective_rows - 1, 0, 1)
+    strength = np.clip(_MANY_ROWS / effective_rows - 1, 0, 1)
     if not strength.any():
         return local.covariance, SmallSampleCorrection(effective_rows, strength, ones)
     expected = local.covariance
-    if law:
-        ideal = measure(law, theta, local.movable, local)
-        of_the_law = np.nan_to_num(ideal.covariance) * local.n / worth
-        expected = np.where(ideal.determined[:, None, None], of_the_law, expected)
+    if fitted_loss:
+        under_the_law = measure(fitted_loss, theta, local.movable, local)
+        law_covariance = np.nan_to_num(under_the_law.covariance) * local.n / row_count
+        expected = np.where(under_the_law.determined[:, None, None], law_covariance, expected)
     restored = strength * restored_share(
         np.maximum(1 / effective_rows, (parameters - 1) / bulk_rows)
     )
@@ -113,7 +117,7 @@ def _for_independent_rows(
     return covariance, SmallSampleCorrection(effective_rows, strength, widening)
 
 
-def _steadiness(influence: Array, weights: Array) -> Array:
+def _normal_rows_per_row(influence: Array, weights: Array) -> Array:
     """Return how many rows of a normal law one row is worth, for estimating J.
 
     That follows from the largest kurtosis of the ``influence``, of shape (..., rows, p).
@@ -124,18 +128,20 @@ def _steadiness(influence: Array, weights: Array) -> Array:
     return 2 / np.maximum((fourth / np.maximum(second**2, TINY)).max(axis=-1) - 1, 1e-9)
 
 
-def _fitted_law(problem: Problem, theta: Array, share: Array) -> Objective | None:
+def _loss_under_the_fitted_law(
+    problem: Problem, theta: Array, bad_share: Array
+) -> Objective | None:
     """Return the loss on stand-ins for rows from the fitted law, with a share of them far away.
 
     It is None if the model has no quadrature points to stand for its law.
     """
     model_theta = problem.contamination.without_share(theta)
-    law = problem.loss_model.quadrature_points(model_theta, problem.sample[:, :_ROWS])
+    law = problem.loss_model.quadrature_points(model_theta, problem.sample[:, :_COVARIATE_ROWS])
     if law is None:
         return None
     far = law.x[:, :1].copy()
-    far[..., 0] = 1e100
-    weights = np.c_[(1 - share[:, None]) * law.weights, share]
+    far[..., 0] = 1e100  # a response at which every kernel is 0
+    weights = np.c_[(1 - bad_share[:, None]) * law.weights, bad_share]
     used = weights.any(axis=0)
     return problem.objective().on(Block(np.hstack([law.x, far])[:, used], weights[:, used]))
 
@@ -155,7 +161,7 @@ def _with_the_scales_bias(
     n = local.n
     objective = problem.small_objective()
     slope = np.zeros(theta.shape)
-    if objective.rows.size < _GAIN_ROWS * k:
+    if objective.rows.size < _ROWS_PER_COEFFICIENT * k:
         objective = problem.pilot_objective() or problem.objective()
     steps = np.broadcast_to(np.eye(theta.shape[1]), local.at.hessian.shape)
 

@@ -40,9 +40,12 @@ from mmd_scale.simulation.exploring import explored
 from mmd_scale.types import Array, Loss
 
 _NEAR = 0.05  # in theta, within which a pilot corrects the quadratic at the estimate well enough
-_TOO_CLOSE = 0.1  # of the least loss: several times the noise of a subsample of 4,096 rows
+# A subsample cannot rank two minima whose losses differ by under this share of the lesser, which is
+# several times the noise of 4,096 rows.
+_TOO_CLOSE = 0.1
 _NORMAL_SPREAD = 1 - 3**-0.5  # 1 less the kernel's mean between two draws from a normal law
-_LEAST_EXPLAINED = 0.05  # the share of the rows under which a fit is on a plateau
+# A fit that explains under this share of the rows is on the loss's plateau, far from all of them.
+_LEAST_EXPLAINED = 0.05
 
 
 def estimate(problem: Problem) -> Estimate:
@@ -55,7 +58,8 @@ def estimate_groups(problem: Problem) -> Iterator[Part]:
     """Yield every group's estimate, in parts that each have some groups' places and estimate.
 
     A loss takes a search on few points, and then Newton steps on all. Groups come in separate parts
-    where they differ in their numerics, in their need of room for outliers, or in their rung.
+    where they differ in their numerics, in their rung, or in whether they need *room for outliers*,
+    which is a parameter for the share of the rows that the law does not explain.
     """
     if isinstance(problem.model, ScoresRegression):
         if problem.model.specification.penalties:
@@ -71,7 +75,7 @@ def estimate_groups(problem: Problem) -> Iterator[Part]:
     shares = problem.contamination.share(minima.thetas[:, 0])
     needs_room = shares > least_clear_share(problem.small_objective().n)
     seem_clean = np.flatnonzero(~needs_room)
-    for places, fitted in _plain(problem, minima, seem_clean):
+    for places, fitted in _without_room_for_outliers(problem, minima, seem_clean):
         clean = 1 - fitted.explained <= _harmless_share(fitted)
         needs_room[seem_clean[places[~clean]]] = True
         if clean.any():
@@ -94,7 +98,7 @@ def _harmless_share(plain: Estimate) -> Any:
     return share * np.sqrt(np.clip(spread / _NORMAL_SPREAD, 0, 1))
 
 
-def _plain(problem: Problem, minima: Minima, groups: Array) -> Iterator[Part]:
+def _without_room_for_outliers(problem: Problem, minima: Minima, groups: Array) -> Iterator[Part]:
     """Yield some groups' estimates without any contamination, from their minima with it."""
     if len(groups):
         plain = replace(problem.take(groups), contamination=Uncontaminated())
@@ -112,7 +116,7 @@ def _from_minima(problem: Problem, minima: Minima) -> Iterator[Part]:
             fitted = _with_a_fine_summary(fitted)
         excess_losses = group_minima.values - group_minima.values[:, :1]
         rivals = take_each(group_minima._replace(values=excess_losses), np.s_[:, 1:])
-        yield refined.groups, _with_steps(replace(fitted, rivals=rivals))
+        yield refined.groups, _with_integer_values(replace(fitted, rivals=rivals))
 
 
 def bounded(estimate: Estimate) -> Estimate:
@@ -128,39 +132,44 @@ def within_bounds(estimate: Estimate) -> Iterator[Part]:
 
     The contamination keeps the standard error that it had when free.
     """
-    contamination = estimate.problem.contamination
-    negative = contamination.share(estimate.theta) < 0
+    negative = estimate.problem.contamination.share(estimate.theta) < 0
     if not negative.all():
         yield np.flatnonzero(~negative), estimate.take(~negative) if negative.any() else estimate
-    if not negative.any():
-        return
-    estimate = estimate.take(negative)
+    if negative.any():
+        yield np.flatnonzero(negative), _refitted_at_zero(estimate.take(negative))
+
+
+def _refitted_at_zero(estimate: Estimate) -> Estimate:
+    """Return the estimate of groups whose contamination is negative, with that held at 0."""
     problem = estimate.problem
+    contamination = problem.contamination
     held = contamination.coordinate(estimate.theta.shape[1])
     start = contamination.clipped(estimate.theta)
     movable = estimate.local.movable & ~held
     if problem.model.metric != "response":  # no other parameter depends on the contamination
-        yield np.flatnonzero(negative), replace(estimate, theta=start)
-        return
+        return replace(estimate, theta=start)
     loss: Loss = problem.objective()
-    pilot = _pilot(problem)
+    pilot = _pilot_loss(problem)
     if pilot and np.abs(start - estimate.theta).max() < _NEAR:
         loss = Surrogate.around(estimate.local.take(0), pilot)
     elif problem.small or not problem.objective().criterion.closed:
         function = as_function(problem.small_objective(), np.arange(len(start)))
         free = QuadraticApproximation.of(estimate.local.at, movable, estimate.local.n)
         inverse = np.where(free.determined[:, None, None], free.inverse, np.eye(len(held)))
-        integer = problem.space.integer
         start = lattice.minimise(
-            function, start, integer, movable, inverse, 1e-10, iterations=60
+            function, start, problem.space.integer, movable, inverse, tolerance=1e-10, iterations=60
         ).thetas
     theta, local, converged = polish(loss, start, movable)
     error = estimate.error + estimate.sandwich * np.outer(held, held)
     sandwich, correction = corrected(problem, local, estimate.spread)
-    changes = {"converged": converged, "error": error, "small_sample": correction}
-    yield (
-        np.flatnonzero(negative),
-        replace(estimate, theta=theta, local=local, sandwich=sandwich, **changes),
+    return replace(
+        estimate,
+        theta=theta,
+        local=local,
+        sandwich=sandwich,
+        converged=converged,
+        error=error,
+        small_sample=correction,
     )
 
 
@@ -201,7 +210,7 @@ def _polished(refined: Refined) -> Estimate:
     integer = problem.space.integer
     if integer.any() and not problem.small:
         theta = lattice.minimise(as_function(objective), theta, integer).thetas
-    pilot = _pilot(problem)
+    pilot = _pilot_loss(problem)
     half = problem.pilot_objective(slice(None, None, 2)) if pilot else None
     if pilot and half:
         group_theta, group_local, ended = polish_in_few_passes(
@@ -212,28 +221,32 @@ def _polished(refined: Refined) -> Estimate:
         theta, local, converged = polish(objective, theta, ~integer, known=guide)
     else:
         theta, local, converged = polish(objective, theta, ~integer, guide)
-    spread = None if problem.stacked else _of_the_model(problem, objective, local.take(0))
+    score_covariance = (
+        None
+        if problem.stacked
+        else _score_covariance_from_the_model(problem, objective, local.take(0))
+    )
     if not problem.variance.plain:
         on_every_row = problem.every_row()
-        spread = problem.variance.measured(
+        score_covariance = problem.variance.measured(
             by_values(scorer(on_every_row, theta[0])), on_every_row.rows, local.inverse[0]
         )
-    sandwich, correction = corrected(problem, local, spread)
-    no_rivals = Minima(theta[:, None][:, :0], theta[:, :0], converged[:, None][:, :0])
+    sandwich, correction = corrected(problem, local, score_covariance)
+    no_rivals = Minima.empty(theta)
     return Estimate(
-        problem, theta, local, sandwich, converged, error, no_rivals, correction, spread
+        problem, theta, local, sandwich, converged, error, no_rivals, correction, score_covariance
     )
 
 
-def _of_the_model(
+def _score_covariance_from_the_model(
     problem: Problem, objective: Objective, local: QuadraticApproximation
 ) -> ScoreCovariance | None:
-    """Return the scores' covariance if the model says how its rows depend, and else None."""
+    """Return the covariance of the rows' gradients if the model says how rows depend, or None."""
     theta = local.at.theta
-    a, b = local.at.terms
+    between_draws, with_rows = local.at.terms
     contamination = problem.contamination
     mass = 1 - float(contamination.share(theta))
-    explained = float(np.clip(b / max(a, TINY), _LEAST_EXPLAINED, 1))
+    explained = float(np.clip(with_rows / max(between_draws, TINY), _LEAST_EXPLAINED, 1))
     covariances = objective.criterion.model_score_covariances(
         contamination.without_share(theta), mass, explained
     )
@@ -243,7 +256,7 @@ def _of_the_model(
     return ScoreCovariance(dependent, independent, local.n, np.inf, [])
 
 
-def _pilot(problem: Problem) -> Objective | None:
+def _pilot_loss(problem: Problem) -> Objective | None:
     """Return the loss on the pilot where it can save passes over the rows, and else None."""
     if problem.rows.size <= MANY_ROWS or problem.rule.asked is False:
         return None
@@ -251,7 +264,7 @@ def _pilot(problem: Problem) -> Objective | None:
     return pilot if pilot and not pilot.roughness and not problem.space.integer.any() else None
 
 
-def _with_steps(estimate: Estimate) -> Estimate:
+def _with_integer_values(estimate: Estimate) -> Estimate:
     """Return the estimate with the plausible values of any integer parameters as its ``steps``.
 
     They replace its rivals. It has not converged if one of them is clearly better than theta.
