@@ -19,30 +19,32 @@ from mmd_scale.types import Array
 
 @dataclass(frozen=True)
 class RowScores:
-    """A function from rows to ``matrices`` times their scores, with the fitted noise restored.
+    """A function from a block to each row's gradient of the frozen loss, of shape (rows, any).
 
-    A cluster's sum loses nothing to a coefficient that lies within it, so only a share of each
-    leverage is ``counted``. ``usual`` is as for ``restored_contributions``.
+    That is the matrix ``to_loss_scores`` times the row's terms in the estimating equations, at
+    ``theta`` on a ``rung``. ``make_equations`` builds the ``Equations`` of a block.
 
-    ``kind`` makes the equations of some rows, which are evaluated at ``theta`` on a ``rung``.
+    The terms are first stretched for their leverage, by ``restored_contributions``. A cluster's sum
+    loses nothing to a coefficient that lies within it, so only a ``leverage_share`` counts.
+    ``usual_leverage`` is the mean leverage of a row, or 0 where rows are added up in clusters.
     """
 
-    kind: Callable[..., Equations]
+    make_equations: Callable[..., Equations]
     model: ScoresRegression
     theta: Array
     rung: Rung
     pooled: Pooled
-    counted: float
-    usual: float
-    matrices: Array
+    leverage_share: float
+    usual_leverage: float
+    to_loss_scores: Array
 
     def __call__(self, block: Block) -> Array:
-        equations = self.kind(self.model, block).at(self.theta)
+        equations = self.make_equations(self.model, block).at(self.theta)
         terms = equations.terms(equations.compared(self.theta), self.rung)
         contributions = restored_contributions(
-            equations, terms, self.rung, self.pooled, self.counted, self.usual
+            equations, terms, self.rung, self.pooled, self.leverage_share, self.usual_leverage
         )
-        return equations.by_row(contributions, self.matrices)[0]
+        return equations.by_row(contributions, self.to_loss_scores)[0]
 
 
 def within_one_cluster(model: ScoresRegression, rows: Rows) -> list[Array]:
@@ -58,19 +60,19 @@ def within_one_cluster(model: ScoresRegression, rows: Rows) -> list[Array]:
         moments_of_block = functools.partial(_moments_of_clusters, model, names)
         sums = rows.reduce(moments_of_block, "clusters", packed=True)
         means, squares = np.split(sums[:, 1:] / np.maximum(sums[:, :1], 1), 2, axis=1)
-        nested = (squares - means**2 < 1e-12).any(axis=1)
+        nested = (squares - means**2 < 1e-12).any(axis=1)  # no variance but for rounding
     return np.split(nested, np.cumsum(sizes)[:-1])
 
 
 def _moments_of_clusters(model: ScoresRegression, names: list[str], block: Block) -> Array:
-    """Return sums over the rows of each column, and then of each level, with a row for each.
+    """Return moments of the clusters' hashes, with a row for each column and then for each level.
 
-    They are the count of rows, the sums of their clusters' hashes in each of the factors ``names``,
-    and the sums of those hashes' squares. Hashes that do not vary show a single cluster.
+    A row has the count of the data's rows there, the sum of their hashes for each of the ways of
+    clustering in ``names``, and the sums of squares. Hashes that do not vary show a single cluster.
     """
-    keys = np.column_stack([hash_numbers(block.extra[name]) / 2.0**64 for name in names])
+    hashes = np.column_stack([hash_numbers(block.extra[name]) / 2.0**64 for name in names])
     equations = Equations(model, block)
-    moments = np.c_[np.ones(len(keys)), keys, keys**2]
+    moments = np.c_[np.ones(len(hashes)), hashes, hashes**2]
     parts = [equations.nonzero_covariates().T @ moments]
     for grouping, members in zip(model.groupings, equations.rows.members, strict=True):
         parts.append(sums_by_code(members.levels, len(grouping.levels), moments.T))

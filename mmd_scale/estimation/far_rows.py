@@ -1,7 +1,8 @@
 """The top rung's limits on all the rows, where a pilot has too few far ones to settle them.
 
-The pilot settles all but a zone about the end of each tail. The pass gathers the rows in that
-zone, and they show where the tail ends, so no further pass is needed. It is for one group.
+The limits say which rows are attached. The pilot decides that for all rows but those in a *zone*
+about the end of each tail. A pass gathers every row in that zone, and they show where the tail
+ends, so no further pass is needed. It is for one group.
 """
 
 from __future__ import annotations
@@ -18,20 +19,23 @@ from mmd_scale.regression.observations import Scores
 from mmd_scale.regression.scores_metric import Attachment, ScoresRegression
 from mmd_scale.types import Array
 
-# The pilot's rows in the zone, on each side of a limit. Fewer already show a valley.
-_ZONE = 32
+# The zone spans this many of the pilot's rows on each side of the pilot's own limit. That must be
+# enough to show a valley, which is the gap between a tail and the rows that stand apart.
+_ZONE_ROWS = 32
 
 
 @dataclass(frozen=True)
 class Zone:
-    """Rows within the ``inner`` limits are attached, and those beyond the ``outer`` ones are apart.
+    """The band between two sets of limits, in which the pilot cannot say whether a row is attached.
 
-    ``beyond`` has about how many rows lie beyond the outer ones, under the fit and over it.
+    Rows within the ``inner`` limits are attached, and those beyond the ``outer`` ones are apart.
+    ``counts_beyond``, of shape (2, 1), estimates how many of all the rows lie beyond the outer
+    limits, in the lower tail and in the upper.
     """
 
     inner: Attachment
     outer: Attachment
-    beyond: Array
+    counts_beyond: Array
 
     @classmethod
     def of(cls, pilot: Equations, theta: Array, count: int) -> Zone:
@@ -45,53 +49,55 @@ class Zone:
         scores = compared.plain_scores.nearest[0]
         eligible = pilot.within(limits.squared_radius, limits.lowest, limits.highest)[0]
         apart = eligible & ~kept & np.isfinite(scores)
-        inner, outer, beyond = np.zeros((3, 2, 1))
-        for k, sizes in enumerate((-scores, scores)):
-            inner[k] = max(-_at_rank(-sizes[kept]), tails.NEAREST * limits.spread[0])
-            outer[k] = max(_at_rank(sizes[apart & (sizes > 0)]), inner[k, 0])
-            beyond[k] = pilot.counts[0, apart & (sizes >= outer[k])].sum()
+        inner, outer, counts_beyond = np.zeros((3, 2, 1))
+        for side, distances in enumerate((-scores, scores)):
+            inner[side] = max(_nth_largest(distances[kept]), tails.NEAREST * limits.spread[0])
+            outer[side] = max(_nth_smallest(distances[apart & (distances > 0)]), inner[side, 0])
+            counts_beyond[side] = pilot.counts[0, apart & (distances >= outer[side])].sum()
         squared_radius = np.minimum(
-            limits.squared_radius, max(-_at_rank(-squared_radii[kept]), bulk.UNCHECKED**2)
+            limits.squared_radius, max(_nth_largest(squared_radii[kept]), bulk.UNCHECKED**2)
         )
         return cls(
             limits._replace(low=-inner[0], high=inner[1], squared_radius=squared_radius),
             limits._replace(low=-outer[0], high=outer[1]),
-            beyond * count / pilot.counts.sum(),
+            counts_beyond * count / pilot.counts.sum(),
         )
 
-    def settled(self, model: ScoresRegression, theta: Array, gathered: Block) -> Attachment:
-        """Return the limits that the rows in the zone give."""
+    def final_limits(self, model: ScoresRegression, theta: Array, gathered: Block) -> Attachment:
+        """Return the top rung's limits, given every row of the zone in the block ``gathered``."""
         equations = Equations(model, gathered).at(theta)
         outer = self.outer
-        least = self.inner.squared_radius[0]
+        least_squared_radius = self.inner.squared_radius[0]
         squared_radius = np.clip(
-            attachment.covariate_limits(equations, least), least, outer.squared_radius
+            attachment.covariate_limits(equations, least_squared_radius),
+            least_squared_radius,
+            outer.squared_radius,
         )
         masses = equations.counts * (equations.squared_radii <= squared_radius)
         scores = equations.compared(theta).plain_scores
         points = attachment.points_of(scores, outer.spread, masses, np.zeros(masses.shape, bool))
-        sides = (
-            (points.mirrored(), -self.inner.low, -outer.low),
-            (points, self.inner.high, outer.high),
-        )
-        below, above = (
-            self._reach(*side, count) for side, count in zip(sides, self.beyond, strict=True)
-        )
+        under, over = self.counts_beyond
+        below = self._side_limit(points.mirrored(), -self.inner.low, -outer.low, under)
+        above = self._side_limit(points, self.inner.high, outer.high, over)
         kept = (masses > 0) & (scores.nearest > -below) & (scores.nearest < above)
         furthest = np.maximum(outer.furthest, np.abs(scores.nearest).max(where=kept, initial=0))
         return outer._replace(
             low=-below, high=above, squared_radius=squared_radius, furthest=furthest
         )
 
-    def _reach(self, points: tails.Points, inner: Array, outer: Array, beyond: Array) -> Array:
-        """Return one side's limit, as a positive size in the fit's own scores.
+    def _side_limit(
+        self, points: tails.Points, inner: Array, outer: Array, counts_beyond: Array
+    ) -> Array:
+        """Return one tail's limit, as an absolute normal score.
 
-        ``points`` are the zone's rows with that side as their upper tail. ``inner`` and ``outer``
-        are the sizes of the zone's ends, and ``beyond`` counts the rows past the outer one.
+        ``points`` are the zone's rows with that tail as their upper one. ``inner`` and ``outer``
+        are the zone's ends as absolute normal scores, and ``counts_beyond`` rows lie past it.
         """
         spread = self.outer.spread
-        as_a_heap = np.array(True)
-        last = attachment.points_of(Scores(outer[None], None), spread, beyond[None], as_a_heap)
+        as_a_heap = np.array(True)  # the rows past the zone enter as one point at its outer end
+        last = attachment.points_of(
+            Scores(outer[None], None), spread, counts_beyond[None], as_a_heap
+        )
         points = tails.Points(*map(np.hstack, zip(points, last, strict=True)))
         reach = tails.reach(
             points, tails.RESPONSES, self.outer.likeness, float(inner[0] / spread[0])
@@ -104,7 +110,7 @@ def limits_of_all(rows: Rows, pilot: Equations, theta: Array) -> Attachment:
     zone = Zone.of(pilot, theta, rows.count)
     gather = functools.partial(_in_the_zone, zone, pilot.model, theta)
     gathered = rows.reduce(gather, "far-rows", Block.joined, packed=True)
-    return zone.settled(pilot.model, theta, gathered) if len(gathered.x) else zone.outer
+    return zone.final_limits(pilot.model, theta, gathered) if len(gathered.x) else zone.outer
 
 
 def _in_the_zone(zone: Zone, model: ScoresRegression, theta: Array, block: Block) -> Block:
@@ -117,6 +123,13 @@ def _in_the_zone(zone: Zone, model: ScoresRegression, theta: Array, block: Block
     return block.cut((outer & ~inner)[0])
 
 
-def _at_rank(values: Array) -> float:
-    """Return the value with ``_ZONE`` others under it, or infinity if there are too few."""
-    return float(np.partition(values, _ZONE)[_ZONE]) if len(values) > _ZONE else np.inf
+def _nth_smallest(values: Array) -> float:
+    """Return the value with ``_ZONE_ROWS`` others under it, or infinity if there are too few."""
+    if len(values) <= _ZONE_ROWS:
+        return np.inf
+    return float(np.partition(values, _ZONE_ROWS)[_ZONE_ROWS])
+
+
+def _nth_largest(values: Array) -> float:
+    """Return the value with ``_ZONE_ROWS`` others over it, or minus infinity if too few."""
+    return -_nth_smallest(-values)

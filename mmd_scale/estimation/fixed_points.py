@@ -24,37 +24,37 @@ from mmd_scale.types import Array
 
 
 def fixed_points(problem: Problem) -> Iterator[Part]:
-    """Yield the groups that take each rung, with their estimate.
+    """Yield, for each rung that some groups take, the indices of those groups and their estimate.
 
     A narrow kernel gives a robust start, and the likelihood is fitted to the attached rows. A
     kernel replaces that fit where it fails, is less precise, or is overlapped by outliers.
     """
     model = problem.scores_model
-    pilot, for_the_start = _pilot_and_start_rows(problem)
+    pilot, start_rows = _pilot_and_start_rows(problem)
     bounds = roots.limits(model, problem.sample)
-    start = lowest_rung.best_start(for_the_start, bounds)
+    start = lowest_rung.best_start(start_rows, bounds)
     if not model.has_a_top_rung:
         start = _towards_a_given_width(problem, start, bounds)
         yield from _under_a_kernel(problem, pilot, start, bounds, None)
         return
-    robust = _robust_solution(pilot, for_the_start, start, bounds)
+    robust = _robust_solution(pilot, start_rows, start, bounds)
     collapsed = lowest_rung.collapsed(pilot, start, robust.theta)
-    usable = robust.sound & ~robust.held.any(axis=1) & ~collapsed
-    start = np.where(usable[:, None], robust.theta, start)
+    robust_serves = robust.sound & ~robust.held.any(axis=1) & ~collapsed
+    start = np.where(robust_serves[:, None], robust.theta, start)
     attached, theta = top_rung.attached(pilot, start, top_rung.dense_refit(bounds))
-    top = roots.step_to(attached, theta, TOP, bounds).solution
+    top = roots.fit_on_rung(attached, theta, TOP, bounds).solution
     kernel = kernel_or_top.KernelFit(attached, robust)
-    top_serves = top.sound & ~(usable & kernel.shows_an_overlap())
-    on_top = top_serves & ~(usable & kernel.beats(top))
+    top_serves = top.sound & ~(robust_serves & kernel.shows_an_overlap())
+    on_top = top_serves & ~(robust_serves & kernel.beats(top))
     groups = np.flatnonzero(on_top)
     if len(groups):
         solution = take_each(top, groups)
         yield groups, _on_top(problem.take(groups), attached.take(groups), solution, bounds)
     groups = np.flatnonzero(~on_top)
     if len(groups):
-        rival = (attached, top) if top_serves.all() else None
+        top_fit = (attached, top) if top_serves.all() else None
         parts = _under_a_kernel(
-            problem.take(groups), pilot.take(groups), start[groups], bounds.take(groups), rival
+            problem.take(groups), pilot.take(groups), start[groups], bounds.take(groups), top_fit
         )
         yield from ((groups[places], estimate) for places, estimate in parts)
 
@@ -87,15 +87,17 @@ def _towards_a_given_width(problem: Problem, start: Array, bounds: Limits) -> Ar
     return solve(function, start, bounds, problem.rows.count)[0]
 
 
-def _robust_solution(pilot: Equations, first: Equations, start: Array, bounds: Limits) -> Solution:
-    """Return the lowest rung's solution on the ``first`` rows, or on the pilot if need be."""
+def _robust_solution(
+    pilot: Equations, start_rows: Equations, start: Array, bounds: Limits
+) -> Solution:
+    """Return the lowest rung's solution on the ``start_rows``, or on the pilot if need be."""
     rung = pilot.model.blurred(LADDER[0])
-    robust = roots.step_to(first, start, rung, bounds).solution
-    if pilot is first or not pilot.model.family.symmetric:
+    robust = roots.fit_on_rung(start_rows, start, rung, bounds).solution
+    if pilot is start_rows or not pilot.model.family.symmetric:
         return robust
     # Its errors will be compared with the top rung's, so both need the same rows.
     nearest = np.where(robust.sound[:, None], robust.theta, start)
-    return roots.step_to(pilot, nearest, rung, bounds).solution
+    return roots.fit_on_rung(pilot, nearest, rung, bounds).solution
 
 
 def _on_top(problem: Problem, pilot: Equations, solution: Solution, bounds: Limits) -> Estimate:
@@ -111,27 +113,30 @@ def _under_a_kernel(
     pilot: Equations,
     start: Array,
     bounds: Limits,
-    rival: tuple[Equations, Solution] | None,
+    top_fit: tuple[Equations, Solution] | None,
 ) -> Iterator[Part]:
     """Yield the estimates of the groups that take each of the kernel's rungs.
 
-    The ``rival`` is the pilot's equations and solution on the top rung, if that is usable. It
+    The ``top_fit`` is the pilot's equations and solution on the top rung, if that is usable. It
     replaces the kernel where the pass over all the rows shows a skew that the pilot did not.
     """
     pilot_rows = pilot.size
-    rungs, climb, chosen = ladder.choice(pilot, start, bounds)
+    rungs, climb, chosen = ladder.climb_and_choose(pilot, start, bounds)
     solutions = list(climb.solutions)
     row_counts = pilot.row_counts()
     if pilot_rows < problem.rows.count:
         ending = every_row.under_a_kernel(problem, pilot, climb, rungs, int(chosen[0]), bounds)
-        if rival and ending.skewed:
-            yield np.zeros(1, int), _on_top(problem, *rival, bounds)
+        if top_fit and ending.skewed:
+            yield np.zeros(1, int), _on_top(problem, *top_fit, bounds)
             return
         chosen[0] = ending.place
         solutions[ending.place] = ending.solution
         row_counts[0] = ending.row_counts
     for k in np.unique(chosen).tolist():
         groups = np.flatnonzero(chosen == k)
-        of_groups = problem.take(groups), pilot.take(groups), take_each(solutions[k], groups)
+        solution = take_each(solutions[k], groups)
         place = k if len(rungs) > 1 else None
-        yield groups, estimate_on(*of_groups, rungs[k], place, row_counts[groups])
+        estimate = estimate_on(
+            problem.take(groups), pilot.take(groups), solution, rungs[k], place, row_counts[groups]
+        )
+        yield groups, estimate

@@ -1,4 +1,8 @@
-"""From a solution of the equations on normal scores to an ``Estimate``, whose metric is frozen."""
+"""From a solution of the equations on normal scores to an ``Estimate``, whose metric is frozen.
+
+A frozen metric no longer moves with theta, so the solution is the minimum of a loss, as later steps
+expect. J is the covariance of the rows' gradients of that loss.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from mmd_scale.arrays import TINY, outer
 from mmd_scale.estimation import lowest_rung, top_rung
 from mmd_scale.estimation.dependent_rows import RowScores, within_one_cluster
 from mmd_scale.estimation.estimate import Estimate, Findings
-from mmd_scale.estimation.rejected import of_uneven_weights, rejected_sets
+from mmd_scale.estimation.rejected import notes_on_uneven_weights, rejected_sets
 from mmd_scale.estimation.roots import Solution
 from mmd_scale.estimation.small_sample import SmallSampleCorrection
 from mmd_scale.few_rows import LEAST_FREEDOM, t_widening
@@ -25,17 +29,18 @@ from mmd_scale.regression.sandwich import NO_LEVERAGE, Pooled
 from mmd_scale.regression.scores_metric import LADDER, FixedPoint, Rung, ScoresRegression
 from mmd_scale.types import Array, Curvature
 
-# The share of the model's variance under which a sandwich has collapsed. One event gives far more.
+# A sandwich has collapsed in a direction where its variance is under this share of the inverse
+# information. A single event would give it far more.
 _LEAST_OF_THE_MODEL = 0.01
 
 
 class Penalties(NamedTuple):
     """What effects and smooths add to theta's errors.
 
-    ``products`` are those of their priors' scores, as a ``Solution`` has the rows'. ``covariance``
-    is added to theta's, chiefly for the uncertainty of their variances. ``freedom`` is the degrees
-    of freedom that the effects take. ``nested`` is how many of those, and of the coefficients,
-    belong to a single cluster.
+    ``products`` is their priors' part of the sandwich's meat, as a ``Solution`` has the rows' part.
+    ``covariance`` is added to theta's, chiefly for the uncertainty of their variances. ``freedom``
+    is the degrees of freedom that the effects take. ``nested`` is how many of those, and of the
+    coefficients, belong to a single cluster.
     """
 
     products: Array
@@ -59,17 +64,17 @@ def estimate_on(
     user chose the width. ``row_counts`` has each group's numbers of impossible rows and of events.
     """
     notes, extra_covariance = rejected_sets(pilot, solution, rung)
-    notes[0] += of_uneven_weights(pilot, solution, rung)
+    notes[0] += notes_on_uneven_weights(pilot, solution, rung)
     if rung.flat:
-        extra_covariance += top_rung.doubt_of_the_limits(pilot, solution, problem.rows.count)
+        extra_covariance += top_rung.covariance_from_the_limits(pilot, solution, problem.rows.count)
     findings = np.empty(len(row_counts), object)
-    for k, (outside, events) in enumerate(row_counts):
-        findings[k] = Findings(round(outside), round(events), notes[k])
-    problem = replace(problem, model=frozen(pilot, solution, rung, place))
+    for k, (impossible, events) in enumerate(row_counts):
+        findings[k] = Findings(round(impossible), round(events), notes[k])
+    problem = replace(problem, model=_frozen_model(pilot, solution, rung, place))
     penalties = penalties or _without_penalties(problem)
     local = _frozen_loss(problem, solution)
-    sandwich, spread = _sandwich(problem, pilot, solution, rung, local, penalties)
-    widening = _widening(problem, solution, spread)
+    sandwich, score_covariance = _sandwich(problem, pilot, solution, rung, local, penalties)
+    widening = _widening(problem, solution, score_covariance)
     sandwich = sandwich * outer(widening, widening)
     size = solution.theta.shape[1]
     sandwich[:, :size, :size] += extra_covariance + penalties.covariance
@@ -79,19 +84,18 @@ def estimate_on(
     if problem.contamination.estimated:  # a count of no bad rows is no proof that there are none
         sandwich[:, size, size] = np.maximum(sandwich[:, size, size], problem.rows.count**-2.0)
     theta = local.at.theta
-    converged = solution.converged
     return Estimate(
         problem,
         theta,
         local,
         sandwich,
-        converged,
+        solution.converged,
         error=np.zeros(sandwich.shape),
-        rivals=Minima(theta[:, None][:, :0], theta[:, :0], converged[:, None][:, :0]),
+        rivals=Minima.empty(theta),
         small_sample=SmallSampleCorrection(
             row_counts[:, 1], np.zeros(len(theta)), widening.max(axis=1)
         ),
-        spread=spread,
+        spread=score_covariance,
         findings=findings,
     )
 
@@ -104,7 +108,7 @@ def _sandwich(
     local: QuadraticApproximation,
     penalties: Penalties,
 ) -> tuple[Array, ScoreCovariance | None]:
-    """Return the covariance of theta and any contamination, and J, that of a row's scores.
+    """Return the covariance of theta and any contamination, and J.
 
     J is None unless the rows are weighted, clustered or in serial order.
     """
@@ -112,8 +116,11 @@ def _sandwich(
     influence = (signs[:, None] * solution.influence)[:, : local.at.theta.shape[1]]
     if problem.variance.plain:
         return sandwiched(influence, solution.products), None
-    spread = _spread(problem, pilot, solution, rung, local, influence, penalties)
-    return sandwiched(local.inverse, spread.covariance) / problem.rows.count, spread
+    score_covariance = _score_covariance(
+        problem, pilot, solution, rung, local, influence, penalties
+    )
+    sandwich = sandwiched(local.inverse, score_covariance.covariance) / problem.rows.count
+    return sandwich, score_covariance
 
 
 def _without_events(covariance: Array, information: Array) -> Array:
@@ -123,9 +130,9 @@ def _without_events(covariance: Array, information: Array) -> Array:
     The information shows how little is known there.
     """
     root = principal_root(information)
-    shares, axes = np.linalg.eigh(root.mT @ covariance @ root)
+    variance_ratios, axes = np.linalg.eigh(root.mT @ covariance @ root)
     directions = np.linalg.pinv(root.mT) @ axes
-    return (directions * (shares < _LEAST_OF_THE_MODEL)[:, None]) @ directions.mT
+    return (directions * (variance_ratios < _LEAST_OF_THE_MODEL)[:, None]) @ directions.mT
 
 
 def _without_penalties(problem: Problem) -> Penalties:
@@ -138,7 +145,7 @@ def _without_penalties(problem: Problem) -> Penalties:
     return Penalties(zeros, zeros, 0.0, nested)
 
 
-def _spread(
+def _score_covariance(
     problem: Problem,
     pilot: Equations,
     solution: Solution,
@@ -148,7 +155,8 @@ def _spread(
     penalties: Penalties,
 ) -> ScoreCovariance:
     """Return J for weighted or dependent rows, from one pass."""
-    gradients = local.at.hessian @ influence  # from a row's scores to minus those of its loss
+    # This takes a row's terms in the equations to minus the gradient of its loss.
+    gradients = local.at.hessian @ influence
     theta = solution.theta
     count = problem.rows.count
     at = pilot.at(theta)
@@ -156,38 +164,44 @@ def _spread(
     information = solution.information * problem.rows.total_weight
     pooled = Pooled.of(at, compared, at.terms(compared, rung), rung, information)
     grouped = problem.variance.grouped
-    spent = pilot.model.coefficients + penalties.freedom
-    counted = 1 - penalties.nested / max(spent, 1)
-    usual = 0.0 if grouped else spent / count
-    scores = RowScores(pilot.kind, pilot.model, theta, rung, pooled, counted, usual, -gradients)
-    spread = problem.variance.measured(scores, problem.rows, local.inverse[0])
+    fitted_freedom = pilot.model.coefficients + penalties.freedom
+    leverage_share = 1 - penalties.nested / max(fitted_freedom, 1)
+    usual_leverage = 0.0 if grouped else fitted_freedom / count
+    row_scores = RowScores(
+        pilot.kind, pilot.model, theta, rung, pooled, leverage_share, usual_leverage, -gradients
+    )
+    score_covariance = problem.variance.measured(row_scores, problem.rows, local.inverse[0])
     if not grouped:  # the rows' own shares in the variance give the degrees of freedom
-        spread = spread._replace(freedom=np.inf)
-    priors = count * sandwiched(gradients[0, :, :-1], penalties.products)
-    return spread._replace(
-        covariance=spread.covariance + priors, independent=spread.independent + priors
+        score_covariance = score_covariance._replace(freedom=np.inf)
+    from_priors = count * sandwiched(gradients[0, :, :-1], penalties.products)
+    return score_covariance._replace(
+        covariance=score_covariance.covariance + from_priors,
+        independent=score_covariance.independent + from_priors,
     )
 
 
-def _widening(problem: Problem, solution: Solution, spread: ScoreCovariance | None) -> Array:
-    """Return the factor for each group's coordinates that widens its error as a t interval is.
+def _widening(
+    problem: Problem, solution: Solution, score_covariance: ScoreCovariance | None
+) -> Array:
+    """Return each standard error's factor, a t quantile over the normal one: (groups, coordinates).
 
-    The intervals of weighted or dependent rows are widened by their ``spread`` already, so that
-    part is divided out. No factor is under 1.
+    The intervals of weighted or dependent rows have the ``score_covariance``'s widening already, so
+    that part is divided out. No factor is under 1.
     """
     model = problem.scores_model
     residual_freedom = problem.rows.count * solution.explained - model.coefficients
     # The two cuts around a rare class move together, so its few rows do not settle their errors.
+    # All coordinates then take the degrees of freedom of the first predictor.
     places = np.multiply(model.predictor_places, not model.family.further_parts_shift)
     freedom = np.minimum(solution.freedom, residual_freedom[:, None])[:, places]
     factors = np.pad(
         t_widening(np.maximum(freedom, LEAST_FREEDOM)),
         [(0, 0), (0, int(problem.contamination.estimated))],
     )
-    return np.maximum(factors / (spread.widening if spread else 1.0), 1.0)
+    return np.maximum(factors / (score_covariance.widening if score_covariance else 1.0), 1.0)
 
 
-def frozen(
+def _frozen_model(
     equations: Equations, solution: Solution, rung: Rung, place: int | None
 ) -> ScoresRegression:
     """Return the model with its metric frozen at a solution."""
@@ -212,7 +226,7 @@ def _frozen_loss(problem: Problem, solution: Solution) -> QuadraticApproximation
     mass = explained if contamination.estimated else np.ones(groups)
     hessian = np.zeros((groups, p + 1, p + 1))
     hessian[:, :p, :p] = mass[:, None, None] * solution.information
-    hessian[:, p, p] = 2.0
+    hessian[:, p, p] = 2.0  # the second derivative of ``value`` in the mass
     hessian = hessian[:, :size, :size]
     terms = np.c_[np.ones(groups), explained]
     value = mass * (mass - 2 * explained)

@@ -25,18 +25,19 @@ from mmd_scale.types import Array
 
 # A kernel replaces the likelihood where its errors are smaller by this factor, as for t(3) noise.
 _CLEAR_GAIN = 1.15
-# The edges of the bins of absolute normal scores in which the two sides of a fit are compared, and
-# the index of the first bin that counts as a tail, which starts at a score of 3.
-_SIZES, _TAILS = np.array([1.0, 2.0, 3.0, 6.0]), 3
-_NEAR = 6.0  # deviations, within which bad rows overlap the good ones
-_CHANCE = 0.01  # of seeing skew, or too many rows in a tail, where there is neither
-# A tail counts as too slow where its chance is under this many over the rows. A kernel that takes
-# over from an honest tail moves the mean by more errors the more rows there are.
-_HINT = 10.0
+# The edges of the bins of absolute normal scores in which the two sides of a fit are compared.
+_BIN_EDGES = np.array([1.0, 2.0, 3.0, 6.0])
+_FIRST_TAIL_BIN = 3  # the index of the bin that starts at a normal score of 3
+_NEAR = 6.0  # standard deviations from the fit, within which bad rows overlap the good ones
+_SIGNIFICANCE = 0.01  # the level of the tests for skew, and for too many rows in a tail
+# The test for a slow tail has a level of this number over the number of rows, and at most 0.1. It
+# falls with the rows, since a kernel that wrongly takes over biases the mean by ever more errors.
+_SLOW_TAIL_LEVEL = 10.0
 # An overlap counts only if the p-value that the bulk is like the model's own is at least this,
 # since a small sample of overdispersed counts often passes 0.02.
 _SURELY_ALIKE = 0.2
-# A kernel is tried only if the weights leave this share of the rows effective. Most surveys' do.
+# A kernel is tried only if Kish's effective sample size is at least this share of the rows, as it
+# is under most surveys' weights.
 _LEAST_EFFECTIVE = 0.5
 
 
@@ -77,11 +78,11 @@ class KernelFit:
         return self.attached.model.attachment
 
     @property
-    def _nowhere(self) -> Array:
+    def _no_groups(self) -> Array:
         return np.zeros(len(self.solution.theta), bool)
 
     def shows_an_overlap(self) -> Array:
-        """Return the groups whose top rung keeps the near end of a group of outliers.
+        """Return a mask of the groups whose top rung keeps the near end of a clump of outliers.
 
         Their bulk is like the model's own, but one tail falls more slowly than that of any law
         with a variance. Those of its rows that are kept pull the top rung's fit, which then draws
@@ -89,13 +90,13 @@ class KernelFit:
         rows, unlike the small counts among overdispersed ones of every size.
         """
         if not kernel_may_be_better(self.attached):
-            return self._nowhere
+            return self._no_groups
         at, limits = self._at, self._limits
         scores = self._compared.plain_scores.nearest
         attached = at.attached(self._compared)
         keeps_too_many = _too_many_in_a_tail(counts_by_side(scores, at.counts * attached))
         if not keeps_too_many.any():
-            return self._nowhere
+            return self._no_groups
         eligibility = Eligibility(limits.squared_radius, limits.lowest, limits.highest)
         ties = Ties.of(np.atleast_2d(at.rows.y), at.counts)
         not_far = np.abs(scores) < attachment.FAR_BY_ITSELF
@@ -107,16 +108,16 @@ class KernelFit:
         return is_the_bulk & alike & (keeps_too_many & slow).any(axis=1)
 
     def beats(self, top: Solution) -> Array:
-        """Return the groups in which it estimates the same as the likelihood, and more precisely.
+        """Return a mask of the groups where the kernel estimates what ``top`` does, more precisely.
 
         That is so where the noise has two long tails that are alike, and that follow no covariate.
         If the top rung's limits are near, they cut through rows that a kernel weighs more steadily.
         """
         model, limits = self.attached.model, self._limits
         if not (model.family.symmetric and kernel_may_be_better(self.attached)):
-            return self._nowhere
-        used = self._at.leverage_weights(LADDER[0]) == 1
-        gram = self._at.first_gram(used)
+            return self._no_groups
+        in_bulk = self._at.leverage_weights(LADDER[0]) == 1
+        gram = self._at.first_gram(in_bulk)
         first = self._at.gradients[0].places
         # These are the mean variances of the fitted values, but for a factor.
         kernel_variance, top_variance = (
@@ -126,53 +127,62 @@ class KernelFit:
         more_precise = top_variance > _CLEAR_GAIN**2 * kernel_variance
         near_limits = np.maximum(-limits.low, limits.high) < _NEAR * limits.spread
         better = self.solution.sound & (more_precise | near_limits)
-        return better & self._has_like_tails(used) if better.any() else better
+        return better & self._has_symmetric_tails(in_bulk) if better.any() else better
 
-    def _has_like_tails(self, used: Array) -> Array:
-        """Return the groups whose ``used`` rows have two like tails, which lie at random."""
+    def _has_symmetric_tails(self, in_bulk: Array) -> Array:
+        """Return a mask of the groups whose rows ``in_bulk`` have two tails that are alike.
+
+        The spread must show no trend, and the rows in the tails must lie at random among the rest.
+        """
         scores = self._compared.plain_scores
-        counts = self._at.counts * used
+        counts = self._at.counts * in_bulk
         sizes = np.minimum(np.abs(scores.nearest), _NEAR)
         orders = neighbours.orders(self._at, self._compared)
         trends = [neighbours.trend_of(sizes, counts, order)[1] for order in orders]
-        even = np.abs(trends).max(axis=0) < neighbours.CLEAR_TREND
+        no_trend = np.abs(trends).max(axis=0) < neighbours.CLEAR_TREND
         sides = counts_by_side(scores.nearest, counts)
-        both_tails = sides[..., _TAILS:].sum(axis=2).min(axis=1) > 0
+        both_tails = sides[..., _FIRST_TAIL_BIN:].sum(axis=2).min(axis=1) > 0
         return (
-            even & both_tails & ~skewed(sides) & attachment.lies_at_random(self._at, scores, used)
+            no_trend
+            & both_tails
+            & ~skewed(sides)
+            & attachment.lies_at_random(self._at, scores, in_bulk)
         )
 
 
 def _too_many_in_a_tail(sides: Array) -> Array:
     """Return the tails of ``counts_by_side`` that are too full for a normal law: (groups, 2)."""
-    in_tail = sides[..., _TAILS:].sum(axis=2)
-    expected = ndtr(-_SIZES[_TAILS - 1]) * sides.sum(axis=(1, 2))
-    return pdtrc(np.maximum(in_tail - 1, 0), expected[:, None]) < _CHANCE
+    in_tail = sides[..., _FIRST_TAIL_BIN:].sum(axis=2)
+    expected = ndtr(-_BIN_EDGES[_FIRST_TAIL_BIN - 1]) * sides.sum(axis=(1, 2))
+    return pdtrc(np.maximum(in_tail - 1, 0), expected[:, None]) < _SIGNIFICANCE
 
 
 def _falls_slowly(sides: Array) -> Array:
-    """Return the tails of ``counts_by_side`` that fall more slowly than 1/z^2, as (groups, 2)."""
+    """Return which tails of ``counts_by_side`` fall more slowly than 1/z^2, as (groups, 2).
+
+    It is a binomial test of how many of the rows beyond a normal score of 2 are also beyond 3.
+    """
     counts = np.round(sides).astype(int)
-    entering = counts[..., _TAILS - 1 :].sum(axis=2)
-    surviving = counts[..., _TAILS:].sum(axis=2)
-    allowed = (_SIZES[_TAILS - 2] / _SIZES[_TAILS - 1]) ** 2
-    chance = _HINT / np.maximum(counts.sum(axis=(1, 2)), 10 * _HINT)
-    return bdtrc(surviving - 1, entering, allowed) < chance[:, None]
+    entering = counts[..., _FIRST_TAIL_BIN - 1 :].sum(axis=2)
+    surviving = counts[..., _FIRST_TAIL_BIN:].sum(axis=2)
+    surviving_share = (_BIN_EDGES[_FIRST_TAIL_BIN - 2] / _BIN_EDGES[_FIRST_TAIL_BIN - 1]) ** 2
+    level = _SLOW_TAIL_LEVEL / np.maximum(counts.sum(axis=(1, 2)), 10 * _SLOW_TAIL_LEVEL)
+    return bdtrc(surviving - 1, entering, surviving_share) < level[:, None]
 
 
 def counts_by_side(scores: Array, counts: Array) -> Array:
-    """Return counts of the rows by the sign and size of their scores, as (groups, 2, bins).
+    """Return counts of the rows by the sign and size of their normal scores: (groups, 2, bins).
 
-    The side under the fit comes first. ``_SIZES`` are the edges between the bins, and each row adds
-    its entry in ``counts``.
+    The side under the fit comes first. The bins have the ``_BIN_EDGES``, and each row adds its
+    entry in ``counts``.
     """
-    size = len(_SIZES) + 1
-    bins = np.searchsorted(_SIZES, np.abs(scores)) + size * (scores > 0)
-    return histogram(bins, counts, 2 * size).reshape(len(scores), 2, size)
+    bin_count = len(_BIN_EDGES) + 1
+    bins = np.searchsorted(_BIN_EDGES, np.abs(scores)) + bin_count * (scores > 0)
+    return histogram(bins, counts, 2 * bin_count).reshape(len(scores), 2, bin_count)
 
 
 def skewed(sides: Array) -> Array:
-    """Return the groups whose ``counts_by_side`` differ by more than chance."""
+    """Return a mask of the groups whose ``counts_by_side`` fail a chi-squared test of symmetry."""
     under, over = sides[:, 0], sides[:, 1]
     statistic = ((over - under) ** 2 / np.maximum(over + under, 1)).sum(axis=1)
-    return statistic > chdtri(sides.shape[2] - 1, _CHANCE)
+    return statistic > chdtri(sides.shape[2] - 1, _SIGNIFICANCE)

@@ -15,27 +15,30 @@ import numpy as np
 from scipy.special import chdtri
 
 from mmd_scale.arrays import outer, times_vector, without_nan
-from mmd_scale.estimation.roots import Solution, Step, step_to
-from mmd_scale.inference.fixed_point import (
-    Limits,
-)
+from mmd_scale.estimation.roots import RungFit, Solution, fit_on_rung
+from mmd_scale.inference.fixed_point import Limits
 from mmd_scale.matrices import inverse_of_positive, whitening
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.scores_metric import LADDER, Rung
 from mmd_scale.types import Array
 
 _LEVEL = 0.01  # of the test whether two rungs agree
-#: Two rungs may differ by this share of an estimate's variance, even where their rows do not.
+#: This share of an estimate's variance is added to that of the gap between two rungs, so that a
+#: gap that is tiny beside the standard error never counts as a disagreement.
 SLACK = 0.02
-# Leverage points are harmless if they move the other rows' laws by under so many normal scores,
-# and keep this share of their closeness under the fit to those rows alone.
-_HARMLESS_SHIFT, _KEPT_CLOSENESS = 0.12, 0.8
-_OF_A_CLASS = 0.1  # about the information of a row of classes, over that of a normal row
+# Leverage points are harmless only if they move the other rows' laws by under this many normal
+# scores, as a root mean square.
+_HARMLESS_SHIFT = 0.12
+# Their closeness under the fit without them must also be this share of that under the fit with
+# them, or else they fit only because they have drawn the line to themselves.
+_KEPT_CLOSENESS = 0.8
+_CLASS_INFORMATION = 0.1  # about the information of a row of classes, over that of a normal row
 
 
 class Climb(NamedTuple):
-    """Each rung's solution, and the products of the rows' scores on each two rungs.
+    """Each rung's solution, and what is needed to compare them.
 
+    ``products[a, b]``, for rungs a <= b, is the covariance between their equations' means.
     In a group whose leverage points are ``harmless``, the rung that leaves them out does not count.
     """
 
@@ -46,25 +49,25 @@ class Climb(NamedTuple):
 
 def climb(equations: Equations, start: Array, rungs: Sequence[Rung], bounds: Limits) -> Climb:
     """Return the solutions on the ``rungs``, each found from the last sound one or ``start``."""
-    steps = list[Step]()
+    fits = list[RungFit]()
     for rung in rungs:
-        steps.append(step_to(equations, start, rung, bounds))
-        solution = steps[-1].solution
+        fits.append(fit_on_rung(equations, start, rung, bounds))
+        solution = fits[-1].solution
         start = np.where(solution.sound[:, None], solution.theta, start)
     scale = equations.weights.sum(axis=1)[:, None, None] ** -2.0
     contributions = [
-        each.equations.left_out_contributions(each.terms, each.information) for each in steps
+        each.equations.left_out_contributions(each.terms, each.information) for each in fits
     ]
     products = {
         (a, b): low.equations.products(contributions[a], contributions[b], high.equations) * scale
-        for b, high in enumerate(steps)
-        for a, low in enumerate(steps[: b + 1])
+        for b, high in enumerate(fits)
+        for a, low in enumerate(fits[: b + 1])
     }
-    solutions = [each.solution for each in steps]
+    solutions = [each.solution for each in fits]
     return Climb(solutions, products, _harmless(equations, solutions, contributions))
 
 
-def choice(
+def climb_and_choose(
     equations: Equations, start: Array, bounds: Limits
 ) -> tuple[Sequence[Rung], Climb, Array]:
     """Return the model's kernels, the climb through them, and each group's place among them."""
@@ -80,7 +83,7 @@ def choice(
 def _harmless(
     equations: Equations, solutions: Sequence[Solution], contributions: Sequence[Array]
 ) -> Array:
-    """Return where the leverage points neither move the other rows' laws nor are disowned by them.
+    """Return a mask of the groups whose leverage points agree with the fit and hardly move it.
 
     No model is exactly right, so with enough rows the long tail of a covariate always differs
     clearly from its bulk. Leaving it out for that would cost most of the precision.
@@ -93,26 +96,29 @@ def _harmless(
     )
     gap = with_remote.theta - without_remote.theta
     squared_shift = np.vecdot(gap, times_vector(without_remote.information, gap))
-    if equations.model.binary:  # whose rows are all as close
-        return squared_shift < _OF_A_CLASS * _HARMLESS_SHIFT**2
-    before, after = (np.vecdot(each[-1], remote_weights) for each in contributions[:2])
-    return (squared_shift < _HARMLESS_SHIFT**2) & (before >= _KEPT_CLOSENESS * after)
+    if equations.model.binary:  # every row of classes has the same closeness
+        return squared_shift < _CLASS_INFORMATION * _HARMLESS_SHIFT**2
+    closeness_without, closeness_with = (
+        np.vecdot(each[-1], remote_weights) for each in contributions[:2]
+    )
+    stay_close = closeness_without >= _KEPT_CLOSENESS * closeness_with
+    return (squared_shift < _HARMLESS_SHIFT**2) & stay_close
 
 
 def chosen_rungs(
-    climb: Climb, thetas: Sequence[Array], rows: float, shrink: float, slack: float
+    climb: Climb, thetas: Sequence[Array], rows: float, variance_factor: float, slack: float
 ) -> Array:
     """Return the index of each group's rung, by Hausman's test on the rungs' ``thetas``.
 
     Of the sound rungs below the first that disagrees with a lower one, it is the most precise. Rung
     0, which leaves out leverage points, is taken only if rung 1 is not among them.
 
-    ``rows`` is the number of rows that the climb was on. Its variances are multiplied by
-    ``shrink``, which is under 1 if the ``thetas`` come from more rows. ``slack`` is as for
+    ``rows`` is the number of rows that the climb was on. Its variances are multiplied by a
+    ``variance_factor``, which is under 1 if the ``thetas`` come from more rows. ``slack`` is as for
     ``SLACK``.
     """
     solutions = climb.solutions
-    test = _Hausman(climb, thetas, rows, shrink, slack)
+    test = _Hausman(climb, thetas, rows, variance_factor, slack)
     never_held = ~np.any([each.held & each.sound[:, None] for each in solutions], axis=0)
     climbing = np.ones(len(thetas[0]), bool)
     log_volumes = []
@@ -142,7 +148,7 @@ class _Hausman(NamedTuple):
     climb: Climb
     thetas: Sequence[Array]
     rows: float
-    shrink: float
+    variance_factor: float
     slack: float
 
     def _covariance(self, low: int, high: int) -> Array:
@@ -151,16 +157,17 @@ class _Hausman(NamedTuple):
         return left @ without_nan(self.climb.products[low, high]) @ right.mT
 
     def disagree(self, low: int, high: int) -> Array:
-        """Return the groups in which two sound rungs differ by more than chance."""
+        """Return a mask of the groups in which two sound rungs differ by more than chance."""
         lower, upper = self.climb.solutions[low], self.climb.solutions[high]
         of_lower, between = self._covariance(low, low), self._covariance(low, high)
         of_the_gap = of_lower + self._covariance(high, high) - between - between.mT
         # The mean of the lower rung's sandwich and of the covariance that its model implies.
         blended = (of_lower + inverse_of_positive(lower.information) / self.rows) / 2
-        # A leap to another root inflates the gap's variance, so this bounds it. No width is twice
-        # as efficient as another, but leverage points can add any precision.
+        # A leap to another root inflates the gap's variance, so the gap is also tested against a
+        # bound on it. That is half the lower rung's variance, since no width is twice as efficient
+        # as another. For rung 0 it is the whole, since leverage points can add any precision.
         bound = (self.slack + (0.5 if low else 1.0)) * blended
-        variances = self.shrink * np.array([of_the_gap + self.slack * blended, bound])
+        variances = self.variance_factor * np.array([of_the_gap + self.slack * blended, bound])
         free = ~(lower.held | upper.held)
         gap = (self.thetas[high] - self.thetas[low]) * free
         whitened_gaps = times_vector(whitening(variances * outer(free, free)), gap)

@@ -7,30 +7,24 @@ from __future__ import annotations
 
 import numpy as np
 
-from mmd_scale.arrays import (
-    median,
-    pick,
-    thinning,
-    without_nan,
-)
+from mmd_scale.arrays import median, pick, thinning, without_nan
 from mmd_scale.estimation.roots import SlopesFunction, slopes_function
 from mmd_scale.families.row_laws import RowLaws
-from mmd_scale.inference.fixed_point import (
-    Limits,
-    solve,
-)
+from mmd_scale.inference.fixed_point import Limits, solve
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.scores_metric import LADDER, NARROW
 from mmd_scale.types import Array
 
-_COLLAPSED = 0.1  # of a robust start's spread, which is seldom off by a factor of 2
-_TYPICAL_ROWS = 64  # whose laws give the median spread
+# A fit has collapsed if its spread is under this share of a robust start's, which is seldom off by
+# a factor of 2.
+_COLLAPSED = 0.1
+_TYPICAL_ROWS = 64  # the rows whose laws give the median spread, which need only be rough
 #: A root that only leads to another is sought as if from this share of the rows, and so to about
 #: three times the usual tolerance.
 ROUGH_SHARE = 0.1
-# The normal scores between which a law's spread is measured. Counts take the wide pair on the
-# link's scale, since both middle quantiles of a rare count are 0.
-_MIDDLE_SCORES, _WIDE_SCORES = (-0.5, 0.5), (-2.5, 2.5)
+_MIDDLE_SCORES = (-0.5, 0.5)  # the normal scores between which a law's spread is measured
+# Counts take this pair on the link's scale, since both middle quantiles of a rare count are 0.
+_WIDE_SCORES = (-2.5, 2.5)
 
 
 def best_start(equations: Equations, bounds: Limits) -> Array:
@@ -45,16 +39,16 @@ def best_start(equations: Equations, bounds: Limits) -> Array:
         return _with_the_share_held(equations, function, bounds)
     if np.isnan(starts[:, 1:]).all():
         return starts[:, 0]
-    ends = starts.copy()
+    roots = starts.copy()
     shares, spreads = np.full((2, *starts.shape[:2]), np.nan)
     for k in range(starts.shape[1]):
         theta, converged = solve(function, starts[:, k], bounds, ROUGH_SHARE * equations.size)
         groups = np.flatnonzero(converged)
         if len(groups):
-            ends[groups, k] = theta[groups]
+            roots[groups, k] = theta[groups]
             shares[groups, k] = _share_explained(equations.take(groups), theta[groups])
             spreads[groups, k] = typical_spread(equations.take(groups), theta[groups], linked=True)
-    return pick(ends, _merits(shares, spreads).argmax(axis=1))
+    return pick(roots, _merits(shares, spreads).argmax(axis=1))
 
 
 def _share_explained(equations: Equations, theta: Array) -> Array:
@@ -65,10 +59,11 @@ def _share_explained(equations: Equations, theta: Array) -> Array:
 
 
 def _merits(shares: Array, spreads: Array) -> Array:
-    """Return how close each fit (groups, fits) is to the rows, with 1 more if it explains most.
+    """Return a merit for each fit, of shape (groups, fits), by which the best is the largest.
 
-    They are compared under one metric, that of the narrowest which explains most rows. A law that
-    explains a share w, and is r times as wide, has a closeness of w (width^2 + 4 r^2)^(-1/4).
+    It is the fit's closeness to the rows, plus 1 if it explains over half of them. All are measured
+    in the spread of the narrowest fit that does. A law that explains a share w of the rows, and is
+    r times as wide as that, has a closeness of w (width^2 + 4 r^2)^(-1/4).
     """
     explains_most = shares > 0.5
     with np.errstate(all="ignore"):
@@ -117,14 +112,14 @@ def typical_spread(equations: Equations, theta: Array, linked: bool) -> Array:
 
 
 def collapsed(equations: Equations, start: Array, theta: Array) -> Array:
-    """Return the groups whose laws have shrunk onto ties, such as zeros, since a robust start."""
+    """Return a mask of the groups whose laws have shrunk onto tied responses since the start."""
     if equations.model.binary:
         return np.zeros(len(theta), bool)
-    before, after = (_spread_of_ties(equations, each) for each in (start, theta))
+    before, after = (_spread_to_compare(equations, each) for each in (start, theta))
     return after < _COLLAPSED * before
 
 
-def _spread_of_ties(equations: Equations, theta: Array) -> Array:
+def _spread_to_compare(equations: Equations, theta: Array) -> Array:
     """Return ``typical_spread`` on the link's scale, or for counts their median variance."""
     if equations.model.continuous:
         return typical_spread(equations, theta, linked=True)

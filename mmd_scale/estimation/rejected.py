@@ -22,24 +22,25 @@ from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.scores_metric import NARROW, Rung, ScoresRegression
 from mmd_scale.types import Array
 
-# Most of a set's rows are left out if their mean closeness is under this share of all rows'.
-# That is so for three times the noise, and seldom for twice.
-_MOST = 0.62
-_CHANCE = 0.002  # of a false note, where outliers fall at random
-_REGIONS = 5  # of equally many rows, along each covariate
-# In normal scores: a row beyond the first counts as rejected, and one beyond the second is plainly
-# an outlier. Noise that is merely larger than the model's leaves many rows between the two.
-_REJECTED, _FAR = 3.0, 6.0
+# A set of rows is mostly left out if its mean closeness is under this share of all rows'. That is
+# so where its noise is three times the model's, and seldom where it is twice.
+_LOW_CLOSENESS = 0.62
+_FALSE_NOTE_RATE = 0.002  # the chance of a note where outliers fall at random
+_REGIONS = 5  # each covariate is cut into this many ranges, with equally many rows
+_REJECTED = 3.0  # the normal score beyond which a row counts as rejected
+# The normal score beyond which a row is plainly an outlier. Noise that is merely larger than the
+# model's leaves many rejected rows short of it.
+_FAR = 6.0
 _MEDIAN_ERROR = 1.25  # the standard error of a normal sample's median, over that of its mean
-_MANY = 0.2  # of the rows, which is more than errors usually spoil
+_MANY_LEFT_OUT = 0.2  # of the rows, which is more than errors usually spoil
 _MOST_NOTES = 3  # of a group, since more would repeat one cause
 
 
-#: A sparse matrix of which rows are in each of some levels, and what names a level by its place.
+#: A sparse indicator matrix (rows, levels), and a function from a level's index to its name.
 _Levels = tuple[Any, Callable[[int], str]]
 
 
-class _Set(NamedTuple):
+class _RowSet(NamedTuple):
     """The indices of some ``rows`` of a ``group``, and the ``name`` that messages give them.
 
     They are a level of a factor if ``is_level``, and otherwise a range of one covariate.
@@ -56,7 +57,8 @@ def rejected_sets(
 ) -> tuple[list[list[Note]], Array]:
     """Return each group's notes, and the covariance that theta must have beside its sandwich.
 
-    That makes the interval of a set's fitted value hold the median of all the set's rows.
+    That covariance, of shape (groups, p, p), widens the interval of a mostly rejected set's fitted
+    value until it holds the median of all the set's rows.
     """
     notes: list[list[Note]] = [[] for _ in solution.theta]
     model = equations.model
@@ -76,22 +78,22 @@ def rejected_sets(
     assert information is not None
     # An exact zero has no score under the law of the other responses, and is no outlier.
     all_scores = np.where(compared.plain_scores.nearest == 0, 0.0, compared.scores.nearest)
-    for each in sets:
-        k = each.group
-        scores = all_scores[k, each.rows]
-        share = 1 - closeness[k, each.rows].mean()
-        set_note = note("rejected-rows", where=each.name, share=share, advice=_advice(model))
+    for row_set in sets:
+        k = row_set.group
+        scores = all_scores[k, row_set.rows]
+        left_out = 1 - closeness[k, row_set.rows].mean()
+        set_note = note("rejected-rows", where=row_set.name, share=left_out, advice=_advice(model))
         # A level's own coefficient may follow the wrong rows, unless those left out are the fewer.
-        if (share < 0.5 or not each.is_level) and _mostly_far(scores):
+        if (left_out < 0.5 or not row_set.is_level) and _mostly_far(scores):
             notes[k].append(set_note._replace(severity=Severity.REMARK))
             continue
         notes[k].append(set_note)
-        shift = _shift_by_a_score(equations, solution, information, closeness, each)
+        shift = _shift_by_a_score(equations, solution, information, closeness, row_set)
         extra_covariance[k] += _squared_error_of_median(scores) * outer(shift, shift)
     return [each[:_MOST_NOTES] for each in notes], extra_covariance
 
 
-def of_uneven_weights(equations: Equations, solution: Solution, rung: Rung) -> list[Note]:
+def notes_on_uneven_weights(equations: Equations, solution: Solution, rung: Rung) -> list[Note]:
     """Return a note if the rows left out are many but light, or hold most of the weight.
 
     They may then be a stratum that was sampled at another rate, and no outliers.
@@ -100,9 +102,12 @@ def of_uneven_weights(equations: Equations, solution: Solution, rung: Rung) -> l
         return []
     at = equations.at(solution.theta)
     apart = ~at.attached(at.compared(solution.theta))
-    rows, weight = (np.average(apart, weights=each) for each in (at.counts, at.weights))
-    light = rows > _MANY and rows > 2 * weight
-    return [note("uneven-weights", rows=rows, weight=weight)] if light or weight > 0.5 else []
+    row_share = np.average(apart, weights=at.counts)
+    weight_share = np.average(apart, weights=at.weights)
+    many_but_light = row_share > _MANY_LEFT_OUT and row_share > 2 * weight_share
+    if many_but_light or weight_share > 0.5:
+        return [note("uneven-weights", rows=row_share, weight=weight_share)]
+    return []
 
 
 def _mostly_far(scores: Array) -> bool:
@@ -112,17 +117,17 @@ def _mostly_far(scores: Array) -> bool:
 
 
 def _shift_by_a_score(
-    equations: Equations, solution: Solution, information: Array, closeness: Array, of: _Set
+    equations: Equations, solution: Solution, information: Array, closeness: Array, row_set: _RowSet
 ) -> Array:
     """Return theta's move if the laws of a set's rows were to rise by one normal score.
 
     ``information`` and ``closeness`` are those of each row.
     """
-    k = of.group
+    k = row_set.group
     weights = np.zeros((len(information) + 1, *closeness.shape))
-    weights[0, k, of.rows] = information[0, 0, k, of.rows]
+    weights[0, k, row_set.rows] = information[0, 0, k, row_set.rows]
     pull = equations.total(weights)[k, :-1] / equations.weights[k].sum()
-    mean_information = weights.sum() / (closeness[k, of.rows].sum() + TINY)
+    mean_information = weights.sum() / (closeness[k, row_set.rows].sum() + TINY)
     return inverse_of_positive(solution.information[k]) @ pull / np.sqrt(mean_information + TINY)
 
 
@@ -134,7 +139,7 @@ def _squared_error_of_median(scores: Array) -> float:
 
 
 def _advice(model: ScoresRegression) -> str:
-    """Return how the model could take in rows that are louder, or follow another relation."""
+    """Return how the model could take in rows that are noisier, or follow another relation."""
     if model.specification.function:
         return "change the function"
     if not model.fits_a_spread:
@@ -143,17 +148,18 @@ def _advice(model: ScoresRegression) -> str:
 
 
 def _is_low(means: Array, counts: Array, overall: Any, spread: Any) -> Array:
-    """Return which of some sets' mean closeness is low, beyond what chance does to any of them.
+    """Return a mask of the sets whose mean closeness is low, and significantly so by Bonferroni.
 
     ``counts`` are the sets' numbers of rows. ``overall`` and ``spread`` are the mean and the
     standard deviation of the closeness of all the rows.
     """
-    critical_value = -ndtri(_CHANCE / counts[0].size if counts.ndim > 1 else _CHANCE / counts.size)
-    low = means < _MOST * overall
+    sets_per_group = counts[0].size if counts.ndim > 1 else counts.size
+    critical_value = -ndtri(_FALSE_NOTE_RATE / sets_per_group)
+    low = means < _LOW_CLOSENESS * overall
     return low & ((overall - means) * np.sqrt(counts) > critical_value * spread)
 
 
-def _levels(equations: Equations, closeness: Array) -> Iterator[_Set]:
+def _levels(equations: Equations, closeness: Array) -> Iterator[_RowSet]:
     """Yield the levels that are mostly left out: of indicators, baselines and absorbed factors."""
     for k, group_closeness in enumerate(closeness):
         for members, label in (*_indicators(equations, k), *_absorbed_levels(equations)):
@@ -161,7 +167,7 @@ def _levels(equations: Equations, closeness: Array) -> Iterator[_Set]:
             means = group_closeness @ members / np.maximum(counts, 1)
             low = _is_low(means, counts, group_closeness.mean(), group_closeness.std())
             for j in np.flatnonzero(low):
-                yield _Set(k, label(int(j)), members[:, [j]].nonzero()[0], True)
+                yield _RowSet(k, label(int(j)), members[:, [j]].nonzero()[0], True)
 
 
 def _indicators(equations: Equations, group: int) -> Iterator[_Levels]:
@@ -204,19 +210,20 @@ def _absorbed_label(grouping: Grouping, place: int) -> str:
     return f"the level {str(grouping.levels[place])!r} of {grouping.name!r}"
 
 
-def _regions(equations: Equations, closeness: Array) -> Iterator[_Set]:
+def _regions(equations: Equations, closeness: Array) -> Iterator[_RowSet]:
     """Yield the fifths of a covariate that are mostly left out, leverage points aside."""
     model = equations.model
     x = equations.bulk_covariates
     x = x.reshape(len(closeness), *x.shape[-2:])
-    inside = equations.squared_radii <= 1
-    length = x.shape[1] // _REGIONS
-    if length == 0 or not x.shape[2]:
+    in_bulk = equations.squared_radii <= 1
+    rows_per_region = x.shape[1] // _REGIONS
+    if rows_per_region == 0 or not x.shape[2]:
         return
-    order = np.argsort(x.mT)[..., np.linspace(0, x.shape[1] - 1, length * _REGIONS).astype(int)]
-    order = order.reshape(*order.shape[:2], _REGIONS, length)
-    sums, counts = (pick(each, order).sum(axis=3) for each in (closeness * inside, inside))
-    overall = ((closeness * inside).sum(axis=1) / inside.sum(axis=1))[:, None, None]
+    ranks = np.linspace(0, x.shape[1] - 1, rows_per_region * _REGIONS).astype(int)
+    order = np.argsort(x.mT)[..., ranks]
+    order = order.reshape(*order.shape[:2], _REGIONS, rows_per_region)
+    sums, counts = (pick(each, order).sum(axis=3) for each in (closeness * in_bulk, in_bulk))
+    overall = ((closeness * in_bulk).sum(axis=1) / in_bulk.sum(axis=1))[:, None, None]
     means = sums / np.maximum(counts, 1)
     low = _is_low(means, counts, overall, closeness.std(axis=1)[:, None, None])
     eligible = model.bulk.whitening.any(axis=2, keepdims=True) | bool(model.specification.function)
@@ -226,13 +233,13 @@ def _regions(equations: Equations, closeness: Array) -> Iterator[_Set]:
         if each.design
         for name in each.design.names or map("column {}".format, range(each.design.width))
     ]
-    for k, j, part in np.argwhere(low & eligible):
-        rows = order[k, j, part]
+    for k, j, region in np.argwhere(low & eligible):
+        rows = order[k, j, region]
         place = model.bulk_columns[j]
         if place > len(names):  # an offset, which has no name
             continue
         centre = np.atleast_2d(model.units.centre)[k, place]
         unit = np.atleast_2d(model.units.bandwidth)[k, place]
-        rows = rows[inside[k, rows]]
+        rows = rows[in_bulk[k, rows]]
         first, last = centre + unit * x[k, rows[[0, -1]], j]
-        yield _Set(k, f"{names[place - 1]!r} from {first:.4g} to {last:.4g}", rows, False)
+        yield _RowSet(k, f"{names[place - 1]!r} from {first:.4g} to {last:.4g}", rows, False)

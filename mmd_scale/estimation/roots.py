@@ -28,24 +28,29 @@ from mmd_scale.regression.scores_metric import Rung, ScoresRegression
 from mmd_scale.regression.starts import graded
 from mmd_scale.types import Array
 
-#: From some groups' thetas and their places, to their equations.
+#: From some groups' thetas and those groups' indices, to their mean equations and derivatives.
 SlopesFunction = Callable[[Array, Array], Slopes]
 # A constant may move at most this far from its start, on its link's scale: a factor of 1,100 in a
 # logarithm. One without a link has the square of that room, since its unit is only a guess.
 _FURTHEST = 7.0
-_INSIDE = 1e-6  # normal scores from a user's bound, at which a function may have no value
+# Theta stays this many normal scores inside a user's bound, on which a function may have no value.
+_INSIDE = 1e-6
 _LEAST_EXPLAINED = 0.02  # steps stop where the laws explain no more than this share of the rows
 _SOUND_EXPLAINED = 0.3  # a rung counts only where they explain more than this share
-_SORTED_ROWS = 1024  # which show whether a column is an indicator
+_SORTED_ROWS = 1024  # so many rows are looked at to tell whether a column has only two values
 
 
 class Solution(NamedTuple):
     """A rung's fixed point, with the means of its equations there.
 
-    ``influence`` takes a row's scores and closeness to its effect on theta and on the share that
-    is ``explained``. ``products`` are those of the rows' scores, as a variance of their mean,
-    and each predictor's variance has so many degrees of ``freedom``. ``held`` marks the coordinates
+    ``explained`` is the rows' mean closeness, which is the share of them that the laws explain.
+    ``information`` (groups, p, p) is that of a mean row. ``held`` (groups, p) marks the coordinates
     that stay at a bound, or of which the rows say nothing.
+
+    ``influence`` and ``products``, both (groups, p + 1, p + 1), are the sandwich's bread and meat.
+    The first takes the means of the equations and of the closeness to their effect on theta and on
+    ``explained``, and the second is the covariance of those means. ``freedom`` has the degrees of
+    freedom of each predictor's variance.
     """
 
     theta: Array
@@ -104,7 +109,7 @@ def _intercepts_and_indicators(model: ScoresRegression, sample: Array) -> Array:
 
 
 def slopes_of(sums: Sums, weight: Array | float) -> Slopes:
-    """Return the means of some sums over rows of a total weight, as the solver takes them."""
+    """Return the equations as the solver takes them: their ``sums`` over the rows' ``weight``."""
     score, jacobian, information = (
         each / np.reshape(weight, (-1, *[1] * (each.ndim - 1))) for each in sums
     )
@@ -114,7 +119,7 @@ def slopes_of(sums: Sums, weight: Array | float) -> Slopes:
     return Slopes(score[:, :-1], jacobian[:, :-1], information, lost)
 
 
-def in_real_noise(slopes: Slopes, model: ScoresRegression, rung: Rung) -> Slopes:
+def over_the_dispersion(slopes: Slopes, model: ScoresRegression, rung: Rung) -> Slopes:
     """Return the equations of a quasi-likelihood, where rows vary more than their family allows.
 
     They are divided by the dispersion. That leaves the root as it is, and matters because the
@@ -139,12 +144,12 @@ def slopes_function(equations: Equations, rung: Rung) -> SlopesFunction:
         at = equations.take(groups).at(theta)
         terms = at.terms(at.compared(theta), rung)
         slopes = slopes_of(at.sums(terms), at.weights.sum(axis=1))
-        return in_real_noise(slopes, at.model, rung)._replace(bending=at.bending(terms))
+        return over_the_dispersion(slopes, at.model, rung)._replace(bending=at.bending(terms))
 
     return function
 
 
-class Step(NamedTuple):
+class RungFit(NamedTuple):
     """One rung's solution, with the equations that hold there.
 
     ``terms`` are those of their rows, and ``information`` is that of all the rows in theta.
@@ -156,8 +161,8 @@ class Step(NamedTuple):
     information: Array
 
 
-def step_to(equations: Equations, start: Array, rung: Rung, bounds: Limits) -> Step:
-    """Return a rung's solution near a start."""
+def fit_on_rung(equations: Equations, start: Array, rung: Rung, bounds: Limits) -> RungFit:
+    """Return the root of a rung's equations that is reached from a start, with its sandwich."""
     function = slopes_function(equations, rung)
     theta, converged = solve(function, start, bounds, equations.size)
     at = equations.at(theta)
@@ -167,7 +172,7 @@ def step_to(equations: Equations, start: Array, rung: Rung, bounds: Limits) -> S
     pooled = Pooled.of(at, compared, terms, rung, sums.information)
     meat = Meat.of(at, terms, rung, pooled)
     solution = solution_at(theta, converged, sums, meat, at.weights.sum(axis=1), bounds)
-    return Step(_centred(solution, at), at, terms, pooled.information)
+    return RungFit(_centred(solution, at), at, terms, pooled.information)
 
 
 def solution_at(
@@ -175,25 +180,27 @@ def solution_at(
 ) -> Solution:
     """Return the solution after one more Newton step, from sums over rows of a total weight."""
     slopes = slopes_of(sums, weight)
-    total = weight[:, None, None]
+    total_weight = weight[:, None, None]
     uninformed = ~(diagonal(slopes.information) > 0)
     held = bounds.held(theta, slopes) | uninformed
     # A user's bound may be the truth, or just beside it. So a value there keeps its error.
     without_error = redundant(slopes.information) | uninformed if bounds.curved else held
-    # Where it holds the fit away from the rows, their own slopes are those of no root.
+    # Where such a bound holds the fit, the equations are not 0, and the information is a safer
+    # bread than their Jacobian.
     is_root = (held == without_error).all(axis=1)
     jacobian = np.where(is_root[:, None, None], slopes.jacobian, slopes.information)
+    # The floor on the Jacobian is lower than for a step, since raising it understates the errors.
     inverse = stable_inverse(slopes._replace(jacobian=jacobian), without_error, LEAST_SLOPE / 10)
     influence = np.zeros(meat.products.shape)
     influence[:, :-1, :-1] = inverse
     influence[:, -1, -1] = 1.0
-    influence[:, -1:, :-1] = -without_nan(sums.jacobian[:, -1:]) / total @ inverse
+    influence[:, -1:, :-1] = -without_nan(sums.jacobian[:, -1:]) / total_weight @ inverse
     means = without_nan(sums.scores) / weight[:, None]
-    moved = times_vector(influence, means)
+    changes = times_vector(influence, means)
     takes_step = converged & is_root
-    theta = np.where(takes_step[:, None], theta + moved[:, :-1], theta)
+    theta = np.where(takes_step[:, None], theta + changes[:, :-1], theta)
     theta = np.clip(theta, bounds.lower, bounds.upper) if bounds.curved else theta
-    explained = np.where(takes_step, moved[:, -1], means[:, -1])
+    explained = np.where(takes_step, changes[:, -1], means[:, -1])
     information = without_nan(slopes.information) * (outer(~held, ~held) | bounds.curved)
     return Solution(
         theta,
@@ -202,7 +209,7 @@ def solution_at(
         explained,
         information,
         influence,
-        without_nan(meat.products) / total**2,
+        without_nan(meat.products) / total_weight**2,
         meat.freedom,
     )
 
@@ -211,6 +218,6 @@ def _centred(solution: Solution, equations: Equations) -> Solution:
     """Return the solution with the closeness centred on its mean in the ``products``."""
     weights = equations.weights
     products = solution.products.copy()
-    squares = (weights**2 / equations.counts).sum(axis=1)
-    products[:, -1, -1] -= solution.explained**2 * squares / weights.sum(axis=1) ** 2
+    squared_weights = (weights**2 / equations.counts).sum(axis=1)
+    products[:, -1, -1] -= solution.explained**2 * squared_weights / weights.sum(axis=1) ** 2
     return solution._replace(products=products)

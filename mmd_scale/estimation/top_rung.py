@@ -1,8 +1,8 @@
 """The ladder's top rung: the likelihood of the rows that are attached to the bulk.
 
-It is the limit of a kernel that is flat out to the valley before any rows that stand apart. Its
-errors are the sandwich, so it is right for a mean under a long tail, uneven spread or
-overdispersion. Every array has a first axis of groups.
+It is the limit of a kernel that is flat out to the *valley*, the gap in the normal scores before
+any rows that stand apart. Its errors are the sandwich, so it is right for a mean under a long tail,
+uneven spread or overdispersion. Every array has a first axis of groups.
 """
 
 from __future__ import annotations
@@ -26,12 +26,14 @@ from mmd_scale.regression.scores_metric import TOP, Attachment
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
-# Rounds of scoring and fitting; two or three are usual. After _FREE_ROUNDS of them, or once a round
-# undoes the last, rows may only join, which ends any cycle.
-_FREE_ROUNDS, _MOST_ROUNDS = 6, 20
-_MARGIN = 1.05  # around a kept row's score, which the last steps to the root change by less
+_MOST_ROUNDS = 20  # of choosing the attached rows and fitting them; two or three are usual
+# After this many rounds, or once a round undoes the last, rows may only join, which ends any cycle.
+_FREE_ROUNDS = 6
+# Limits that must hold a row lie this factor beyond its normal score, which is more than the last
+# steps to the root change that score.
+_MARGIN = 1.05
 # Where a valley lies is known to about this factor, so the rows just beyond it may be good ones.
-_VAGUE = 1.25
+_LIMIT_UNCERTAINTY = 1.25
 #: From the equations of some rows, the thetas and the groups to fit again, to those groups' thetas
 #: and any effects.
 Refit = Callable[[Equations, Array, Array], tuple[Array, Sequence[Effects]]]
@@ -42,9 +44,9 @@ def dense_refit(bounds: Limits) -> Refit:
 
     def refit(equations: Equations, theta: Array, groups: Array) -> tuple[Array, Sequence[Effects]]:
         function = slopes_function(equations.take(groups), TOP)
-        return solve(function, theta[groups], bounds.take(groups), ROUGH_SHARE * equations.size)[
-            0
-        ], ()
+        rough_count = ROUGH_SHARE * equations.size
+        refitted, _ = solve(function, theta[groups], bounds.take(groups), rough_count)
+        return refitted, ()
 
     return refit
 
@@ -56,20 +58,20 @@ def attached(equations: Equations, start: Array, refit: Refit) -> tuple[Equation
     """
     theta = start.copy()
     groups = np.arange(len(start))
-    choice = _Choice(equations, theta)
+    kept_rows = _KeptRows(equations, theta)
     for round_number in range(_MOST_ROUNDS):
         at = equations.take(groups).at(theta[groups])
-        changed = choice.renew(at, theta[groups], groups, round_number)
+        changed = kept_rows.renew(at, theta[groups], groups, round_number)
         groups = groups[changed | (round_number == 0)]
         if not len(groups):
             break
-        theta[groups], effects = refit(choice.applied_to(equations), theta, groups)
+        theta[groups], effects = refit(kept_rows.applied_to(equations), theta, groups)
         if effects:
             equations = replace(equations, model=equations.model.changed(effects=effects))
-    return choice.applied_to(equations), theta
+    return kept_rows.applied_to(equations), theta
 
 
-class _Choice:
+class _KeptRows:
     """The rows that each group has ``kept``, and their ``limits``, which change by the round."""
 
     def __init__(self, equations: Equations, start: Array) -> None:
@@ -99,8 +101,8 @@ class _Choice:
         self.only_joining[groups] |= undone | (round_number >= _FREE_ROUNDS)
         next_kept |= kept & self.only_joining[groups, None]
         if self.only_joining[groups].any():
-            limits = _around(limits, compared, next_kept & self.only_joining[groups, None])
-        if at.model.effects:  # whose passes over the rows know only the limits
+            limits = _widened_to_hold(limits, compared, next_kept & self.only_joining[groups, None])
+        if at.model.effects:  # such a model's passes choose their rows by the limits alone
             next_kept &= at.kept_by(limits, compared)
 
         self.kept_before[groups] = kept
@@ -115,23 +117,26 @@ class _Choice:
         return equations.with_same_rows(model=model, kept=self.kept)
 
 
-def _around(limits: Attachment, compared: Comparison, rows: Array) -> Attachment:
+def _widened_to_hold(limits: Attachment, compared: Comparison, rows: Array) -> Attachment:
     """Return the limits, widened where they must be to hold some rows' scores under this fit."""
     scores = _MARGIN * np.where(rows, compared.plain_scores.nearest, 0.0)
     low = np.minimum(limits.low, scores.min(axis=1))
     return limits._replace(low=low, high=np.maximum(limits.high, scores.max(axis=1)))
 
 
-def doubt_of_the_limits(equations: Equations, solution: Solution, count: int) -> Array:
+def covariance_from_the_limits(equations: Equations, solution: Solution, count: int) -> Array:
     """Return the covariance that theta gains from the rows just beyond the top rung's limits.
 
-    The equations' rows stand for ``count`` rows in all.
+    Those rows might as well have been kept. The result has the shape (groups, p, p), and the
+    equations' rows stand for ``count`` rows in all.
     """
     limits = equations.model.attachment
     at = equations.at(solution.theta)
     assert limits
     compared = at.compared(solution.theta)
-    wider = limits._replace(low=_VAGUE * limits.low, high=_VAGUE * limits.high)
+    wider = limits._replace(
+        low=_LIMIT_UNCERTAINTY * limits.low, high=_LIMIT_UNCERTAINTY * limits.high
+    )
     doubtful = at.kept_by(wider, compared) & ~at.attached(compared)
     if not doubtful.any():
         return np.zeros(solution.information.shape)

@@ -16,18 +16,26 @@ from mmd_scale.arrays import TINY, outer, times_vector
 from mmd_scale.matrices import inverse_blocks, whitening
 from mmd_scale.types import Array
 
-# Shares of the variance of a level's estimate: the least that the effects have, and what is 0.
-_FLOOR, _NONE = 1e-7, 1e-3
+# While it is fitted, a variance stays over this share of that of a level's estimate, so that the
+# prior has a finite precision.
+_FLOOR = 1e-7
+# A final variance under this share is reported as 0. A smooth with fewer degrees of freedom than
+# this is a straight line already, and its variance falls no further.
+_NEGLIGIBLE = 1e-3
 _TO_THE_EDGE = 0.9  # the share of the way that one step takes a variance towards 0
-# The longest steps in the logarithm of a smooth's variance: factors of 10 and of 100.
-_MOST_FALL, _MOST_RISE = 2.3, 4.6
-# From a straight line even a long rise is slight in errors, and more would follow it. So it counts
-# as at least so many errors for each unit.
-_RISING = 0.02
+_MOST_FALL = 2.3  # of the logarithm of a smooth's variance in one step: a factor of 10
+_MOST_RISE = 4.6  # likewise: a factor of 100
+# A rise of 1 in that logarithm counts as a step of at least this many standard errors. From a
+# straight line even a long rise is slight in errors, and the fit would stop too early.
+_ERRORS_PER_RISE = 0.02
 
 
 class Evidence(NamedTuple):
-    """For each level: the ``precision`` of its rows' estimate, and that times the estimate."""
+    """What each level's rows say of its effects, as a normal likelihood in its natural parameters.
+
+    ``precision`` (levels, terms, terms) is that of the rows' estimate, and ``pull`` (levels, terms)
+    is that precision times the estimate.
+    """
 
     precision: Array
     pull: Array
@@ -38,18 +46,18 @@ class Evidence(NamedTuple):
         total_precision = inverse_blocks(variances)
         return cls(total_precision - prior, times_vector(total_precision, means))
 
-    def beside(self, covariance: Array) -> Evidence:
+    def with_added_covariance(self, covariance: Array) -> Evidence:
         """Return the evidence once the effects' ``covariance`` is added to each estimate's."""
         shrink = inverse_blocks(np.eye(len(covariance)) + self.precision @ covariance)
         return Evidence(shrink @ self.precision, times_vector(shrink, self.pull))
 
 
 class Judgement(NamedTuple):
-    """Each level's squared distance and weight, and the equations of the covariance.
+    """Each level's squared Mahalanobis distance and weight, and REML's equations for a covariance.
 
     The covariance is a sum of the ``basis`` matrices, and the ``gradient`` and the ``information``
-    are in their coefficients. ``precision`` is the inverse of a typical level's spread around 0,
-    which is the effects' covariance plus that of the level's estimate.
+    are twice the log likelihood's, in their coefficients. ``precision`` is the inverse of a typical
+    level's spread around 0, which is the effects' covariance plus that of the level's estimate.
     """
 
     distances: Array
@@ -77,15 +85,15 @@ def distances(
 
     An estimate that is less precise than ``least_precision`` is too far from normal to be judged by
     its own error, so that much is added to every level's precision. ``conditional`` is as in
-    ``judged``, and here only sets the size of a ridge.
+    ``judge``, and here only sets the size of a ridge.
     """
-    pull = evidence.beside(covariance).pull
+    pull = evidence.with_added_covariance(covariance).pull
     least = least_precision + 1e-6 * abs(np.trace(conditional.mean(axis=0))) + TINY
     spread = covariance + inverse_blocks(evidence.precision + least * np.eye(len(covariance)))
     return np.abs(np.vecdot(pull, times_vector(spread, pull)))
 
 
-def judged(
+def judge(
     evidence: Evidence,
     conditional: Array,
     covariance: Array,
@@ -99,14 +107,14 @@ def judged(
     much the levels' equations repeat each other.
     """
     width = len(covariance)
-    precision, pull = evidence.beside(covariance)
-    upper = Evidence(conditional, pull).beside(covariance).precision
+    precision, pull = evidence.with_added_covariance(covariance)
+    conditional_precision = Evidence(conditional, pull).with_added_covariance(covariance).precision
     basis = _basis(blocks, width)
-    excess = (pull.T * weights) @ pull - np.tensordot(weights, precision, 1)
-    products = np.tensordot(precision * weights[:, None, None], upper, (0, 0))
+    observed_less_expected = (pull.T * weights) @ pull - np.tensordot(weights, precision, 1)
+    products = np.tensordot(precision * weights[:, None, None], conditional_precision, (0, 0))
     information = np.einsum("abcd,kbc,lda->kl", products, basis, basis)
-    typical = np.tensordot(weights, upper, 1) / max(weights.sum(), TINY)
-    gradient = np.tensordot(basis, excess, 2)
+    typical = np.tensordot(weights, conditional_precision, 1) / max(weights.sum(), TINY)
+    gradient = np.tensordot(basis, observed_less_expected, 2)
     information = (information + information.T) / 2
     return Judgement(distances, weights, basis, gradient, information, typical)
 
@@ -120,15 +128,15 @@ def _basis(blocks: Sequence[Array], width: int) -> Array:
     )
 
 
-def stepped(
+def stepped_covariance(
     judgement: Judgement, covariance: Array, blocks: Sequence[Array]
 ) -> tuple[Array, Array]:
     """Return the covariance after a step of Fisher's scoring, and that step in standard errors.
 
     A step that would leave the positive matrices goes most of the way to the nearest of them.
     """
-    wanted = _wanted(judgement, covariance, blocks)
-    allowed = _at_least(wanted, judgement.precision, blocks, _FLOOR, _FLOOR)
+    wanted = _after_a_full_step(judgement, covariance, blocks)
+    allowed = _with_small_eigenvalues_replaced(wanted, judgement.precision, blocks, _FLOOR, _FLOOR)
     if not np.allclose(allowed, wanted, rtol=1e-9, atol=1e-12 * np.abs(wanted).max()):
         allowed = _TO_THE_EDGE * allowed + (1 - _TO_THE_EDGE) * covariance
     entry_counts = judgement.basis.sum(axis=(1, 2))
@@ -136,21 +144,23 @@ def stepped(
     return allowed, whitening(judgement.error_covariance) @ step_taken
 
 
-def settled(judgement: Judgement, covariance: Array, blocks: Sequence[Array]) -> Array:
+def final_covariance(judgement: Judgement, covariance: Array, blocks: Sequence[Array]) -> Array:
     """Return the covariance after a last step, with 0 in any direction of negligible variance."""
-    wanted = _wanted(judgement, covariance, blocks)
-    return _at_least(wanted, judgement.precision, blocks, _NONE, 0.0)
+    wanted = _after_a_full_step(judgement, covariance, blocks)
+    return _with_small_eigenvalues_replaced(wanted, judgement.precision, blocks, _NEGLIGIBLE, 0.0)
 
 
-def _wanted(judgement: Judgement, covariance: Array, blocks: Sequence[Array]) -> Array:
-    """Return the covariance after the best step that takes no lone variance below 0.
+def _after_a_full_step(judgement: Judgement, covariance: Array, blocks: Sequence[Array]) -> Array:
+    """Return the covariance after the best step that leaves no uncorrelated variance negative.
 
     Cutting one off afterwards would leave the others making up for a negative variance.
     """
     step = judgement.step
-    lone = [block[0] for block in blocks if len(block) == 1]
+    uncorrelated = [block[0] for block in blocks if len(block) == 1]
     lowest = np.full(len(step), -np.inf)
-    lowest[judgement.basis[:, lone, lone].argmax(axis=0)] = -covariance[lone, lone]
+    lowest[judgement.basis[:, uncorrelated, uncorrelated].argmax(axis=0)] = -covariance[
+        uncorrelated, uncorrelated
+    ]
     if len(step) > 1 and (step < lowest).any():
         from scipy.optimize import lsq_linear
 
@@ -159,7 +169,7 @@ def _wanted(judgement: Judgement, covariance: Array, blocks: Sequence[Array]) ->
     return covariance + np.tensordot(step, judgement.basis, 1)
 
 
-def _at_least(
+def _with_small_eigenvalues_replaced(
     covariance: Array, precision: Array, blocks: Sequence[Array], limit: float, value: float
 ) -> Array:
     """Return the covariance with each eigenvalue under ``limit`` replaced by ``value``.
@@ -189,10 +199,10 @@ def smoothness_step(coefficients: Array, covariance: Array, variance: float) -> 
     squares = max((hat * hat).sum(), 1e-24)
     ratio = max(coefficients @ coefficients / (variance * freedom), 1e-12)
     lengthening = min(freedom / squares, 2.0)  # more could overshoot without end
-    most_fall = _MOST_FALL if freedom > _NONE else 0.0
+    most_fall = _MOST_FALL if freedom > _NEGLIGIBLE else 0.0
     step = np.clip(np.log(ratio) * lengthening, -most_fall, _MOST_RISE)
     in_errors = abs(step) * (squares / 2) ** 0.5
-    return variance * float(np.exp(step)), max(in_errors, _RISING * step)
+    return variance * float(np.exp(step)), max(in_errors, _ERRORS_PER_RISE * step)
 
 
 class Spread(NamedTuple):

@@ -17,13 +17,14 @@ from scipy.special import roots_hermitenorm, softmax
 from mmd_scale.arrays import outer
 from mmd_scale.types import Array
 
-# The most Newton steps that standardise a shape, and the error in its moments at which they stop.
-_MOST_STEPS, _CLOSE = 30, 1e-6
-#: The nodes along each axis, by the effects to a level. Nine serve a skewed posterior to about a
-#: thousandth, and the others keep the nodes to 64. More effects need many rows to a level, which
-#: leave their posterior about normal.
+_MOST_STEPS = 30  # of Newton's method, after which a level keeps the normal shape
+_TOLERANCE = 1e-6  # the error in a shape's mean and covariance at which those steps stop
+#: The number of nodes along each axis, for 1, 2 or 3 effects to a level. Nine serve a skewed
+#: posterior to about a thousandth, and the others keep the nodes to 64. More effects need many rows
+#: to a level, which leave their posterior about normal.
 NODES_PER_AXIS = {1: 9, 2: 7, 3: 4}
-_LEAST_MASS = 2e-5  # of a node, which drops the corners of a square and keeps all of a line
+# Nodes of less mass are dropped. Those are the corners of a grid, and a single axis loses none.
+_LEAST_MASS = 2e-5
 
 
 class Grid(NamedTuple):
@@ -56,23 +57,27 @@ def shapes_from(log_likelihoods: Array, grid: Grid) -> Array:
     0 and the identity as covariance. A level for which none is found gets the grid's own masses.
     """
     powers = _centred_powers(grid.nodes)
-    logs = np.log(grid.masses) + _without_parabola(log_likelihoods, powers, grid.masses)
-    shapes = np.tile(grid.masses, (len(logs), 1))
+    log_masses = np.log(grid.masses) + _without_parabola(log_likelihoods, powers, grid.masses)
+    shapes = np.tile(grid.masses, (len(log_masses), 1))
     products = outer(powers, powers).reshape(len(powers), -1)
     size = powers.shape[1]
-    levels = np.arange(len(logs))
+    levels = np.arange(len(log_masses))
     for _ in range(_MOST_STEPS):
-        trial = softmax(logs, axis=1)
+        trial = softmax(log_masses, axis=1)
         means = trial @ powers
-        done = np.abs(means).max(axis=1) < _CLOSE
+        done = np.abs(means).max(axis=1) < _TOLERANCE
         shapes[levels[done]] = trial[done]
         if done.all():
             break
-        levels, logs, trial, means = (each[~done] for each in (levels, logs, trial, means))
+        levels, log_masses, trial, means = (
+            each[~done] for each in (levels, log_masses, trial, means)
+        )
         covariances = (trial @ products).reshape(-1, size, size) - outer(means, means)
-        steps = np.linalg.solve(covariances + _CLOSE * np.eye(size), means[..., None])[..., 0]
-        falls = steps @ powers.T
-        logs -= falls / np.maximum(2 * np.sqrt(falls**2 @ grid.masses), 1)[:, None]
+        steps = np.linalg.solve(covariances + _TOLERANCE * np.eye(size), means[..., None])[..., 0]
+        log_changes = steps @ powers.T
+        log_masses -= (
+            log_changes / np.maximum(2 * np.sqrt(log_changes**2 @ grid.masses), 1)[:, None]
+        )
     return shapes
 
 
@@ -89,7 +94,7 @@ def _without_parabola(logs: Array, powers: Array, masses: Array) -> Array:
     return logs - logs @ (design @ np.linalg.pinv(design * weights) * weights.T).T
 
 
-def curved_covariances(values: Array, shapes: Array, grid: Grid) -> Array:
+def nonlinear_covariances(values: Array, shapes: Array, grid: Grid) -> Array:
     """Return each level's covariance of some functions, less their part linear in the effects.
 
     ``values`` holds the functions at the nodes, and has the shape (levels, functions, nodes).

@@ -39,7 +39,8 @@ _RESIDUAL = 1e-9  # where conjugate gradients stop, relative to the right side
 _MOST_ITERATIONS = 500  # of conjugate gradients, a limit on the time where levels hardly connect
 # A level is largely nested in one that has this share of its rows, so in at most ten of a factor.
 _LARGE_SHARE = 0.1
-_RIDGE = 1e-10  # of a level's information, for one that has fewer rows than effects
+# This share of a level's information is added to it, lest fewer rows than effects make it singular.
+_RIDGE = 1e-10
 
 
 class Elimination:
@@ -93,43 +94,46 @@ class Elimination:
 
         ``rest`` is the information among the later ones, and ``coupling`` the first's with them.
         """
-        pulled = first.times_sparse(coupling)
+        multipliers = first.times_sparse(coupling)
         if rest.shape[0] > MOST_DENSE:
             return Eliminated(
-                first, pulled, self._large_complement(coupling, pulled, rest, factors)
+                first, multipliers, self._large_complement(coupling, multipliers, rest, factors)
             )
 
         from mmd_scale.estimation.multilevel.elimination_loops import subtract_product
 
         complement = (rest + self._prior(factors)).toarray()
-        subtract_product(complement, compressed(coupling), compressed(pulled))
-        return Eliminated(first, pulled, Dense(complement, [self._shapes[k] for k in factors]))
+        subtract_product(complement, compressed(coupling), compressed(multipliers))
+        return Eliminated(first, multipliers, Dense(complement, [self._shapes[k] for k in factors]))
 
     def _large_complement(
-        self, coupling: Any, pulled: Any, rest: Any, factors: list[int]
+        self, coupling: Any, multipliers: Any, rest: Any, factors: list[int]
     ) -> Inverse:
-        """Return the inverse for factors whose information is ``rest - coupling.T @ pulled``.
+        """Return the inverse of a Schur complement that is too large to be a dense matrix.
 
-        Only the blocks of the first one's own part are formed. It is loose if that part has more.
+        The ``factors`` have the information ``rest - coupling.T @ multipliers``. Of the first one's
+        own part only the diagonal blocks are formed, and it is loose if that drops any entries.
         """
         k, *later = factors
         size, width = self._shapes[k].size, self._shapes[k].width
-        its_rest, its_coupling = rest[:size, :size], coupling[:, :size]
-        is_loose = max(np.diff(each.indptr).max() for each in (its_rest, its_coupling)) > width
+        own_information, own_coupling = rest[:size, :size], coupling[:, :size]
+        longest_row = max(np.diff(each.indptr).max() for each in (own_information, own_coupling))
+        is_loose = longest_row > width
         self._has_a_loose_factor |= is_loose
-        explained = row_products(its_coupling.T.tocsr(), pulled[:, :size].T.tocsr(), width)
-        information = _diagonal_blocks(its_rest, width) - explained
+        explained = row_products(own_coupling.T.tocsr(), multipliers[:, :size].T.tocsr(), width)
+        information = _diagonal_blocks(own_information, width) - explained
         blocks = Blocks(information + self._priors[k])
         if not later:
             return blocks
         if not is_loose:
-            with_later = (rest[:, size:] - coupling.T @ pulled[:, size:]).tocsr()
+            with_later = (rest[:, size:] - coupling.T @ multipliers[:, size:]).tocsr()
             return self._eliminated(blocks, with_later[:size], with_later[size:], later)
         # The later factors' columns are this one's times the nesting, plus a residual. What is
         # nested must share this factor's approximation, since nearly all its information cancels.
         nesting = sparse.hstack([self._nesting(k, other) for other in later], "csr")
         residual = sparse.vstack([-nesting, sparse.eye_array(nesting.shape[1])], "csr")
-        of_residual = residual.T @ rest @ residual - (coupling @ residual).T @ (pulled @ residual)
+        through_the_first = (coupling @ residual).T @ (multipliers @ residual)
+        of_residual = residual.T @ rest @ residual - through_the_first
         with_later = block_diagonal(information) @ nesting
         among_later = (nesting.T @ with_later + of_residual).tocsr()
         return self._eliminated(blocks, with_later, among_later, later)
@@ -153,32 +157,36 @@ class Elimination:
     def solve(self, sides: Sequence[Array]) -> list[Array]:
         """Return the inverse times some columns, of which each factor has (levels, width, any)."""
         right = np.vstack([sides[k].reshape(self._shapes[k].size, -1) for k in self._order])
-        solved = self._iterated(right) if self._has_a_loose_factor else self._inverse.times(right)
+        solved = (
+            self._by_conjugate_gradients(right)
+            if self._has_a_loose_factor
+            else self._inverse.times(right)
+        )
         ends = np.cumsum([self._shapes[k].size for k in self._order])
-        by_factor = self._in_place(np.split(solved, ends[:-1]))
+        by_factor = self._by_factor(np.split(solved, ends[:-1]))
         return [each.reshape(side.shape) for each, side in zip(by_factor, sides, strict=True)]
 
-    def _iterated(self, right: Array) -> Array:
+    def _by_conjugate_gradients(self, right: Array) -> Array:
         """Return the exact inverse times some columns, by conjugate gradients."""
         matrix = self._matrix(self._order, self._order) + self._prior(self._order)
-        nearly_inverse = LinearOperator(
+        preconditioner = LinearOperator(
             matrix.shape, lambda column: self._inverse.times(column.reshape(-1, 1)), dtype=float
         )
         solutions = [
-            cg(matrix, column, rtol=_RESIDUAL, maxiter=_MOST_ITERATIONS, M=nearly_inverse)[0]
+            cg(matrix, column, rtol=_RESIDUAL, maxiter=_MOST_ITERATIONS, M=preconditioner)[0]
             for column in right.T
         ]
         return np.column_stack(solutions)
 
     def diagonal(self) -> list[Array]:
         """Return each factor's blocks of the inverse, of shape (levels, width, width)."""
-        return self._in_place(self._inverse.diagonal())
+        return self._by_factor(self._inverse.diagonal())
 
     def conditional(self, k: int) -> Array:
         """Return factor k's blocks of precision, were the effects eliminated after it known."""
-        return self._in_place(self._inverse.conditional)[k]
+        return self._by_factor(self._inverse.conditional)[k]
 
-    def _in_place(self, in_order: Sequence[Array]) -> list[Array]:
+    def _by_factor(self, in_order: Sequence[Array]) -> list[Array]:
         """Return an array for each factor by its place, from those in the order of elimination."""
         return [in_order[self._order.index(k)] for k in range(len(in_order))]
 

@@ -58,7 +58,7 @@ def estimate_from(
     for profile in profiles.values():
         extra_covariance += np.outer(profile.move, profile.move)
     if judgements and problem.variance.plain:
-        extra_covariance += _up_to_the_model(solution.covariance[0, :-1, :-1], system.covariance)
+        extra_covariance += _shortfall(solution.covariance[0, :-1, :-1], system.covariance)
     solution = solution._replace(freedom=_freedom(solution, system, problem.rows.count))
     penalties = _penalties(problem, system, extra_covariance)
     estimate = estimate_on(problem, equations, solution, point.rung, place, row_counts, penalties)
@@ -67,10 +67,11 @@ def estimate_from(
 
 
 def _judgements(system: System, profiles: Mapping[int, Profile]) -> dict[int, Judgement]:
-    """Return the judgement of each random factor by its place, with the doubt of any profile."""
-    groupings = enumerate(system.point.model.groupings)
-    judgements = {k: judgement(system, k) for k, each in groupings if not each.absorbed}
-    return judgements | {k: profile.applied(judgements[k]) for k, profile in profiles.items()}
+    """Return the judgement of each random factor by its index, allowing for any profile."""
+    judgements = {k: judgement(system, k) for k in system.point.random_factors}
+    for k, profile in profiles.items():
+        judgements[k] = profile.with_information_left(judgements[k])
+    return judgements
 
 
 def _freedom(solution: Solution, system: System, count: int) -> Array:
@@ -81,8 +82,8 @@ def _freedom(solution: Solution, system: System, count: int) -> Array:
     model = system.point.model
     if not all(each.absorbed for each in model.groupings):
         return np.full(solution.freedom.shape, np.inf)
-    spent = model.coefficients + sum(each.sum() for each in system.freedoms)
-    return np.minimum(solution.freedom, count * solution.explained - spent)
+    fitted_freedom = model.coefficients + sum(each.sum() for each in system.freedoms)
+    return np.minimum(solution.freedom, count * solution.explained - fitted_freedom)
 
 
 def _with_effects(
@@ -92,27 +93,25 @@ def _with_effects(
     size = len(state.point.theta)
     covariance = estimate.sandwich[0, :size, :size]
     effects, factor_shares = findings.effects(state.point, system, judgements, covariance)
-    smoothness = system.curve_freedoms(state.curves)
+    smoothness = system.smooth_freedoms(state.smooths)
     model = estimate.problem.scores_model.changed(
         effects=effects, smoothness=smoothness, factor_shares=factor_shares
     )
     assert estimate.findings is not None
-    estimate.findings[0].notes.extend(findings.notes(model, system, state.curves))
+    estimate.findings[0].notes.extend(findings.notes(model, system, state.smooths))
     return replace(estimate, problem=replace(estimate.problem, model=model))
 
 
 def _by_variance(system: System, profiles: Mapping[int, Profile]) -> ByVariance | None:
     """Return how theta depends on the variances of the random terms, if there are any.
 
-    ``pulled`` is how far a unit of each level's effect moves theta's estimate. Its products over
-    the levels are the slope of theta's covariance in that effect's variance.
+    The slope of theta's covariance in a term's variance is the sum, over the levels, of the outer
+    product of that term's influence: how far a unit of the level's effect moves theta's estimate.
     """
     slopes, moves = [], []
-    for k, grouping in enumerate(system.point.model.groupings):
-        if grouping.absorbed:
-            continue
-        pulled = system.levels[k].prior @ system.loadings[k] @ system.covariance
-        by_term = (np.linalg.inv(system.point.factors[k].basis).T @ pulled).swapaxes(0, 1)
+    for k in system.point.random_factors:
+        influence = system.factor_sums[k].prior @ system.loadings[k] @ system.covariance
+        by_term = (np.linalg.inv(system.point.factors[k].basis).T @ influence).swapaxes(0, 1)
         move = profiles[k].move if profiles else np.zeros(len(system.covariance))
         for by_level in by_term:
             slopes.append(by_level.T @ by_level)
@@ -128,19 +127,19 @@ def _solution(
     weight = problem.rows.total_weight
     assert point.rung
     theta = point.theta[None]
-    information = point.unit * system.information[None]
+    information = point.weight_unit * system.information[None]
     compared = pilot.compared(theta)
     terms = pilot.terms(compared, point.rung)
     pooled = Pooled.of(pilot, compared, terms, point.rung, information)
-    row_pass = Pass(pilot.model, theta, [point.rung], pooled, 1.0, kind=pilot.kind)
+    row_pass = Pass(pilot.model, theta, [point.rung], pooled, 1.0, make_equations=pilot.kind)
     totals = totals_over(problem.rows, row_pass)
-    assert totals.matrices
-    sums, meat, _, squares = totals.matrices
+    assert totals.sandwich_sums
+    sums, meat, _, squared_weights = totals.sandwich_sums
     # The system has the priors' information too, and the rows' own slopes correct it.
     sums.jacobian[:, :-1] += information - sums.information
-    sums.scores[:, :-1] = 0.0
-    meat.products[:, :-1, :-1] += point.unit**2 * system.prior_variance
-    meat.products[:, -1, -1] -= (sums.scores[:, -1] / weight) ** 2 * squares
+    sums.scores[:, :-1] = 0.0  # theta is at its root already, so no further step is taken
+    meat.products[:, :-1, :-1] += point.weight_unit**2 * system.prior_variance
+    meat.products[:, -1, -1] -= (sums.scores[:, -1] / weight) ** 2 * squared_weights
     unbounded = np.full(len(point.theta), np.inf)
     solution = roots.solution_at(
         theta,
@@ -153,7 +152,7 @@ def _solution(
     return solution, totals.tally.row_counts[None]
 
 
-def _up_to_the_model(sandwich: Array, covariance: Array) -> Array:
+def _shortfall(sandwich: Array, covariance: Array) -> Array:
     """Return what raises each variance of a sandwich to that of the model's own ``covariance``.
 
     Rows that share a random effect may vary together more than a sum over single rows shows.
@@ -167,10 +166,12 @@ def _penalties(problem: Problem, system: System, extra: Array) -> Penalties:
     nested_columns, *nested_levels = within_one_cluster(system.point.model, problem.rows)
     nested_factors = [k for k, each in enumerate(nested_levels) if each.all()]
     products = system.prior_variance
-    for k in nested_factors:  # a cluster's sum lacks what shrunken effects took from it
-        pulled = system.levels[k].prior @ system.loadings[k]
-        products += np.tensordot(pulled, system.given_theta[k] @ pulled, ([0, 1], [0, 1]))
-    if system.centred in nested_factors:  # whose sums are all 0
+    for k in nested_factors:  # a cluster's sum lacks the variance that its effects have taken
+        prior_cross = system.factor_sums[k].prior @ system.loadings[k]
+        products += np.tensordot(
+            prior_cross, system.covariances_given_theta[k] @ prior_cross, ([0, 1], [0, 1])
+        )
+    if system.centred_factor in nested_factors:  # every cluster's sum for the intercept is then 0
         first = system.information[0]
         products += np.outer(first, first) / first[0]
     return Penalties(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import chdtrc, ndtri
@@ -10,7 +11,7 @@ from scipy.special import chdtrc, ndtri
 from mmd_scale.arrays import TINY, diagonal, without_nan
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.estimation.multilevel.point import Point
-from mmd_scale.estimation.multilevel.system import Curve, Level, System
+from mmd_scale.estimation.multilevel.system import FactorSums, SmoothTerm, System
 from mmd_scale.inference import components
 from mmd_scale.inference.components import Judgement
 from mmd_scale.matrices import inverse_of_positive
@@ -21,10 +22,20 @@ from mmd_scale.regression.observations import cut_off
 from mmd_scale.regression.scores_metric import NARROW, ScoresRegression
 from mmd_scale.types import Array
 
-_FULL = 0.95  # the share of its basis from which a smooth might bend more if it could
+# A smooth whose degrees of freedom pass this share of its columns might bend more if it had more.
+_FULL_SHARE = 0.95
 _FEW_LEVELS = 5  # under which no level can be told from the others as an outlier
-_NEARLY_ONE = 1.05  # rows to an effect, so that under one level in 20 has a row to spare
-_NAMED = 5  # outlying levels that a note lists
+# With fewer rows than this for each effect, under one level in 20 has a row to spare.
+_NEARLY_ONE = 1.05
+_MOST_NAMED = 5  # outlying levels that a note lists
+
+
+class _Variation(NamedTuple):
+    """How a factor's effects vary between its levels. These are the last fields of ``Effects``."""
+
+    covariance: Array
+    spreads: Array
+    correlations: Array
 
 
 def effects(
@@ -32,7 +43,8 @@ def effects(
 ) -> tuple[list[Effects], Array | None]:
     """Return each factor's effects, and the model's ``factor_shares``.
 
-    The ``covariance`` is theta's.
+    The ``covariance`` is theta's. The factors are taken from the finest to the coarsest, since the
+    noise in a level's estimate is known only as well as the variances of the finer ones are.
     """
     model = point.model
     by_factor = {}
@@ -42,41 +54,45 @@ def effects(
     freedom = max(freedom - len(point.theta), 1.0) if model.continuous else np.inf
     for k in sorted(range(len(point.factors)), key=lambda k: -len(point.factors[k].values)):
         factor = point.factors[k]
-        level = system.levels[k]
+        sums = system.factor_sums[k]
         grouping = model.groupings[k]
         to_terms = factor.basis
-        shares = system.shares(k)
+        fitted_variances = system.fitted_variances(k)
+        loadings = system.loadings[k]
+        values = factor.values
         if grouping.absorbed:
-            variances = shares + system.loadings[k] @ covariance @ system.loadings[k].mT
-            spread = np.zeros((1, 1)), np.empty((0, 3)), np.empty((0, 2))
-            values = factor.values
+            variances = fitted_variances + loadings @ covariance @ loadings.mT
+            variation = _Variation(np.zeros((1, 1)), np.empty((0, 3)), np.empty((0, 2)))
             distances = np.zeros(len(variances))
         else:
             variances = system.marginal(k, covariance)
             judged = judgements[k]
-            settled = components.settled(judged, factor.covariance, grouping.blocks)
-            spread = _components(grouping, to_terms, settled, judged, freedom)
-            values = factor.values
+            final = components.final_covariance(judged, factor.covariance, grouping.blocks)
+            variation = _variation(grouping, to_terms, final, judged, freedom)
             distances = judged.distances
-            if not settled.any():
+            if not final.any():  # without any variance, only outlying levels keep an effect
                 values = values * ~factor.attached[:, None]
-            least_freedom = spread[1][:, 2].min()
+            least_freedom = variation.spreads[:, 2].min()
             freedom = min(freedom, least_freedom)
-            pulled = level.prior @ system.loadings[k] @ system.covariance
-            total = inverse_of_positive(judged.precision) @ pulled
-            factor_shares.append(np.tensordot(pulled, total, ([0, 1], [0, 1])) / least_freedom**0.5)
+            factor_shares.append(_part_of_covariance(system, k, judged) / least_freedom**0.5)
         by_factor[k] = Effects(
             values @ to_terms.T,
             np.sqrt(np.abs(diagonal(to_terms @ variances @ to_terms.T))),
-            _outlier_scores(distances, level, values.shape[1]),
-            to_terms @ shares @ to_terms.T,
-            to_terms @ system.loadings[k] @ to_user,
+            _outlier_scores(distances, sums, values.shape[1]),
+            to_terms @ fitted_variances @ to_terms.T,
+            to_terms @ loadings @ to_user,
             centre,
-            *spread,
+            *variation,
         )
-    return [by_factor[k] for k in sorted(by_factor)], np.array(
-        factor_shares
-    ) if factor_shares else None
+    in_order = [by_factor[k] for k in sorted(by_factor)]
+    return in_order, np.array(factor_shares) if factor_shares else None
+
+
+def _part_of_covariance(system: System, k: int, judged: Judgement) -> Array:
+    """Return the part of theta's covariance, (p, p), that comes through factor k's levels."""
+    influence = system.factor_sums[k].prior @ system.loadings[k] @ system.covariance
+    times_variance = inverse_of_positive(judged.precision) @ influence
+    return np.tensordot(influence, times_variance, ([0, 1], [0, 1]))
 
 
 def _first_predictor(point: Point) -> tuple[Array, Array]:
@@ -97,10 +113,10 @@ def _first_predictor(point: Point) -> tuple[Array, Array]:
     return theta_slopes, np.r_[values[first.intercept], values[first.coef]]
 
 
-def _components(
+def _variation(
     grouping: Grouping, to_terms: Array, covariance: Array, judged: Judgement, freedom: float
-) -> tuple[Array, Array, Array]:
-    """Return the ``covariance``, ``spreads`` and ``correlations`` of a factor's ``Effects``.
+) -> _Variation:
+    """Return the variation of a factor's effects in the user's terms, from their ``covariance``.
 
     ``to_terms`` takes the effects from the factor's basis to the user's terms. The spreads have a
     row for each term: its variance, the variance of the noise in a level's estimate, and their
@@ -117,7 +133,7 @@ def _components(
     error_variances = error_variances + 2 * noise**2 / freedom
     term_freedoms = np.maximum(2 * (variances + noise) ** 2 / error_variances, 0.5)
     spreads = np.c_[variances, noise, term_freedoms]
-    correlations = []
+    correlations = []  # each with the error of its Fisher transform, by the delta method
     for a, b in correlated_pairs(grouping):
         with np.errstate(all="ignore"):
             size = np.sqrt(variances[a] * variances[b])
@@ -126,41 +142,42 @@ def _components(
             slope = slopes[:, a, b] / size - value / 2 * changes
             error = np.sqrt(slope @ judged.error_covariance @ slope) / (1 - value**2)
         correlations.append([float(without_nan(value)), float(np.fmin(error, 1e3))])
-    return term_covariance, spreads, np.reshape(correlations, (-1, 2))
+    return _Variation(term_covariance, spreads, np.reshape(correlations, (-1, 2)))
 
 
-def _outlier_scores(distances: Array, level: Level, width: int) -> Array:
+def _outlier_scores(distances: Array, sums: FactorSums, width: int) -> Array:
     """Return each level's outlier score from 0 to 1, or NaN for a level without rows.
 
     It is on the scale of a row's. A level whose rows are mostly left out scores high too.
     """
     scores = cut_off(-ndtri(chdtrc(width, distances) / 2))
     far = 1 - np.minimum(basis.at_points(scores, NARROW, 0)[0], 1)
-    left_out = 1 - 2 * level.closeness / np.maximum(level.rows, TINY)
-    return np.where(level.rows > 0, np.clip(np.maximum(far, left_out), 0, 1), np.nan)
+    left_out = 1 - 2 * sums.closeness / np.maximum(sums.rows, TINY)
+    return np.where(sums.rows > 0, np.clip(np.maximum(far, left_out), 0, 1), np.nan)
 
 
-def notes(model: ScoresRegression, system: System, curves: Sequence[Curve]) -> Iterator[Note]:
+def notes(model: ScoresRegression, system: System, smooths: Sequence[SmoothTerm]) -> Iterator[Note]:
     """Yield the notes on the smooths and on each factor's levels and variances."""
-    for curve in curves:
-        if model.smoothness[curve.name] > _FULL * len(curve.columns) > 3:
-            yield note("full-smooth", name=curve.name, count=len(curve.columns))
+    for smooth in smooths:
+        nearly_full = _FULL_SHARE * len(smooth.columns)
+        if nearly_full > 3 and model.smoothness[smooth.name] > nearly_full:
+            yield note("full-smooth", name=smooth.name, count=len(smooth.columns))
     has_a_free_shape = any(moving[0] for moving in model.moving[1:])
     for k, (grouping, factor_effects) in enumerate(
         zip(model.groupings, model.effects, strict=True)
     ):
         name = grouping.name
-        level = system.levels[k]
+        sums = system.factor_sums[k]
         factor = system.point.factors[k]
-        used = level.rows > 0
-        rows_per_level = (level.rows / factor.masses).sum() / used.sum()
+        has_rows = sums.rows > 0
+        rows_per_level = (sums.rows / factor.sampling_weights).sum() / has_rows.sum()
         single_rows = rows_per_level < _NEARLY_ONE * len(grouping.terms)
         if single_rows and (grouping.absorbed or model.binary or has_a_free_shape):
             yield note("single-rows", name=name)
         if grouping.absorbed:
             continue
-        if used.sum() < _FEW_LEVELS:
-            yield note("few-levels", name=name, count=used.sum())
+        if has_rows.sum() < _FEW_LEVELS:
+            yield note("few-levels", name=name, count=has_rows.sum())
         zero_terms = [
             term
             for term, variance in zip(grouping.terms, factor_effects.spreads[:, 0], strict=True)
@@ -170,6 +187,6 @@ def notes(model: ScoresRegression, system: System, curves: Sequence[Curve]) -> I
             yield note("zero-variance", name=name, terms=" and ".join(zero_terms))
         far = np.flatnonzero(~factor.attached)
         if len(far):
-            labels = ", ".join(map(str, grouping.levels[far[:_NAMED]]))
-            labels += ", ..." if len(far) > _NAMED else ""
+            labels = ", ".join(map(str, grouping.levels[far[:_MOST_NAMED]]))
+            labels += ", ..." if len(far) > _MOST_NAMED else ""
             yield note("outlying-levels", name=name, count=len(far), labels=labels)

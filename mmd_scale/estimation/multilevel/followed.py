@@ -38,11 +38,11 @@ class Followed(Equations):
 
     @cached_property
     def gradients(self) -> list[Gradients]:
-        """The gradients of a plain regression, less the fall of each row's effects in the first."""
+        """Each predictor's gradients in theta. The first's allow for the effects' response."""
         view = self._view
         if not self.loadings:  # so that sparse gradients stay sparse
-            return view.plain.gradients
-        first, *others = view.plain.gradients
+            return view.plain_equations.gradients
+        first, *others = view.plain_equations.gradients
         size = len(self.point.theta)
         slopes = first.mapped(np.eye(size)[None, :, first.places])
         for members, loadings in zip(view.members, self.loadings, strict=True):
@@ -64,15 +64,16 @@ class Followed(Equations):
         if self.point.shapes or not self.point.observed_information:
             slopes[1:-1, 1:] *= 1 - self.random_leverages(terms)
             information[1:, 1:] *= 1 - view.leverages(terms)
-        if self.point.shapes:  # whose information is what was seen
+        if self.point.shapes:  # the information is then the observed one, which is the Jacobian
             slopes[:-1] = information
         return RowTerms(contributions * view.trust, slopes * view.trust, information * view.trust)
 
     def variance(self, k: int, information: Array) -> Array:
+        """Return a plain regression's variance, with the effects' added for the first predictor."""
         variance = super().variance(k, information)
-        if k:
+        if k > 0:
             return variance
-        of_absorbed = self._view.absorbed_variance * self.own_weights / self.point.unit
+        of_absorbed = self._view.absorbed_variance * self.own_weights / self.point.weight_unit
         return variance + self._view.random_variance + of_absorbed
 
     def random_leverages(self, terms: RowTerms) -> Array:

@@ -87,8 +87,8 @@ class Dense:
             self.conditional.append(_leading_blocks(matrix, shape))
             first, rest = slice(shape.size), slice(shape.size, None)
             if shape.size < len(matrix):
-                pulled = np.linalg.solve(matrix[first, first], matrix[first, rest])
-                matrix = matrix[rest, rest] - matrix[rest, first] @ pulled
+                multipliers = np.linalg.solve(matrix[first, first], matrix[first, rest])
+                matrix = matrix[rest, rest] - matrix[rest, first] @ multipliers
 
     def times(self, columns: Array) -> Array:
         return self._inverse @ columns
@@ -107,30 +107,30 @@ class Dense:
 class Eliminated:
     """The inverse of [[A, B], [B', C]], in which A is one factor's.
 
-    ``first`` is A's inverse, ``pulled`` is that times B, and ``rest`` is the inverse of the Schur
-    complement, C less B' times ``pulled``.
+    ``first`` is A's inverse, and ``multipliers`` is that times B. ``rest`` is the inverse of the
+    Schur complement, C - B' A^-1 B.
     """
 
-    def __init__(self, first: Blocks, pulled: Any, rest: Inverse) -> None:
+    def __init__(self, first: Blocks, multipliers: Any, rest: Inverse) -> None:
         self.size = first.size + rest.size
         self.conditional = first.conditional + rest.conditional
         self._first = first
-        self._pulled = pulled
+        self._multipliers = multipliers
         self._rest = rest
 
     def times(self, columns: Array) -> Array:
         upper, lower = np.split(columns, [self._first.size])
-        of_the_rest = self._rest.times(lower - self._pulled.T @ upper)
-        return np.vstack([self._first.times(upper) - self._pulled @ of_the_rest, of_the_rest])
+        of_the_rest = self._rest.times(lower - self._multipliers.T @ upper)
+        return np.vstack([self._first.times(upper) - self._multipliers @ of_the_rest, of_the_rest])
 
     def diagonal(self) -> list[Array]:
         (alone,) = self._first.diagonal()
-        from_the_rest = self._rest.diagonal_between(self._pulled, alone.shape[1])
+        from_the_rest = self._rest.diagonal_between(self._multipliers, alone.shape[1])
         return [alone + from_the_rest, *self._rest.diagonal()]
 
     def diagonal_between(self, outside: Any, width: int) -> Array:
         left, right = outside[:, : self._first.size], outside[:, self._first.size :]
-        from_the_rest = self._rest.diagonal_between(right - left @ self._pulled, width)
+        from_the_rest = self._rest.diagonal_between(right - left @ self._multipliers, width)
         return self._first.diagonal_between(left, width) + from_the_rest
 
 

@@ -13,7 +13,8 @@ from mmd_scale.regression import tails
 from mmd_scale.regression.attachment import FIRST_REACH, HALF_BAD, tail_widening
 from mmd_scale.types import Array
 
-_EVENTS = 10.0  # from which the estimate of a level's log rate is about normal
+# The estimate of a level's log rate is about normal from this many events, which is its precision.
+_EVENTS = 10.0
 # With fewer events that estimate is skewed, and chance may add this much to it: a factor of 7.
 _BY_CHANCE = 2.0
 # Levels come back step by step, each at most this many times as far out as those that count. A far
@@ -27,7 +28,7 @@ def first_kept(distances: Array, width: int) -> Array:
     Each level has ``width`` effects. Several far levels would hide each other, so they stay out
     until the others are fitted.
     """
-    scores = _scores(distances, width)
+    scores = _normal_scores(distances, width)
     near = scores < FIRST_REACH
     return near if np.count_nonzero(~near) > 1 else _before_a_valley(scores)
 
@@ -40,35 +41,37 @@ def judgement(
     Each level takes a ``share`` of its step. Unless ``judging``, the same levels stay out.
     """
     factor = system.point.factors[k]
-    level = system.levels[k]
+    sums = system.factor_sums[k]
     model = system.point.model
     evidence, conditional = system.evidence(k, share)
     if model.family.discrete:
         distances = _distances_of_counts(factor, evidence, conditional)
     else:
         distances = components.distances(evidence, conditional, factor.covariance, 0.0)
-    # The rows of such a level say little, so it is judged by where its effects stand.
-    mostly_left_out = ~factor.attached & (2 * level.closeness < level.rows)
+    # A level whose rows are mostly left out has little evidence, so its effects' size judges it.
+    mostly_left_out = ~factor.attached & (2 * sums.closeness < sums.rows)
     if mostly_left_out.any():
-        typical = evidence.beside(factor.covariance).precision[factor.attached].mean(axis=0)
-        of_the_effects = np.abs(np.vecdot(factor.values, factor.values @ typical))
+        precisions = evidence.with_added_covariance(factor.covariance).precision
+        typical_precision = precisions[factor.attached].mean(axis=0)
+        of_the_effects = np.abs(np.vecdot(factor.values, factor.values @ typical_precision))
         distances = np.where(mostly_left_out, of_the_effects, distances)
     attached = factor.attached
     if judging:
-        scores = _scores(distances, factor.values.shape[1])
-        continuing = _GROWTH * scores[attached].max(initial=FIRST_REACH)
+        scores = _normal_scores(distances, factor.values.shape[1])
+        reach = _GROWTH * scores[attached].max(initial=FIRST_REACH)
         attached = _before_a_valley(scores) & (
-            scores < np.where(mostly_left_out, FIRST_REACH, continuing)
+            scores < np.where(mostly_left_out, FIRST_REACH, reach)
         )
     blocks = model.groupings[k].blocks
-    weights = factor.masses * attached
-    return components.judged(evidence, conditional, factor.covariance, blocks, distances, weights)
+    weights = factor.sampling_weights * attached
+    return components.judge(evidence, conditional, factor.covariance, blocks, distances, weights)
 
 
-def _scores(distances: Array, width: int) -> Array:
-    """Return the levels' distances as normal scores, less the doubt of their spread.
+def _normal_scores(distances: Array, width: int) -> Array:
+    """Return the levels' squared distances, for ``width`` effects each, as absolute normal scores.
 
-    While the fit is rough most levels may lie far out, and then they are their own measure.
+    They are shrunk as a t quantile is to a normal one, since the levels' spread is only estimated.
+    While the fit is rough most levels may lie far out, and their lower quartile then sets the unit.
     """
     scores = np.sqrt(distances) - np.sqrt(width) + 1
     spread = max(float(quantiles(scores, 0.25)) / HALF_BAD, 1)
@@ -76,7 +79,7 @@ def _scores(distances: Array, width: int) -> Array:
 
 
 def _before_a_valley(scores: Array) -> Array:
-    """Return which levels no valley parts from the others. A few levels can hardly show one."""
+    """Return a mask of the levels that no valley, or gap in the scores, parts from the others."""
     ones = np.ones((1, len(scores)))
     return scores < tails.reach(tails.Points(scores[None], ones, ones), tails.LEVELS, np.ones(1))
 
@@ -89,5 +92,5 @@ def _distances_of_counts(factor: Factor, evidence: Evidence, conditional: Array)
     discounted = components.distances(evidence, conditional, factor.covariance, _EVENTS)
     sizes = np.linalg.norm(factor.values, axis=1, keepdims=True)
     beyond_chance = factor.values * (1 - _BY_CHANCE / np.maximum(sizes, _BY_CHANCE))
-    precision = evidence.beside(factor.covariance).precision
+    precision = evidence.with_added_covariance(factor.covariance).precision
     return np.maximum(discounted, np.vecdot(beyond_chance, times_vector(precision, beyond_chance)))

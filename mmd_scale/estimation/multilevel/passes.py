@@ -19,8 +19,11 @@ from mmd_scale.regression.equations import Equations
 from mmd_scale.types import Array
 
 _TILE = 50_000  # rows that are worked on at once, which bounds the memory
-_MOST_REPEATED = 32 * _TILE  # coordinates that may repeat, which take 40 MB
-_SPARSEST = 8  # keys to a row, at which empty sums cost about as much as sorting the levels
+# A sparse matrix may list this many entries, which take 40 MB, before repeated ones are added up.
+_MOST_REPEATED = 32 * _TILE
+# Sums are kept for the whole range of some rows' levels, up to this many levels for each row. The
+# empty sums then cost about as much as sorting the levels would.
+_MOST_KEYS_PER_ROW = 8
 
 
 class LevelSums(NamedTuple):
@@ -32,7 +35,7 @@ class LevelSums(NamedTuple):
     @classmethod
     def merged(cls, parts: Sequence[LevelSums]) -> LevelSums:
         """Return the parts joined, with the sums of equal keys added."""
-        keys, codes = _coded(np.concatenate([part.keys for part in parts]))
+        keys, codes = _keys_and_codes(np.concatenate([part.keys for part in parts]))
         sums = np.zeros((parts[0].sums.shape[1], len(keys)))
         ends = np.cumsum([len(part.keys) for part in parts])
         for part, places in zip(parts, np.split(codes, ends[:-1]), strict=True):
@@ -47,14 +50,26 @@ class LevelSums(NamedTuple):
         """Return each factor's sums over all the parts, of which each has a list by factor."""
         return [cls.merged(each) for each in zip(*parts, strict=True)]
 
+    def for_every_level(self, levels: int) -> Array:
+        """Return the sums with a row for each of so many levels, and 0 where a level has none."""
+        every_level = np.zeros((levels, self.sums.shape[1]))
+        every_level[self.keys] = self.sums
+        return every_level
+
 
 class Tallies(NamedTuple):
-    """Sums of the scores and the closeness, of the information, and of the rows' weights.
+    """The weighted sums of one pass. A score here is a term of an estimating equation.
 
-    ``levels`` has each factor's sums. For each effect they are its score; its information with
-    the level's effects and with theta; and the level's rows and their closeness. ``pairs`` has the
-    information between the effects of each two factors. If a factor has shapes, ``profiles`` holds
-    its levels' log likelihoods at the nodes, and then their scores in each further predictor.
+    ``scores`` has theta's p scores and, last, the closeness. ``information`` is theta's, of shape
+    (p, p), and ``weight`` is the rows' total.
+
+    ``levels`` has each factor's sums. A level's row holds, for each of its effects in turn, that
+    effect's score, its information with the level's effects, and its information with theta. It
+    ends with the weight and the closeness of the level's rows. ``pairs`` has the sparse information
+    between the effects of each two factors.
+
+    ``node_sums`` is empty unless the point has ``Shapes``. It then holds, for that factor's levels,
+    the log likelihood at each node, and then the score there in each further predictor.
     """
 
     scores: Array
@@ -62,7 +77,7 @@ class Tallies(NamedTuple):
     weight: float
     levels: list[LevelSums]
     pairs: list[Any]
-    profiles: list[LevelSums]
+    node_sums: list[LevelSums]
 
     @property
     def explained_rows(self) -> float:
@@ -73,14 +88,14 @@ class Tallies(NamedTuple):
 def tallies_at(point: Point, rows: Rows) -> Tallies:
     """Return the tallies of all the rows, from one pass."""
     of_block = functools.partial(_block_tallies, point)
-    return rows.reduce(of_block, "effects", _added, packed=True)  # type: ignore[no-any-return]
+    return rows.reduce(of_block, "effects", _merged_tallies, packed=True)  # type: ignore[no-any-return]
 
 
 def _block_tallies(point: Point, block: Block) -> Tallies | None:
     """Return the tallies of a block's rows, or None if it has none."""
     size = _TILE // 4 if point.shapes else _TILE  # since each row then has many nodes
     tiles = (block.cut(slice(k, k + size)) for k in range(0, len(block.x), size))
-    return _added([_tile_tallies(View(point, tile)) for tile in tiles])
+    return _merged_tallies([_tile_tallies(View(point, tile)) for tile in tiles])
 
 
 def _tile_tallies(view: View) -> Tallies:
@@ -93,51 +108,51 @@ def _tile_tallies(view: View) -> Tallies:
         terms = view.least_squares_terms()
     contributions, information = terms.contributions, terms.information
     assert information is not None
-    # What a row spends on its effects says nothing of the other parameters. Observed
-    # information shows that loss as their tie to the effects.
+    # The share of a row that goes to fitting its effects, its leverage, says nothing of the further
+    # predictors. Observed information has that loss already, in their cross terms with the effects.
     if point.factors and not point.observed_information:
         unspent = 1 - view.leverages(terms)
         information[1:, 1:] *= unspent
-    sampling_weights = view.block.weights / point.unit
+    sampling_weights = view.block.weights / point.weight_unit
     weights = sampling_weights * view.trust
-    equations = view.plain
+    equations = view.plain_equations
     information *= weights
     levels = []
     for members, factor in view.by_factor:
         # For one factor, the rows in another's outlying levels are left out.
         closeness = contributions[-1, 0] * weights / factor.trust.take(members.levels)
+        scores = contributions[0, 0] * weights
         counts = sampling_weights, closeness
-        levels.append(
-            _factor_sums(equations, members, contributions[0, 0] * weights, information[0], counts)
-        )
+        levels.append(_level_sums(equations, members, scores, information[0], counts))
     pairs = [
         _cross_information(first, second, information[0, 0, 0])
         for first, second in itertools.combinations(view.by_factor, 2)
     ]
-    profiles = []
+    node_sums = []
     if point.shapes:
         shaped_levels = view.members[point.shapes.factor].levels
-        row_profiles = view.profiles(by_node, contributions[-1, 0]) * sampling_weights[:, None]
-        profiles = [LevelSums.merged([LevelSums(shaped_levels, row_profiles)])]
-    totals = (
-        equations.total(contributions * (view.trust / point.unit))[0],
-        equations.matrix(information)[0],
-    )
-    return Tallies(*totals, float(weights.sum()), levels, pairs, profiles)
+        by_row_and_node = (
+            view.values_at_nodes(by_node, contributions[-1, 0]) * sampling_weights[:, None]
+        )
+        node_sums = [LevelSums.merged([LevelSums(shaped_levels, by_row_and_node)])]
+    theta_scores = equations.total(contributions * (view.trust / point.weight_unit))[0]
+    theta_information = equations.matrix(information)[0]
+    return Tallies(theta_scores, theta_information, float(weights.sum()), levels, pairs, node_sums)
 
 
-def _factor_sums(
+def _level_sums(
     equations: Equations,
     members: Membership,
     scores: Array,
     information: Array,
     counts: Sequence[Array],
 ) -> LevelSums:
-    """Return a factor's sums, from the rows' weighted scores in the first predictor.
+    """Return a factor's entry in ``Tallies.levels``, from the rows' weighted terms.
 
-    ``information`` is that predictor's with each moving one. The ``counts`` are added up last.
+    ``scores`` are in the first predictor, and ``information`` is that predictor's with each free
+    one. ``counts`` has the rows' weights and their closeness.
     """
-    keys, codes = _coded(members.levels)
+    keys, codes = _keys_and_codes(members.levels)
     covariates = members.covariates.T
     sums = []
     for covariate in covariates:
@@ -149,12 +164,12 @@ def _factor_sums(
     return LevelSums(keys, np.vstack([each.T for each in sums]).T)
 
 
-def _coded(levels: Array) -> tuple[Array, Array]:
+def _keys_and_codes(levels: Array) -> tuple[Array, Array]:
     """Return keys that include all the levels, and each level's place among them.
 
     They are the whole range of the levels, unless that is far longer than the levels' list.
     """
-    if len(levels) and np.ptp(levels) < _SPARSEST * len(levels):
+    if len(levels) and np.ptp(levels) < _MOST_KEYS_PER_ROW * len(levels):
         lowest = levels.min()
         return np.arange(lowest, levels.max() + 1), levels - lowest
     return np.unique(levels, return_inverse=True)
@@ -179,26 +194,26 @@ def _cross_information(first: tuple[Membership, Factor], second: Any, informatio
     return sparse.coo_array((values.ravel(), tuple(places)), shape)
 
 
-def _added(parts: Sequence[Tallies | None]) -> Tallies | None:
+def _merged_tallies(parts: Sequence[Tallies | None]) -> Tallies | None:
     """Return the sum of some tallies, or None if all are None."""
     tallies = [each for each in parts if each]
     if len(tallies) < 2:
         return tallies[0] if tallies else None
-    scores, information, weight, levels, pairs, profiles = zip(*tallies, strict=True)
+    scores, information, weight, levels, pairs, node_sums = zip(*tallies, strict=True)
     return Tallies(
         np.sum(scores, axis=0),
         np.sum(information, axis=0),
         sum(weight),
         LevelSums.merged_by_factor(levels),
-        [_sum_of(each) for each in zip(*pairs, strict=True)],
-        LevelSums.merged_by_factor(profiles),
+        [_sparse_sum(each) for each in zip(*pairs, strict=True)],
+        LevelSums.merged_by_factor(node_sums),
     )
 
 
-def _sum_of(matrices: Sequence[Any]) -> Any:
+def _sparse_sum(matrices: Sequence[Any]) -> Any:
     """Return the sum of sparse matrices, as coordinates that may repeat.
 
-    Equal coordinates are added where that is worth a sort, so memory follows the pairs.
+    Adding up equal coordinates takes a sort, so it is done only where they would use much memory.
     """
     values, rows, columns = (
         np.concatenate(each) for each in zip(*((m.data, *m.coords) for m in matrices), strict=True)

@@ -1,4 +1,10 @@
-"""Where a fit with effects stands: theta, each factor's effects, and the rows that are kept."""
+"""Where a fit with effects stands: theta, each factor's effects, and the rows that are kept.
+
+A *factor* is a column of labels, and each of its *levels* has an effect for each *term*, such as an
+intercept and a slope. Random effects are drawn from a normal prior. *Absorbed* ones are fixed
+effects, which have no prior. Effects are added to the first predictor, and the *further* predictors
+are those of the law's other parameters, such as its scale.
+"""
 
 from __future__ import annotations
 
@@ -20,35 +26,36 @@ from mmd_scale.regression.model import Split
 from mmd_scale.regression.scores_metric import Rung, ScoresRegression
 from mmd_scale.types import Array
 
-# The say of an outlying level's rows, which may be codes that follow no slope. It still places
-# that level's effects.
+# The weight of an outlying level's rows. It is too small for them to move theta, since they may be
+# error codes, and yet it still determines that level's own effects.
 _LEAST_TRUST = 1e-6
 
 
 class Factor(NamedTuple):
     """One factor's effects as they stand, for covariates that are multiplied by a ``basis``.
 
-    ``values`` are the effects, of shape (levels, terms), and ``covariance`` is that of the law
-    which they are drawn from. ``variances``, of shape (levels, terms, terms), are each level's
-    share in the variance of a fitted value.
+    ``values`` are the effects, of shape (levels, terms), and ``covariance`` is that of their prior.
+    ``variances``, of shape (levels, terms, terms), are each level's part in the variance of its
+    rows' fitted values.
 
-    A level's rows count by its ``trust``, which is 1, or nearly 0 if it stands apart. Its prior
-    counts by its ``weights`` too. Its ``masses`` are the part of its rows' sampling weights that
-    they share, which makes the level count more and its rows no more precise.
+    The last three fields have a number for each level. ``trust`` multiplies its rows' weights, and
+    is 1, or nearly 0 if the level stands apart. ``prior_weights`` multiply its prior's precision,
+    so that a far level is shrunk less. ``sampling_weights`` are the part of its rows' weights that
+    they have in common, which makes the level count more and its rows no more precise.
     """
 
     basis: Array
     values: Array
     variances: Array
     covariance: Array
-    weights: Array
+    prior_weights: Array
     trust: Array
-    masses: Array
+    sampling_weights: Array
 
     @property
     def counted(self) -> Array:
         """How many times each level counts."""
-        return self.trust * self.masses
+        return self.trust * self.sampling_weights
 
     @property
     def attached(self) -> Array:
@@ -58,11 +65,15 @@ class Factor(NamedTuple):
     def keeping(self, attached: Array) -> Factor:
         """Return the factor in which only the ``attached`` levels have a say."""
         trust = np.where(attached, 1.0, _LEAST_TRUST)
-        return self._replace(weights=trust**2, trust=trust)
+        return self._replace(prior_weights=trust**2, trust=trust)
 
 
 class Shapes(NamedTuple):
-    """The place of one ``factor``, and the ``masses`` of each level's posterior on a ``grid``."""
+    """The posteriors of the levels of one factor, where they are too skewed to be taken as normal.
+
+    ``factor`` is its index. ``masses``, of shape (levels, nodes), are each standardised posterior's
+    probabilities at the nodes of the ``grid``.
+    """
 
     factor: int
     grid: Grid
@@ -84,7 +95,7 @@ class Judged(NamedTuple):
 class LeastSquares(NamedTuple):
     """A fit of the ``usable`` rows on the first link's scale, as the start makes it.
 
-    Their ``weighting`` is by their residuals, over some ``scale``.
+    ``weighting`` gives each row's weight from its absolute residual, in units of the ``scale``.
     """
 
     usable: Usable
@@ -96,9 +107,9 @@ class LeastSquares(NamedTuple):
 class Point:
     """The state at which rows are compared with their laws.
 
-    Until there is a ``rung``, the terms are those of the start's ``least_squares``.
-    Weights are divided by their ``unit``. Theta takes a mean share of each row's noise, which is
-    its ``leverage``, and the absorbed effects take their ``absorbed_leverage``.
+    Until there is a ``rung``, the terms are those of the start's ``least_squares``. The rows'
+    weights are divided by ``weight_unit``. ``leverage`` is theta's degrees of freedom over the
+    rows, and ``absorbed_leverage`` is the same for the absorbed effects.
 
     ``judged`` is the fit that chooses the top rung's rows. ``shapes`` are the posteriors of one
     factor's levels, or None while all are taken as normal. ``memory`` is a cache for comparisons.
@@ -107,7 +118,7 @@ class Point:
     model: ScoresRegression
     theta: Array
     factors: Sequence[Factor]
-    unit: float
+    weight_unit: float
     rung: Rung | None = None
     least_squares: LeastSquares | None = None
     leverage: float = 0.0
@@ -121,9 +132,15 @@ class Point:
         return self.rung is not None and self.rung.flat
 
     @property
-    def observed_information(self) -> bool:
-        """Whether the rows' curvature serves, since a further predictor is tied to the effects.
+    def random_factors(self) -> list[int]:
+        """The indices of the factors whose effects are random, and not absorbed."""
+        return [k for k, grouping in enumerate(self.model.groupings) if not grouping.absorbed]
 
+    @property
+    def observed_information(self) -> bool:
+        """Whether steps use the observed information, in place of the expected.
+
+        They do where the estimate of a further predictor is correlated with the effects.
         Censoring ties the scale to them, and all the cuts between classes move as an effect does.
         A shape beside a scale, as of a skewed law, can all but stand in for a location.
         """

@@ -1,4 +1,4 @@
-"""What the doubt of a random factor's variance adds to theta's.
+"""What the uncertainty of a random factor's variance adds to theta's covariance.
 
 For normal rows it adds nothing. For counts and censored rows the coefficients grow with the
 variance, so the fit is repeated at a variance one error larger, as a profile likelihood is.
@@ -20,8 +20,8 @@ from mmd_scale.inference.components import Judgement
 from mmd_scale.inference.fixed_point import Limits
 from mmd_scale.types import Array
 
-# A refit ends at a step of under so many standard errors, or after so many steps. Three are usual.
-_CLOSE, _MOST_STEPS = 0.05, 12
+_TOLERANCE = 0.05  # a refit ends at a step of under so many standard errors
+_MOST_STEPS = 12  # of a refit, where three are usual
 _LEAST_SHARE = 0.1  # of the information, under which the profile is too flat to be measured
 
 
@@ -38,7 +38,7 @@ class Profile(NamedTuple):
     move: Array
     share: float
 
-    def applied(self, judged: Judgement) -> Judgement:
+    def with_information_left(self, judged: Judgement) -> Judgement:
         """Return the judgement with the information that is left, and the same next step."""
         pull = judged.information @ self.rise
         lost = (1 - self.share) * np.outer(pull, pull) / (self.rise @ pull)
@@ -49,18 +49,17 @@ class Profile(NamedTuple):
 def variance_profiles(
     state: State, system: System, rows: Rows, bounds: Limits
 ) -> dict[int, Profile]:
-    """Return the profile of each random factor by its place, unless posteriors are normal."""
+    """Return the profile of each random factor by its index, or none if posteriors are normal."""
     if not state.point.shapes:
         return {}
-    groupings = enumerate(state.point.model.groupings)
-    random = [k for k, grouping in groupings if not grouping.absorbed]
-    return {k: _profile(state, system, rows, bounds, k) for k in random}
+    return {k: _profile(state, system, rows, bounds, k) for k in state.point.random_factors}
 
 
 def _profile(state: State, system: System, rows: Rows, bounds: Limits, k: int) -> Profile:
     """Return the profile of the mean variance that factor k gives a row."""
     assert state.point.rung
     before = judgement(system, k)
+    # The covariates are orthonormal, so the mean variance of a row's effects is a trace.
     traces = np.trace(before.basis, axis1=1, axis2=2)
     covariances = before.error_covariance @ traces
     error = np.sqrt(traces @ covariances)
@@ -71,8 +70,8 @@ def _profile(state: State, system: System, rows: Rows, bounds: Limits, k: int) -
     start = replace(
         state, point=replace(state.point, factors=factors), history=History(), held_factor=k
     )
-    moved, system = solved(start, rows, bounds, state.point.rung, _CLOSE, _MOST_STEPS)
+    moved, moved_system = solved(start, rows, bounds, state.point.rung, _TOLERANCE, _MOST_STEPS)
     # If theta did not follow, the variance's next step would lead the whole way back.
-    way_back = traces @ (before.step - judgement(system, k).step)
+    way_back = traces @ (before.step - judgement(moved_system, k).step)
     share = float(np.clip(way_back / error, _LEAST_SHARE, 1.0))
     return Profile(rise, (moved.point.theta - state.point.theta) / share**0.5, share)

@@ -15,9 +15,9 @@ from mmd_scale.regression.model import Split
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
 
-# The share of a covariate's information under which absorbed levels leave none. A real one may keep
-# as little as 6e-8, as a trend in calendar years does in a panel of two years.
-_ABSORBED = 10 * RIDGE
+# A covariate is absorbed if under this share of its information lies within the levels. A real one
+# may keep as little as 6e-8, as a trend in calendar years does in a panel of two years.
+_LEAST_WITHIN_SHARE = 10 * RIDGE
 #: The most numbers that the levels' sums may hold, which take 0.8 GB.
 _MOST_SUMS = 10**8
 _LEAST_ROWS_PER_LEVEL = 30  # with fewer, absorbed levels bias a nonlinear model by over 3%
@@ -39,9 +39,8 @@ def check_terms(model: ScoresRegression, rows: Rows) -> None:
         if model.continuous and model.fits_a_spread:
             _check_varying(grouping, members.levels, sample.y)
         if grouping.absorbed and _biased_by_short_levels(model, sample):
-            _check_rows_per_level(
-                grouping, rows.count, 1 if sample.trials is None else np.mean(sample.trials)
-            )
+            mean_trials = 1 if sample.trials is None else np.mean(sample.trials)
+            _check_rows_per_level(grouping, rows.count, mean_trials)
 
 
 def _check_varying(grouping: Grouping, levels: Array, y: Array) -> None:
@@ -50,8 +49,9 @@ def _check_varying(grouping: Grouping, levels: Array, y: Array) -> None:
     That takes ``_LEAST_REPEATS`` rows beyond the first of each level, since fewer may tie by
     chance.
     """
-    count = len(np.unique(levels))
-    if len(y) - count >= _LEAST_REPEATS and len(np.unique(np.c_[levels, y], axis=0)) == count:
+    level_count = len(np.unique(levels))
+    enough_repeats = len(y) - level_count >= _LEAST_REPEATS
+    if enough_repeats and len(np.unique(np.c_[levels, y], axis=0)) == level_count:
         raise Refusal(
             f"the response is constant within each level of {grouping.name!r}, so the rows have no "
             "noise to estimate. Keep one row of each level, and leave that term out"
@@ -115,14 +115,14 @@ def check_absorbed(system: System) -> None:
     places = np.ix_(free, free)
     without_levels = (system.tallies.information + np.diag(system.penalty))[places]
     within_levels = system.information.copy()
-    for grouping, level, loadings in zip(
-        model.groupings, system.levels, system.loadings, strict=True
+    for grouping, sums, loadings in zip(
+        model.groupings, system.factor_sums, system.loadings, strict=True
     ):
         if grouping.absorbed:  # whose ridge leaves some information that no row gave
-            within_levels -= np.tensordot(loadings, level.prior @ loadings, ([0, 1], [0, 1]))
+            within_levels -= np.tensordot(loadings, sums.prior @ loadings, ([0, 1], [0, 1]))
     white = whitening(without_levels)
-    values, axes = np.linalg.eigh(white @ within_levels[places] @ white.T)
-    if values[0] < _ABSORBED:
+    within_shares, axes = np.linalg.eigh(white @ within_levels[places] @ white.T)
+    if within_shares[0] < _LEAST_WITHIN_SHARE:
         labels = np.array(model.labels(None))[free]
         parts = axes[:, 0] @ white * np.sqrt(np.diag(without_levels))
         label = labels[np.abs(parts * (labels != "intercept")).argmax()]

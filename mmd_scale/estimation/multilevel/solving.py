@@ -26,17 +26,18 @@ from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.scores_metric import LADDER, TOP, WIDEST, Rung
 from mmd_scale.types import Array
 
-# Steps on the narrow kernel end under this many standard errors of a pilot, or at this count.
-_ROUGH, _MOST_ROUGH = 2.0, 8
-_BETWEEN_ROUNDS = 0.5  # the same tolerance, for the steps between two choices of the attached rows
-# Steps on the last rung end under this many standard errors, or at this count. Five are usual.
-_CLOSE, _MOST_STEPS = 0.02, 80
+# Steps on the lowest rung end at one of under this many of the pilot's standard errors.
+_LOWEST_RUNG_TOLERANCE = 2.0
+_ROUND_TOLERANCE = 0.5  # the same, for the steps between two choices of the attached rows
+_MOST_ROUGH_STEPS = 8  # in either of those stages, which need only come near a root
+_FINAL_TOLERANCE = 0.02  # steps on the last rung end at one of under this many standard errors
+_MOST_STEPS = 80  # on the last rung, where five are usual
 # A fit has converged if its last step is under so many standard errors, which change an interval's
 # coverage by 0.1%.
 _CONVERGED = 0.1
-_CHEAP = 5000  # rows, under which passes cost so little that the tolerance is tightened
-# The root mean square of the effects' posterior variances, in the first predictor's unit. Under it,
-# normal laws in the posteriors' place bias the effects' deviation by well under 1%.
+_CHEAP_ROWS = 5000  # with fewer rows, passes cost so little that the final tolerance is tightened
+# Posteriors get shapes if the root mean square of their variances passes this, in the first
+# predictor's unit. Under it, taking them as normal biases the effects' deviation by well under 1%.
 _VAGUE = 0.1
 
 
@@ -51,13 +52,13 @@ def penalised_estimate(problem: Problem) -> Estimate:
     cleaner = replace(data.cleaner, centre=model.units.centre, scale=model.units.bandwidth)
     pilot = Block(rows.subsample) if data.pilot is None else cleaner(data.pilot)
     state, rung, place = _near_the_chosen_root(first, rows, pilot, bounds)
-    tolerance = _CLOSE * (rows.count / (rows.count + _CHEAP)) ** 0.5
+    tolerance = _FINAL_TOLERANCE * (rows.count / (rows.count + _CHEAP_ROWS)) ** 0.5
     state, system = solved(state, rows, bounds, rung, tolerance, _MOST_STEPS)
     refusals.check_absorbed(system)
     profiles = variance_profiles(state, system, rows, bounds)
     problem = replace(problem, model=model, rows=rows)
     state = _centred(state, system)
-    converged = state.moved < _CONVERGED
+    converged = state.step_length < _CONVERGED
     return estimate_from(problem, state, system, pilot, converged, profiles, place)
 
 
@@ -71,12 +72,14 @@ def _near_the_chosen_root(
     model = first.point.model
     pilot_error = (rows.count / len(pilot.x)) ** 0.5  # in the errors of all the rows
     lowest = model.blurred(LADDER[0])
-    robust, _ = solved(first, rows, bounds, lowest, _ROUGH * pilot_error, _MOST_ROUGH)
+    robust, _ = solved(
+        first, rows, bounds, lowest, _LOWEST_RUNG_TOLERANCE * pilot_error, _MOST_ROUGH_STEPS
+    )
     if model.has_a_top_rung:
         thetas = first.point.theta[None], robust.point.theta[None]
         collapsed = lowest_rung.collapsed(Equations(model, pilot), *thetas)[0]
         state = _with_shapes(replace(first if collapsed else robust, judging=True))
-        state, attached = _attached(state, rows, pilot, bounds, _BETWEEN_ROUNDS * pilot_error)
+        state, attached = _attached(state, rows, pilot, bounds, _ROUND_TOLERANCE * pilot_error)
         if not _kernel_is_better(attached, state.point.theta[None], bounds):
             return state, TOP, len(LADDER)
     state = _with_shapes(replace(robust, judging=True))
@@ -100,7 +103,7 @@ def _attached(
     def refit(equations: Equations, theta: Array, groups: Array) -> tuple[Array, Sequence[Effects]]:
         nonlocal state
         state = replace(judged_by(equations, theta), history=History())
-        state, _ = solved(state, rows, bounds, TOP, tolerance, _MOST_ROUGH)
+        state, _ = solved(state, rows, bounds, TOP, tolerance, _MOST_ROUGH_STEPS)
         return state.point.theta[None], state.point.with_effects().effects
 
     equations = Equations(state.point.with_effects().changed(penalty=state.penalty), pilot)
@@ -116,7 +119,7 @@ def _with_shapes(state: State) -> State:
     """
     point = state.point
     model = point.model
-    random = [k for k, each in enumerate(model.groupings) if not each.absorbed]
+    random = point.random_factors
     specification = model.specification
     exact = not (specification.censored or specification.truncated or specification.zeros)
     if not random or (model.continuous and exact):
@@ -133,19 +136,19 @@ def _with_shapes(state: State) -> State:
 
 def _centred(state: State, system: System) -> State:
     """Return the state with each absorbed factor's mean over the rows moved to the intercept."""
-    if system.centred is None:
+    if system.centred_factor is None:
         return state
     point = state.point
     theta = state.point.theta.copy()
     factors = []
-    for factor, level, grouping in zip(
-        point.factors, system.levels, point.model.groupings, strict=True
+    for factor, sums, grouping in zip(
+        point.factors, system.factor_sums, point.model.groupings, strict=True
     ):
         # A level without any event falls by 1 at every step, and so has no effect to average.
-        endless = np.abs(level.score[:, 0]) > level.information[:, 0, 0] / 2
-        endless &= point.model.family.discrete and not endless.all()
-        rows = level.closeness * ~endless
-        mean = rows @ factor.values[:, 0] / rows.sum() * grouping.absorbed
+        without_events = np.abs(sums.score[:, 0]) > sums.information[:, 0, 0] / 2
+        without_events &= point.model.family.discrete and not without_events.all()
+        level_weights = sums.closeness * ~without_events
+        mean = level_weights @ factor.values[:, 0] / level_weights.sum() * grouping.absorbed
         factors.append(factor._replace(values=factor.values - mean))
         theta[0] += mean / point.model.steps[0, 0]
     return replace(state, point=replace(point, theta=theta, factors=factors))
@@ -156,13 +159,13 @@ def _kernel_is_better(attached: Equations, theta: Array, bounds: Limits) -> bool
     model = attached.model
     if not kernel_or_top.kernel_may_be_better(attached):
         return False
-    robust = roots.step_to(attached, theta, model.blurred(LADDER[0]), bounds).solution
+    robust = roots.fit_on_rung(attached, theta, model.blurred(LADDER[0]), bounds).solution
     kernel = kernel_or_top.KernelFit(attached, robust)
     if kernel.shows_an_overlap()[0]:
         return True
     if not model.family.symmetric:
         return False
-    return bool(kernel.beats(roots.step_to(attached, theta, TOP, bounds).solution)[0])
+    return bool(kernel.beats(roots.fit_on_rung(attached, theta, TOP, bounds).solution)[0])
 
 
 def _chosen_kernel(point: Point, pilot: Block, bounds: Limits) -> tuple[Rung, int | None]:
@@ -175,5 +178,5 @@ def _chosen_kernel(point: Point, pilot: Block, bounds: Limits) -> tuple[Rung, in
         return Rung(float(np.clip(model.response_width / max(spread, TINY), 1, WIDEST))), None
     if len(model.ladder) == 1:
         return model.ladder[0], None
-    rungs, _, (place,) = ladder.choice(equations, theta, bounds)
+    rungs, _, (place,) = ladder.climb_and_choose(equations, theta, bounds)
     return rungs[place], int(place)

@@ -16,7 +16,7 @@ from mmd_scale.estimation.multilevel import judging, refusals
 from mmd_scale.estimation.multilevel.passes import LevelSums
 from mmd_scale.estimation.multilevel.point import Factor, LeastSquares, Point
 from mmd_scale.estimation.multilevel.scoring import State
-from mmd_scale.estimation.multilevel.system import System, curves
+from mmd_scale.estimation.multilevel.system import System, smooth_terms
 from mmd_scale.estimation.multilevel.view import View
 from mmd_scale.matrices import whitening
 from mmd_scale.regression import bulk, level_starts, scores_starts
@@ -28,7 +28,8 @@ from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
-_LEAST_SPREAD = 0.1  # of the noise: the effects' deviation at first, if they show less
+# The effects' standard deviation starts as at least this share of the noise's, so that it can grow.
+_LEAST_SPREAD = 0.1
 # The start's prior is at least as wide as the noise, so its posteriors are too wide for small
 # effects. They are taken to have this share of their variance.
 _POSTERIOR_VARIANCE_SHARE = 0.5
@@ -45,19 +46,21 @@ def first_state(model: ScoresRegression, rows: Rows) -> State:
     factors = []
     sample = Equations(model, Block(model.units.standardise(rows.subsample)))
     members = sample.rows.members
-    near = sample.squared_radii[0] <= bulk.UNCHECKED**2
-    unit_of_weights, masses = _weights_of_levels(model, rows)
-    for grouping, membership, mass in zip(model.groupings, members, masses, strict=True):
+    in_bulk = sample.squared_radii[0] <= bulk.UNCHECKED**2
+    weight_unit, level_weights = _sampling_weights(model, rows)
+    for grouping, membership, weights in zip(model.groupings, members, level_weights, strict=True):
         levels, width = len(grouping.levels), len(grouping.terms)
-        basis = _basis(grouping, membership.covariates[near])
+        basis = _basis(grouping, membership.covariates[in_bulk])
         ones = np.ones(levels)
         values = np.zeros((levels, width))
         variances = np.zeros((levels, width, width))
-        factors.append(Factor(basis, values, variances, unit**2 * np.eye(width), ones, ones, mass))
-    point = Point(model, model.starts[0, 0], factors, unit_of_weights)
-    smooths = curves(model)
+        covariance = unit**2 * np.eye(width)
+        factors.append(Factor(basis, values, variances, covariance, ones, ones, weights))
+    point = Point(model, model.starts[0, 0], factors, weight_unit)
+    smooths = smooth_terms(model)
     # A smooth starts with about half of its degrees of freedom.
-    return State(point, smooths, np.array([np.median(c.units**2) / rows.count for c in smooths]))
+    smooth_variances = np.array([np.median(each.units**2) / rows.count for each in smooths])
+    return State(point, smooths, smooth_variances)
 
 
 def _basis(grouping: Grouping, covariates: Array) -> Array:
@@ -72,24 +75,26 @@ def _basis(grouping: Grouping, covariates: Array) -> Array:
     return basis
 
 
-def _weights_of_levels(model: ScoresRegression, rows: Rows) -> tuple[float, list[Array]]:
+def _sampling_weights(model: ScoresRegression, rows: Rows) -> tuple[float, list[Array]]:
     """Return the unit of the weights, and for each factor its levels' weights in that unit.
 
     The unit of some rows is sum(w^2) / sum(w). Divided by it, their weights add up to Kish's
     effective sample size.
     """
-    masses = [np.ones(len(each.levels)) for each in model.groupings]
+    level_weights = [np.ones(len(each.levels)) for each in model.groupings]
     if WEIGHT not in rows.cleaner.row_metadata:
-        return 1.0, masses
+        return 1.0, level_weights
     sums_of_block = functools.partial(_weights_by_level, model)
     overall, *factors = rows.reduce(
         sums_of_block, "weights", LevelSums.merged_by_factor, packed=True
     )
-    unit = float(overall.sums[0, 1] / overall.sums[0, 0])
-    for mass, (keys, sums) in zip(masses, factors, strict=True):
-        has_weight = sums[:, 0] > 0
-        mass[keys[has_weight]] = sums[has_weight, 1] / sums[has_weight, 0] / unit
-    return unit, masses
+    total, total_of_squares = overall.sums[0]
+    unit = float(total_of_squares / total)
+    for weights, (keys, sums) in zip(level_weights, factors, strict=True):
+        totals, squares = sums.T
+        has_weight = totals > 0
+        weights[keys[has_weight]] = squares[has_weight] / totals[has_weight] / unit
+    return unit, level_weights
 
 
 def _weights_by_level(model: ScoresRegression, block: Block) -> list[LevelSums]:
@@ -105,8 +110,8 @@ def started(model: ScoresRegression, data: Rows) -> State:
     if model.binary or not model.family.central:
         return state
     sample = _Sample.of(model, standardised(data, model))
-    flat = _EffectsFit(sample, state, model.steps[0, 0], np.ones(len(sample.columns)))
-    best = level_starts.by_levels(flat, sample.columns, dense_search(model))
+    at_zero = _EffectsFit(sample, state, model.steps[0, 0], np.ones(len(sample.columns)))
+    best = level_starts.by_levels(at_zero, sample.columns, dense_search(model))
     return _for_the_kernel(best.state, best.scale, data)
 
 
@@ -141,9 +146,10 @@ class _Sample(NamedTuple):
 class _EffectsFit:
     """A ``LevelFit`` of all the rows, at one pass for each reweighting.
 
-    It was made for residuals of the ``last_scale``, and left the ``unspent`` share of each sampled
-    row's noise in its residual. ``largest_level_move`` is the longest last step of a level's
-    effects, over their distance from the median level or their robust deviation if that is larger.
+    ``last_scale`` is the residuals' scale by which the rows were last weighted. ``unspent`` is 1
+    less each sampled row's leverage, which is the share of its noise that is left in its residual.
+    ``largest_level_move`` is the longest last step of a level's effects, over their distance from
+    the median level or their robust deviation if that is larger.
     """
 
     sample: _Sample
@@ -177,7 +183,7 @@ class _EffectsFit:
         if not self.state.point.least_squares and weighting is level_starts.huber_weights:
             refusals.check_absorbed(system)  # before the first step, which it would ruin
         state, largest_level_move = _advanced(state, system, self.scale)
-        unspent = _unspent(View(state.point, self.sample.block), system, self.scale)
+        unspent = _residual_shares(View(state.point, self.sample.block), system, self.scale)
         return replace(
             self,
             state=state,
@@ -194,7 +200,7 @@ class _EffectsFit:
         )
 
 
-def _unspent(view: View, system: System, scale: float) -> Array:
+def _residual_shares(view: View, system: System, scale: float) -> Array:
     """Return the share of each row's noise that a fit for some ``scale`` leaves in its residual.
 
     Where factors cross, a row's leverage is only approximate. So the shares are lowered until they
@@ -218,10 +224,10 @@ def _advanced(state: State, system: System, scale: float) -> tuple[State, float]
     factors = []
     largest_level_move = 0.0
     for k, old in enumerate(point.factors):
-        values = old.values + system.steps[k]
+        values = old.values + system.effect_steps[k]
         # A far level's leap drags the intercept for one step, and all the others with it.
         gaps = values - np.median(_effects_with_rows(values), axis=0)
-        sizes, steps = (np.linalg.norm(each, axis=1) for each in (gaps, system.steps[k]))
+        sizes, steps = (np.linalg.norm(each, axis=1) for each in (gaps, system.effect_steps[k]))
         spread = max(MAD_TO_DEVIATION * np.median(sizes), scale)
         largest_level_move = max(
             largest_level_move, float((steps / np.maximum(sizes, spread)).max())
@@ -229,13 +235,14 @@ def _advanced(state: State, system: System, scale: float) -> tuple[State, float]
         factors.append(
             old._replace(
                 values=values,
-                variances=system.shares(k),
+                variances=system.fitted_variances(k),
                 covariance=spread**2 * np.eye(values.shape[1]),
-                weights=spread / np.maximum(2 * sizes, spread),
+                prior_weights=spread / np.maximum(2 * sizes, spread),
             )
         )
     point = replace(point, theta=point.theta + system.step, factors=factors)
-    return replace(state, point=point, variances=state.smoothed(system)[0]), largest_level_move
+    smooth_variances, _ = state.next_smooth_variances(system)
+    return replace(state, point=point, smooth_variances=smooth_variances), largest_level_move
 
 
 def _effects_with_rows(values: Array) -> Array:
@@ -250,16 +257,16 @@ def _for_the_kernel(state: State, scale: float, data: Rows) -> State:
     As with rows, only the levels near that fit count at first, and the others are judged later.
     """
     point = state.point
-    flat_model = point.model
-    values = flat_model.space.decode(point.theta[None])
-    first = flat_model.predictors[0]
-    coefficients = flat_model.steps[0, 0] * np.r_[values[first.intercept], values[first.coef][0]]
-    coefficients[0] += flat_model.origins[0, 0]
-    line = Known(coefficients, functools.partial(_left_out_effects, point, scale))
+    start_model = point.model
+    values = start_model.space.decode(point.theta[None])
+    first = start_model.predictors[0]
+    coefficients = start_model.steps[0, 0] * np.r_[values[first.intercept], values[first.coef][0]]
+    coefficients[0] += start_model.origins[0, 0]
+    line = Known(coefficients, functools.partial(_effects_with_noise, point, scale))
     # The response, which is column 0, loses its centre here and is centred anew.
-    centre = flat_model.units.centre * (np.arange(flat_model.d) > 0)
-    units = replace(flat_model.units, centre=centre)
-    model = scores_starts.started(flat_model, data, units, None, line)
+    centre = start_model.units.centre * (np.arange(start_model.d) > 0)
+    units = replace(start_model.units, centre=centre)
+    model = scores_starts.started(start_model, data, units, None, line)
     factors = []
     for factor, grouping in zip(point.factors, model.groupings, strict=True):
         sizes = np.median(np.abs(_effects_with_rows(factor.values)), axis=0)
@@ -273,12 +280,15 @@ def _for_the_kernel(state: State, scale: float, data: Rows) -> State:
         )
         # Absorbed effects follow no law, and so are never outliers.
         factors.append(widened.keeping(near | grouping.absorbed))
-    point = Point(model, model.starts[0, 0], factors, point.unit)
-    return State(point, curves(model), state.variances, judging=False)
+    point = Point(model, model.starts[0, 0], factors, point.weight_unit)
+    return State(point, smooth_terms(model), state.smooth_variances, judging=False)
 
 
-def _left_out_effects(point: Point, scale: float, rows: Split) -> Array:
-    """Return the rows' sums of effects, with the noise that fitting them took from the rows."""
+def _effects_with_noise(point: Point, scale: float, rows: Split) -> Array:
+    """Return each row's sum of effects, plus random noise for what fitting them took from it.
+
+    Without that noise, residuals from these sums would be too small to start a scale from.
+    """
     sums = np.zeros(len(rows.y))
     rng = np.random.default_rng(0)
     for members, factor in zip(point.members(rows), point.factors, strict=True):

@@ -16,7 +16,7 @@ from mmd_scale.estimation.multilevel.passes import LevelSums, Tallies
 from mmd_scale.estimation.multilevel.point import Factor, Point
 from mmd_scale.inference.components import Evidence
 from mmd_scale.inference.fixed_point import Slopes, inverse_for_a_step
-from mmd_scale.inference.level_shapes import curved_covariances
+from mmd_scale.inference.level_shapes import nonlinear_covariances
 from mmd_scale.matrices import inverse_blocks, inverse_of_positive
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
@@ -29,10 +29,10 @@ _RIDGE_FLOOR = 1e-3
 _LEAST_LEVERAGE = 1e-6  # of a level's rows together, under which it is too small to divide by
 
 
-class Curve(NamedTuple):
-    """A smooth's ``columns`` in theta, and its ``penalised`` ones.
+class SmoothTerm(NamedTuple):
+    """A smooth's coefficients: the indices in theta of all its ``columns`` and the ``penalised``.
 
-    Times their ``units``, those are the coefficients that share one variance.
+    Those of the latter, times their ``units``, have a normal prior with one variance.
     """
 
     name: str
@@ -41,8 +41,8 @@ class Curve(NamedTuple):
     units: Array
 
 
-def curves(model: ScoresRegression) -> list[Curve]:
-    """Return the ``Curve`` of each smooth in the model's formulas."""
+def smooth_terms(model: ScoresRegression) -> list[SmoothTerm]:
+    """Return the ``SmoothTerm`` of each smooth in the model's formulas."""
     smooths = []
     labels = np.array(model.space.labels)
     for k, (predictor, moving) in enumerate(zip(model.predictors, model.moving, strict=True)):
@@ -54,11 +54,11 @@ def curves(model: ScoresRegression) -> list[Curve]:
             places = np.flatnonzero(labels == predictor.coef)[0] + np.cumsum(moving[1:]) - 1
             units = model.steps[0, k] / model.units.bandwidth[predictor.columns][penalised]
             name = f"{predictor.coef.removesuffix('_coef')}: {name}" if k else name
-            smooths.append(Curve(name, places[columns], places[penalised], units))
+            smooths.append(SmoothTerm(name, places[columns], places[penalised], units))
     return smooths
 
 
-class Level(NamedTuple):
+class FactorSums(NamedTuple):
     """The sums of all the levels of one factor, and the precision of each level's ``prior``.
 
     The effects' ``score`` has the shape (levels, terms). Their ``information`` with each other is
@@ -74,29 +74,22 @@ class Level(NamedTuple):
     prior: Array
 
     @classmethod
-    def of(cls, level_sums: LevelSums, factor: Factor, absorbed: bool) -> Level:
+    def of(cls, level_sums: LevelSums, factor: Factor, absorbed: bool) -> FactorSums:
         """Return the sums for every level of a factor, with its prior's pull in the score."""
         levels, width = factor.values.shape
-        every_level = np.zeros((levels, level_sums.sums.shape[1]))
-        every_level[level_sums.keys] = level_sums.sums
+        every_level = level_sums.for_every_level(levels)
+        rows, closeness = every_level[:, -2], every_level[:, -1]
         by_term = every_level[:, :-2].reshape(levels, width, -1)
         score = by_term[..., 0]
         information = by_term[..., 1 : 1 + width]
+        cross = by_term[..., 1 + width :]
         if absorbed:
             prior = RIDGE * (information + _RIDGE_FLOOR * information.mean())
         else:
-            prior = (factor.weights * factor.counted)[:, None, None] * np.linalg.inv(
-                factor.covariance
-            )
+            multiples = factor.prior_weights * factor.counted
+            prior = multiples[:, None, None] * np.linalg.inv(factor.covariance)
             score = score - times_vector(prior, factor.values)
-        return cls(
-            score,
-            information,
-            by_term[..., 1 + width :],
-            every_level[:, -2],
-            every_level[:, -1],
-            prior,
-        )
+        return cls(score, information, cross, rows, closeness, prior)
 
 
 @dataclass(frozen=True)
@@ -113,19 +106,19 @@ class System:
     held: Array
 
     @cached_property
-    def levels(self) -> list[Level]:
+    def factor_sums(self) -> list[FactorSums]:
         """Each factor's sums and prior."""
         parts = self.tallies.levels, self.point.factors, self.point.model.groupings
         return [
-            Level.of(sums, factor, grouping.absorbed)
+            FactorSums.of(sums, factor, grouping.absorbed)
             for sums, factor, grouping in zip(*parts, strict=True)
         ]
 
     @cached_property
     def elimination(self) -> Elimination:
         """The solver of the effects' own sparse block: their information plus their priors'."""
-        information = [each.information for each in self.levels]
-        priors = [each.prior for each in self.levels]
+        information = [each.information for each in self.factor_sums]
+        priors = [each.prior for each in self.factor_sums]
         pairs = itertools.combinations(range(len(priors)), 2)
         return Elimination(information, priors, dict(zip(pairs, self.tallies.pairs, strict=True)))
 
@@ -137,11 +130,11 @@ class System:
         """
         score = self.tallies.scores[:-1] - self.penalty * self.point.theta
         dense = np.c_[self.tallies.information + np.diag(self.penalty), score]
-        if not self.levels:
+        if not self.factor_sums:
             return [], dense
-        sides = [np.dstack([each.cross, each.score]) for each in self.levels]
+        sides = [np.dstack([each.cross, each.score]) for each in self.factor_sums]
         solutions = self.elimination.solve(sides)
-        k = self.centred
+        k = self.centred_factor
         if k is not None:
             solutions[k] -= dense[0] / dense[0, 0] * self.point.model.steps[0, 0]
         explained = sum(
@@ -151,10 +144,10 @@ class System:
         return solutions, dense - explained
 
     @property
-    def centred(self) -> int | None:
-        """The place of the absorbed factor whose effects keep their mean, to leave an intercept.
+    def centred_factor(self) -> int | None:
+        """The index of the absorbed factor whose mean effect is held, to identify the intercept.
 
-        The intercept is theta's first coordinate. The place is None if no factor is absorbed, or if
+        The intercept is theta's first coordinate. The index is None if no factor is absorbed, or if
         the intercept is not free.
         """
         model = self.point.model
@@ -193,7 +186,7 @@ class System:
         return inverse_for_a_step(slopes, self.held[None])[0] / weight
 
     @cached_property
-    def integrated(self) -> Array:
+    def integrated_covariance(self) -> Array:
         """The covariance of the coordinates that are integrated out when variances are estimated.
 
         They are the smooths' penalised coefficients, and for a continuous response all those of the
@@ -201,29 +194,29 @@ class System:
         likelihood, and have zeros here.
         """
         model = self.point.model
-        chosen = (self.penalty > 0) | ((model.owners == 0) & model.continuous)
-        known = ~chosen & ~self.held
+        integrated = (self.penalty > 0) | ((model.owners == 0) & model.continuous)
+        known = ~integrated & ~self.held
         with_known = self.covariance[:, known]
         explained = with_known @ inverse_of_positive(with_known[known]) @ with_known.T
-        return (self.covariance - explained) * outer(chosen, chosen)
+        return (self.covariance - explained) * outer(integrated, integrated)
 
     @cached_property
     def prior_information(self) -> Array:
         """The part of theta's information that comes from the random effects and the smooths."""
-        return self._from_priors([np.ones(1)] * len(self.levels))
+        return self._from_priors([np.ones(1)] * len(self.factor_sums))
 
     @property
     def prior_variance(self) -> Array:
-        """The priors' part of the variance of theta's score, in which a mass counts twice."""
-        return self._from_priors([each.masses for each in self.point.factors])
+        """The priors' part of the variance of theta's score, in which a weight counts squared."""
+        return self._from_priors([each.sampling_weights for each in self.point.factors])
 
     def _from_priors(self, multiples: Sequence[Array]) -> Array:
         """Return the priors' information on theta, with each random level's times a multiple."""
         total = np.diag(self.penalty)
-        parts = self.loadings, self.levels, self.point.model.groupings, multiples
-        for loadings, level, grouping, multiple in zip(*parts, strict=True):
+        parts = self.loadings, self.factor_sums, self.point.model.groupings, multiples
+        for loadings, sums, grouping, multiple in zip(*parts, strict=True):
             if not grouping.absorbed:
-                pulls = multiple[:, None, None] * level.prior @ loadings
+                pulls = multiple[:, None, None] * sums.prior @ loadings
                 total += np.tensordot(loadings, pulls, ([0, 1], [0, 1]))
         return total
 
@@ -233,14 +226,14 @@ class System:
         return self.covariance @ self._reduced[1][:, -1]
 
     @cached_property
-    def steps(self) -> list[Array]:
+    def effect_steps(self) -> list[Array]:
         """The steps of each factor's effects, of shape (levels, terms)."""
         return [each[..., -1] - each[..., :-1] @ self.step for each in self._reduced[0]]
 
     @cached_property
-    def given_theta(self) -> list[Array]:
+    def covariances_given_theta(self) -> list[Array]:
         """The covariance of each level's effects, were theta known."""
-        return self.elimination.diagonal() if self.levels else []
+        return self.elimination.diagonal() if self.factor_sums else []
 
     def marginal(self, k: int, covariance: Array) -> Array:
         """Return the covariance of each level's effects in factor k, given theta's covariance.
@@ -250,7 +243,9 @@ class System:
         loadings = self.loadings[k]
         counted = self.point.factors[k].counted[:, None, None]
         moved = (loadings.reshape(-1, len(covariance)) @ covariance).reshape(loadings.shape)
-        return counted * (self.given_theta[k] + np.einsum("jap,jbp->jab", moved, loadings))
+        return counted * (
+            self.covariances_given_theta[k] + np.einsum("jap,jbp->jab", moved, loadings)
+        )
 
     def evidence(self, k: int, share: Array | float) -> tuple[Evidence, Array]:
         """Return the rows' evidence on each level of factor k, after a share of its step.
@@ -260,9 +255,11 @@ class System:
         """
         factor = self.point.factors[k]
         counted = factor.counted[:, None, None]
-        prior = self.levels[k].prior
+        prior = self.factor_sums[k].prior
         precision, pull = Evidence.of(
-            factor.values + self.steps[k], self.marginal(k, self.integrated), prior / counted
+            factor.values + self.effect_steps[k],
+            self.marginal(k, self.integrated_covariance),
+            prior / counted,
         )
         as_they_stand = times_vector(precision, factor.values)
         of_the_rows = Evidence(precision, share * pull + (1 - share) * as_they_stand)
@@ -270,40 +267,41 @@ class System:
 
     @cached_property
     def freedoms(self) -> list[Array]:
-        """The degrees of freedom that each level takes from its rows."""
-        pairs = zip(self.given_theta, self.levels, strict=True)
+        """For each factor, the degrees of freedom that each of its levels takes from its rows."""
+        pairs = zip(self.covariances_given_theta, self.factor_sums, strict=True)
         freedoms = [
             covariance.shape[1] - np.einsum("jab,jba->j", covariance, each.prior)
             for covariance, each in pairs
         ]
-        k = self.centred
+        k = self.centred_factor
         if k is not None:
             freedoms[k] -= 1 / len(freedoms[k])
         return [np.maximum(each, 0) for each in freedoms]
 
-    def shares(self, k: int) -> Array:
-        """Return each level's share in the variance of its rows' fitted values.
+    def fitted_variances(self, k: int) -> Array:
+        """Return each level's part in the variance of its fitted values: (levels, terms, terms).
 
         It is the variance that the level's effects would have alone, scaled so that the rows'
         leverages add up to the level's degrees of freedom.
         """
-        level = self.levels[k]
-        alone = inverse_blocks(level.information + level.prior)
-        leverages = np.einsum("jab,jba->j", alone, level.information)
+        sums = self.factor_sums[k]
+        alone = inverse_blocks(sums.information + sums.prior)
+        leverages = np.einsum("jab,jba->j", alone, sums.information)
         ratios = np.minimum(self.freedoms[k] / np.maximum(leverages, _LEAST_LEVERAGE), 1)
         ratios = np.where(leverages > _LEAST_LEVERAGE, ratios, 1)
         return alone * (ratios * self.point.factors[k].counted)[:, None, None]
 
     @property
-    def profiles(self) -> Array:
-        """The tallies' profiles, of shape (levels, 1 + further predictors, nodes)."""
+    def node_sums(self) -> Array:
+        """The tallies' sums at the nodes, of shape (levels, 1 + further predictors, nodes).
+
+        Each level is taken as if it counted once.
+        """
         assert self.point.shapes
-        keys, sums = self.tallies.profiles[0]
         levels, nodes = self.point.shapes.masses.shape
-        every_level = np.zeros((levels, sums.shape[1]))
-        every_level[keys] = sums
-        masses = self.point.factors[self.point.shapes.factor].masses
-        return every_level.reshape(levels, -1, nodes) / masses[:, None, None]
+        every_level = self.tallies.node_sums[0].for_every_level(levels)
+        weights = self.point.factors[self.point.shapes.factor].sampling_weights
+        return every_level.reshape(levels, -1, nodes) / weights[:, None, None]
 
     def without_missing_information(self) -> System:
         """Return the system without the information that Louis's formula calls missing.
@@ -316,12 +314,15 @@ class System:
         if not (point.shapes and point.observed_information):
             return self
         counted = point.factors[point.shapes.factor].counted
-        by_level = curved_covariances(self.profiles[:, 1:], point.shapes.masses, point.shapes.grid)
-        # The shapes move a level's rows together, which the effects of other factors do not.
+        by_level = nonlinear_covariances(
+            self.node_sums[:, 1:], point.shapes.masses, point.shapes.grid
+        )
+        # The shapes move a level's rows together, which the effects of other factors do not. So
+        # only this factor's share of the random effects' degrees of freedom counts.
         freedoms = np.array([each.sum() for each in self.freedoms])
         random = [not grouping.absorbed for grouping in model.groupings]
-        shared = freedoms[point.shapes.factor] / (freedoms[random].sum() + TINY)
-        missing = shared * np.tensordot(counted, by_level, 1)
+        factor_share = freedoms[point.shapes.factor] / (freedoms[random].sum() + TINY)
+        missing = factor_share * np.tensordot(counted, by_level, 1)
         labels = np.array(model.space.labels)
         further = np.unique(model.owners)[1:]
         steps = [(labels == model.predictors[k].intercept) * model.steps[0, k] for k in further]
@@ -329,7 +330,7 @@ class System:
         information = self.tallies.information - intercepts.T @ missing @ intercepts
         return replace(self, tallies=self.tallies._replace(information=information))
 
-    def curve_freedoms(self, smooths: Sequence[Curve]) -> dict[str, float]:
+    def smooth_freedoms(self, smooths: Sequence[SmoothTerm]) -> dict[str, float]:
         """Return each smooth's effective degrees of freedom."""
         by_column = 1 - np.diag(self.covariance) * self.penalty
         return {each.name: float(by_column[each.columns].sum()) for each in smooths}

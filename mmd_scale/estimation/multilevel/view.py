@@ -29,31 +29,35 @@ from mmd_scale.regression.row_terms import Comparison, RowTerms
 from mmd_scale.regression.scores_metric import Rung
 from mmd_scale.types import Array
 
-_MOST_LEVERAGE = 0.95  # of a row in its own effects, which leaves a scale's equation some slope
-_MOST_SPENT = 0.99  # of the rows' noise, which leaves a scale something to go by
-_SHARP = 1e-3  # the deviation of effects, in their unit, over which a score is a straight line
+# A row's leverage on its own effects counts as at most this, so a scale keeps some information.
+_MOST_LEVERAGE = 0.95
+# Theta and the absorbed effects take at most this share of the rows' degrees of freedom, likewise.
+_MOST_SPENT = 0.99
+# Where effects have a standard deviation under this, in the first predictor's unit, the nodes lie
+# too close together to give a slope, and the row's own information serves.
+_LEAST_DEVIATION = 1e-3
 
 
 @dataclass(frozen=True)
 class View:
-    """Some standardised rows at a point.
+    """The standardised rows of a ``block``, with their effects and their terms at a ``point``.
 
-    ``chosen`` is a mask of the rows that the top rung keeps. If it is None, the point's ``judged``
-    fit decides that.
+    ``known_kept`` is a mask of the rows that the top rung keeps. If it is None, the point's
+    ``judged`` fit decides that.
     """
 
     point: Point
     block: Block
-    chosen: Array | None = None
+    known_kept: Array | None = None
 
     @cached_property
-    def plain(self) -> Equations:
+    def plain_equations(self) -> Equations:
         """The rows' equations under the model without any effects."""
         return Equations(self.point.model, self.block)
 
     @cached_property
     def members(self) -> list[Membership]:
-        return self.point.members(self.plain.rows)
+        return self.point.members(self.plain_equations.rows)
 
     @property
     def by_factor(self) -> Iterator[tuple[Membership, Factor]]:
@@ -70,7 +74,7 @@ class View:
     @cached_property
     def etas(self) -> list[Array]:
         """Each predictor's values, with the rows' effects added to the first."""
-        first, *others = self.point.model.etas(self.point.theta[None], self.plain.rows)
+        first, *others = self.point.model.etas(self.point.theta[None], self.plain_equations.rows)
         effects = sum(members.times(factor.values) for members, factor in self.by_factor)
         return [first + effects, *others]
 
@@ -102,14 +106,14 @@ class View:
         parts = zip(self._variances, self.by_factor, self.point.model.groupings, strict=True)
         for variance, (members, factor), grouping in parts:
             if grouping.absorbed:
-                total += variance / factor.masses.take(members.levels)
+                total += variance / factor.sampling_weights.take(members.levels)
         return total
 
     @cached_property
     def kept(self) -> Array:
         """Which rows the top rung keeps."""
         assert self.point.judged
-        return self.point.judged.kept(self.block) if self.chosen is None else self.chosen
+        return self.point.judged.kept(self.block) if self.known_kept is None else self.known_kept
 
     @cached_property
     def _deviation(self) -> Array:
@@ -141,7 +145,10 @@ class View:
 
     @property
     def _stretch(self) -> float:
-        """The factor that makes up for the leverage under a kernel. The top rung has 1."""
+        """The factor 1 / sqrt(1 - leverage), which undoes the shrinking of residuals by the fit.
+
+        It is 1 for counts, and on the top rung, whose terms allow for the leverage themselves.
+        """
         if self.point.on_top or not self.point.model.continuous:
             return 1.0
         return (1 - min(self.point.leverage, 0.5)) ** -0.5
@@ -152,7 +159,7 @@ class View:
         point = self.point
         first, *others = self.etas
         etas = [first + self._quadrature[0] * self._deviation, *others]
-        return Comparison(point.model, self.plain.rows, etas, self._stretch, point.memory)
+        return Comparison(point.model, self.plain_equations.rows, etas, self._stretch, point.memory)
 
     def terms_by_node(self, rung: Rung, slopes: bool = False) -> RowTerms:
         """Return the rows' terms at each node. A kernel's have ``slopes`` only if they are used."""
@@ -171,15 +178,15 @@ class View:
         if point.shapes:
             # By Stein's identity, these slopes of the scores give the posterior its variance.
             with np.errstate(all="ignore"):
-                falls = self._mean(-self._quadrature[0] * by_node.scores) / self._deviation
-            vague = self._deviation > _SHARP * point.model.steps[0, 0]
-            first = np.where(vague, falls, information[0])
-            information[0], information[:, 0] = first, first
+                stein_slopes = self._mean(-self._quadrature[0] * by_node.scores) / self._deviation
+            spread_out = self._deviation > _LEAST_DEVIATION * point.model.steps[0, 0]
+            first_row = np.where(spread_out, stein_slopes, information[0])
+            information[0], information[:, 0] = first_row, first_row
         information[0, 0] = np.maximum(information[0, 0], 0)
         terms = RowTerms(contributions, slopes, information)
         if not rung.flat:
             contributions[0] /= self._stretch
-            return self.plain.weighted_by_leverage(terms, rung)
+            return self.plain_equations.weighted_by_leverage(terms, rung)
         apart = np.flatnonzero(~self.kept)
         for each in (contributions, slopes, information):
             each[..., apart] = 0.0
@@ -192,14 +199,14 @@ class View:
         return np.einsum("...nr,nr->...r", by_node, self._quadrature[1])[..., None, :]
 
     def leverages(self, terms: RowTerms) -> Array:
-        """Return each row's share in its own effects."""
+        """Return each row's leverage on its own effects, of shape (rows,)."""
         assert terms.information is not None
         return np.minimum(self.variance * terms.information[0, 0, 0], _MOST_LEVERAGE)
 
     @property
     def residuals(self) -> Array:
         """The residuals on the first predictor's scale."""
-        return linked_responses(self.point.model, self.plain.rows) - self.etas[0][0]
+        return linked_responses(self.point.model, self.plain_equations.rows) - self.etas[0][0]
 
     def least_squares_terms(self) -> RowTerms:
         """Return the rows' terms in the start's weighted least squares.
@@ -209,25 +216,26 @@ class View:
         assert self.point.least_squares
         usable, weighting, scale = self.point.least_squares
         model = self.point.model
-        rows = self.plain.rows
+        rows = self.plain_equations.rows
         used = usable.rows(model, rows)[0]
         residuals = np.where(used, self.residuals, 0.0)
         scales = np.asarray(scale)
         if model.family.discrete:  # the logarithm of a small count is noisier
             scales = np.maximum(scale, (np.abs(rows.y) + 0.5) ** -0.5)
-        size = sum(each.any() for each in model.moving)
-        contributions = np.zeros((size + 1, 1, len(self.block.x)))
-        information = np.zeros((size, *contributions[:-1].shape))
-        by_covariates = used * falling_weights(self.plain.squared_radii[0])
+        predictors = sum(each.any() for each in model.moving)
+        contributions = np.zeros((predictors + 1, 1, len(self.block.x)))
+        information = np.zeros((predictors, *contributions[:-1].shape))
+        by_covariates = used * falling_weights(self.plain_equations.squared_radii[0])
         information[0, 0] = by_covariates * weighting(np.abs(residuals) / scales) / scales**2
         contributions[0] = information[0, 0] * residuals
         contributions[-1] = used
         return RowTerms(contributions, None, information)
 
-    def profiles(self, by_node: RowTerms, closeness: Array) -> Array:
+    def values_at_nodes(self, by_node: RowTerms, closeness: Array) -> Array:
         """Return each row's log likelihood at each node, and then its further scores there.
 
-        A row whose ``closeness`` is under 1 counts only that much.
+        The shape is (rows, (1 + further predictors) * nodes). A row whose ``closeness`` is under 1
+        counts only that much.
         """
         with np.errstate(all="ignore"):
             logs = log_likelihoods(self._compared.laws, self._compared.rows)
@@ -236,7 +244,7 @@ class View:
 
 
 def _self_pull(width: float) -> float:
-    """Return the share of an effect's variance that makes up for a kernel's steep middle.
+    """Return the share by which an effect's variance is raised under a kernel of some width.
 
     A central row pulls its own effect harder than under a likelihood, and so looks too near. This
     takes that bias out of a normal law's scale, to first order in the leverage.
