@@ -33,23 +33,26 @@ def with_columns(data: Any, settings: Settings) -> tuple[Any, Any, list[str]]:
     if given is None:
         return data, settings.covariates, []
     names = column_names(given)
-    if len(set(names)) < len(names):  # a label for each row
+    if len(set(names)) < len(names):  # texts that repeat are the rows' labels, and name no columns
         names = []
-    listed = column_names(covariates) if settings.formula is None else []
-    if listed:
+    covariate_names = column_names(covariates) if settings.formula is None else []
+    if covariate_names:  # the factors' columns move from the data with the covariates
         table = table_of(data, "data")
-        present = [
-            name for name in columns_of(names) if name in table.columns and name not in listed
+        factor_columns = [
+            name
+            for name in columns_of(names)
+            if name in table.columns and name not in covariate_names
         ]
-        data, covariates = table.drop(columns=[*listed, *present]), table[[*listed, *present]]
+        moved = [*covariate_names, *factor_columns]
+        data, covariates = table.drop(columns=moved), table[moved]
     if names:
         if settings.formula is None and not is_frame(covariates):
             raise TypeError(f"absorb names {names[0]!r}, and covariates is no dataframe")
         return data, covariates, names
     if settings.formula is None:
-        covariates, names = _joined(covariates, given)
+        covariates, names = _with_label_columns(covariates, given)
     else:
-        data, names = _joined(table_of(data, "data"), given)
+        data, names = _with_label_columns(table_of(data, "data"), given)
     return data, covariates, names
 
 
@@ -61,7 +64,7 @@ def without(covariates: Any, names: Sequence[str]) -> Any:
     return table.drop(columns=[name for name in columns_of(names) if name in table.columns])
 
 
-def _joined(table: Any, labels: Any) -> tuple[Any, list[str]]:
+def _with_label_columns(table: Any, labels: Any) -> tuple[Any, list[str]]:
     """Return a table with columns of labels added, and those columns' names.
 
     A column of labels keeps any name of its own, with "absorb_" before it if the table has other
@@ -86,14 +89,14 @@ def _joined(table: Any, labels: Any) -> tuple[Any, list[str]]:
         alignment.check_lengths({"the covariates": len(table), "absorb": len(labels)})
     table = table_of(table, "data")
     columns = [labels] if labels.ndim == 1 else [labels[name] for name in labels.columns]
-    added = {}
+    new_columns = {}
     for k, column in enumerate(columns):
         unnamed = "absorb" if len(columns) == 1 else f"absorb_{k}"
         name = column.name if isinstance(column.name, str) else unnamed
         while name in table.columns and not _same_values(table[name], column):
             name = f"absorb_{name}"
-        added[name] = column if lazy else column.array
-    return table.assign(**added), list(added)
+        new_columns[name] = column if lazy else column.array
+    return table.assign(**new_columns), list(new_columns)
 
 
 def _same_values(column: Any, other: Any) -> bool:

@@ -43,7 +43,7 @@ def events(name: str, source: Any) -> Columns:
 
 
 def _side_numbers(piece: Any, events: bool = False) -> Array:
-    """Return the sides that some labels stand for, of shape (rows, 1), with NaN for a gap."""
+    """Return the sides that some labels stand for, of shape (rows, 1), or NaN if missing."""
     import pandas as pd
 
     if piece.ndim == 2:
@@ -62,7 +62,8 @@ def _side_numbers(piece: Any, events: bool = False) -> Array:
             f"censored holds {str(unknown[0])!r}, and each row must have 'left', 'right' or "
             "'none', or True for 'right' and False for 'none'"
         )
-    return np.array([*map(meanings.get, words), np.nan])[codes, None]
+    side_by_code = np.array([*map(meanings.get, words), np.nan])  # a missing value's code is -1
+    return side_by_code[codes, None]
 
 
 def limits(name: str, source: Any) -> Columns:
@@ -72,13 +73,14 @@ def limits(name: str, source: Any) -> Columns:
     which lies under the response and so gives the row no interval.
     """
     columns = assembly.numbers(name, source, 1)
-    gap = -_BEYOND if name == CENSORED_TO else np.nan
-    return columns._replace(encode=functools.partial(_finite, columns.encode, gap))
+    for_missing = -_BEYOND if name == CENSORED_TO else np.nan
+    return columns._replace(encode=functools.partial(_finite, columns.encode, for_missing))
 
 
-def _finite(encode: Any, gap: float, piece: Any) -> Array:
-    """Return the encoded limits, with ``gap`` for NaN and a huge number for infinity."""
-    return np.nan_to_num(np.asarray(encode(piece), float), nan=gap, posinf=_BEYOND, neginf=-_BEYOND)
+def _finite(encode: Any, for_missing: float, piece: Any) -> Array:
+    """Return the encoded limits, with ``for_missing`` for NaN and a huge number for infinity."""
+    values = np.asarray(encode(piece), float)
+    return np.nan_to_num(values, nan=for_missing, posinf=_BEYOND, neginf=-_BEYOND)
 
 
 def taken_apart(data: Any, given: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -101,7 +103,7 @@ def taken_apart(data: Any, given: Mapping[str, Any]) -> tuple[Any, dict[str, Any
         raise ValueError("CensoredData does not keep its rows' order, so it cannot go with serial")
     # SciPy has no public way to the parts.
     parts = data._uncensored, data._left, data._right, data._interval[:, 0]
-    kinds = np.repeat(["none", "left", "right", "none"], list(map(len, parts)))
+    side_words = np.repeat(["none", "left", "right", "none"], list(map(len, parts)))
     y = np.hstack(parts)
     upper = np.r_[y[: len(y) - len(data._interval)], data._interval[:, 1]]
-    return y, {CENSORED: kinds, CENSORED_TO: upper}
+    return y, {CENSORED: side_words, CENSORED_TO: upper}

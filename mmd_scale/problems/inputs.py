@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,7 @@ from mmd_scale.regression.model import (
 
 #: The options with a value for each row that say how it counts, and are no part of its law.
 ROW_METADATA = (WEIGHT, COUNT, *CLUSTERS)
+_DATA, _COVARIATES = 0, 1  # their places in a list of the two tables
 # How each option becomes columns. Any other option is one column of numbers.
 _READERS = dict.fromkeys(CLUSTERS, assembly.labels) | {CENSORED: censoring.sides}
 _READERS |= {EVENT: censoring.events}
@@ -62,13 +63,15 @@ class Inputs:
         tables = [as_pandas(data), as_pandas(covariates)]
         options = {}
         named = {}
-        used_columns: list[list[Any]] = [[], []]
-        covariate_names = column_names(covariates)
-        if covariate_names:
-            used_columns[0] = [
-                _from_a_table("covariates", name, tables[:1])[1][0] for name in covariate_names
-            ]
-            tables[1] = tables[0][list(used_columns[0])]
+        used_columns: list[list[Any]] = [[], []]  # of each of the tables
+        covariate_columns = [
+            column
+            for name in column_names(covariates)
+            for column in _look_up("covariates", name, [tables[_DATA]]).columns
+        ]
+        if covariate_columns:
+            tables[_COVARIATES] = tables[_DATA][covariate_columns]
+            used_columns[_DATA] += covariate_columns
         for name in (*GIVEN_OPTIONS, *ROW_METADATA):
             value = given.get(name)
             if value is None:
@@ -77,15 +80,16 @@ class Inputs:
                 raise ValueError(f"clusters takes one factor or two, and not the columns {value}")
             named[name] = value if isinstance(value, str) else None
             if isinstance(value, str):
-                k, read_from, value = _from_a_table(name, value, tables)
-                used_columns[k] += read_from
+                found = _look_up(name, value, tables)
+                used_columns[found.table_index] += found.columns
+                value = found.values
             read = _READERS.get(name, _one_column)
             option = value if isinstance(value, Columns) else read(name, value)
             options[CENSORED if name == EVENT else name] = option
         for k, columns in enumerate(used_columns):
             if columns and not keep_columns:
                 tables[k] = tables[k].drop(columns=list(dict.fromkeys(columns)))
-        return cls(tables[0], tables[1], options, named)
+        return cls(tables[_DATA], tables[_COVARIATES], options, named)
 
     @classmethod
     def like(
@@ -98,39 +102,20 @@ class Inputs:
     ) -> Inputs:
         """Return the inputs of new rows for a fitted model, with only the ``needed`` options.
 
-        ``tables`` are the data and the covariates. Columns that the fit's options ``named`` are
-        looked up again in them.
+        ``tables`` are the new data and covariates, and ``given`` the user's other arguments.
+        Columns that the fit's options ``named`` are looked up again in those tables.
         """
         if CENSORED in needed or EVENT in needed:  # which are two names of one option
             needed = {*needed, CENSORED, EVENT}
-        given = dict(given)
-        given |= truncation_ends(given.pop("truncated", None))
-        data, censored = censoring.taken_apart(tables[0], given | {"covariates": tables[1]})
-        tables = (data, tables[1])
-        given |= censored
-        constants = model.specification.constants if isinstance(model, Regression) else {}
-        given = {
-            name: value
-            for name, value in given.items()
-            if value is not None and not (name not in named and _same(value, constants.get(name)))
-        }
-        extra = given.keys() - named.keys()
-        if extra:
-            raise ValueError(f"the fit had no {extra.pop()} for each row, so leave that out")
-        tables = as_pandas(tables[0]), as_pandas(tables[1])
-        frames = [table for table in tables if is_frame(table) and table.ndim == 2]
-        for name, text in named.items():
-            at_hand = any(text == str(column) for frame in frames for column in frame.columns)
-            if name not in given and (at_hand or (text and frames and name in needed)):
-                given[name] = text
-            if name not in given and name in needed:
-                raise ValueError(
-                    f"the fit had {name} for each row: give {_argument(name)}= here too"
-                )
-            if isinstance(given.get(name), numbers.Real):
-                given[name] = _constant(name, given[name], tables[tables[0] is None])
+        data, covariates = tables
+        arguments = {name: value for name, value in given.items() if name != "truncated"}
+        arguments |= truncation_ends(given.get("truncated"))
+        data, censored = censoring.taken_apart(data, arguments | {"covariates": covariates})
+        by_row = _options_by_row(model, named, arguments | censored)
+        data, covariates = as_pandas(data), as_pandas(covariates)
+        options = _completed_options(by_row, named, needed, data, covariates)
         keep_columns = isinstance(model, Regression) and model.design.formula is not None
-        inputs = cls.of(*tables, given, keep_columns=keep_columns)
+        inputs = cls.of(data, covariates, options, keep_columns=keep_columns)
         return replace(inputs, options={k: v for k, v in inputs.options.items() if k in needed})
 
     def columns(self, model: Model, names: tuple[str, ...] | None) -> list[Columns]:
@@ -153,9 +138,13 @@ class Inputs:
     def of_regression(self, model: Regression, nan_policy: str) -> Rows:
         """Return the rows of a regression: its response, covariates and options."""
         design = model.design
-        more = {"requirement": model.family.requirement, "packing": design.packing}
         return self.beside(
-            self.columns(model, None), design.names, nan_policy, design.reads, **more
+            self.columns(model, None),
+            design.names,
+            nan_policy,
+            design.reads,
+            requirement=model.family.requirement,
+            packing=design.packing,
         )
 
     def for_model(self, model: Model, names: tuple[str, ...] | None) -> Rows:
@@ -199,9 +188,55 @@ def column_names(value: Any) -> list[str]:
     return list(names) if all(isinstance(name, str) for name in names) else []
 
 
-def _same(value: Any, constant: float | None) -> bool:
-    """Return whether a value is a single number that equals the fit's ``constant``."""
-    return isinstance(value, numbers.Real) and value == constant
+def _options_by_row(
+    model: Model | None, named: Mapping[str, str | None], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return those of the ``given`` options for which the fit had a value for each row.
+
+    Any other option is refused, unless it repeats the one number that the fit had for all rows.
+    """
+    constants = model.specification.constants if isinstance(model, Regression) else {}
+    options = {name: value for name, value in given.items() if value is not None}
+    for name, value in options.items():
+        if name in named:
+            continue
+        label = {LOW: "lower end of truncated", HIGH: "upper end of truncated"}.get(name, name)
+        if name not in constants:
+            raise ValueError(f"the fit had no {label} for each row, so leave that out")
+        if not (isinstance(value, numbers.Real) and value == constants[name]):
+            raise ValueError(
+                f"the fit had {constants[name]} as the {label} for all rows, so give that number "
+                "or leave it out"
+            )
+    return {name: value for name, value in options.items() if name in named}
+
+
+def _completed_options(
+    given: Mapping[str, Any],
+    named: Mapping[str, str | None],
+    needed: Collection[str],
+    data: Any,
+    covariates: Any,
+) -> dict[str, Any]:
+    """Return the ``given`` options, and for any others the columns that the fit took them from.
+
+    A single number becomes a column. It is an error if a ``needed`` option has no source.
+    """
+    options = dict(given)
+    frames = [table for table in (data, covariates) if is_frame(table) and table.ndim == 2]
+    for name, text in named.items():
+        if name not in options:
+            is_a_column = any(text == str(column) for frame in frames for column in frame.columns)
+            # A needed text that is no column may be an expression. Its look-up says if it is not.
+            if is_a_column or (text and frames and name in needed):
+                options[name] = text
+            elif name in needed:
+                raise ValueError(
+                    f"the fit had {name} for each row: give {_argument(name)}= here too"
+                )
+        elif isinstance(options[name], numbers.Real):
+            options[name] = _constant(name, options[name], covariates if data is None else data)
+    return options
 
 
 def _argument(name: str) -> str:
@@ -226,15 +261,23 @@ def _one_column(name: str, value: Any) -> Columns:
     return assembly.numbers(name, value, 1)
 
 
-def _from_a_table(name: str, text: str, tables: list[Any]) -> tuple[int, list[Any], Any]:
-    """Return the place of the table that ``text`` names, the columns read, and the values.
+class _Found(NamedTuple):
+    """The ``values`` that a text stands for, with the table and the ``columns`` that hold them."""
 
-    An offset may be an expression in several columns.
+    table_index: int
+    columns: list[Any]
+    values: Any
+
+
+def _look_up(name: str, text: str, tables: list[Any]) -> _Found:
+    """Return what the ``text`` of the argument ``name`` stands for, in the first table to have it.
+
+    The text is a column's name, or for an offset it may be an expression in several columns.
     """
     known = [{str(c): c for c in t.columns} if is_frame(t) and t.ndim == 2 else {} for t in tables]
     for k, columns in enumerate(known):
         if text in columns:
-            return k, [columns[text]], tables[k][columns[text]]
+            return _Found(k, [columns[text]], tables[k][columns[text]])
     if not any(known):
         raise TypeError(
             f"{name}={text!r} names a column, and data is no dataframe: pass the values"
@@ -244,6 +287,6 @@ def _from_a_table(name: str, text: str, tables: list[Any]) -> tuple[int, list[An
         for k, columns in enumerate(known):
             if expression.columns and columns.keys() >= set(expression.columns):
                 read_columns = [columns[each] for each in expression.columns]
-                return k, read_columns, offset_column(expression, tables[k][read_columns])
+                return _Found(k, read_columns, offset_column(expression, tables[k][read_columns]))
     hint = nearest(text, [column for each in known for column in each])
     raise ValueError(f"{name} names the column {text!r}, which the table lacks{hint}")

@@ -26,7 +26,7 @@ from mmd_scale.objectives.variance import Variance
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
 
-#: From this many rows, passes are worth saving.
+#: Beyond this many rows a pass is slow enough that a fit takes a pilot, to need fewer passes.
 MANY_ROWS = 2**18
 
 
@@ -87,6 +87,7 @@ class Problem:
 
     @property
     def stacked(self) -> bool:
+        """Whether the rows are those of several groups, along a first axis."""
         return self.rows.stacked
 
     @property
@@ -159,7 +160,7 @@ class Problem:
         return replace(self.objective(), rows=rows)
 
     def tuned(self, thetas: Array, level: int) -> Problem:
-        """Return the problem with the model's numerics fitted to some thetas.
+        """Return the problem with the model's numerical integration adapted to some thetas.
 
         They have the shape ([groups,] thetas, p). A higher ``level`` is finer.
         """
@@ -185,6 +186,7 @@ class Problem:
         units = self.model.units
         if self.rule.rows_gone:
             raise TooCoarse(units.bandwidth, self.summary_bound or 0, tolerance(alpha))
+        # The new summary has a margin, so that it still serves if alpha comes out twice as large.
         grid = Grid.within(tolerance(2 * alpha), units.kernel, units.bandwidth)
         if grid.bound(units.kernel, units.bandwidth) > tolerance(alpha):
             return self.on(

@@ -139,10 +139,10 @@ class Settings:
             )
         if self.metric == "mahalanobis":
             raise ValueError(f"{caller} cannot take metric='mahalanobis'")
-        # A test makes room for outliers only on request, since they speak against a plain law.
-        asked_for_room = bool(self.estimate_contamination)
+        # A share of outliers is estimated only on request, since they are evidence against a law.
+        allows_outliers = bool(self.estimate_contamination)
         metric = "scores" if by_row else "response"
-        return replace(self, metric=metric, estimate_contamination=asked_for_room)
+        return replace(self, metric=metric, estimate_contamination=allows_outliers)
 
     def needing_the_response_metric(self) -> list[str]:
         """Return the options given that imply a kernel in the response's own units."""
@@ -183,14 +183,15 @@ def truncation_ends(truncated: Any) -> dict[str, Any]:
     }
 
 
-def settings_from_options(caller: str, options: dict[str, Any], *kinds: Any) -> list[Any]:
-    """Return an instance of each dataclass in ``kinds``, refusing any unknown option."""
-    known = [name for kind in kinds for name in kind.__dataclass_fields__ if name[0] != "_"]
+def settings_from_options(caller: str, options: dict[str, Any], *classes: Any) -> list[Any]:
+    """Return an instance of each dataclass in ``classes``, refusing any unknown option."""
+    known = [name for each in classes for name in each.__dataclass_fields__ if name[0] != "_"]
     for name in options.keys() - set(known):
         raise TypeError(f"{caller}() has no argument {name!r}{nearest(name, known)}")
-    return [settings_from(kind, options) for kind in kinds]
+    return [settings_from(each, options) for each in classes]
 
 
-def settings_from(kind: Any, arguments: dict[str, Any]) -> Any:
-    """Return an instance of the dataclass ``kind``, from the arguments that are its fields."""
-    return kind(**{k: v for k, v in arguments.items() if k in kind.__dataclass_fields__})
+def settings_from(settings_class: Any, arguments: dict[str, Any]) -> Any:
+    """Return an instance of a dataclass, from those of the arguments that are its fields."""
+    fields = settings_class.__dataclass_fields__
+    return settings_class(**{name: value for name, value in arguments.items() if name in fields})
