@@ -1,4 +1,7 @@
-"""A posterior that is ready to be drawn from: any chain, anywhere, from its number alone."""
+"""A posterior that is ready to be drawn from, and the interface of the methods that prepare one.
+
+A chain's draws depend only on the seed and the chain's number, so any worker can run any chain.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.inference.target import Target
 from mmd_scale.notes import Note
 from mmd_scale.posterior import streams
-from mmd_scale.posterior.variances import Variances, cumulated
+from mmd_scale.posterior.variances import Variances, distribution_function
 from mmd_scale.types import Array, Chains, Sampler
 
 # A numerical error of under so many standard errors does not show. The mean of the default 4,000
@@ -26,15 +29,16 @@ _GRID_LEVELS = np.linspace(0, 1, 2001)[1:-1]
 
 
 class GoodRows(NamedTuple):
-    """How many of all the rows a likelihood has ``kept``, and any ``prior`` of the others' share.
+    """How many of the ``total`` rows a likelihood has ``kept``, and what follows for the posterior.
 
-    The posterior is ``unheld`` if only the default prior keeps some parameter from running away.
+    ``prior`` is the user's law for the contamination, the share of the other rows, or None.
+    ``runs_away`` says that only the default prior keeps some parameter from going to infinity.
     """
 
     kept: int
     total: int
     prior: Any
-    unheld: bool
+    runs_away: bool
 
     def contamination_quantiles(self, chances: Array) -> Array:
         """Return quantiles of the contamination's posterior, given the count of rows left out."""
@@ -46,8 +50,7 @@ class GoodRows(NamedTuple):
         log_density = xlogy(self.total - self.kept, grid) + xlog1py(self.kept, -grid)
         if self.prior is not None:
             log_density += self.prior.logpdf(grid)
-        grid, masses = cumulated("contamination", grid, log_density)
-        return np.interp(chances, masses, grid)
+        return np.interp(chances, distribution_function("contamination", grid, log_density), grid)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +58,8 @@ class Posterior:
     """A tuned ``sampler``, with the ``estimate`` from which it started.
 
     ``fallback`` builds a slower sampler, for when the chains of this one mix poorly.
-    ``facts`` become attributes of the result, and ``traces`` groups of it, by iteration.
+    ``facts`` become attributes of the result, and each of the ``traces`` becomes a group of
+    it, with values by iteration. ``target`` is the density that is sampled, if there is one.
     """
 
     estimate: Estimate

@@ -1,6 +1,8 @@
 """The default posterior of a model with a density: the prior times the good rows' likelihood.
 
-It is moved and tempered to the fit's centre and sandwich, as far as the rows show a need for it.
+The good rows are those that do not stand apart, and a row rejoins them if the posterior's own draws
+can explain it. Exact Bayes is right only if the law is. So the likelihood is shifted to the fit's
+estimate, and tempered to its sandwich covariance, as far as ``evidence`` shows a need for that.
 """
 
 from __future__ import annotations
@@ -35,8 +37,8 @@ from mmd_scale.types import Array
 # Beyond so many rows, or rows times parameters, the fit's quadratic stands for the likelihood.
 # These are round limits on the time, since each draw visits every row.
 _MOST_ROWS, _MOST_NUMBERS = 2**15, 2**21
-# The most rounds in which rows may rejoin, of which one is usual, and the draws that judge them.
-_ROUNDS, _TRIAL_DRAWS = 4, 400
+_ROUNDS = 4  # the most rounds in which rows may rejoin. One is usual
+_TRIAL_DRAWS = 400  # over which a row's tail probability is averaged, to judge whether it rejoins
 # Good rows that are this share of all rows are twice as many as any rival cluster.
 _MAJORITY = 2 / 3
 # The draws at which the likelihood is compared with its quadratic. Each costs a pass over the rows.
@@ -44,17 +46,19 @@ _CHECKED_DRAWS = 64
 # The relative error in any standard deviation that calibrating by alpha alone may leave. A 95%
 # interval that is so much too narrow covers 94.3%.
 _TEMPERING_TOLERANCE = 0.03
-# If a coefficient's posterior has this share of the default prior's width, the rows do not hold it.
-# Nor do they if its mean is so many such widths from the prior's centre. Neither is derived.
-_UNHELD, _RUN_AWAY = 0.05, 3
+# Two rules of thumb for a parameter that only the default prior holds. Both are in standard
+# deviations of that prior, which is far wider than the posterior of a well-determined parameter.
+_WIDEST_HELD = 0.05  # the largest posterior standard deviation of a coefficient that is held
+_FURTHEST_HELD = 3  # the largest distance of the posterior's mean from the prior's centre
 # A search starts at least so far inside any bound, in the units of ``Target.z``. On the bound
 # itself z is infinite.
 _INSIDE_BOUNDS = 0.3
 # The step of finite differences, in units of 1 / sqrt(n), which is roughly a standard error.
 _SHORT_STEP = 0.01
 # A start's covariance is narrowed if the log density falls by more than this at one standard
-# deviation, where a normal law's falls by 1/2. The halvings can narrow it by a factor of 1e9.
-_DEEPEST_FALL, _MOST_HALVINGS = 2.0, 30
+# deviation, where a normal law's falls by 1/2.
+_DEEPEST_FALL = 2.0
+_MOST_HALVINGS = 30  # of such a standard deviation, which can narrow it by a factor of 1e9
 #: A mean and a covariance, in a target's unbounded coordinates.
 Normal = tuple[Array, Array]
 
@@ -71,18 +75,24 @@ def applies_to(estimate: Estimate) -> bool:
         return size <= _MOST_ROWS and size * model.space.size <= _MOST_NUMBERS
     if problem.rule.rows_gone or (problem.summary and model.continuous):
         return False
-    return _telling_rows(estimate) < evidence.MANY_ROWS
+    return _informative_rows(estimate) < evidence.MANY_ROWS
 
 
-def _telling_rows(estimate: Estimate) -> float:
-    """Return the number of rows, or twice that of the events if most rows have one count."""
+def _informative_rows(estimate: Estimate) -> float:
+    """Return the number of rows, or a smaller number for counts that mostly have one value.
+
+    That is twice the expected number of the other rows, such as rare events, which hold nearly all
+    the information.
+    """
     problem = estimate.problem
     if problem.model.continuous or not isinstance(problem.model, Law):
         return problem.data.count
     theta = problem.contamination.without_share(estimate.theta)
-    middle = Block(np.quantile(problem.rows.subsample, [0.5], axis=0, method="lower"))
-    chance = np.exp(RowLikelihood(problem.model, middle).by_row(theta[None])).item()
-    return problem.data.count * (min(2 * (1 - chance), 1.0) if np.isfinite(chance) else 1.0)
+    median = Block(np.quantile(problem.rows.subsample, [0.5], axis=0, method="lower"))
+    chance_of_median = np.exp(RowLikelihood(problem.model, median).by_row(theta[None])).item()
+    if not np.isfinite(chance_of_median):
+        return problem.data.count
+    return problem.data.count * min(2 * (1 - chance_of_median), 1.0)
 
 
 def has_a_likelihood(problem: Problem) -> bool:
@@ -100,20 +110,21 @@ def posterior_on_good_rows(
 ) -> Posterior | None:
     """Return the posterior, after any rows have rejoined that its own draws can explain.
 
-    It is None if the rows that are left out might as well be the good ones. Only the loss has a
-    mode for each such set.
+    ``laws`` are the user's priors by name, and ``prepare`` tunes a sampler for a density. The
+    result is None if the rows that are left out might as well be the good ones, since only the
+    loss's posterior has a mode for each such set.
     """
     problem, units = estimate.problem, estimate.problem.model.units
     rows = problem.data.standardised(units.centre, units.bandwidth)
     are_counts = isinstance(problem.model, Law) and not problem.model.continuous
     block = rows.reduce(_tallied if are_counts else _itself, "rows", Block.joined)
-    apart, may_rejoin = _first_apart(estimate, block)
+    apart, may_rejoin = _initially_apart(estimate, block)
     model_laws = {name: law for name, law in laws.items() if name != CONTAMINATION}
     for _ in range(_ROUNDS):
         likelihood = RowLikelihood.of(problem.model, block.cut(~apart))
         bayes = _Bayes(estimate, likelihood, {**problem.model.prior, **model_laws})
         posterior = prepare(bayes.gibbs())
-        good = GoodRows(likelihood.n, problem.data.count, laws.get(CONTAMINATION), bayes.unheld)
+        good = GoodRows(likelihood.n, problem.data.count, laws.get(CONTAMINATION), bayes.runs_away)
         joining = _explained(posterior, block, apart & may_rejoin)
         if not joining.any():
             break
@@ -133,13 +144,13 @@ def _itself(block: Block) -> Block:
 
 
 def _tallied(block: Block) -> Block:
-    """Return a block of one column with each distinct value once."""
+    """Return a block of one column with each distinct value once, with its weight and count."""
     values, which = np.unique(block.x[:, 0], return_inverse=True)
     weights, counts = (np.bincount(which, each) for each in (block.weights, block.counts))
     return Block(values[:, None], weights, {COUNT: counts})
 
 
-def _first_apart(estimate: Estimate, block: Block) -> tuple[Array, Array]:
+def _initially_apart(estimate: Estimate, block: Block) -> tuple[Array, Array]:
     """Return two masks: the rows that stand apart from the fit, and those that may rejoin.
 
     A row may rejoin if only its response is in doubt, and not its covariates.
@@ -159,7 +170,7 @@ def _first_apart(estimate: Estimate, block: Block) -> tuple[Array, Array]:
     if estimate.by_prior:
         return ~possible | good_rows.far_from_the_rest(block.x[:, 0], block.counts), possible
     low_leverage = np.ones(len(block.x), bool)
-    if regression:  # a row has low leverage if it keeps most of its weight
+    if regression:  # a row has low leverage if it keeps over half of its weight
         weights = Equations(regression, block).leverage_weights(regression.fitted_rung)[0]
         low_leverage = weights > 0.5
     far = good_rows.in_either_tail(chances, block.counts, block.counts.sum())
@@ -223,15 +234,15 @@ class _Bayes:
         mean = on_the_quadratic.z(centre[None], _INSIDE_BOUNDS)[0]
         covariance = on_the_quadratic.covariance_for(hessian)
         if self.fitted.converged and not self.fitted.by_prior:
-            newton = np.linalg.lstsq(hessian, self._quadratic.at.gradient)[0]
-            normal = on_the_quadratic.normal_near(self._theta - newton + shift, hessian)
+            newton_step = np.linalg.lstsq(hessian, self._quadratic.at.gradient)[0]
+            normal = on_the_quadratic.normal_near(self._theta - newton_step + shift, hessian)
             if _agree(on_the_quadratic, on_the_rows, normal):
                 return on_the_quadratic, normal
         covariance = _narrowed(on_the_rows, mean, covariance)
         nearest = approximate(on_the_rows, mean, covariance, True, np.random.default_rng(0))
         return on_the_rows, (nearest.mean, nearest.factor @ nearest.factor.T)
 
-    def _exact(self, laws: Mapping[str, Any]) -> tuple[Target, Normal]:
+    def _exact_bayes(self, laws: Mapping[str, Any]) -> tuple[Target, Normal]:
         """Return the target of exact Bayes under some prior laws, and its nearest normal law."""
         no_shift = np.zeros_like(self._theta)
         return self._target_and_normal(laws, Calibration(self.likelihood.n), self._theta, no_shift)
@@ -239,7 +250,7 @@ class _Bayes:
     @cached_property
     def _under_default_prior(self) -> tuple[Target, Normal]:
         """Exact Bayes under the default prior, which is centred where the likelihood is."""
-        return self._exact({})
+        return self._exact_bayes({})
 
     @cached_property
     def _likelihood_normal(self) -> Normal:
@@ -252,7 +263,7 @@ class _Bayes:
 
     @cached_property
     def _has_errors(self) -> Array:
-        """The coordinates for which the fit has errors."""
+        """A mask of the coordinates of theta for which the fit has standard errors."""
         contamination = self.fitted.problem.contamination
         undetermined = contamination.without_share(self.fitted.local.undetermined)
         return ~(undetermined | self.fitted.by_prior)
@@ -260,7 +271,7 @@ class _Bayes:
     @cached_property
     def _fit_covariance(self) -> Array:
         """The covariance of the fit, as a calibrated posterior should have it."""
-        size = len(self._theta)
+        size = len(self._theta)  # any contamination comes after these coordinates
         return self.fitted.calibrated_covariance[:size, :size]
 
     @cached_property
@@ -273,7 +284,8 @@ class _Bayes:
             not model.keeps_tails or model.ladder != LADDER
         )
         are_rates = isinstance(model, ScoresRegression) and model.response_unit != 1
-        if self.fitted.spread or asked_for_a_kernel or are_rates:  # which have no true likelihood
+        weighted_or_dependent = self.fitted.spread is not None
+        if weighted_or_dependent or asked_for_a_kernel or are_rates:  # no true likelihood
             return 1.0
         if not (self.fitted.converged and used.all()):
             return 0.0
@@ -285,12 +297,13 @@ class _Bayes:
             widest = np.maximum(variances, np.diag(self._fit_covariance))
             gaps = (self._theta - theta)[used]
             shares.append(evidence.of_the_centre(gaps, widest[used], self.likelihood.n))
-            shares.append(evidence.of_many_rows(_telling_rows(self.fitted)))
+            shares.append(evidence.of_many_rows(_informative_rows(self.fitted)))
         return max(shares)
 
     def _calibration(self) -> Calibration:
-        """Return what takes the likelihood's covariance its ``share`` of the way to the fit's."""
-        exact, n = self._likelihood_normal[1], self.likelihood.n
+        """Return the calibration that moves the covariance by ``share`` towards the fit's."""
+        n = self.likelihood.n
+        _, exact = self._likelihood_normal
         covariance = exact + self.share * (self._fit_covariance - exact)
         hessian = inverse_of_positive(exact) / n
         calibration = calibrate(hessian, covariance, self._has_errors) or Calibration(n)
@@ -306,8 +319,8 @@ class _Bayes:
         if not (self.laws or self.share):
             return self._under_default_prior
         if not self.share:
-            return self._exact(self.laws)
-        centre = self._likelihood_normal[0]
+            return self._exact_bayes(self.laws)
+        centre, _ = self._likelihood_normal
         shift = self.share * (self._theta - centre) * self._has_errors
         return self._target_and_normal(self.laws, self._calibration(), centre + shift, shift)
 
@@ -316,23 +329,24 @@ class _Bayes:
         target, normal = self._posterior
         assert isinstance(target.prior, Prior)
         prior_draws = target.z(target.prior.draws)
-        return Gibbs(target, [normal], np.ones(1), prior_draws, [])
+        return Gibbs(target, [normal], masses=np.ones(1), prior_draws=prior_draws, notes=[])
 
     @cached_property
-    def unheld(self) -> bool:
-        """Whether only the default prior keeps some parameter from running away."""
+    def runs_away(self) -> bool:
+        """Whether only the default prior keeps some parameter from going to infinity."""
         target, (mean, covariance) = self._posterior
         prior = target.prior
         assert isinstance(prior, Prior)
         linear = [p.linear for p, _ in prior.space.free for _ in range(p.size)]
-        loose = linear & (np.sqrt(np.diag(covariance)) > _UNHELD * prior.width)
-        far = np.abs(mean - prior.centre) > _RUN_AWAY * prior.width
-        return bool((prior.normal & (loose | far)).any())
+        loose = linear & (np.sqrt(np.diag(covariance)) > _WIDEST_HELD * prior.width)
+        far = np.abs(mean - prior.centre) > _FURTHEST_HELD * prior.width
+        has_the_default = prior.normal
+        return bool((has_the_default & (loose | far)).any())
 
     def as_estimate(self) -> Estimate:
         """Return the posterior's centre in place of an estimate that the rows alone do not give."""
         target, (mean, covariance) = self._posterior
-        size = len(mean)
+        size = len(mean)  # any contamination comes after these coordinates, and stays as it is
         theta = self.fitted.theta.copy()
         sandwich = self.fitted.sandwich.copy()
         theta[:size] = target.theta(mean[None])[0][0]
@@ -353,10 +367,11 @@ def _narrowed(target: Target, mean: Array, covariance: Array) -> Array:
     A curvature says little where the posterior is a curved ridge, or ends at a wall.
     """
     factor = np.linalg.cholesky(covariance)
-    level = target.log_density(mean[None])
+    at_the_mean = target.log_density(mean[None])
     for _ in range(_MOST_HALVINGS):
         densities = target.log_density(np.vstack([mean + factor.T, mean - factor.T]))
-        too_far = ~(level - densities.reshape(2, -1).mean(axis=0) < _DEEPEST_FALL)
+        falls = at_the_mean - densities.reshape(2, -1).mean(axis=0)
+        too_far = ~(falls < _DEEPEST_FALL)  # as is a fall of NaN
         if not too_far.any():
             break
         factor[:, too_far] /= 2

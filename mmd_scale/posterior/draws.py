@@ -57,19 +57,19 @@ class Draws:
     @classmethod
     def of(cls, posterior: Posterior, chains: int, draws: int) -> Draws:
         """Return new draws. If they mix poorly, a slower sampler may give better ones instead."""
-        first = cls.judged(posterior, posterior.run(range(chains), draws))
+        first = cls.with_mixing(posterior, posterior.run(range(chains), draws))
         fallback = posterior.fallen_back() if first.mixing.poor else None
         if not fallback:
             return first
-        second = cls.judged(fallback, fallback.run(range(chains), draws))
+        second = cls.with_mixing(fallback, fallback.run(range(chains), draws))
         return second if second.mixing.ess_bulk > first.mixing.ess_bulk else first
 
     @classmethod
-    def judged(cls, posterior: Posterior, chains: Chains) -> Draws:
+    def with_mixing(cls, posterior: Posterior, chains: Chains) -> Draws:
         """Return some chains with their R-hat and effective sizes. Independent draws need none."""
         if posterior.sampler.independent:
             size = chains.draws[..., 0].size
-            return cls(posterior, chains, Mixing(np.nan, size, size))
+            return cls(posterior, chains, Mixing(r_hat=np.nan, ess_bulk=size, draws=size))
         return cls(posterior, chains, mixing(chains.draws))
 
     @cached_property
@@ -95,10 +95,10 @@ class Draws:
         """Return the estimate's notes.
 
         Those that do not bear on exact Bayes are dropped, if the posterior is on the likelihood and
-        is not ``unheld``.
+        is held by the rows or the user's prior.
         """
         notes, good_rows = diagnostics.notes(self.posterior.estimate), self.posterior.good_rows
-        if good_rows is None or good_rows.unheld:
+        if good_rows is None or good_rows.runs_away:
             return notes
         return [each for each in notes if each.code not in _NOTES_ON_THE_ESTIMATE]
 
@@ -110,7 +110,7 @@ class Draws:
         by_name = {
             name: value.reshape(*shape[:2], *value.shape[1:]) for name, value in values.items()
         }
-        return by_name | self.posterior.variances.beside(self.chains.draws)
+        return by_name | self.posterior.variances.draws_given(self.chains.draws)
 
     @cached_property
     def effects(self) -> list[Array]:
@@ -120,7 +120,7 @@ class Draws:
             return []
         thetas = self._model_thetas
         values = model.space.with_held(thetas)
-        for name, drawn in self.posterior.variances.beside(self.chains.draws).items():
+        for name, drawn in self.posterior.variances.draws_given(self.chains.draws).items():
             values[name] = drawn.reshape(len(thetas), -1)
         rng = np.random.default_rng([self.posterior.seed, streams.EFFECTS])
         return drawn_effects(model, values, rng)

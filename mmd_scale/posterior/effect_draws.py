@@ -19,12 +19,13 @@ _RIDGE = 1e-7
 def drawn_effects(
     model: Regression, values: Mapping[str, Array], rng: np.random.Generator
 ) -> list[Array]:
-    """Return each factor's effects, of shape (draws, levels, terms), from values by name."""
+    """Return each factor's effects, of shape (draws, levels, terms), given parameters by name."""
     coefficients = np.c_[values["intercept"], values["coef"]]
     draws = []
     covariances_by_factor = covariances(model.groupings, values)
     for effects, covariance_draws in zip(model.effects, covariances_by_factor, strict=True):
         parts = []
+        # A draw needs a few temporary arrays of the size of the effects' covariances.
         for cut in cuts(len(coefficients), 4 * effects.variances.size):
             rises = coefficients[cut] - effects.centre
             means = effects.values - np.tensordot(rises, effects.loadings, (1, 2))
@@ -47,13 +48,15 @@ def _shrunk(effects: Effects, means: Array, covariance_draws: Array) -> tuple[Ar
 
     The ``means`` are under the fitted one. An outlying level is not shrunk, and keeps them.
     """
-    ridge = _RIDGE * np.diag(effects.spreads[:, 1])
+    _, sampling_variances, _ = effects.spreads.T
+    ridge = _RIDGE * np.diag(sampling_variances)
     fitted_prior_precision = np.linalg.inv(effects.covariance + ridge)
-    from_rows = Evidence.of(effects.values, effects.variances, fitted_prior_precision).precision
-    eigenvalues, axes = np.linalg.eigh(from_rows)
-    from_rows = axes * np.maximum(eigenvalues, 0)[:, None] @ axes.mT
+    evidence = Evidence.of(effects.values, effects.variances, fitted_prior_precision)
+    # The precision that each level's own rows give, with any negative eigenvalues set to 0.
+    eigenvalues, axes = np.linalg.eigh(evidence.precision)
+    rows_precisions = axes * np.maximum(eigenvalues, 0)[:, None] @ axes.mT
     prior_precisions = np.linalg.inv(covariance_draws + ridge)
-    shrunk_variances = np.linalg.inv(from_rows + prior_precisions[:, None])
+    shrunk_variances = np.linalg.inv(rows_precisions + prior_precisions[:, None])
     precision_times_means = times_vector(np.linalg.inv(effects.variances), means)
     shrunk_means = times_vector(shrunk_variances, precision_times_means)
     outlying = effects.outlier_scores > OUTLYING

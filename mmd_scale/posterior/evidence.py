@@ -11,27 +11,31 @@ from scipy.special import ndtri
 from mmd_scale.arrays import TINY
 from mmd_scale.types import Array
 
-# Evidence starts where a right model shows as much with this chance, and is whole after so many
-# more standard errors. The first is a normal law's tail beyond 2.5. Neither is derived.
-_CHANCE, _RISE = 0.006, 1.5
-# A kernel's estimate of clean rows lies within about this share of an error of the likelihood's.
-# With so few rows it lies twice as far, since it may settle on some that are close by chance.
-# Both figures are rough. An estimate with 1.17 times the likelihood's errors has such a gap.
-_USUAL_GAP, _WILD_ROWS = 0.6, 20
+# The evidence is 0 up to the statistic that a right model passes with this chance, which is a
+# normal law's tail beyond 2.5. It must be small, so that most right models get exact Bayes.
+_FALSE_ALARM = 0.006
+_RISE = 1.5  # further standard errors, over which the evidence rises to 1 without a jump
+# A kernel's estimate of clean rows lies within about this many standard errors of the likelihood's.
+# The figure is rough. An estimate with 1.17 times the likelihood's errors has such a gap.
+_USUAL_GAP = 0.6
+# With about so few rows that gap is twice as large, since a kernel may settle on some rows that are
+# close by chance.
+_WILD_ROWS = 20
 # A fit under a kernel takes over between these numbers of rows. From the second, a law's rows are
 # replaced by their summary.
 _FEW_ROWS, MANY_ROWS = 500, 2000
 
 
-def from_errors(errors: Array) -> float:
-    """Return the evidence of the largest of some statistics, which are in standard errors."""
-    threshold = -ndtri(_CHANCE / len(errors))
-    return float(np.clip((np.nan_to_num(errors).max() - threshold) / _RISE, 0, 1))
+def from_z_statistics(statistics: Array) -> float:
+    """Return the evidence of the largest of some z statistics, with Bonferroni's correction."""
+    threshold = -ndtri(_FALSE_ALARM / len(statistics))
+    return float(np.clip((np.nan_to_num(statistics).max() - threshold) / _RISE, 0, 1))
 
 
 def of_the_spread(influences: Array, variances: Array, counts: Array) -> float:
-    """Return the evidence that the rows' ``influences`` (rows, p) do not give the ``variances``.
+    """Return the evidence that the sandwich's variances differ from the model's ``variances``.
 
+    The sandwich's are the sums of squares of the rows' ``influences``, of shape (rows, p).
     ``counts`` is how many rows of data each row stands for. Fitting shrinks the influences, so too
     little spread counts as evidence only if it remains once that shrinkage is undone.
     """
@@ -40,7 +44,8 @@ def of_the_spread(influences: Array, variances: Array, counts: Array) -> float:
     relative_error = np.sqrt(counts @ (squares / totals) ** 2) + TINY
     ratios = totals / variances
     shrinkage = max(1 - len(variances) / counts.sum(), 1e-3)  # (n - p) / n
-    return from_errors(np.maximum(np.log(ratios), 1 - ratios / shrinkage) / relative_error)
+    excess, shortfall = np.log(ratios), 1 - ratios / shrinkage
+    return from_z_statistics(np.maximum(excess, shortfall) / relative_error)
 
 
 def of_the_centre(gaps: Array, variances: Array, count: int) -> float:
@@ -49,7 +54,8 @@ def of_the_centre(gaps: Array, variances: Array, count: int) -> float:
     ``gaps`` are their differences in each coordinate, ``variances`` are the estimates' sampling
     variances, and ``count`` is the number of rows.
     """
-    return from_errors(np.abs(gaps) / (_USUAL_GAP * (1 + _WILD_ROWS / count) * np.sqrt(variances)))
+    usual_gaps = _USUAL_GAP * (1 + _WILD_ROWS / count) * np.sqrt(variances)
+    return from_z_statistics(np.abs(gaps) / usual_gaps)
 
 
 def of_many_rows(count: float) -> float:

@@ -63,20 +63,31 @@ def _rough_regression(model: ScoresRegression, rows: Rows, seed: int) -> ScoresR
         units = replace(
             units, centre=np.zeros_like(units.centre), bandwidth=np.ones_like(units.bandwidth)
         )
-    elif model.family.central:
+    elif model.family.central:  # the first predictor starts at the responses' median
         inside = model.family.inside(split.y, split.trials)
         with np.errstate(all="ignore"):
             linked = (model.family.linked(split.y, split.trials) - split.offset)[inside, None]
             middle = np.median(linked, axis=0)
             link = model.predictors[0].link
             origins[:, 0] = link.apply(model.family.parts[0].link.inverse(middle))
-        if model.family.moves == "loc":
+        if model.family.moves == "loc":  # the second predictor is then the log of a scale
             spread = robust_sigma(linked, middle)
             origins[:, 1] = np.log(spread)
             steps[:, 0] = spread if link == IDENTITY else 1.0
     sample = units.standardise(rows.subsample)[None]
+    return model.changed(
+        origins=np.nan_to_num(origins, posinf=0, neginf=0),
+        steps=steps,
+        bulk=Bulk.of(sample[..., bulk_columns(model)]),
+        fitted_rung=TOP,
+        attachment=_all_attached(),
+    ).bound(units)
+
+
+def _all_attached() -> Attachment:
+    """Return the limits of a top rung that keeps every row."""
     infinite, one = np.full(1, np.inf), np.ones(1)
-    no_limits = Attachment(
+    return Attachment(
         low=-infinite,
         high=infinite,
         squared_radius=infinite,
@@ -87,29 +98,30 @@ def _rough_regression(model: ScoresRegression, rows: Rows, seed: int) -> ScoresR
         likeness=one,
         furthest=infinite,
     )
-    return model.changed(
-        origins=np.nan_to_num(origins, posinf=0, neginf=0),
-        steps=steps,
-        bulk=Bulk.of(sample[..., bulk_columns(model)]),
-        fitted_rung=TOP,
-        attachment=no_limits,
-    ).bound(units)
 
 
 def stand_in(problem: Problem) -> Estimate:
     """Return an ``Estimate`` at theta = 0, which only says where the posterior's search starts."""
     size, count = problem.space.size, problem.data.count
     theta, identity = np.zeros(size), np.eye(size)
-    at = Curvature(theta, np.array(-1.0), theta, identity, identity, np.ones(2))
+    # These are the values of a law that explains every row, with a unit curvature.
+    at = Curvature(
+        theta=theta,
+        value=np.array(-1.0),
+        gradient=theta,
+        hessian=identity,
+        score_covariance=identity,
+        terms=np.ones(2),
+    )
     return Estimate(
-        problem,
-        theta,
-        QuadraticApproximation.of(at, np.ones(size, bool), count, exact=True),
-        identity,
-        np.array(True),
+        problem=problem,
+        theta=theta,
+        local=QuadraticApproximation.of(at, np.ones(size, bool), count, exact=True),
+        sandwich=identity,
+        converged=np.array(True),
         error=np.zeros((size, size)),
-        rivals=Minima(identity[:0], theta[:0], np.zeros(0, bool)),
-        small_sample=SmallSampleCorrection(*np.array([count, 0.0, 1.0])),
+        rivals=Minima(np.empty((0, size)), np.empty(0), np.empty(0, bool)),
+        small_sample=SmallSampleCorrection(*np.array([count, 0.0, 1.0])),  # which widens nothing
         findings=_findings(problem),
         by_prior=True,
     )

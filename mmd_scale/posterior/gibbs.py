@@ -18,11 +18,11 @@ from mmd_scale.objectives.contamination import CONTAMINATION
 from mmd_scale.posterior.scale_mixture import ScaleMixture
 from mmd_scale.types import Array, SampledLoss
 
-# Each mode is a component of the proposal, whose cost grows with their number. These are round
-# limits on the steps of an integer parameter, and on other minima.
-_MOST_STEPS, _MOST_RIVALS = 60, 6
-# A model that spreads out without end has a loss of 0. Unless the log posterior there is this
-# far under its peak, the plateau's great volume can hold some of the mass. At this depth
+# Each mode is a component of the proposal, whose cost grows with their number.
+_MOST_INTEGER_VALUES = 60  # the values of integer parameters that get a mode, the best first
+_MOST_RIVALS = 6  # the other minima of the loss that get one
+# A law that spreads out without end has a loss of 0: the plateau. Unless the log posterior is this
+# far under its peak there, the plateau's great volume can hold some of the mass. At this depth
 # it would need e^30, or 10^13, times the peak's volume.
 _SHALLOW = 30
 
@@ -49,15 +49,13 @@ class Gibbs(NamedTuple):
         """Return the density under the prior ``laws``, on every row or on a surrogate ``loss``."""
         problem = estimate.problem
         calibration, notes = _calibration(estimate)
-        # On clean rows the contamination is on its bound, and a posterior that is cut there
-        # misplaces the other parameters. So it may pass the bound, and is clipped when drawn.
         laws = {**problem.model.prior, **(laws or {})}
         if problem.alpha or CONTAMINATION in laws:  # the user has specified this posterior exactly
             space = problem.space
         else:
-            space = problem.contamination.space(
-                problem.model.space, -1.0
-            )  # the share's lower bound
+            # On clean rows the contamination is at its bound of 0, and a posterior that is cut
+            # there misplaces the other parameters. So it may be negative, and is clipped later.
+            space = problem.contamination.space(problem.model.space, least=-1.0)
         prior = Prior(space, laws, estimate.theta, list(estimate.labels))
         if isinstance(loss, ScaleMixture):  # which is calibrated as it stands
             target = Target.around(loss, prior, Calibration(loss.n), estimate.theta, loss.hessian)
@@ -67,8 +65,10 @@ class Gibbs(NamedTuple):
         target = Target.around(
             loss or problem.objective(), prior, calibration, estimate.theta, hessian
         )
-        shallow = -calibration.alpha * estimate.local.at.value < _SHALLOW and estimate.steps is None
-        return cls(target, *_modes(estimate, target, prior), target.z(prior.draws), notes, shallow)
+        plateau_depth = -calibration.alpha * estimate.local.at.value
+        shallow = plateau_depth < _SHALLOW and estimate.steps is None
+        normals, masses = _modes(estimate, target, prior)
+        return cls(target, normals, masses, target.z(prior.draws), notes, shallow)
 
 
 def _calibration(estimate: Estimate) -> tuple[Calibration, list[Note]]:
@@ -85,10 +85,11 @@ def _calibration(estimate: Estimate) -> tuple[Calibration, list[Note]]:
 def _modes(estimate: Estimate, target: Target, prior: Prior) -> tuple[list[Any], Array]:
     """Return a normal law at each minimum that may matter, and their shares of the posterior."""
     alpha, local = target.calibration.alpha, estimate.local
+    # Each mode is a theta, its loss less the estimate's, and its Hessian.
     modes = [(estimate.theta, 0.0, local.at.hessian)]
     rivals = estimate.rivals if not prior.plain else estimate.close_rivals(alpha)
     if estimate.steps is not None:
-        order = np.argsort(estimate.steps.values)[:_MOST_STEPS]
+        order = np.argsort(estimate.steps.values)[:_MOST_INTEGER_VALUES]
         # The loss is a staircase in an integer coordinate, and a step's variance is 1/12.
         hessian = local.at.hessian * np.outer(local.movable, local.movable)
         hessian += np.diag(~local.movable * 12 / alpha)
@@ -99,6 +100,8 @@ def _modes(estimate: Estimate, target: Target, prior: Prior) -> tuple[list[Any],
             modes.append((theta, value, measure(on_the_subsample, theta, local.movable).at.hessian))
     normals = [target.normal_near(theta, hessian) for theta, _, hessian in modes]
     means, covariances = (np.array(each) for each in zip(*normals, strict=True))
-    log_masses = target.log_prior(means) + np.linalg.slogdet(covariances)[1] / 2
-    log_masses = np.maximum(log_masses, -1e300) - alpha * np.array([value for _, value, _ in modes])
+    # Laplace's approximation. The floor keeps the shares defined if the prior excludes every mode.
+    log_prior_masses = target.log_prior(means) + np.linalg.slogdet(covariances).logabsdet / 2
+    losses = np.array([value for _, value, _ in modes])
+    log_masses = np.maximum(log_prior_masses, -1e300) - alpha * losses
     return normals, normalised(log_masses)

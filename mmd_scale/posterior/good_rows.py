@@ -9,7 +9,7 @@ from mmd_scale.arrays import weighted_quantile
 from mmd_scale.regression.level_starts import MAD_TO_DEVIATION
 from mmd_scale.types import Array
 
-_LEVEL = 0.001  # a round chance that one tail of clean rows looks improbable
+_LEVEL = 0.001  # the significance level for one tail: small, so that clean rows are seldom left out
 # Robust deviations from the median, beyond which a response is suspect before any fit. A normal
 # law has 6 rows in 10 million there.
 _FAR = 5.0

@@ -33,8 +33,8 @@ _ACCEPTED_OPTIONS = (
 def row_by_row(data: Any, settings: Settings, sampling: Sampling) -> Posterior | None:
     """Return a program's posterior as that of a law for each row, or None if it is to run whole.
 
-    The two are the same posterior, where both can be had. Row by row is quicker for many rows, and
-    takes every option.
+    A whole run is one of NumPyro's own sampler. Where both ways are possible they give the same
+    posterior. Row by row is quicker for many rows, and takes every option.
     """
     obstacle = _obstacle(data, settings, sampling)
     if obstacle is None and (len(data) < MANY_ROWS or _has_deterministic_sites(data, settings)):
@@ -73,7 +73,7 @@ def _obstacle(data: Any, settings: Settings, sampling: Sampling) -> str | None:
 
 
 def bound_to(model: Any, data: Any, covariates: Any, nan_policy: str = "raise") -> BoundProgram:
-    """Return a program with its table, less any rows with gaps that are to be left out."""
+    """Return a program with its table, less any rows that are omitted for missing values."""
     import pandas as pd
 
     y = np.squeeze(np.asarray(as_pandas(data)))
@@ -89,18 +89,19 @@ def bound_to(model: Any, data: Any, covariates: Any, nan_policy: str = "raise") 
     if indexed and not data.index.equals(covariates.index):
         raise ValueError("data and covariates have different indexes: align them first")
     y = y.astype(int) if y.dtype.kind == "b" else y
-    gaps = np.isnan(y) | _gaps_that_matter(model, table, y)
-    if gaps.any() and nan_policy != "omit":
+    incomplete = np.isnan(y) | _lacks_a_needed_value(model, table, y)
+    if incomplete.any() and nan_policy != "omit":
         raise ValueError(
-            f"row {gaps.argmax():,} has a missing value: give nan_policy='omit' to leave such out"
+            f"row {incomplete.argmax():,} has a missing value: give nan_policy='omit' to leave "
+            "such out"
         )
-    return BoundProgram.of(model.law, model.response, table[~gaps], y[~gaps])
+    return BoundProgram.of(model.law, model.response, table[~incomplete], y[~incomplete])
 
 
-def _gaps_that_matter(model: Any, table: Any, y: Array) -> Array:
-    """Return a mask of the rows with a gap in a column without which the program does not run.
+def _lacks_a_needed_value(model: Any, table: Any, y: Array) -> Array:
+    """Return a mask of the rows that lack a value in a column that the program needs.
 
-    An array's columns have no names to leave out, so there every gap counts.
+    An array's columns have no names to leave out, so there every missing value counts.
     """
     if isinstance(table, np.ndarray):
         return np.isnan(table.reshape(len(y), -1)).sum(axis=1) > 0

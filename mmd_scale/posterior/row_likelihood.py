@@ -28,7 +28,10 @@ _BATCH_SHRINKAGE = 16
 
 @dataclass(frozen=True)
 class RowLikelihood:
-    """Minus the mean log likelihood of a law of one column, for standardised rows."""
+    """Minus the mean log likelihood of a law of one column, for standardised rows.
+
+    It is a ``SampledLoss``, and the subclasses below serve regressions.
+    """
 
     model: Model
     block: Block
@@ -133,6 +136,7 @@ class _RegressionLikelihood(RowLikelihood):
 
     def tail_chances(self, thetas: Array) -> Array:
         low, high = Equations(self.model, self.block).compared(thetas).plain_scores
+        # A count or a censored row spans an interval of normal scores. Others have no ``high``.
         return ndtr(np.array([low if high is None else high, -low]))
 
 
@@ -147,11 +151,14 @@ class _LinearLikelihood(_RegressionLikelihood):
     def _slopes(self) -> list[Array]:
         """Each predictor's derivatives in theta, of shape (p, rows or 1)."""
         size = self.model.space.size
-        etas = self.model.etas(np.eye(size + 1, size), self._rows)
+        etas = self.model.etas(np.eye(size + 1, size), self._rows)  # at each unit vector, and at 0
         return [eta[:-1] - eta[-1] for eta in etas]
 
     def _by_predictor(self, etas: list[Array]) -> list[tuple[Array, Array]]:
-        """Return the rows' derivatives in each moving predictor, with that one's ``_slopes``."""
+        """Return the two factors of the chain rule, for each predictor that depends on theta.
+
+        They are the derivatives of the rows' log likelihoods in it, and its own ``_slopes``.
+        """
         pairs = []
         for k, slopes in enumerate(self._slopes):
             if slopes.any():
@@ -168,7 +175,7 @@ class _LinearLikelihood(_RegressionLikelihood):
                 pairs = self._by_predictor(self.model.etas(thetas[cut], self._rows))
             for derivatives, slopes in pairs:
                 weighted = derivatives * self.shares
-                if slopes.shape[1] == 1:
+                if slopes.shape[1] == 1:  # the predictor is the same for every row
                     weighted = weighted.sum(axis=1, keepdims=True)
                 gradients[cut] -= weighted @ slopes.T
         return self.value(thetas), gradients

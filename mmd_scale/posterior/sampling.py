@@ -74,11 +74,13 @@ class Sampling:
             )
 
     def check(self, space: Space, model: Model, columns: tuple[str, ...] | None) -> None:
-        """Refuse what cannot be done with these parameters."""
+        """Refuse a method, a prior or a number of draws that does not suit the parameters."""
         labels = [*model.labels(columns), *variances.prior_names(model)]
-        terms = model.specification.penalties if isinstance(model, Regression) else []
-        if terms and self.method == "bootstrap":
-            raise ValueError(f"method='bootstrap' cannot go with {terms[0]}: use 'mcmc' or 'vi'")
+        penalised_terms = model.specification.penalties if isinstance(model, Regression) else []
+        if penalised_terms and self.method == "bootstrap":
+            raise ValueError(
+                f"method='bootstrap' cannot go with {penalised_terms[0]}: use 'mcmc' or 'vi'"
+            )
         self.check_size(space.size)
         priors.check(self.prior, list(dict.fromkeys([*space.labels, *labels])))
         if space.integer.any() and not METHODS[self.method].integers:
@@ -179,7 +181,7 @@ class Sampling:
             raise refusal
         self.check(problem.reported_space, problem.model, problem.data.columns)
         posterior = self.prepare(from_the_prior.stand_in(problem), seed)
-        if posterior.good_rows and posterior.good_rows.unheld:
+        if posterior.good_rows and posterior.good_rows.runs_away:
             refusal.add_advice("The prior leaves some of these parameters free: give each a law")
             raise refusal
         return posterior

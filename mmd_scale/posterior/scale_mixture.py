@@ -22,8 +22,8 @@ from mmd_scale.types import Array
 class ScaleMixture:
     """Equally likely normal laws, whose ``means`` and ``variances`` have the shape (laws, p).
 
-    They are of the gaps from the ``centre`` after a ``whitening``. As a loss it is minus the log
-    density over ``n``.
+    They are laws of ``whitening @ (theta - centre)``, whose coordinates are independent under each.
+    As a ``SampledLoss``, the mixture is minus its log density divided by the number of rows, ``n``.
     """
 
     centre: Array
@@ -43,25 +43,21 @@ class ScaleMixture:
         """
         assert estimate.by_variance
         size = len(estimate.theta)
-        extra = size - estimate.by_variance.moves.shape[1]  # for any contamination
-        slopes = np.pad(estimate.by_variance.slopes, [(0, 0), (0, extra), (0, extra)])
-        moves = np.pad(estimate.by_variance.moves, [(0, 0), (0, extra)])
+        padding = (0, size - estimate.by_variance.moves.shape[1])  # a zero for any contamination
+        slopes = np.pad(estimate.by_variance.slopes, [(0, 0), padding, padding])
+        moves = np.pad(estimate.by_variance.moves, [(0, 0), padding])
         estimates, noises, freedoms = np.vstack([each.spreads for each in effects]).T
+        # The variance of a level's own estimate is that of the effects plus its sampling noise.
         totals = estimates + noises
-        ratios = (deviations**2 + noises) / totals  # of a level's variance, to that at the estimate
+        ratios = (deviations**2 + noises) / totals  # that variance under each law, over the fitted
 
         given_the_variances = estimate.calibrated_covariance - moves.T @ moves
         if np.linalg.eigvalsh(given_the_variances)[0] <= 0:
             given_the_variances = estimate.calibrated_covariance
             moves = np.zeros_like(moves)
-        whitening = np.linalg.inv(np.linalg.cholesky(given_the_variances))
-        # Each term's share of theta's covariance, which grows in proportion to its ratio.
-        shares = whitening @ (slopes * totals[:, None, None]) @ whitening.T
-        # Unequal weights give axes that tell the terms apart, along which each share is diagonal.
-        axes = np.linalg.eigh(np.tensordot(1.0 + np.arange(len(shares)), shares, 1))[1]
-        shares = np.einsum("ak,tab,bk->tk", axes, shares, axes, optimize=True)
-        shares /= np.maximum(shares.sum(axis=0), 1.0)
-        whitening = axes.T @ whitening
+        whitening, shares = _whitening_and_shares(
+            given_the_variances, slopes * totals[:, None, None]
+        )
         # The logarithm of an estimated variance has the standard error sqrt(2 / freedom).
         standardised_log_ratios = np.log(ratios) * np.sqrt(freedoms / 2)
         means = standardised_log_ratios @ moves @ whitening.T
@@ -94,3 +90,19 @@ class ScaleMixture:
     def hessian(self) -> Array:
         """The loss's Hessian at the variances' estimates."""
         return self.whitening.T @ self.whitening / self.n
+
+
+def _whitening_and_shares(covariance: Array, parts: Array) -> tuple[Array, Array]:
+    """Return a whitening of theta's covariance, and each term's share of each whitened variance.
+
+    ``parts``, of shape (terms, p, p), are what the random terms add to the covariance. The shares
+    have the shape (terms, p). The whitening is rotated so as to make the parts nearly diagonal.
+    """
+    whitening = np.linalg.inv(np.linalg.cholesky(covariance))
+    whitened_parts = whitening @ parts @ whitening.T
+    # In a sum with unequal weights, the eigenvectors tell the terms apart.
+    weights = 1.0 + np.arange(len(parts))
+    axes = np.linalg.eigh(np.tensordot(weights, whitened_parts, 1)).eigenvectors
+    shares = np.einsum("ak,tab,bk->tk", axes, whitened_parts, axes, optimize=True)
+    shares /= np.maximum(shares.sum(axis=0), 1.0)
+    return axes.T @ whitening, shares

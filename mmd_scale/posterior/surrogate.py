@@ -1,4 +1,7 @@
-"""Sampling on a surrogate of the loss, which one pass over the rows then checks."""
+"""Sampling on a surrogate: an approximation of the loss that needs no pass over all the rows.
+
+One pass then measures its error, and the loss itself is sampled if that is too large.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +20,8 @@ from mmd_scale.types import SampledLoss
 #: The largest standard deviation of a surrogate's error in the log posterior. Such an error moves
 #: a posterior mean by at most so many of its standard deviations.
 TOLERATED = 0.05
-# The error is measured at so many of the trial draws. Each of those costs a sum over all the rows.
-_CHECKED_DRAWS, _TRIAL_DRAWS = 16, 200
+_TRIAL_DRAWS = 200  # from the surrogate's posterior, enough that some lie in its tails
+_CHECKED_DRAWS = 16  # of those, at which the error is measured. Each costs a sum over all the rows
 # Far from the data the loss is flat. A surrogate is wrong there, so that plateau must lie this far
 # under the peak of the log posterior, and hold no mass. To hold some, it would need 10^87 times
 # the peak's volume.
@@ -65,15 +68,14 @@ def _surrogate_error(posterior: Posterior) -> float:
     It is taken over some draws. Half of them are those furthest out in one coordinate, where a rare
     level would show.
     """
-    target, rngs = (
-        posterior.target,
-        {0: np.random.default_rng([posterior.seed, streams.SURROGATE_CHECK])},
-    )
+    target = posterior.target
     assert target
+    rngs = {0: np.random.default_rng([posterior.seed, streams.SURROGATE_CHECK])}
     drawn = posterior.sampler.run(rngs, _TRIAL_DRAWS).draws[0]
-    widest = np.argsort(-drawn.std(axis=0))[: _CHECKED_DRAWS // 4]
-    far = np.r_[drawn[:, widest].argmin(axis=0), drawn[:, widest].argmax(axis=0)]
+    widest_coordinates = np.argsort(-drawn.std(axis=0))[: _CHECKED_DRAWS // 4]  # two draws each
+    columns = drawn[:, widest_coordinates]
+    extremes = np.r_[columns.argmin(axis=0), columns.argmax(axis=0)]
     evenly_spaced = np.linspace(0, _TRIAL_DRAWS - 1, _CHECKED_DRAWS // 2, dtype=int)
-    thetas = target.corrected(drawn[np.r_[far, evenly_spaced]])
+    thetas = target.corrected(drawn[np.r_[extremes, evenly_spaced]])
     gaps = posterior.estimate.problem.objective().value(thetas) - target.loss.value(thetas)
     return float(np.nan_to_num(target.calibration.alpha * gaps.std(), nan=np.inf))

@@ -1,8 +1,9 @@
 """Draws of the random effects' standard deviations and correlations.
 
 The effects are integrated out, so a variance near 0 leaves no funnel. Each standard deviation has
-the likelihood that gives its interval in a fit, on a fine grid. A draw of theta picks among slices
-of that by how likely each makes it.
+the likelihood that gives its interval in a fit, and its posterior is tabulated on a fine grid. That
+is cut into slices of equal mass. Given a draw of theta, a slice is drawn in proportion to theta's
+density under it, so that the two are drawn from their joint posterior.
 """
 
 from __future__ import annotations
@@ -30,12 +31,14 @@ _RANGES = {"sd": (0.0, np.inf), "correlation": (-1.0, 1.0)}
 _GRID_POINTS = 4001  # of each grid on which a density is tabulated; more would cost only time
 # Each posterior is cut into so many slices of equal mass, which are narrower than the draws' noise.
 _SLICES = 1024
-# The default prior of a deviation is half a t law of 3 degrees of freedom, so many times as wide
-# as the levels' own estimates. A correlation's is uniform.
+# The default prior of a standard deviation is half a t law, whose long tail lets the rows overrule
+# it. Its scale is a multiple of the spread of the levels' estimates. A correlation's is uniform.
 _PRIOR_FREEDOM, _PRIOR_WIDTH = 3, 2.5
-# A deviation's grid is even over all but this much of its likelihood, up to so many times the
-# spread of the levels' estimates. It is also geometric between two multiples of that spread.
-_MISSED_MASS, _EVEN_REACH, _GEOMETRIC_RANGE = 1e-9, 10, (1e-4, 1e3)
+# A standard deviation's grid has an evenly spaced part for the likelihood's peak, and a geometric
+# part for both tails. The last two are multiples of the spread of the levels' own estimates.
+_MISSED_MASS = 1e-9  # of the likelihood, which the even part need not cover
+_EVEN_REACH = 10  # beyond which the even part ends in any case, so that it stays fine
+_GEOMETRIC_RANGE = (1e-4, 1e3)
 _FISHER_REACH = 6  # a correlation's grid ends at tanh(6), which is within 1e-4 of 1
 
 
@@ -84,8 +87,10 @@ class Variances:
             else:
                 correlations = np.vstack([each.correlations for each in model.effects])
                 densities = map(_correlation_density, correlations, laws)
-            pairs = zip(entries, densities, strict=True)
-            tables[name] = [cumulated(entry, *density) for entry, density in pairs]
+            tables[name] = [
+                (grid, distribution_function(entry, grid, log_density))
+                for entry, (grid, log_density) in zip(entries, densities, strict=True)
+            ]
             priors[name] = laws
         variances = cls(tables, priors)
         if not estimate.by_variance or estimate.problem.alpha or not estimate.calibration:
@@ -96,7 +101,10 @@ class Variances:
         return cls(tables, priors, ScaleMixture.of(estimate, model.effects, middles["sd"]))
 
     def _at(self, slices: Array, within: Array) -> dict[str, Array]:
-        """Return each variable's values, a share of the way ``within`` some sets of slices."""
+        """Return each variable's values in some sets of slices, with a last axis of entries.
+
+        ``slices`` are the sets' numbers. ``within`` is the place in each slice, from 0 to 1.
+        """
         # The seed is fixed, so that every call pairs the entries' slices in the same way.
         rng, values = np.random.default_rng(0), {}
         for name, tables in self.tables.items():
@@ -127,7 +135,7 @@ class Variances:
             for name, laws in self.laws.items()
         }
 
-    def beside(self, thetas: Array) -> dict[str, Array]:
+    def draws_given(self, thetas: Array) -> dict[str, Array]:
         """Return one draw of each variable for each theta, of shape (chains, draws, entries).
 
         ``thetas`` has the shape (chains, draws, p). A chain's thetas are the seed of its draws, so
@@ -165,7 +173,8 @@ def _deviation_density(spread: Spread, law: Any) -> tuple[Array, Array]:
     even = np.linspace(low, high, _GRID_POINTS)
     geometric = total * np.geomspace(*_GEOMETRIC_RANGE, _GRID_POINTS)
     grid = np.unique(np.maximum(np.r_[0, even, geometric, law.ppf(chances)], 0))
-    return grid, spread.log_likelihood(grid) + law.logpdf(np.maximum(grid, 1e-12 * total))
+    log_prior = law.logpdf(np.maximum(grid, 1e-12 * total))  # which may be infinite at 0 itself
+    return grid, spread.log_likelihood(grid) + log_prior
 
 
 def _correlation_density(estimate: Array, law: Any) -> tuple[Array, Array]:
@@ -184,11 +193,14 @@ def fisher_transform(correlation: float) -> float:
     return float(np.arctanh(correlation * (1 - 1e-12)))
 
 
-def cumulated(label: str, grid: Array, log_density: Array) -> tuple[Array, Array]:
-    """Return a grid and the mass up to each of its points, from a log density on it."""
+def distribution_function(label: str, grid: Array, log_density: Array) -> Array:
+    """Return the probability up to each point of a grid, from a log density on it.
+
+    The density need not be normalised. ``label`` names the variable, for the message.
+    """
     if not np.isfinite(log_density).any():
         raise ValueError(f"the prior of {label} has no mass where that is possible")
     density = np.exp(log_density - log_density[np.isfinite(log_density)].max())
     density = np.nan_to_num(density, posinf=0)
     masses = np.r_[0, np.cumsum(np.sqrt(density[1:] * density[:-1]) * np.diff(grid))]
-    return grid, masses / masses[-1]
+    return masses / masses[-1]

@@ -19,21 +19,22 @@ from mmd_scale.types import Array
 
 #: A round limit on the time, since every step of a chain visits all the rows.
 MOST_ROWS = 100_000
-_WARM_UP, _LEAST_DRAWS = 700, 500  # of a chain; fewer draws would judge the rows too roughly
+_WARM_UP = 700  # steps of a chain, in which NUTS must tune its step size and mass matrix
+_LEAST_DRAWS = 500  # of a chain, since fewer would judge the rows too roughly
 _ACCEPTANCE = 0.9  # above NumPyro's 0.8, since hierarchical posteriors have narrow necks
-_MOST_DENSE = 20  # parameters, whose whole covariance the warm-up can learn
+_MOST_DENSE = 20  # the most parameters for a dense mass matrix, which the warm-up must learn
 _ROUNDS = 6  # the most trial chains; clean rows take one, and bad rows two or three
-# A row whose score is beyond so many robust deviations is left out of the next trial chain. It
-# rejoins if that chain explains it, so a lower value costs rounds, and a higher one hides outliers.
+# A row whose normal score is beyond so many robust standard deviations is left out of the next
+# trial chain, and rejoins if that explains it. Less would cost rounds, and more hide outliers.
 _SUSPECT = 3.5
-_JUDGED = 2**22  # the draws times rows by which the rows are judged: 32 MB for each array
+_MOST_NUMBERS = 2**22  # draws times rows by which the rows are judged: 32 MB for each array
 _LEAST_JUDGING_DRAWS = 100  # however many the rows are; a mean over them has a tenth of their noise
 # A continuous law's scores are taken to spread at least so much, or ties would make all suspect.
 _LEAST_SPREAD = 0.1
 # A ratio of variances over n draws is allowed a relative error of this over sqrt(n). That is about
 # twice the sqrt(2 / n) of one variance over independent draws.
 _MONTE_CARLO_NOISE = 3
-_NORMAL_SPREAD = 0.5**0.5  # the deviation of a normal law's log density
+_LOG_DENSITY_SD = 0.5**0.5  # the standard deviation of a normal variable's log density
 
 
 class Chain(NamedTuple):
@@ -84,7 +85,7 @@ class Runner:
                 return state, (state.z, stats)
 
             first = kernel.init(key, _WARM_UP, None, kept_and_power, {})
-            steps = jax.lax.scan(step, first, length=_WARM_UP + max(self.draws, _LEAST_DRAWS))[1]
+            _, steps = jax.lax.scan(step, first, length=_WARM_UP + max(self.draws, _LEAST_DRAWS))
             z, stats = jax.tree.map(lambda each: each[_WARM_UP:], steps)
             return jax.vmap(kernel.postprocess_fn(kept_and_power, {}))(z), stats
 
@@ -116,7 +117,7 @@ class Runner:
         import jax
 
         def for_one_draw(values: Any, key: Any) -> tuple[Any, Any, Any]:
-            law = self.program.at(values, key)[1]
+            _, law = self.program.at(values, key)
             new = law.sample(key)
             return law.log_prob(self.program.observed), new, law.log_prob(new)
 
@@ -129,9 +130,8 @@ class Runner:
         """
         import jax
 
-        keys = jax.random.split(
-            self.key(streams.NEW_RESPONSES, number), len(next(iter(values.values())))
-        )
+        draw_count = len(next(iter(values.values())))
+        keys = jax.random.split(self.key(streams.NEW_RESPONSES, number), draw_count)
         return [np.asarray(each) for each in self._by_row(values, keys)]
 
 
@@ -147,15 +147,15 @@ def run(runner: Runner, chains: int) -> WholeRun:
     once_left_out = ~kept
     for _ in range(_ROUNDS):
         trial = runner.chain(0, kept)
-        judged = _Judged.of(runner, trial, kept)
-        suspects = judged.suspects & ~once_left_out
-        next_kept = possible & ~suspects & (kept | ~judged.apart)
+        check = _PredictiveCheck.of(runner, trial, kept)
+        suspects = check.suspects & ~once_left_out
+        next_kept = possible & ~suspects & (kept | ~check.apart)
         if np.array_equal(next_kept, kept):
             break
         kept, once_left_out = next_kept, once_left_out | suspects
     else:
         trial = runner.chain(0, kept)
-    power = judged.power()
+    power = check.power()
     first = trial if power == 1 else runner.chain(0, kept, power)
     rest = [runner.chain(number, kept, power) for number in range(1, chains)]
     return WholeRun([first, *rest], kept, power)
@@ -165,19 +165,21 @@ def _possible(program: BoundProgram) -> Array:
     """Return which rows lie in the response's support, unless that moves with the parameters."""
     import jax
 
-    inside = []
-    for seed in range(2):
-        law = program.at({}, jax.random.key(seed))[1]
-        inside.append(np.asarray(law.support(program.observed)))
-    return np.isfinite(program.observed) & (inside[0] | (inside[0] != inside[1]).any())
+    def inside_at_a_prior_draw(seed: int) -> Array:
+        _, law = program.at({}, jax.random.key(seed))
+        return np.asarray(law.support(program.observed))
+
+    inside, inside_again = inside_at_a_prior_draw(0), inside_at_a_prior_draw(1)
+    support_moves = (inside != inside_again).any()
+    return np.isfinite(program.observed) & (inside | support_moves)
 
 
 @dataclass(frozen=True)
-class _Judged:
-    """The rows beside some draws of a trial chain. Arrays have the shape (draws, rows).
+class _PredictiveCheck:
+    """The rows against new responses from a trial chain. Arrays have the shape (draws, rows).
 
-    A row's surprise is how far its log density lies under a new response's. It needs no
-    distribution function, and for a normal law it is the squared score.
+    A row's surprise is how far its log density lies under that of new responses, scaled so that for
+    a normal law it is the squared normal score. It needs no distribution function.
 
     Three arrays have one axis. ``signs`` is -1 for a row under the median of its new responses, and
     otherwise 1. ``kept`` marks the rows of the trial chain. ``log_posteriors`` has each draw's log
@@ -192,15 +194,16 @@ class _Judged:
     log_posteriors: Array
 
     @classmethod
-    def of(cls, runner: Runner, trial: Chain, kept: Array) -> _Judged:
+    def of(cls, runner: Runner, trial: Chain, kept: Array) -> _PredictiveCheck:
         """Return how surprising each row is under a trial chain, which was run on the ``kept``."""
-        first_draws = slice(max(_JUDGED // len(kept), _LEAST_JUDGING_DRAWS))
+        first_draws = slice(max(_MOST_NUMBERS // len(kept), _LEAST_JUDGING_DRAWS))
         values = {name: draws[first_draws] for name, draws in trial.values.items()}
         log_likelihoods, new, new_log_likelihoods = runner.by_row(values, 0)
+        # An impossible row gets a finite value, so that means and medians stay defined.
         log_likelihoods = np.nan_to_num(log_likelihoods, nan=-1e100, neginf=-1e100)
         usual = new_log_likelihoods.mean(axis=0)
-        spread = np.maximum(new_log_likelihoods.std(axis=0), _NORMAL_SPREAD)
-        surprises = np.maximum(1 + 2 * _NORMAL_SPREAD * (usual - log_likelihoods) / spread, 0)
+        spread = np.maximum(new_log_likelihoods.std(axis=0), _LOG_DENSITY_SD)
+        surprises = np.maximum(1 + 2 * _LOG_DENSITY_SD * (usual - log_likelihoods) / spread, 0)
         signs = np.where(runner.program.observed < np.median(new, axis=0), -1.0, 1.0)
         discrete = bool((new % 1 == 0).all())
         return cls(
@@ -226,16 +229,17 @@ class _Judged:
 
     @property
     def suspects(self) -> Array:
-        """The kept rows that are far beside the others, even if the fit has spread to hold them."""
-        if len(np.unique(self.signs * np.round(self.log_likelihoods[0], 9))) < 2:
+        """A mask of the kept rows that are far from the others, even if they inflated the noise."""
+        all_rows_alike = len(np.unique(self.signs * np.round(self.log_likelihoods[0], 9))) < 2
+        if all_rows_alike:
             return np.zeros(len(self.kept), bool)
         spread = self._robust_spread(1.0 if self.discrete else _LEAST_SPREAD)
         return self.kept & (self._absolute_scores > np.maximum(_SUSPECT * spread, tails.NEAREST))
 
     @property
     def apart(self) -> Array:
-        """The rows that are left out, improbable, and beyond a valley in the tail of the scores."""
-        chances = chdtrc(1, self.surprises) / 2
+        """A mask of the rows that are left out, improbable, and beyond a valley in the scores."""
+        chances = chdtrc(1, self.surprises) / 2  # of a response as far out in the same tail
         if self.discrete:  # a count's tail holds at least its own mass
             chances = np.maximum(chances, np.exp(self.log_likelihoods))
         left_out, ones = ~self.kept, np.ones((1, len(self.kept)))
@@ -249,11 +253,11 @@ class _Judged:
         return improbable & ((self._scores < -below) | (self._scores > above))
 
     def power(self) -> float:
-        """Return what tempers the likelihood of rows that vary more than their law says.
+        """Return the likelihood's power: 1, or less if the rows vary more than their law says.
 
-        The rows' log likelihoods vary over the draws by tr(H^-1 J) in all. Under a right law that
-        is the number of parameters that the rows determine, which is twice their covariance with
-        the log posterior.
+        The variances of the rows' log likelihoods over the draws add up to tr(H^-1 J), as in WAIC.
+        Under a right law that is the number of parameters that the rows determine, which is twice
+        the covariance of their total with the log posterior. The power undoes the ratio of the two.
         """
         log_likelihoods = self.log_likelihoods[:, self.kept]
         variances = log_likelihoods.var(axis=0)
@@ -263,5 +267,5 @@ class _Judged:
         ratio = variances.sum() / determined
         error_from_rows = np.linalg.norm(variances) / variances.sum()
         error_from_draws = _MONTE_CARLO_NOISE / len(log_likelihoods) ** 0.5
-        in_errors = np.log(ratio) / np.hypot(error_from_rows, error_from_draws)
-        return float(ratio ** -evidence.from_errors(np.array([in_errors])))
+        z_statistic = np.log(ratio) / np.hypot(error_from_rows, error_from_draws)
+        return float(ratio ** -evidence.from_z_statistics(np.array([z_statistic])))

@@ -26,15 +26,16 @@ _CONTENDING = 3.5
 _MOST_RIVALS = 3  # each is one more minimisation for every draw
 _TOO_NARROW = 1.15  # errors that should be this much larger give intervals that cover 91%
 _BATCH = 500  # draws, whose work dwarfs a task's cost
-# A draw lies about tr(H Sigma) above the minimum. The loss is quadratic there, so a search that
-# ends within this share of that ends within 1% of a standard error.
+# A draw's loss lies about tr(H Sigma) above the minimum. The loss is quadratic there, so a search
+# that ends within this share of that ends within 1% of a standard error.
 _TOLERANCE = 1e-4
 
 
 class PosteriorBootstrap(Method):
     """The method "bootstrap", which takes neither a prior nor alpha."""
 
-    name, options = "bootstrap", ()
+    name = "bootstrap"
+    options = ()
 
     def prepare(self, estimate: Estimate, seed: int, **options: Any) -> Posterior:
         widening = estimate.small_sample.widening
@@ -51,9 +52,10 @@ class PosteriorBootstrap(Method):
 
 
 def _widening_for_groups(estimate: Estimate) -> float:
-    """Return the factor that widens the draws of grouped rows, or 1 if there are no groups.
+    """Return the factor that widens the draws of grouped rows, or 1 for other rows.
 
-    Dirichlet weights on G groups give (G - 1) / (G + 1) of the variance, and no t tails.
+    Here a group is a cluster, or a stretch of a series. Dirichlet weights on G of them give
+    (G - 1) / (G + 1) of the variance, and no t tails.
     """
     if not (estimate.spread and estimate.spread.groups):
         return 1.0
@@ -98,7 +100,8 @@ class OneStep:
 
 def _draw_numbers(rngs: Mapping[int, np.random.Generator], draws: int) -> Array:
     """Return a distinct number for each draw of each chain, which settles that draw's weights."""
-    return (np.array(list(rngs))[:, None] * 2**32 + np.arange(draws)).ravel()
+    chain_numbers = np.array(list(rngs))[:, None]
+    return (chain_numbers * 2**32 + np.arange(draws)).ravel()  # no chain has 2**32 draws
 
 
 @dataclass(frozen=True)
@@ -136,8 +139,9 @@ class Bootstrap:
         contending = estimate.could_be_best(estimate.rivals, _CONTENDING)
         starts = np.vstack([estimate.theta, estimate.rivals.thetas[contending][:_MOST_RIVALS]])
         inverse = None if local.undetermined.any() or len(starts) > 1 else local.inverse
-        typical = np.trace(local.at.hessian @ estimate.sandwich) / len(estimate.theta)
-        tolerance = max(_TOLERANCE * typical / max(abs(local.at.value), TINY), 1e-15)
+        typical_rise = np.trace(local.at.hessian @ estimate.sandwich) / len(estimate.theta)
+        # A gain of under 1e-15 of the loss would be lost in rounding.
+        tolerance = max(_TOLERANCE * typical_rise / max(abs(local.at.value), TINY), 1e-15)
         losses = Resampled(objective, seed, summary_points, problem.variance)
         stretch = _widening_for_groups(estimate)
         return cls(losses, starts, problem.space.integer, inverse, tolerance, stretch)
@@ -156,10 +160,10 @@ class Bootstrap:
         else:
             solutions = self._solve(numbers)
         solutions = solutions.reshape(len(rngs), draws, -1)
-        thetas = solutions[..., :-1]
+        thetas, converged = solutions[..., :-1], solutions[..., -1] > 0
         if self.stretch > 1:
             thetas = self.starts[0] + self.stretch * (thetas - self.starts[0])
-        return Chains(thetas, {"converged": solutions[..., -1] > 0})
+        return Chains(thetas, {"converged": converged})
 
     def _solve(self, numbers: Array) -> Array:
         """Return each draw's minimiser, and in a last column whether it converged."""
@@ -169,7 +173,8 @@ class Bootstrap:
             starts: Array, draw_of_start: Array, movable: Array | None = None
         ) -> Minima:
             inverse = self.inverse
-            if inverse is not None and movable is not None:  # given the one that is held
+            if inverse is not None and movable is not None:
+                # The Schur complement is the inverse Hessian with that one coordinate held.
                 (row,) = inverse[~movable]
                 inverse = inverse - np.outer(row, row) / row[~movable]
             arguments = self.integer, movable, inverse, self.tolerance

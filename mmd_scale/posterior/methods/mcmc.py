@@ -21,14 +21,14 @@ _POOR = 0.08
 class MarkovChains(Method):
     """The method "mcmc": independence Metropolis, with Hamiltonian chains to fall back on."""
 
-    name, takes_a_density = "mcmc", True
+    name = "mcmc"
+    takes_a_density = True
 
     def prepare(self, estimate: Estimate, seed: int, **options: Any) -> Posterior:
-        target, normals, masses, prior_draws, notes, shallow = options["gibbs"]
-        proposal = covering(normals, masses, prior_draws, shallow)
-        sampler = metropolis.adapt(
-            target, proposal, np.random.default_rng([seed, streams.METROPOLIS]), shallow
-        )
+        gibbs = options["gibbs"]
+        proposal = covering(gibbs.normals, gibbs.masses, gibbs.prior_draws, gibbs.shallow)
+        rng = np.random.default_rng([seed, streams.METROPOLIS])
+        sampler = metropolis.adapt(gibbs.target, proposal, rng, gibbs.shallow)
         fallback = None
         if estimate.local.movable.all():  # Hamiltonian chains cannot move a whole number
             fallback = functools.partial(_adapt_hamiltonian, sampler, seed)
@@ -37,9 +37,9 @@ class MarkovChains(Method):
             method=self.name,
             sampler=sampler,
             seed=seed,
-            target=target,
+            target=gibbs.target,
             fallback=fallback,
-            notes=notes,
+            notes=gibbs.notes,
         )
         if sampler.efficiency < _POOR:
             return posterior.fallen_back() or posterior

@@ -18,12 +18,14 @@ from mmd_scale.types import Array
 
 APPROXIMATIONS = ("full-rank", "mean-field")
 # These numbers only decide which notes are given. They are round choices, and none is derived.
-_NARROW = 1e3  # the alpha from which a posterior is too narrow to have mass on the plateau
+_NARROW = 1e3  # the alpha from which a posterior is too narrow to have mass far from its peak
 _MISSED = 0.01  # the share of the posterior that the approximation may miss without a warning
 _PARETO_DRAWS = 500  # whose importance weights give Pareto's k, as in Yao and others (2018)
-# The mass on the plateau is found from so many points. These shares of them come from a law like
-# the approximation, from a wider one and from the prior.
-_PLATEAU_DRAWS, _COVER_SHARES = 160, np.array([0.3, 0.2, 0.5])
+# The plateau is where a law has spread so far that the loss is flat. Its posterior mass is found by
+# importance sampling from so many points, of which each costs one value of the loss.
+_PLATEAU_DRAWS = 160
+# The shares of them from a law like the approximation, from a wider one, and from the prior.
+_COVER_SHARES = np.array([0.3, 0.2, 0.5])
 # A point is far outside if it is so many deviations beyond sqrt(p), where a normal law's draws lie.
 _FAR = 6
 
@@ -31,16 +33,19 @@ _FAR = 6
 class VariationalFit(Method):
     """The method "vi": a Gaussian approximation, with notes where it misses the posterior."""
 
-    name, options, integers = "vi", ("prior", "alpha", "approximation"), False
+    name = "vi"
+    options = ("prior", "alpha", "approximation")
+    integers = False
     takes_a_density = True
 
     def prepare(self, estimate: Estimate, seed: int, **options: Any) -> Posterior:
-        target, normals, masses, prior_draws, notes, _ = options["gibbs"]
+        gibbs = options["gibbs"]
+        target, masses, notes = gibbs.target, gibbs.masses, gibbs.notes
         approximation = options["approximation"]
         rng = np.random.default_rng([seed, streams.VARIATIONAL])
         # The search for mass on the plateau is skipped where it is both slow and needless.
         narrow = target.calibration.alpha > _NARROW and not target.loss.cheap
-        mean, covariance = normals[masses.argmax()]
+        mean, covariance = gibbs.normals[masses.argmax()]
         gaussian = variational.approximate(
             target, mean, covariance, approximation == "full-rank", rng
         )
@@ -51,7 +56,7 @@ class VariationalFit(Method):
             notes.append(note("vi-poor", k=k))
         if masses.max() < 1 - _MISSED:
             notes.append(note("vi-modes"))
-        elif not poor and not narrow and _plateau_share(gaussian, prior_draws) > _MISSED:
+        elif not poor and not narrow and _plateau_share(gaussian, gibbs.prior_draws) > _MISSED:
             notes.append(note("vi-tails"))
         return Posterior(
             estimate=estimate,
