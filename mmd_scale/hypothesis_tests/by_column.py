@@ -1,7 +1,10 @@
 """The test of whether two tables differ: in any column, or in the dependence of any two.
 
+Each column is cut into ``Cells``. A *score* codes a column's cells as numbers, and the correlations
+of scores show dependence. A *fold* is a set of rows that a permutation moves together.
+
 Every kernel here has a short feature map, so each fold needs only sums, and the time is linear in
-the rows. All the statistics share one set of permutations, and so allow for each other.
+the rows. All the statistics share one set of permutations, which corrects for multiple testing.
 """
 
 from __future__ import annotations
@@ -29,21 +32,23 @@ from mmd_scale.notes import Note, note
 from mmd_scale.types import Array
 
 # The sizes and thresholds here are round choices. They trade power against time and memory.
-# The cells are chosen from so many rows of both tables together, and at least so many of each.
-_SAMPLE, _LEAST_SAMPLE = 8192, 256
-# A score codes a column's cells as numbers, whose correlations show dependence. The columns share
-# so many scores, with at least one each. The cost grows with their square.
+_SAMPLE = 8192  # rows of both tables together, from which the cells are chosen
+_LEAST_SAMPLE = 256  # of each table, so that a small one still has a say in the cells
+# The columns share so many scores, with at least one each. The cost grows with their square.
 _SCORES = 200
 _TILE = 2**17  # rows that are tallied at a time, whose scores then take 100 MB
 # A score counts as constant in a table where it has under this share of its variance in both.
 _CONSTANT = 0.02
-_MOVED = 0.01  # the p-value up to which a column is left out of the test of dependence
+_MOVED = 0.01  # the p-value up to which a column has moved, and leaves the test of dependence
 # Neighbouring rows with this correlation make a mean's variance half as large again, since that
-# grows by (1 + r) / (1 - r). A note also needs so many standard errors of the correlation.
-_ALIKE, _CLEARLY = 0.2, 6
-# A rare value that happens to come twice in a row shows nothing, and is allowed this much a row.
+# grows by (1 + r) / (1 - r).
+_LARGE_AUTOCORRELATION = 0.2
+_CLEAR_ERRORS = 6  # standard errors of that correlation, which chance gives to none of many scores
+# A rare value that by chance comes twice in a row adds much to it. So the limit is raised by this.
 _BY_RARE_VALUES = 0.02
 _NO_SPREAD = 1e-4  # a pair whose products have a smaller spread counts as constant
+# The statistics are two for each column, one for each of its kernels, and then two of dependence.
+_OF_COLUMNS, _OF_DEPENDENCE = slice(None, -2), slice(-2, None)
 
 
 class Dependence(NamedTuple):
@@ -117,7 +122,8 @@ class _Tally:
         return np.cumsum([0, *sizes, len(self.pairs[0])])
 
     def __call__(self, assignment: FoldAssignment, part: pd.DataFrame, start: int) -> Array:
-        fold_count = assignment.count + 1
+        """Return each fold's totals over a part whose first row has the number ``start``."""
+        fold_count = assignment.count + 1  # the last holds the rows that are left over
         *_, products_start, products_end = self.ends
         totals = np.zeros((fold_count, products_end + 2 * len(self.owners)))
         tile_rows = _TILE * _SCORES // max(len(self.owners), _SCORES)
@@ -180,7 +186,7 @@ def compared(
         table.reduce("tally", functools.partial(tally, assignment))
         for table, assignment in zip(tables, assignments, strict=True)
     ]
-    *by_cell, products, _ = np.split(np.vstack(sums), tally.ends[1:], axis=1)
+    *by_cell, product_sums, _ = np.split(np.vstack(sums), tally.ends[1:], axis=1)
 
     weights = np.repeat([1 / counts[0], -1 / counts[1]], list(map(len, sums)))
     features = [
@@ -189,27 +195,35 @@ def compared(
         for feature in each.features(cell_counts.sum(axis=0) / sum(counts))
     ]
     permuter = _Permuter(test, weights, movable_folds(assignments), features)
-    products = _correlations(tally, by_cell, products, len(sums[0]))
+    products = _correlations(tally, by_cell, product_sums, len(sums[0]))
     fold_sizes = np.concatenate([assignment.sizes for assignment in assignments])
-    products -= np.outer(fold_sizes, products.sum(axis=0) / sum(counts))
+    products -= np.outer(fold_sizes, products.sum(axis=0) / sum(counts))  # the pooled correlations
     standardised = _standardised(products, fold_sizes)
     statistics, decision = permuter.decided(standardised)
 
-    by_side = (weights * [[1], [-1]]).clip(0)
-    shares = {name: by_side @ each for name, each in zip(cells, by_cell, strict=True)}
-    best_kernels = 2 * np.arange(len(cells)) + decision.evidence[:-2].reshape(-1, 2).argmax(axis=1)
-    p_values = decision.by_rung[best_kernels]
+    mean_of_each_table = np.maximum([weights, -weights], 0)  # as weights on the folds
+    shares = {name: mean_of_each_table @ each for name, each in zip(cells, by_cell, strict=True)}
+    better_kernels = decision.evidence[_OF_COLUMNS].reshape(-1, 2).argmax(axis=1)
+    chosen = 2 * np.arange(len(cells)) + better_kernels  # each column's place among the statistics
+    p_values = decision.by_rung[chosen]
     effects = [each.effect(shares[name], counts) for name, each in cells.items()]
-    columns = {"statistic": statistics[best_kernels], "p_value": p_values, "effect_size": effects}
-    table = pd.DataFrame(columns, pd.Index(list(cells), name="column"))
-    table = table.sort_values(["p_value", "effect_size"], ascending=[True, False], kind="stable")
+    table = _ranked_columns(list(cells), statistics[chosen], p_values, effects)
     dependence = _dependence(tally, permuter, products, standardised, p_values <= _MOVED, decision)
     notes = unequal_gaps([(table.count, table.left_out) for table in tables])
     if test.serial is None:
-        notes += _on_order(tally, sums, counts)
+        notes += _autocorrelation_notes(tally, sums, counts)
     return TableOutcome(
         decision.statistic, decision.pvalue, table, dependence, cells, shares, tables, notes
     )
+
+
+def _ranked_columns(
+    names: list[str], statistics: Array, p_values: Array, effects: list[float]
+) -> pd.DataFrame:
+    """Return a table with a row for each column, and the clearest change first."""
+    results = {"statistic": statistics, "p_value": p_values, "effect_size": effects}
+    table = pd.DataFrame(results, pd.Index(names, name="column"))
+    return table.sort_values(["p_value", "effect_size"], ascending=[True, False], kind="stable")
 
 
 def _standardised(products: Array, fold_sizes: Array) -> Array:
@@ -242,15 +256,15 @@ def _dependence(
     names = list(tally.cells)
     columns = names[first_columns[pair]], names[second_columns[pair]]
     change = float(abs(permuter.weights @ products[:, pair]))
-    return Dependence(columns, float(decision.by_rung[-2:].min()), change)
+    return Dependence(columns, float(decision.by_rung[_OF_DEPENDENCE].min()), change)
 
 
-def _correlations(tally: _Tally, by_cell: list[Array], products: Array, first: int) -> Array:
-    """Return the folds' products as of scores that are standardised within each table.
+def _correlations(tally: _Tally, by_cell: list[Array], products: Array, x_folds: int) -> Array:
+    """Return each fold's sums of products of standardised scores, of shape (folds, pairs).
 
-    A change in a column's own law is then none in its dependence. A pair counts for nothing if
-    one of its scores is all but constant in either table. ``first`` is the number of folds that
-    belong to the first table.
+    The scores are standardised within each table, so that a change in a column's own law is none in
+    its dependence. A pair gets 0 if one of its scores is all but constant in either table. The
+    first ``x_folds`` folds are those of the first table.
     """
     by_column = list(zip(by_cell, (scores.astype(float) for scores in tally.scores), strict=True))
     sums, squares = (
@@ -260,7 +274,7 @@ def _correlations(tally: _Tally, by_cell: list[Array], products: Array, first: i
     sizes = by_cell[0].sum(axis=1, keepdims=True)
     correlations = []
     varying = np.ones(sums.shape[1], bool)
-    for side in (slice(first), slice(first, None)):
+    for side in (slice(x_folds), slice(x_folds, None)):
         means, mean_squares = (
             each[side].sum(axis=0) / sizes[side].sum() for each in (sums, squares)
         )
@@ -275,7 +289,11 @@ def _correlations(tally: _Tally, by_cell: list[Array], products: Array, first: i
 
 
 def _statistics(features: list[Array], products: Array, weights: Array) -> Array:
-    """Return each kernel's squared MMD; then the mean and the largest of those of the pairs."""
+    """Return the statistics under each row of the folds' ``weights``, as (statistics, replicates).
+
+    They are each kernel's squared MMD, and then the mean and the largest of the pairs' squared
+    differences in correlation.
+    """
     total, largest = np.zeros((2, len(weights)))
     for cut in cuts(products.shape[1], len(weights) / 16):
         squares = (weights @ products[:, cut]) ** 2
@@ -285,13 +303,14 @@ def _statistics(features: list[Array], products: Array, weights: Array) -> Array
     return np.array([*column_statistics, total / max(products.shape[1], 1), largest])
 
 
-def _on_order(tally: _Tally, sums: list[Array], counts: list[int]) -> list[Note]:
-    """Return a note if a column is like its row before. Dates are in order as a rule."""
+def _autocorrelation_notes(tally: _Tally, sums: list[Array], counts: list[int]) -> list[Note]:
+    """Return a note if a column is autocorrelated. Dates are exempt, being usually in order."""
     dates = np.array([cells.kind == "dates" for cells in tally.cells.values()])[tally.owners]
     names = []
     for name, side_sums, count in zip("xy", sums, counts, strict=True):
         lagged, squares = side_sums[0, tally.ends[-1] :].reshape(2, -1)
-        limits = max(_ALIKE, _CLEARLY / count**0.5) * squares + _BY_RARE_VALUES * count
+        least_correlation = max(_LARGE_AUTOCORRELATION, _CLEAR_ERRORS / count**0.5)
+        limits = least_correlation * squares + _BY_RARE_VALUES * count
         if ((lagged > limits) & ~dates).any():
             names.append(name)
     return [note("dependent-sample", name=" and ".join(names))] if names else []

@@ -1,4 +1,4 @@
-"""A column of any type, cut into a few cells. The last cell holds its gaps."""
+"""A column of any type, cut into a few cells. The last cell holds its gaps: the missing values."""
 
 from __future__ import annotations
 
@@ -17,17 +17,18 @@ Kind = Literal["numbers", "dates", "labels"]
 # The counts here are round choices, which trade a test's power against its time and memory.
 # The edges' levels are a quarter of a normal score apart, so that the tails have their own cells.
 _LEVELS = ndtr(np.linspace(-3, 3, 25))
-# A label has its own cell if it is among the commonest, with a few rows. The rest share so many
-# cells if they were seen twice, and as many if they were not.
-_FEW_LABELS, _LEAST_ROWS, _SHARED = 48, 5, 8
-_ALL_LABELS, _MOST_LABELS = 24_000, 1024  # cells in a table and in a column, for memory's sake
+_LEAST_ROWS = 5  # that a label needs in the sample for a cell of its own, as in Pearson's test
+# The other labels are hashed into so many cells if they were seen twice, and as many more if not.
+_SHARED = 8
+_FEW_LABELS = 48  # the commonest, whose differences count one by one in an effect size
+_ALL_LABELS, _MOST_LABELS = 24_000, 1024  # the most cells in a table and in a column, for memory
 _CLEAR = 3.0  # standard errors, from which one cell's difference is no chance
 _LAST_DIGITS = 1e-14  # the share of a number that is lost when it is written with 15 digits
 #: How a text starts that is a date in the form of ISO 8601.
 ISO_DATE = r"\d{4}-\d\d-\d\d([ T]|$)"
 _CODINGS = 3  # of a column of labels, in which its dependence on other columns is sought
 _LEAST_RANK = 1e-3  # a cell's normal score ends at 3.1, just beyond the last edge
-_LEAST_SPREAD = 0.05  # of a score. An indicator with less marks under 1 row in 400
+_LEAST_SPREAD = 0.05  # a score's least standard deviation: that of an indicator of 1 row in 400
 _UNITS = ("s", "ms", "us", "ns")  # of time, from the coarsest to the finest
 #: A column's kind, by the type that pandas infers for it. Any other type is labels.
 _KINDS: dict[str, Kind] = {
@@ -59,17 +60,7 @@ class Cells:
         which share a limit on the number of labels.
         """
         present = [each.dropna() for each in samples]
-        if any(len(each) and pd.api.types.is_list_like(each.iloc[0]) for each in present):
-            raise TypeError(f"column {name!r} holds lists, which cannot be compared: leave it out")
-        kinds = {kind_of(each) for each in present if len(each)} or {"numbers"}
-        is_text = [pd.api.types.infer_dtype(each.astype(object)) == "string" for each in present]
-        if "labels" in kinds and (all(is_text) or not (any(is_text) or "dates" in kinds)):
-            kinds = {"labels"}  # as flags are beside 0 and 1, and categories beside their codes
-        if len(kinds) > 1:
-            raise TypeError(
-                f"column {name!r} holds {' in one sample and '.join(sorted(kinds))} in the other"
-            )
-        kind = kinds.pop()
+        kind = _common_kind(name, present)
         if kind == "labels":
             counts = pd.concat([_texts(each) for each in present]).value_counts().sort_index()
             counts = counts[counts > 1].sort_values(ascending=False, kind="stable")
@@ -112,23 +103,26 @@ class Cells:
         shared = pd.util.hash_array(others.to_numpy(object), categorize=False) % _SHARED
         is_rare = ~others.isin(self.repeated).to_numpy()
         label_cells[label_cells < 0] = len(self.labels) + shared + np.where(is_rare, _SHARED, 0)
-        return np.r_[label_cells, self.size - 1][places]
+        return np.r_[label_cells, self.size - 1][places]  # a gap's place is -1
 
     def features(self, shares: Array) -> list[Array]:
-        """Return matrices (cells, any), each the feature map of a kernel on the column.
+        """Return the feature maps of two kernels on the column, each of shape (cells, features).
 
-        One kernel tells each cell from every other, as in Pearson's test. The other follows the
-        order of the cells, as in that of Anderson and Darling, and labels go from common to rare.
+        The first follows the order of the cells, as in the test of Anderson and Darling, and labels
+        go from common to rare. The second tells each cell from every other, as in Pearson's test.
         """
-        ends = np.arange(self.size - 1)
+        masses: Array | float
         if self.kind == "labels":
-            ends = len(self.labels) - 1 + _SHARED * np.arange(2)
+            # The order is: labels with their own cells, other repeated labels, and then rare ones.
+            ends, masses = len(self.labels) - 1 + _SHARED * np.arange(2), 1.0
+        else:
+            ends, masses = np.arange(self.size - 1), shares[:-1]
         steps = np.arange(self.size)[:, None] <= ends
         below = shares @ steps
-        masses = 1.0 if self.kind == "labels" else shares[:-1]
         ordered = steps * np.sqrt(masses * _inverse(below * (1 - below)))
         indicators = np.diag(np.sqrt(_inverse(shares)))
-        return [np.c_[ordered, indicators[:, -1]], indicators]
+        is_a_gap = indicators[:, -1]
+        return [np.c_[ordered, is_a_gap], indicators]
 
     def scores(self, shares: Array, most: int) -> Array:
         """Return a few standardised scores of the cells, of shape (scores, cells).
@@ -148,7 +142,7 @@ class Cells:
             codings = list(indicators[commonest_first[: max(filled_cells - 1, 1)]])
         else:
             codings = list(np.random.default_rng(0).normal(size=(_CODINGS, self.size)) * present)
-        scores = np.array([codings[0], indicators[-1], *codings[1:]])
+        scores = np.array([codings[0], indicators[-1], *codings[1:]])  # the second marks gaps
         scores -= (scores @ shares)[:, None]
         spreads = np.sqrt(scores**2 @ shares)
         varying = spreads > _LEAST_SPREAD
@@ -157,18 +151,33 @@ class Cells:
     def effect(self, shares: Array, counts: Sequence[int]) -> float:
         """Return the largest difference of two samples' shares in a range or a set of labels.
 
-        Chance alone would make that large among many labels. So but for the commonest, they count
-        only together, or where they clearly differ. The samples have ``counts`` of rows.
+        Chance alone would make that large among many labels. So the rarer ones count only in pools,
+        or where they clearly differ. ``shares`` is (2, cells), and ``counts`` the samples' rows.
         """
         differences = shares[0] - shares[1]
         if self.kind != "labels":
             return float(max(np.ptp(np.r_[0, differences[:-1].cumsum()]), abs(differences[-1])))
         common = min(len(self.labels), _FEW_LABELS)
-        starts = np.unique(np.r_[: common + 1, len(self.labels) + _SHARED * np.arange(3)])
+        pool_starts = np.unique(np.r_[: common + 1, len(self.labels) + _SHARED * np.arange(3)])
         variances = shares.T @ np.reciprocal(counts, dtype=float)
         clear = np.where(differences**2 > _CLEAR**2 * variances, differences, 0.0)
-        together = np.abs(np.add.reduceat(differences, starts)).sum() / 2
-        return float(max(together, clear.clip(0).sum(), (-clear).clip(0).sum()))
+        pooled_distance = np.abs(np.add.reduceat(differences, pool_starts)).sum() / 2
+        return float(max(pooled_distance, clear.clip(0).sum(), (-clear).clip(0).sum()))
+
+
+def _common_kind(name: str, present: Sequence[pd.Series]) -> Kind:
+    """Return the kind of a column from each sample's values, or refuse kinds that differ."""
+    if any(len(each) and pd.api.types.is_list_like(each.iloc[0]) for each in present):
+        raise TypeError(f"column {name!r} holds lists, which cannot be compared: leave it out")
+    kinds = {kind_of(each) for each in present if len(each)} or {"numbers"}
+    is_text = [pd.api.types.infer_dtype(each.astype(object)) == "string" for each in present]
+    if "labels" in kinds and (all(is_text) or not (any(is_text) or "dates" in kinds)):
+        return "labels"  # so flags can be compared with 0 and 1, and categories with their codes
+    if len(kinds) > 1:
+        raise TypeError(
+            f"column {name!r} holds {' in one sample and '.join(sorted(kinds))} in the other"
+        )
+    return kinds.pop()
 
 
 def _edges(values: Array) -> Array:
@@ -179,9 +188,10 @@ def _edges(values: Array) -> Array:
     with np.errstate(invalid="ignore"):
         quantiles = np.quantile(values, _LEVELS, method="lower")
         sizes = np.maximum(np.abs(quantiles), np.median(np.abs(quantiles)))
-        margins = np.nan_to_num(sizes, posinf=0) * _LAST_DIGITS * (values % 1 > 0).any()
+        has_fractions = (values % 1 > 0).any()
+        margins = np.nan_to_num(sizes, posinf=0) * _LAST_DIGITS * has_fractions
         joined = quantiles[1:] - margins[1:] <= quantiles[:-1] + margins[:-1]
-    first, last = np.r_[True, ~joined], np.r_[~joined, True]
+    first, last = np.r_[True, ~joined], np.r_[~joined, True]  # of each run of tied quantiles
     under_ties = np.nextafter((quantiles - margins)[first & ~last], -np.inf)
     return np.unique(np.r_[(quantiles + margins)[last], under_ties])
 

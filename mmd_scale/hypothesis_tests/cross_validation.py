@@ -47,12 +47,13 @@ from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.model import GIVEN_OPTIONS
 from mmd_scale.types import Array
 
-# A model is fitted to as few parts as hold this many rows, and to at most half. The fewer, the
-# more a needless parameter costs, so with many rows the simpler of two true models comes first.
-_ENOUGH = 250
-# The early summary serves a bandwidth so many times smaller than a block's own. That is twice a
-# fit's margin, which leaves room for the narrowest of several models' bandwidths.
+# A model is fitted to the fewest parts that hold this many rows, and to at most half of the parts.
+# A small training set makes a needless parameter costly, so the simpler of two true models wins.
+_TRAINING_ROWS = 250
+# The survey's summary is made before the bandwidth is known. It serves one so many times smaller
+# than a block suggests. That is twice a fit's margin, to allow for the narrowest of the models.
 _MARGIN = 4.0
+_NUMBERS_PER_ROW = 128  # a round allowance for the temporary arrays of one row's loss
 
 
 def standings(data: Any, settings: Settings, entries: Mapping[str, Settings]) -> Standings:
@@ -122,20 +123,13 @@ class _CrossValidation:
         if rule.wants(rows) and rows.d == 1 and rows.lengths and len(rows.parts) > 1:
             early = EarlySummary(kernel, ONE_COLUMN_TOLERANCE, _MARGIN)
             early_splitter = splitter_for(rows, settings, early)
-        rows, layers = survey(rows, early_splitter)
+        rows, early_summaries = survey(rows, early_splitter)
         check_count(rows)
         bandwidth = _one_bandwidth(rows, settings, entries)
         cells: Any = None
         if rule.wants(rows):
             grid = Grid.within(aimed_bound(rows.count, rows.d, None), kernel, bandwidth)
-            if layers and all(max(layer.by_width) <= grid.widths[0] for layer in layers):
-                cells = [
-                    grid.merge([each.summary for each in layer.by_width.values()])
-                    for layer in layers
-                ]
-            else:
-                on_the_grid = splitter_for(rows, settings, grid)
-                cells = rows.reduce(on_the_grid.summarise, "summarise", on_the_grid.merge)
+            cells = _summaries_of_parts(rows, settings, grid, early_summaries)
         splitter = splitter_for(rows, settings)
         if rule.outcome(rows, cells and Summary.merge(cells)).summary:
             return cls(rows, settings, bandwidth, splitter, cells)
@@ -145,15 +139,17 @@ class _CrossValidation:
     def _splits(self) -> list[tuple[Any, Rows]]:
         """For each split, the data to fit and the surveyed rows to judge that fit on."""
         parts = self.splitter.filled(self.rows)
-        fitted_parts = min(math.ceil(_ENOUGH * len(parts) / self.rows.count), len(parts) // 2)
-        turns = [np.roll(parts, -k).tolist() for k in range(len(parts))]
+        fitted_parts = min(
+            math.ceil(_TRAINING_ROWS * len(parts) / self.rows.count), len(parts) // 2
+        )
+        rotations = [np.roll(parts, -k).tolist() for k in range(len(parts))]
         too_few = ValueError("there are too few clusters or rows to hold some out")
         if not fitted_parts:
             raise too_few
         try:
             return [
-                (self._to_fit(turn[:fitted_parts]), self._points(turn[fitted_parts:]))
-                for turn in turns
+                (self._to_fit(order[:fitted_parts]), self._points(order[fitted_parts:]))
+                for order in rotations
             ]
         except Empty:
             raise too_few from None
@@ -178,12 +174,21 @@ class _CrossValidation:
         if not self.cells:
             return self._points(which)
         cells = self._merged(which)
-        sample = self.rows.subsample  # which only gives the starts
-        facts = self.rows.columns, kernel_named(self.settings.kernel), None, cells, sample
-        return Summarised(cells.count, 0, *facts, np.empty(0), 1.0)
+        return Summarised(
+            n=cells.count,
+            left_out=0,
+            columns=self.rows.columns,
+            kernel=kernel_named(self.settings.kernel),
+            finest=None,
+            cells=cells,
+            sample=self.rows.subsample,  # which only gives the starts
+            priorities=np.empty(0),
+            order_effect=1.0,
+        )
 
     def held_out_loss(self, entry: Settings) -> HeldOutLoss:
         """Return one model's held-out losses and fits. The losses are NaN if it has failed."""
+        # The parts already carry their weights and counts, so the options for those are cleared.
         shared: dict[str, Any] = dict.fromkeys(ROW_METADATA) | {"bandwidth": self.bandwidth}
         entry = replace(entry, serial=False, summary=None if self.cells else False, **shared)
         splits = self._splits
@@ -210,7 +215,7 @@ class _CrossValidation:
         variance = Variance.of(self.rows, bool(self.settings.serial))
         if variance.plain:
             points = self._points(range(PARTS))
-            sums = points.reduce(functools.partial(_powers, gaps), "differences")
+            sums = points.reduce(functools.partial(_sums_and_squares, gaps), "differences")
             mean, square = sums / points.total_weight
             row_variances = np.maximum(square - mean**2, 0)
         else:
@@ -218,6 +223,17 @@ class _CrossValidation:
             row_variances = np.diag(measured.covariance)
         split_variances = np.array([np.var(each.losses - best.losses, ddof=1) for each in others])
         return np.sqrt(row_variances / self.rows.count + split_variances / len(best.losses))
+
+
+def _summaries_of_parts(rows: Rows, settings: Settings, grid: Grid, early: Any) -> Any:
+    """Return each part's summary on a grid.
+
+    They come from the survey's ``early`` summaries if those are fine enough, or else from a pass.
+    """
+    if early and all(max(part.by_width) <= grid.widths[0] for part in early):
+        return [grid.merge([each.summary for each in part.by_width.values()]) for part in early]
+    splitter = splitter_for(rows, settings, grid)
+    return rows.reduce(splitter.summarise, "summarise", splitter.merge)
 
 
 def _one_bandwidth(rows: Rows, settings: Settings, entries: Sequence[Settings]) -> Array:
@@ -253,9 +269,8 @@ def _row_losses(estimate: Estimate, x: Array) -> Array:
     units = estimate.problem.model.units
     objective = estimate.problem.objective()
     z = Cleaner(centre=units.centre, scale=units.bandwidth).standardise(x)
-    return np.concatenate(
-        [objective.by_row(estimate.theta, z[c]) for c in cuts(len(z), 128)] or [z[:, 0]]
-    )
+    losses = [objective.by_row(estimate.theta, z[cut]) for cut in cuts(len(z), _NUMBERS_PER_ROW)]
+    return np.concatenate(losses) if losses else np.empty(0)
 
 
 def _mean_loss(estimate: Estimate, rows: Rows) -> float:
@@ -272,7 +287,7 @@ def _gaps(best: HeldOutLoss, others: Sequence[HeldOutLoss], x: Array) -> Array:
     return np.column_stack([each.by_row(x) for each in others]) - best.by_row(x)[:, None]
 
 
-def _powers(gaps: Any, block: Block) -> Array:
+def _sums_and_squares(gaps: Any, block: Block) -> Array:
     """Return a block's weighted sums of the differences in loss, and of their squares."""
     differences = gaps(block.x)
     return np.stack([block.weights @ differences, block.weights @ differences**2])

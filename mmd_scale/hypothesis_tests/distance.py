@@ -19,7 +19,7 @@ from mmd_scale.objectives.two_sample import XX, XY, YY, kernel_sums, sums_and_gr
 from mmd_scale.problems.problem import tolerance
 from mmd_scale.types import Array
 
-_TOLERANCE = 1e-10  # for each sample, so that MMD squared is right to 1e-9
+_TOLERANCE = 1e-10  # the error in MMD of each sample's summary, which leaves under 1e-9 in MMD²
 
 
 @dataclass(frozen=True)
@@ -74,15 +74,8 @@ class TwoSampleDistance:
                 served = given_summary.serving(kernel, widths, _TOLERANCE, largest_error)
                 points.append(given_summary.as_rows(served))
                 continue
-            grid = Grid.within(_TOLERANCE, kernel, widths) if rule.wants(rows) else None
-            cells = None
-            if surveyed and grid:
-                cells = summarise(rows, grid)
-            elif not surveyed and (grid or rows.lengths is None or rows.cleaner.omit):
-                # One pass makes any summary, and counts rows whose number is not known yet.
-                sides[i], cells = survey(rows, grid)
-            cells = rule.outcome(sides[i], cells).summary
-            points.append(cells.standing_for(sides[i]) if cells else sides[i])
+            sides[i], sample_points = _with_points(rows, surveyed, rule, kernel, widths)
+            points.append(sample_points)
         if unbiased and min(rows.count for rows in sides) < 2:
             raise ValueError("unbiased=True needs at least 2 rows in each of x and y")
         return cls(sides[0], sides[1], (points[0], points[1]), kernel, widths, bool(unbiased))
@@ -114,3 +107,18 @@ class TwoSampleDistance:
         means = sums / self.pair_counts
         value = float(means[XX] + means[YY] - 2 * means[XY])
         return value if self.unbiased else max(value, 0.0)
+
+
+def _with_points(
+    rows: Rows, surveyed: bool, rule: SummaryRule, kernel: Kernel, bandwidth: Array
+) -> tuple[Rows, Rows]:
+    """Return a sample with its rows counted, and the points of its summary or else its own rows."""
+    grid = Grid.within(_TOLERANCE, kernel, bandwidth) if rule.wants(rows) else None
+    cells = None
+    if surveyed and grid:
+        cells = summarise(rows, grid)
+    elif not surveyed and (grid or rows.lengths is None or rows.cleaner.omit):
+        # One pass makes any summary, and counts rows whose number is not known yet.
+        rows, cells = survey(rows, grid)
+    summary = rule.outcome(rows, cells).summary
+    return rows, summary.standing_for(rows) if summary else rows

@@ -1,7 +1,8 @@
 """The test of a fitted law, by a bootstrap that refits.
 
-Everything is in the features of landmarks drawn from that law. A sample is then one short vector,
-and a row that is far from the law has features of 0, which a mass under 1 accounts for.
+A row's *features* are its kernel values at some landmarks drawn from that law, whitened as in
+Nyström's method. A sample is then one short vector of mean features, and an MMD is a Euclidean
+distance. A far row has features of 0, so the law is given a *mass* under 1 if there are outliers.
 """
 
 from __future__ import annotations
@@ -29,7 +30,8 @@ from mmd_scale.types import Array
 
 # The most rows of a bootstrap sample. With so many, n times the statistic has its limiting law.
 _LONGEST = 8192
-_BATCH, _ITERATIONS = 64, 12  # bootstrap samples in one task, and the most steps of a refit
+_BATCH = 64  # bootstrap samples in one task, enough to outweigh the task's own cost
+_ITERATIONS = 12  # the most Gauss-Newton steps of a refit, which starts close to its answer
 # A refit ends when a step would lower the statistic by under this share. That step is not checked.
 _GAIN = 0.05
 _SHORT_STEP = 0.01  # it also ends at such a step in theta, which moves a law by 1% of its spread
@@ -57,31 +59,33 @@ class Refitter:
     def law(self, theta: Array) -> Array:
         """Return the law's mean features and their slopes at a mass of 1, as (feature, 1 + p)."""
         with np.errstate(all="ignore"):
-            terms = self.objective.criterion.rows(theta, self.landmarks.points, True)
-        features = self.landmarks.whitening @ terms[1]
+            _, kernel_means = self.objective.criterion.rows(theta, self.landmarks.points, True)
+        features = self.landmarks.whitening @ kernel_means
         features[:, 0] += self.offset
         return features
 
     def _gauss_newton(self, law: Array, observed: Array) -> tuple[float, float, Array]:
-        """Return the squared distance now, that after a Gauss-Newton step, and the step."""
+        """Return the squared distance now, that after a Gauss-Newton step, and theta's step."""
         mass_is_free = self.objective.contamination.estimated
         mean = law[:, 0]
         mass = max(mean @ observed / (mean @ mean + TINY), _LEAST_MASS) if mass_is_free else 1.0
-        basis = law * np.r_[mass_is_free, mass * self.movable]
+        # The derivatives in the mass and then in theta, with zeros for whatever is held.
+        jacobian = law * np.r_[mass_is_free, mass * self.movable]
         gap = observed - mass * mean
-        step = np.linalg.lstsq(basis, gap, _LEAST_SINGULAR)[0]
-        return float(gap @ gap), float(np.sum((gap - basis @ step) ** 2)), step[1:]
+        step = np.linalg.lstsq(jacobian, gap, _LEAST_SINGULAR)[0]
+        return float(gap @ gap), float(np.sum((gap - jacobian @ step) ** 2)), step[1:]
 
-    def distance(self, first: Array, observed: Array) -> float:
+    def distance(self, law_at_start: Array, observed: Array) -> float:
         """Return the squared distance from ``observed`` mean features to the best-fitting law.
 
-        ``first`` is the result of ``law`` at the starting theta.
+        ``law_at_start`` is the result of ``law`` at the starting theta.
         """
         theta, length = self.theta, 1.0
-        now, after, step = self._gauss_newton(first, observed)
+        now, after, step = self._gauss_newton(law_at_start, observed)
         for _ in range(_ITERATIONS):
             if now - after <= _GAIN * after or np.abs(step).max() < _SHORT_STEP:
                 return after
+            # No coordinate moves by more than 1, and a step that fails is shortened.
             trial = theta + length * step / max(np.abs(step).max(), 1.0)
             law = self.law(trial)
             at_trial = self._gauss_newton(law, observed) if np.isfinite(law).all() else None
@@ -107,9 +111,9 @@ def bootstrap_test(estimate: Estimate, replicates: int, seed: int) -> Outcome:
     refitter = Refitter(problem.objective().on_nothing(), landmarks, theta, ~model.space.integer)
     batch_count = math.ceil(replicates / _BATCH)
     refitter, replicated = _replicated(problem, refitter, mass, replicates, seed, rng)
-    observed_first = np.vstack([mean_features(landmarks, problem.rows), replicated])
+    samples = np.vstack([mean_features(landmarks, problem.rows), replicated])  # the data's first
     refit = functools.partial(_distances, refitter, refitter.law(theta))
-    batches = [(batch,) for batch in np.array_split(observed_first, batch_count)]
+    batches = [(batch,) for batch in np.array_split(samples, batch_count)]
     statistics = n * _mapped("bootstrap-fits", refit, batches)
 
     units = model.units
@@ -141,15 +145,15 @@ def _replicated(
         draw = functools.partial(_samples, refitter, mass, length, seed)
         batches = [(range(i, min(i + _BATCH, replicates)),) for i in range(0, replicates, _BATCH)]
         samples = _mapped("bootstrap-samples", draw, batches)
-    noise = 0.0
+    offset_variance = 0.0  # as a share of the variance of the data's mean features
     if is_simulated:  # the samples know the law better than the model's few points do
         offset = (samples.mean(axis=0) - centre) / mass
-        noise = n / (length * replicates)  # the offset's variance, over that of the data's mean
+        offset_variance = n / (length * replicates)
         refitter = replace(refitter, offset=offset)
         centre = centre + mass * offset
     if problem.variance.plain:
         deviations = (samples - centre) * np.sqrt(length / n)
-    else:  # no model says how such rows vary, so they must say it themselves
+    else:  # weighted or dependent rows: normal draws, with the covariance that the rows show
         rows = problem.every_row().rows
         spread = problem.variance.measured(
             by_values(refitter.landmarks.of), rows, np.eye(len(centre))
@@ -157,7 +161,7 @@ def _replicated(
         deviations = rng.multivariate_normal(
             np.zeros_like(centre), spread.covariance / n, replicates, method="eigh"
         )
-    return refitter, centre + deviations * np.sqrt(1 + noise)
+    return refitter, centre + deviations * np.sqrt(1 + offset_variance)
 
 
 def _mapped(label: str, work: functools.partial[Array], batches: list[tuple[Any]]) -> Array:
@@ -180,19 +184,19 @@ def _samples(refitter: Refitter, mass: float, length: int, seed: int, numbers: r
     return np.array(samples)
 
 
-def _distances(refitter: Refitter, first: Array, samples: Array) -> Array:
+def _distances(refitter: Refitter, law_at_start: Array, samples: Array) -> Array:
     """Return each sample's squared distance from the law that fits it best."""
-    return np.array([refitter.distance(first, observed) for observed in samples])
+    return np.array([refitter.distance(law_at_start, observed) for observed in samples])
 
 
 def _witness(refitter: Refitter, mass: float, rows: Rows, cleaner: Cleaner, points: Array) -> Array:
     """Return at each point the kernel's mean over the rows, less that under the fitted law."""
     x = cleaner.standardise(points)
     criterion = refitter.objective.criterion
-    observed = rows.reduce(functools.partial(_field, refitter.landmarks, x), "witness")
+    observed = rows.reduce(functools.partial(_kernel_sums, refitter.landmarks, x), "witness")
     return observed / rows.total_weight - mass * criterion.rows(refitter.theta, x, False)[1, :, 0]
 
 
-def _field(landmarks: Landmarks, x: Array, block: Block) -> Array:
+def _kernel_sums(landmarks: Landmarks, x: Array, block: Block) -> Array:
     """Return the kernel's weighted sum over a block's rows, at each point of x."""
     return landmarks.kernel.field(x, block.x, block.weight)[:, 0]

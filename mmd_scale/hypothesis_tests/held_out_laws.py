@@ -47,7 +47,7 @@ from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
 _FOLDS = 3  # each is held out once, and so costs one more fit of every model
-_FLOOR = 0.0017  # the normal density at a score of 3.3, beyond which a row is an outlier
+_FLOOR = 0.0017  # the normal density at a score of 3.3, beyond which a row counts as an outlier
 # An exact value is taken as an interval of this share of the response's spread, on either side.
 _NARROW = 1e-6
 _FAR = 8.0  # the normal score beyond which a law's slope is lost in rounding
@@ -71,6 +71,13 @@ class Candidate(NamedTuple):
     columns: slice
 
 
+class _Fit(NamedTuple):
+    """A model that was fitted without one fold, and its theta."""
+
+    model: ScoresRegression
+    theta: Array
+
+
 def standings(data: Any, entries: Mapping[str, Settings]) -> Standings:
     """Return each model's held-out loss, on the rows that all of them can use."""
     shared = next(iter(entries.values()))
@@ -79,15 +86,15 @@ def standings(data: Any, entries: Mapping[str, Settings]) -> Standings:
     check_count(rows)
     folded = _with_folds(rows, splitter_for(rows, shared))
     fits = {}
-    for label, each in candidates.items():
+    for label, candidate in candidates.items():
         try:
-            fold_fits = [_fitted(each, folded, fold) for fold in range(_FOLDS)]
+            estimates = [_fitted(candidate, folded, fold) for fold in range(_FOLDS)]
         except REFUSALS as error:
             notes[label] = str(error)
             continue
-        faults = [fault.text for fitted in fold_fits for fault in diagnostics.faults(fitted)]
-        notes[label] = faults[0] if 2 * len(faults) > _FOLDS else ""
-        fits[label] = [(_for_new_levels(each.problem.model), each.theta) for each in fold_fits]
+        faults = [fault.text for fitted in estimates for fault in diagnostics.faults(fitted)]
+        notes[label] = faults[0] if 2 * len(faults) > _FOLDS else ""  # a rare fault is let pass
+        fits[label] = [_Fit(_for_new_levels(each.problem.model), each.theta) for each in estimates]
     by_label = {label: Standing(note=notes[label]) for label in entries}
     if not fits:
         return Standings(by_label, rows)
@@ -103,8 +110,8 @@ def standings(data: Any, entries: Mapping[str, Settings]) -> Standings:
     errors = np.sqrt(np.abs(np.diag(measured.covariance)) / rows.count) * measured.widening
     errors[best] = 0.0
     for label, mean, error_of_gap in zip(fits, means, errors, strict=True):
-        first_model, _ = fits[label][0]
-        by_label[label] = Standing(mean, error_of_gap, _parameter_count(first_model), notes[label])
+        parameters = _parameter_count(fits[label][0].model)
+        by_label[label] = Standing(mean, error_of_gap, parameters, notes[label])
     return Standings(by_label, rows)
 
 
@@ -123,11 +130,11 @@ def _for_new_levels(model: Any) -> Any:
 def _left_out(model: ScoresRegression, x: Array, scores: Array) -> tuple[Array, Array]:
     """Return which raw rows a fit would leave out for their covariates, and which at all.
 
-    ``scores`` are the rows' normal scores. A kernel has no limit on those.
+    ``scores`` are the rows' normal scores. Only a fit on the top rung has limits on those.
     """
     block = Block(model.units.standardise(x) if x.shape[1] == model.d else x)
     equations = Equations(model, block)
-    remote = equations.leverage_weights(model.fitted_rung)[0] < 0.5
+    remote = equations.leverage_weights(model.fitted_rung)[0] < 0.5  # most of the weight is lost
     limits = model.attachment
     if not (limits and model.fitted_rung.flat):
         return remote, remote
@@ -144,7 +151,8 @@ def _parameter_count(model: Any) -> int:
     curves = [curve for each in model.predictors if each.design for curve in each.design.smooths]
     count = model.space.size - sum(len(c.columns) for c in curves) + sum(model.smoothness.values())
     for grouping, effects in zip(model.groupings, model.effects, strict=True):
-        count += len(effects.spreads) + len(effects.correlations) or len(grouping.levels) - 1
+        components = len(effects.spreads) + len(effects.correlations)  # 0 for an absorbed factor
+        count += components or len(grouping.levels) - 1
     return round(count)
 
 
@@ -196,9 +204,12 @@ def _with_folds(rows: Rows, splitter: Splitter) -> Rows:
 def _labelled(splitter: Splitter, cleaner: Cleaner, part: Any, start: int) -> Block:
     """Return one part's cleaned rows, with each row's fold as a last column."""
     block = cleaner(part, start)
-    parts = enumerate(splitter.parts(block._replace(extra={**block.extra, PLACE: block.places})))
+    splits = splitter.parts(block._replace(extra={**block.extra, PLACE: block.places}))
     return Block.joined(
-        [part._replace(x=np.c_[part.x, np.full(len(part.x), k % _FOLDS)]) for k, part in parts]
+        [
+            split._replace(x=np.c_[split.x, np.full(len(split.x), k % _FOLDS)])
+            for k, split in enumerate(splits)
+        ]
     )
 
 
@@ -256,48 +267,58 @@ class _Losses:
     interval that stands for an exact value. The rows' last column is their fold.
     """
 
-    fits: list[tuple[slice, list[tuple[Any, Array]]]]
+    fits: list[tuple[slice, list[_Fit]]]
     spread: float
 
     def __call__(self, x: Array) -> Array:
-        ends = np.zeros((2, len(self.fits), len(x)))
-        left_out = np.zeros((2, len(x)), bool)
-        for fold in range(_FOLDS):
-            in_the_fold = x[:, -1] == fold
-            if in_the_fold.any():
-                rows = x[in_the_fold]
-                unit = min(fits[fold][0].response_unit for _, fits in self.fits)
-                for k, (columns, fits) in enumerate(self.fits):
-                    model, theta = fits[fold]
-                    scores = self._scores(model, theta, rows[:, columns], unit)
-                    ends[:, k, in_the_fold] = scores
-                    left_out[:, in_the_fold] |= _left_out(
-                        model, rows[:, columns], np.clip(0, *scores)
-                    )
+        ends, remote, apart = self._held_out_scores(x)
         low, high = cut_off(ends)
-        sizes = np.abs(np.clip(0, low, high))
-        remote, apart = left_out
+        sizes = np.abs(np.clip(0, low, high))  # of the score nearest to 0 in each interval
         bad = remote | (apart & (sizes > NEAREST).all(axis=0))
-        # Each law says how many scores wide the row is. Only those that find it near are averaged.
+        # The floor is a density, so it is multiplied by the width of the row's interval of scores.
+        # That width is averaged over the models that find the row near, so that all have one floor.
         near = (sizes < _FAR) & ~bad
         widths = (np.minimum(high - low, 1) * near).sum(axis=0) / np.maximum(near.sum(axis=0), 1)
         return -np.log1p(near * normal_mass(low, high) / (_FLOOR * widths + TINY)).T
 
-    def _scores(self, model: ScoresRegression, theta: Array, x: Array, unit: float) -> Array:
-        """Return the ends of the interval of scores that each row was seen in.
+    def _held_out_scores(self, x: Array) -> tuple[Array, Array, Array]:
+        """Return the ends of the rows' intervals of scores, (2, models, rows), and two masks.
 
-        Beside a law of counts that interval is one count wide, which is ``unit`` in the responses.
+        Each row is scored by the fits without its fold. The masks are the rows that some model
+        leaves out for their covariates, and those that some model leaves out for any reason.
+        """
+        ends = np.zeros((2, len(self.fits), len(x)))
+        remote, apart = np.zeros((2, len(x)), bool)
+        for fold in range(_FOLDS):
+            in_the_fold = x[:, -1] == fold
+            if not in_the_fold.any():
+                continue
+            rows = x[in_the_fold]
+            unit = min(fits[fold].model.response_unit for _, fits in self.fits)
+            for k, (columns, fits) in enumerate(self.fits):
+                model, theta = fits[fold]
+                scores = self._scores(model, theta, rows[:, columns], unit)
+                ends[:, k, in_the_fold] = scores
+                is_remote, is_apart = _left_out(model, rows[:, columns], np.clip(0, *scores))
+                remote[in_the_fold] |= is_remote
+                apart[in_the_fold] |= is_apart
+        return ends, remote, apart
+
+    def _scores(self, model: ScoresRegression, theta: Array, x: Array, unit: float) -> Array:
+        """Return the ends of the interval of normal scores that each row was seen in, as (2, rows).
+
+        If any model is of counts, that interval is one count wide: ``unit`` in the responses.
         """
         units, y = model.units, x[:, 0]
         if x.shape[1] == model.d:
             x = units.standardise(x)
         rows = model.split(x)
-        any_discrete = any(fitted[0][0].family.discrete for _, fitted in self.fits)
-        scale = np.minimum(self.spread, np.where(y, np.abs(y), np.inf))
-        half_width = _NARROW * scale + 1e-14 * np.abs(y)
-        half_width = np.where(seen_exactly(rows), half_width, 0.0)
-        if any_discrete:
+        if any(fits[0].model.family.discrete for _, fits in self.fits):
             half_width = np.full(len(y), 0.5 if model.family.discrete else 0.5 * unit)
+        else:
+            scale = np.minimum(self.spread, np.where(y, np.abs(y), np.inf))
+            # The second term keeps the interval of a large response from vanishing in rounding.
+            half_width = np.where(seen_exactly(rows), _NARROW * scale + 1e-14 * np.abs(y), 0.0)
         low = rows.y - half_width
         high = np.maximum(rows.given.get(CENSORED_TO, rows.y), rows.y) + half_width
         if model.family.discrete:
@@ -305,15 +326,15 @@ class _Losses:
         with np.errstate(all="ignore"):
             laws = model.laws(theta, x)
             side = rows.given.get(CENSORED, 0)
-            low = np.where(side < 0, -np.inf, laws.score(low))
-            high = np.where(side > 0, np.inf, laws.score(high))
+            low_scores = np.where(side < 0, -np.inf, laws.score(low))
+            high_scores = np.where(side > 0, np.inf, laws.score(high))
             widening = widening_by_effects(model, theta, rows, known=True) if model.effects else 1
-        return np.reshape([low, high], (2, -1)) / widening
+        return np.reshape([low_scores, high_scores], (2, -1)) / widening
 
     def total(self, block: Block) -> Array:
         """Return each model's weighted sum of losses over a block."""
         totals = np.zeros(len(self.fits))
-        for cut in cuts(len(block.x), 8):
+        for cut in cuts(len(block.x), 8):  # a row needs several temporary numbers
             totals += block.weights[cut] @ self(block.x[cut])
         return totals
 

@@ -1,8 +1,9 @@
 """The test of a fitted regression: are its rows' normal scores standard normal, everywhere?
 
-Each check is a set of the kernel's pulls on a row's law, in its mean, spread, skew or tails, times
-functions of one covariate. A far row adds nothing to any of them. What fitting theta takes from a
-check is projected out, as in Neyman's C(alpha) test, and the rows themselves give its variance.
+A *pull* is a polynomial of a row's normal score times the kernel's closeness, with mean 0 under the
+fitted law. There is one each for the mean, spread, skew and tails. A check tests the mean of a pull
+times functions of one covariate. A far row adds nothing to any of them. The effect of fitting theta
+is projected out, as in Neyman's C(alpha) test, and the rows themselves give each check's variance.
 """
 
 from __future__ import annotations
@@ -39,13 +40,13 @@ _MEAN_DEGREE, _SPREAD_DEGREE = 4, 2  # of the polynomials in a covariate
 _MOST_TERMS = 60  # the most terms that are checked. Each costs time, and weakens the others
 # A direction is tested only if the fit has left this share of its variance.
 _LEAST_VARIANCE_SHARE = 0.02
-# Shares of a matrix's largest value under which a direction counts as none: of the slopes of
-# theta's scores, and of a check's variances before the fit.
-_LEAST_SLOPE, _LEAST_VARIANCE = 1e-10, 1e-6
-# The error that the fit gives a check, for each share of the rows that it spends; and the most
-# normal scores that a count's interval is taken to span. With these, the bias that was measured for
-# Poisson means of 0.5 to 50, at 3 or 10 rows to a level, is under two such errors.
-_ERROR_BY_SHARE, _COARSEST = 0.5, 2.0
+# A direction counts as none, but for rounding, under these shares of a matrix's largest value.
+_LEAST_SLOPE = 1e-10  # of the slopes of theta's scores
+_LEAST_VARIANCE = 1e-6  # of a check's variances before the fit
+# The next two set the allowance in ``_bias_from_the_fit``. With them, the bias that was measured
+# for Poisson means of 0.5 to 50, at 3 or 10 rows to a level, is under twice the allowance.
+_BIAS_PER_PARAMETER = 0.5  # in standard deviations of one row's pull, for each parameter to a row
+_COARSEST = 2.0  # the most normal scores that a count's interval is taken to span
 _WITNESS_WIDTH = 0.7  # in normal scores. It smooths the picture, and is no part of the test
 
 
@@ -96,12 +97,13 @@ def _rankings(model: ScoresRegression, theta: Array, sample: Array) -> Iterator[
         terms = dict(design.terms)
         if k == 0 and len(terms) > 1 and predictor.coef:
             terms["the fitted value"] = np.arange(design.width)
-        for name, columns in terms.items():
+        for name, term_columns in terms.items():
             if name in earlier:
                 continue
             earlier.add(name)
-            if name in design.terms and columns[0] in straight:
-                columns = np.array([column for column in columns if column in straight])
+            columns = term_columns
+            if name in design.terms and columns[0] in straight:  # a smooth is ranked by its line
+                columns = np.array([column for column in term_columns if column in straight])
                 weights: Array = np.ones(len(columns))
             elif len(columns) == 1 or not predictor.coef:  # a function's levels go in their order
                 weights = 1.0 + np.arange(len(columns))
@@ -159,51 +161,68 @@ class Checks:
 
         The slopes in theta have the shape (size + p, p), and are empty unless ``with_slopes``.
         """
-        model = self.model
-        p = len(self.theta)
+        model, p = self.model, len(self.theta)
         equations = Equations(model, block, self.memory).at(self.theta[None])
         rows = equations.rows
         compared = equations.compared(self.theta[None])
         row_weights = equations.leverage_weights(model.fitted_rung)[0] * model.heeded(rows)
-        pulls, slopes = compared.of_polynomials(basis.moments(NARROW).pulls[:4, :5], NARROW)
-        in_the_family = (rows.y != 0) | (not model.specification.zeros)
         terms = compared.terms(NARROW, with_slopes)
-        pulls = np.concatenate([pulls * in_the_family, terms.scores[-1:]]) * row_weights
-        all_slopes = []
-        if with_slopes:
-            assert terms.slopes is not None
-            all_slopes = [*(slopes * in_the_family), *[terms.slopes[-2]] * self._fits_zeros]
-        unit = np.eye(p + 1)[None, :p]
-        functions, sums = [], []
-        pull_slopes = [
-            equations.by_row(np.concatenate([slope, np.zeros_like(slope[:1])]), unit)[0]
+        without_closeness = np.eye(p + 1)[None, :p]  # ``by_row`` gives theta's part and then that
+        scores = equations.by_row(terms.contributions * row_weights, without_closeness)[0]
+
+        # The first four pulls, as coefficients of the powers 0 to 4 of the normal score.
+        polynomials = basis.moments(NARROW).pulls[:4, :5]
+        family_pulls, family_slopes = compared.of_polynomials(polynomials, NARROW)
+        in_the_family = (rows.y != 0) | (not model.specification.zeros)
+        # Any fitted share of zeros is the last predictor, and its score is the fifth pull.
+        pulls = np.concatenate([family_pulls * in_the_family, terms.scores[-1:]]) * row_weights
+        if not with_slopes:
+            functions, _ = self._by_check(rows, pulls, [])
+            return np.hstack([*functions, scores]), np.empty(0)
+
+        assert terms.slopes is not None
+        score_slopes = terms.slopes[:-1]  # the last are those of the closeness
+        in_predictors = list(family_slopes * in_the_family)
+        if self._fits_zeros:
+            in_predictors.append(score_slopes[-1])
+        in_theta = [  # by the chain rule, with zeros in the place of the closeness
+            equations.by_row(np.concatenate([each, np.zeros_like(each[:1])]), without_closeness)[0]
             * (row_weights * block.weights)[:, None]
-            for slope in all_slopes
+            for each in in_predictors
         ]
-        for _, pull, ranking, count in self.layout:
+        functions, sums = self._by_check(rows, pulls, in_theta)
+        sums.append(equations.matrix(score_slopes * row_weights * block.weights)[0])
+        return np.hstack([*functions, scores]), np.vstack(sums)
+
+    def _by_check(
+        self, rows: Split, pulls: Array, slopes: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        """Return the checks' functions, each of shape (rows, its size), and their summed slopes.
+
+        ``pulls`` has the shape (pulls, 1, rows). ``slopes`` has each pull's weighted slopes in
+        theta, of shape (rows, p). If it is empty, so are the sums.
+        """
+        functions, sums = [], []
+        for check in self.layout:
+            ranking = check.ranking
             if ranking is None:
-                functions.append(pulls[pull : pull + count, 0].T)
-                sums += [
-                    each.sum(axis=0, keepdims=True) for each in pull_slopes[pull : pull + count]
-                ]
+                chosen = slice(check.pull, check.pull + check.size)
+                functions.append(pulls[chosen, 0].T)
+                sums += [each.sum(axis=0, keepdims=True) for each in slopes[chosen]]
                 continue
             numbers = _weighted_sum(rows, ranking.predictor, ranking.columns, ranking.weights)
             ranks = np.interp(numbers, ranking.values, ranking.ranks)
-            polynomials = legendre.legvander(ranks, count)[:, 1:]
-            functions.append(polynomials * pulls[pull, 0, :, None])
-            sums += [polynomials.T @ each for each in pull_slopes[pull : pull + 1]]
-        scores = equations.by_row(terms.contributions * row_weights, unit)[0]
-        if with_slopes:
-            assert terms.slopes is not None
-            sums.append(equations.matrix(terms.slopes[:-1] * row_weights * block.weights)[0])
-        values = np.hstack([*functions, scores])
-        return values, np.vstack(sums) if with_slopes else np.empty(0)
+            polynomials = legendre.legvander(ranks, check.size)[:, 1:]
+            functions.append(polynomials * pulls[check.pull, 0, :, None])
+            if slopes:
+                sums.append(polynomials.T @ slopes[check.pull])
+        return functions, sums
 
     def __call__(self, x: Array) -> Array:
         return self._values_and_slopes(Block(x), False)[0]
 
     def totals(self, block: Block) -> Array:
-        """Return the sums of the functions and the scores, and beside each its summed slopes."""
+        """Return each function's and score's weighted sum and slopes, as (size + p, 1 + p)."""
         totals = np.zeros((self.size + len(self.theta), 1 + len(self.theta)))
         for cut in cuts(len(block.x), (self.size + len(self.theta)) / 4):
             tile = block.cut(cut)
@@ -240,9 +259,9 @@ def _table_of_checks(
 ) -> Any:
     """Return a table of the checks, worst first, with p-values that allow for their number.
 
-    Each is set against the least p-value of all the checks, in draws from their joint normal law.
-    The columns are "statistic", "df" and "p_value". A check that the fit has left no variance in
-    has no row.
+    Each is set against the least p-value of all the checks, in draws from their joint normal law,
+    as in Westfall and Young's min-p method. The columns are "statistic", "df" and "p_value". A
+    check that the fit has left no variance in has no row.
     """
     import pandas as pd
 
@@ -253,6 +272,7 @@ def _table_of_checks(
     spread = problem.variance.measured(by_values(checks), rows, np.eye(len(totals)))
     means = projection @ totals[:, 0]
     covariance = projection @ spread.covariance @ projection.T
+    # The checks of the laws' shape, which have no ranking, come first.
     overall = slice(sum(each.size for each in checks.layout if each.ranking is None))
     bias = _bias_from_the_fit(checks, rows)
     covariance[overall, overall] += rows.count * bias**2 * spread.covariance[overall, overall]
@@ -265,7 +285,7 @@ def _table_of_checks(
         places = slice(start, start + check.size)
         start = places.stop
         axes = _testable_directions(covariance[places, places], spread.covariance[places, places])
-        axes = axes[: max(int(independent_units) - 2, 1)]
+        axes = axes[: max(int(independent_units) - 2, 1)]  # Hotelling's test needs units to spare
         if not len(axes):
             continue
         statistic = rows.count * ((axes @ means[places]) ** 2).sum()
@@ -284,7 +304,7 @@ def _table_of_checks(
 
 
 def _bias_from_the_fit(checks: Checks, rows: Rows) -> float:
-    """Return about how many of its deviations a check of the laws' shape is off, through the fit.
+    """Return the rough bias that fitting gives a check of shape, in one row's standard deviations.
 
     Each coefficient or absorbed level takes one row's noise. The scale of a continuous law makes up
     for that, but counts then seem too narrow. A draw of the levels' effects makes up for their
@@ -297,7 +317,7 @@ def _bias_from_the_fit(checks: Checks, rows: Rows) -> float:
     assert high is not None
     coarseness = np.minimum(high - low, _COARSEST).mean()
     absorbed = sum(len(each.levels) for each in model.groupings if each.absorbed)
-    return float(_ERROR_BY_SHARE * (model.coefficients + coarseness * absorbed) / rows.count)
+    return float(_BIAS_PER_PARAMETER * (model.coefficients + coarseness * absorbed) / rows.count)
 
 
 def _testable_directions(covariance: Array, before: Array) -> Array:

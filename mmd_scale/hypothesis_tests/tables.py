@@ -22,7 +22,7 @@ MOST_COLUMNS = 500
 
 def as_table(data: Any) -> Any:
     """Return any rows as a DataFrame of pandas or of Dask, whose columns' names are text."""
-    data, given = data if isinstance(data, Labelled) else (as_pandas(data), None)
+    data, given_names = data if isinstance(data, Labelled) else (as_pandas(data), None)
     if is_frame(data):
         table = data.to_frame() if data.ndim == 1 else data
     elif dask.is_dask_collection(data):
@@ -31,7 +31,7 @@ def as_table(data: Any) -> Any:
         table = dd.from_dask_array(data.reshape(len(data), -1))
     else:
         table = pd.DataFrame(data)
-    names = [str(name) for name in given or table.columns]
+    names = [str(name) for name in given_names or table.columns]
     if names == list(table.columns):
         return table
     return table.rename(columns=dict(zip(table.columns, names, strict=True)))
@@ -46,9 +46,9 @@ def matched(x: Any, y: Any) -> list[Any]:
     for names in (x.columns, y.columns):
         if names.has_duplicates:
             raise ValueError(f"two columns have the name {names[names.duplicated()][0]!r}")
-    lone = sorted(set(x.columns) ^ set(y.columns))
-    if lone:
-        raise ValueError(f"only one of the two samples has the columns {', '.join(lone[:8])}")
+    unmatched = sorted(set(x.columns) ^ set(y.columns))
+    if unmatched:
+        raise ValueError(f"only one of the two samples has the columns {', '.join(unmatched[:8])}")
     return [x, y[list(x.columns)]]
 
 
@@ -56,8 +56,8 @@ def matched(x: Any, y: Any) -> list[Any]:
 class Table:
     """A table in ``parts``, which may be lazy, with its rows counted.
 
-    ``lengths`` are those of the parts without the rows that are ``left_out`` for a gap. If there
-    are any such, ``omit`` is set, and each pass drops them.
+    ``lengths`` are those of the parts without the rows that are ``left_out`` for a gap, or missing
+    value. If there are any, ``omit`` is set, and each pass drops them.
     """
 
     parts: list[Any]
@@ -74,8 +74,10 @@ class Table:
         """
         parts = list(table.to_delayed()) if dask.is_dask_collection(table) else [table]
         count = functools.partial(_counted, nan_policy != "keep")
-        listed = functools.partial(_listed, count)
-        by_part = execution.map_reduce("count", listed, [(part,) for part in parts], _joined)
+        count_in_a_list = functools.partial(_in_a_list, count)
+        by_part = execution.map_reduce(
+            "count", count_in_a_list, [(part,) for part in parts], _concatenated
+        )
         totals, complete, gaps = zip(*by_part, strict=True)
         gap_columns = next((part_gaps for part_gaps in gaps if part_gaps), None)
         if nan_policy == "raise" and gap_columns:
@@ -94,8 +96,8 @@ class Table:
         return sum(self.lengths)
 
     def each(self, label: str, function: Callable[[pd.DataFrame, int], Any]) -> list[Any]:
-        """Return a function of each part and of the number of its first row."""
-        return self.reduce(label, functools.partial(_listed, function), _joined)  # type: ignore[no-any-return]
+        """Return a list of ``function(part, the number of its first row)``, for each part."""
+        return self.reduce(label, functools.partial(_in_a_list, function), _concatenated)  # type: ignore[no-any-return]
 
     def reduce(
         self, label: str, function: Callable[[pd.DataFrame, int], Any], combine: Any = sum
@@ -110,12 +112,12 @@ class Table:
         return pd.concat(self.each("sample", functools.partial(_thinned, share)), ignore_index=True)
 
 
-def _listed(function: Callable[..., Any], *arguments: Any) -> list[Any]:
-    """Return a function's result in a list, so that a reduction by ``_joined`` keeps every one."""
+def _in_a_list(function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """Return a function's result in a list, so that concatenating keeps every part's result."""
     return [function(*arguments)]
 
 
-def _joined(lists: Any) -> list[Any]:
+def _concatenated(lists: Any) -> list[Any]:
     return [item for each in lists for item in each]
 
 

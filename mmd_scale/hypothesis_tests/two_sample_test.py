@@ -1,4 +1,8 @@
-"""The test of whether two samples come from one law."""
+"""The permutation test of whether two samples come from one law.
+
+Each sample's rows are dealt into *folds* of equal size, and whole folds are permuted. So the kernel
+is summed over the rows only once, between each two folds.
+"""
 
 from __future__ import annotations
 
@@ -28,22 +32,26 @@ _MOST_PERMUTATIONS = 1_000_000  # a round limit on what the user may ask for
 # The numbers of folds and of rows are round limits on the time, which grows with the square of the
 # folds, and without a summary with the square of the rows.
 _FOLDS, _MOST_FOLDS = 32, 96  # of the smaller sample, and of the larger
-_ROWS_APART = 400  # in both samples, up to which each row is a fold
-_SUMMARY_FROM = (3_000, 60_000, 1_000_000)  # rows in both samples, by the number of columns
+_FEW_ROWS = 400  # in both samples together, up to which each row is a fold
+_SUMMARY_FROM = (3_000, 60_000, 1_000_000)  # rows in both samples, for 1, 2 and 3 columns
 # A summary treats all folds alike, so its error cannot change the level, only the statistic.
-# These bound that error, by the number of columns: at one bandwidth, and at a ladder's finest.
-_TOLERANCE, _FINEST_TOLERANCE = (1e-10, 1e-6, 1e-6), (1e-6, 1e-3, 1e-3)
-# A serial test has this multiple of the cube root of the rows as folds, and at least so many. The
-# cube root balances the bias from a fold's ends against their number. The multiple is not derived.
-_SERIAL_FOLDS, _LEAST_SERIAL_FOLDS = 0.7, 6
+# These bound that error in MMD, for 1, 2 and 3 columns.
+_TOLERANCE = (1e-10, 1e-6, 1e-6)  # at a single bandwidth
+_FINEST_TOLERANCE = (1e-6, 1e-3, 1e-3)  # at the narrowest of several
+# A serial test has this multiple of the cube root of the rows as folds. The cube root balances the
+# bias from a fold's ends against their number. The multiple is not derived.
+_SERIAL_FOLDS = 0.7
+_LEAST_SERIAL_FOLDS = 6  # in each sample, which can be permuted in 924 ways
 # The powers of 2 times the usual bandwidth that are tried, for one column and for several.
 _POWERS_FOR_ONE, _POWERS_FOR_SEVERAL = np.arange(-4, 2), np.arange(-2, 2)
 _ROWS_FOR_A_SPREAD = 1024  # which give it to a few per cent, far closer than the ladder's steps
-# Shares of rows left out earn a note if they differ by this much, and by so many standard errors.
-_UNEQUAL, _CLEARLY = 0.05, 4
-# Neighbouring folds earn a note from this correlation, unless they are so few that chance gives it:
-# two standard errors, less an allowance. Neither number is derived.
-_STILL_CORRELATED, _ALLOWANCE = 0.3, 0.2
+# The two samples' shares of rows with missing values earn a note if they differ by both of these.
+_UNEQUAL = 0.05  # a difference in shares that is large enough to bias the comparison
+_CLEAR_ERRORS = 4  # standard errors, which chance gives to under one test in 10,000
+# Neighbouring folds earn a note from this correlation. It is a rule of thumb.
+_STILL_CORRELATED = 0.3
+# With few folds the limit is instead two standard errors of the correlation, less this allowance.
+_ALLOWANCE = 0.2
 #: Beside the user's seed, this starts the stream of the permutations. 0 and 1 deal the two samples.
 PERMUTATIONS_STREAM = 2
 
@@ -95,20 +103,14 @@ class TwoSampleTest:
         """
         if isinstance(x, Summarised) and isinstance(y, Summarised):
             raise ValueError("a test needs the rows of at least one sample: x and y are summaries")
-        order = -1 if isinstance(x, Summarised) else 1  # a summary comes second
+        # A summary must come second. If it is x, the samples are reversed during the test.
+        order = -1 if isinstance(x, Summarised) else 1
         sides = as_two_samples(x, y, nan_policy)[::order]
         summary = next((data for data in (x, y) if isinstance(data, Summarised)), None)
-        bandwidth = None
-        if self.bandwidth is not None:
-            bandwidth = bandwidths.given(self.bandwidth, sides[0].d, sides[0].columns)
-        if bandwidth is None or any(rows.lengths is None or rows.cleaner.omit for rows in sides):
-            sides = [rows if rows.totals else survey(rows)[0] for rows in sides]
-        bandwidth, factors = (
-            (bandwidth, np.ones(1)) if bandwidth is not None else self._bandwidth_ladder(sides)
-        )
+        sides, bandwidth, factors = self._with_bandwidths(sides)
         grid, cells = self._choose_grid(sides, bandwidth, factors, summary)
         if grid:
-            factors = self._served_by(grid, bandwidth, factors)
+            factors = self._factors_served_by(grid, bandwidth, factors)
 
         counts = [rows.count for rows in (sides[:1] if summary else sides)]
         assignments = self.fold_assignments(counts, grid)
@@ -125,7 +127,7 @@ class TwoSampleTest:
             movable = movable_folds(assignments)
             decision = permutation.permuted(sums, weights, movable, self.permutations, rng)
 
-        notes = self._notes(sides, assignments, sums[decision.rung])
+        notes = self._dependence_notes(sides, assignments, sums[decision.rung])
         sides = sides[::order]
         notes += unequal_gaps([(rows.count, rows.left_out) for rows in sides])
         signed = Block(folds.points, order * folds.weights @ weights)
@@ -135,7 +137,21 @@ class TwoSampleTest:
             decision.statistic, decision.pvalue, witness, self.permutations, sides, notes
         )
 
-    def _served_by(self, grid: Grid, bandwidth: Array, factors: Array) -> Array:
+    def _with_bandwidths(self, sides: list[Rows]) -> tuple[list[Rows], Array, Array]:
+        """Return the samples, a bandwidth, and the factors of it that are tried.
+
+        The samples are surveyed if the bandwidth comes from their rows, or to count them.
+        """
+        given = None
+        if self.bandwidth is not None:
+            given = bandwidths.given(self.bandwidth, sides[0].d, sides[0].columns)
+        if given is None or any(rows.lengths is None or rows.cleaner.omit for rows in sides):
+            sides = [rows if rows.totals else survey(rows)[0] for rows in sides]
+        if given is not None:
+            return sides, given, np.ones(1)
+        return sides, *self._bandwidth_ladder(sides)
+
+    def _factors_served_by(self, grid: Grid, bandwidth: Array, factors: Array) -> Array:
         """Return the factors of the bandwidth for which a grid is fine enough, or refuse it."""
         tolerance = max(_FINEST_TOLERANCE)
         served = [grid.bound(self.kernel, bandwidth * factor) <= tolerance for factor in factors]
@@ -173,9 +189,10 @@ class TwoSampleTest:
         ):
             return None, None
         aim, finest = _TOLERANCE[d - 1], bandwidth
-        if len(factors) > 1:  # in three columns the lowest rung would take too many cells
+        if len(factors) > 1:
             aim = _FINEST_TOLERANCE[d - 1]
-            finest = bandwidth * factors[int(d == 3)]
+            # In three columns the narrowest bandwidth would take too many cells.
+            finest = bandwidth * (factors[1] if d == 3 else factors[0])
         cells = stored.serving(self.kernel, finest, aim, np.inf) if stored else None
         return cells.grid if cells else Grid.within(aim, self.kernel, finest), cells
 
@@ -190,28 +207,30 @@ class TwoSampleTest:
             by_cube_root = _SERIAL_FOLDS * min(counts) ** (1 / 3)
             folds = int(np.clip(by_cube_root, _LEAST_SERIAL_FOLDS, _FOLDS)) * multiple
         else:
-            folds = _ROWS_APART if sum(counts) <= _ROWS_APART else _FOLDS * multiple
+            folds = _FEW_ROWS if sum(counts) <= _FEW_ROWS else _FOLDS * multiple
         fold_size = max(min(counts) // folds, 1)
-        most_folds = _ROWS_APART if fold_size == 1 else _MOST_FOLDS
+        most_folds = _FEW_ROWS if fold_size == 1 else _MOST_FOLDS
         seeds = [None if self.serial else (self.seed, side) for side in (0, 1)]
         return [
             FoldAssignment(n, fold_size, min(n // fold_size, most_folds), seed, grid)
             for n, seed in zip(counts, seeds, strict=False)
         ]
 
-    def _notes(
+    def _dependence_notes(
         self, sides: list[Rows], assignments: list[FoldAssignment], sums: Array
     ) -> list[Note]:
         """Return a note if the rows, or in a serial test the folds, depend on their neighbours."""
         if self.serial is None:
             names = [rows.cleaner.name for rows in sides if order_effect(rows) > 1]
             return [note("dependent-sample", name=" and ".join(names))] if names else []
+        if not self.serial:
+            return []
         first = 0
-        for assignment in assignments if self.serial else ():
-            span = slice(first, first + assignment.count)
-            first = first + assignment.count + 1
-            alike = permutation.neighbour_correlation(sums[span, span])
-            if alike > max(_STILL_CORRELATED, 2 / assignment.count**0.5 - _ALLOWANCE):
+        for assignment in assignments:
+            whole_folds = slice(first, first + assignment.count)
+            first = whole_folds.stop + 1  # past the fold of this sample's remainder
+            correlation = permutation.neighbour_correlation(sums[whole_folds, whole_folds])
+            if correlation > max(_STILL_CORRELATED, 2 / assignment.count**0.5 - _ALLOWANCE):
                 return [note("dependent-folds", rows=assignment.size)]
         return []
 
@@ -222,7 +241,7 @@ def movable_folds(assignments: list[FoldAssignment]) -> Array:
 
 
 def unequal_gaps(counts: list[tuple[int, int]]) -> list[Note]:
-    """Return a note if the two samples have clearly unequal shares of rows left out for gaps.
+    """Return a note if the samples lose clearly unequal shares of rows to missing values.
 
     ``counts`` has each sample's numbers of rows that were used and that were left out.
     """
@@ -231,7 +250,7 @@ def unequal_gaps(counts: list[tuple[int, int]]) -> list[Note]:
     shares = gaps / totals
     pooled_share = gaps.sum() / totals.sum()
     stderr = (pooled_share * (1 - pooled_share) * (1 / totals).sum()) ** 0.5
-    if np.ptp(shares) <= max(_UNEQUAL, _CLEARLY * stderr):
+    if np.ptp(shares) <= max(_UNEQUAL, _CLEAR_ERRORS * stderr):
         return []
     return [note("unequal-gaps", first=shares[0], second=shares[1])]
 
@@ -256,6 +275,7 @@ def _deal_into_folds(
         return sides, folds
     if cells:
         raise ValueError("the rows are too spread out to be tested against a summary")
+    # The summaries would have too many points, so the rows themselves are dealt.
     return _deal_into_folds(
         sides, [replace(assignment, grid=None) for assignment in assignments], None
     )

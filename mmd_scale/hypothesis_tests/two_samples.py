@@ -23,15 +23,16 @@ def as_two_samples(x: Any, y: Any, nan_policy: str) -> list[Rows]:
     That is so if they differ in number, or if a name that both have stands in different places. A
     summary becomes its sample of rows, with the count of all that it stands for.
     """
-    a, b = sides = [
+    x_rows, y_rows = sides = [
         data.sampled() if isinstance(data, Summarised) else as_rows(data, name, nan_policy)
         for data, name in ((x, "x"), (y, "y"))
     ]
-    if a.d != b.d:
-        raise ValueError(f"x has {a.d} columns and y has {b.d}: they must match")
-    pairs = zip(a.columns or (), b.columns or (), strict=False)
-    if any(name != other and name in (b.columns or ()) for name, other in pairs):
-        raise ValueError(f"x and y hold their columns in another order: {a.columns}, {b.columns}")
+    if x_rows.d != y_rows.d:
+        raise ValueError(f"x has {x_rows.d} columns and y has {y_rows.d}: they must match")
+    x_names, y_names = x_rows.columns or (), y_rows.columns or ()
+    pairs = zip(x_names, y_names, strict=False)
+    if any(name != other and name in y_names for name, other in pairs):
+        raise ValueError(f"x and y hold their columns in another order: {x_names}, {y_names}")
     return sides
 
 
@@ -92,7 +93,7 @@ def _less_origin(integers: Any, origin: Any) -> Any:
 def pooled(sides: list[Rows]) -> Array:
     """Return one subsample of both samples, interleaved in proportion to their sizes."""
     both = np.concatenate([rows.subsample for rows in sides])
-    if (both == both[0]).all():
+    if (both == both[0]).all():  # a bandwidth needs some rows that differ
         sides = [with_variation(rows) for rows in sides]
     rank = np.concatenate([(np.arange(len(rows.subsample)) + 0.5) / rows.count for rows in sides])
     both = np.concatenate([rows.subsample for rows in sides])
