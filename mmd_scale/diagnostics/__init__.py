@@ -62,7 +62,7 @@ def without_errors(estimate: Estimate, notes: list[list[Note]]) -> Array:
 
 
 def _keeps_tails(estimate: Estimate) -> bool:
-    """Return whether the fit had the top rung to choose, so that a misfit does not bias it."""
+    """Return whether the fit could choose the top rung, so that a misfit does not bias it."""
     model = estimate.problem.model
     if not isinstance(model, ScoresRegression):
         return False
@@ -138,7 +138,7 @@ def _add_causes(causes: _Notes, faults: _Notes) -> None:
     if metric == "response":
         causes.add(covariates.remote_rows, where=sound & causes.lack("leverage"))
         without_doubts = causes.are_under(Severity.WARNING)
-        causes.add(convergence.shape, adequacy.notes, where=sound & without_doubts)
+        causes.add(convergence.not_quadratic, adequacy.notes, where=sound & without_doubts)
 
 
 def _in_order(causes: list[Note], faults: list[Note], remarks: list[Note]) -> list[Note]:

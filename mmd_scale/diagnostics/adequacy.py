@@ -20,12 +20,14 @@ from mmd_scale.kernels.rescaled import Rescaled
 from mmd_scale.notes import NotesByGroup, Severity, note
 from mmd_scale.types import Array
 
-# Rows and quantiles of the law, which each give a density to a few per cent.
-_ROWS, _PLACES = 2048, 256
+_ROWS = 2048  # of the subsample, which give a smoothed density to a few per cent
+_PLACES = 256  # quantiles of the law, enough to average a gap in density to a few per cent
 CHANCE = 1e-4  # of a false alarm from each check
-_LARGE_MISFIT = 0.15  # the relative error of the smoothed density
+_LARGE_MISFIT = 0.15  # the relative error of the smoothed density, beyond which a misfit warns
 _ROWS_TO_A_PARAMETER = 10  # under which a statistic of the scores is far from chi-squared
-_LARGE_SHIFT = 0.4  # in standard deviations of the estimate from one row
+# Dependence on the bandwidth warns if halving it moves the estimate by more than this many standard
+# errors of an estimate from one row. That unit does not shrink as the rows grow.
+_LARGE_SHIFT = 0.4
 
 
 def notes(estimate: Estimate) -> NotesByGroup:
@@ -41,12 +43,12 @@ def notes(estimate: Estimate) -> NotesByGroup:
     misfits = np.zeros(len(groups))
     if not model.coefficients:
         model_theta = problem.contamination.without_share(estimate.theta)
-        problem = estimate.problem
-        law = problem.loss_model.quadrature_points(model_theta, problem.sample[:, :1])
+        sample = estimate.problem.sample
+        law = estimate.problem.loss_model.quadrature_points(model_theta, sample[:, :1])
         if law is None:
             return
         misfits = _misfit(estimate, law)
-    shifts = _shift(estimate)
+    shifts = _shift_at_half_bandwidth(estimate)
     for k in np.flatnonzero((misfits > 0) | (shifts > 0)).tolist():
         if misfits[k] > _LARGE_MISFIT or (misfits[k] and shifts[k] <= _LARGE_SHIFT):
             large = misfits[k] > _LARGE_MISFIT
@@ -59,7 +61,7 @@ def notes(estimate: Estimate) -> NotesByGroup:
         yield groups[k], finding if grave else finding._replace(severity=Severity.REMARK)
 
 
-def noisiness(estimate: Estimate) -> float:
+def design_effect(estimate: Estimate) -> float:
     """Return the largest design effect, at least 1, by which checks scale a chance variance."""
     return max(float(estimate.effects.max()), 1.0)
 
@@ -78,17 +80,17 @@ def _misfit(estimate: Estimate, law: Block) -> Array:
     places = pick(law.x, used)
     counts = pick(counts, used)
     expected = problem.objective().row_terms(estimate.theta, places, False)[1, ..., 0]
-    # The kernel at twice the rate is its square, or for the others at least that.
+    # The Gaussian kernel at twice the rate is its square. For other kernels it is at least that.
     observed, squares = (
         kernel.field(places, sample, rates=rate)[..., 0] / n for rate in (1.0, 2.0)
     )
     scale = np.vecdot(counts, observed * expected) / np.vecdot(counts, expected**2)
     expected = expected * scale[:, None]
     squared_gap = np.vecdot(counts, (observed - expected) ** 2)
-    noise = np.vecdot(counts, squares - observed**2) / n
+    noise = np.vecdot(counts, squares - observed**2) / n  # the squared gap's mean under the law
     size = np.sqrt(np.abs(squared_gap - noise) / np.vecdot(counts, expected**2))
     evidence = squared_gap / (chdtri(1, CHANCE) / 2 * noise)
-    return np.where(evidence > noisiness(estimate), size, 0.0)
+    return np.where(evidence > design_effect(estimate), size, 0.0)
 
 
 def _place_counts(weights: Array) -> Array:
@@ -97,10 +99,11 @@ def _place_counts(weights: Array) -> Array:
     return np.diff(totals, prepend=0)
 
 
-def _shift(estimate: Estimate) -> Array:
-    """Return how far each group's estimate would move at half the bandwidth, as ``shift`` does.
+def _shift_at_half_bandwidth(estimate: Estimate) -> Array:
+    """Return how far each group's estimate would move at half the bandwidth.
 
-    It is 0 where chance explains the move, or where the rows are too few to tell.
+    The unit is that of ``mean_score_test``. The result is 0 where chance explains the move, or
+    where the rows are too few to tell.
     """
     problem = estimate.problem
     sample = estimate.problem.sample[:, : _ROWS // 2]
@@ -109,16 +112,16 @@ def _shift(estimate: Estimate) -> Array:
         return np.zeros(len(sample))
     model = problem.loss_model.with_kernel(Rescaled(problem.model.units.kernel, 0.5))
     scores = replace(problem, model=model).objective().scores(estimate.theta, sample)
-    size, evidence = shift(scores[..., movable], sample.shape[1])
-    return np.where(evidence > noisiness(estimate), size, 0.0)
+    size, evidence = mean_score_test(scores[..., movable], sample.shape[1])
+    return np.where(evidence > design_effect(estimate), size, 0.0)
 
 
-def shift(scores: Array, count: Any) -> tuple[Array, Array]:
+def mean_score_test(scores: Array, count: Any) -> tuple[Array, Array]:
     """Return how far from 0 the mean of scores (groups, rows, p) is, and the evidence for that.
 
     The distance is in standard deviations of one row's scores, by Mahalanobis' measure. The
     evidence is the chi-squared statistic over its critical value at ``CHANCE``, so it seldom passes
-    1 by chance. Each group has ``count`` rows, and any others are 0.
+    1 by chance. Each group has ``count`` rows, and any further rows of ``scores`` are 0.
     """
     scores = scores / (np.linalg.norm(scores, axis=1, keepdims=True) + TINY)
     total = scores.sum(axis=1)

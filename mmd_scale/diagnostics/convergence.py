@@ -15,20 +15,22 @@ from mmd_scale.regression.model import ZERO, Regression
 from mmd_scale.regression.scores_metric import on_the_top_rung
 from mmd_scale.types import Array
 
-# A fit is on a plateau if it explains under this share of the rows, or is under the second share
-# as close to them as they are to each other. A narrow law on one row can do the first alone.
-_PLATEAU, _DISTANT = 0.05, 0.02
+# A fit is on a plateau, where the loss is flat, if it explains under this share of the rows.
+_PLATEAU = 0.05
+# So it is if its closeness to the rows is under this share of theirs to each other. That catches a
+# narrow law on one row, which the first test can miss.
+_DISTANT = 0.02
 UNEXPLAINED = 0.05  # the share of outliers from which a scale is inflated by over 5%
 FEW_EVENTS = 4  # effective rows, under which no correction brings the coverage to 93%
-_PROBED = 8  # coordinates, those with the largest errors
-# Two errors away, the loss may rise by this share of what H predicts at the least, and this
-# multiple at the most. Past either, the `trust` benchmark shows intervals that cover too little.
+_PROBED = 8  # the most coordinates along which the loss is probed; each costs two values of it
+# Two standard errors from the estimate, the loss must rise by between these multiples of what its
+# Hessian predicts. Past either, the `trust` benchmark shows intervals that cover too little.
 LEAST_RISE, MOST_RISE = 0.33, 3.0
-LOOSE = 1.5  # an error in theta, whose interval on a log scale then spans a factor of 350
+LOOSE = 1.5  # a standard error in theta, at which a log scale's interval spans a factor of 350
 _EXTREME = 5.0  # in theta: a shape is then within 1% of an end of its range, or over 150
-_RIVAL_ODDS = 3.0  # the logarithm of odds of 20 to 1
-_RIVAL_ERRORS = 2.33  # a rival this far behind would be the best in 1% of new samples
-_NUMERICAL = 1.0  # standard errors of error in a rule, which is then not to be trusted
+_RIVAL_ODDS = 3.0  # log posterior odds of 20 to 1, within which another minimum is a serious rival
+_RIVAL_ERRORS = 2.33  # a rival so many standard errors behind is the best in 1% of new samples
+_NUMERICAL = 1.0  # the largest error of numerical integration without a note, in standard errors
 # A law needs this many rows times the square of its parameters beyond two. Each of those trades
 # against the others, along ridges that few rows cannot show.
 _ROWS_FOR_SHAPES = 25
@@ -38,7 +40,8 @@ def faults(estimate: Estimate) -> NotesByGroup:
     """Yield a note for each group whose estimate is not a well-determined minimum."""
     problem, local = estimate.problem, estimate.local
     closeness = problem.model.closeness(problem.sample) if isinstance(problem.model, Law) else 0.0
-    distant = local.at.terms[:, 1] < _DISTANT * closeness
+    _, to_the_rows = local.at.terms.T  # the kernel's mean between a draw and a row
+    distant = to_the_rows < _DISTANT * closeness
     plateau = (estimate.explained < _PLATEAU) | distant
     for k in np.flatnonzero(plateau | ~local.determined | ~estimate.converged).tolist():
         if plateau[k]:
@@ -60,7 +63,10 @@ def faults(estimate: Estimate) -> NotesByGroup:
 
 
 def _has_vanished(estimate: Estimate, k: int) -> bool:
-    """Return whether all that a group leaves open are parameters that have dropped out."""
+    """Return whether group k's undetermined parameters have all gone to a limit of the family.
+
+    Such a limit is a simpler model, as when a share of extra zeros is 0.
+    """
     model = estimate.problem.model
     loose = estimate.local.undetermined[k]
     if not isinstance(model, Regression) or not loose.any():
@@ -79,6 +85,7 @@ def least_rows(model: Model) -> float:
     """Return the fewest rows from which a model's errors can be trusted."""
     if on_the_top_rung(model):  # whose t intervals need two degrees of freedom
         return model.space.size + 1
+    # Otherwise: three rows, and two more for each parameter to a response column.
     shapes = model.space.size - 2 if model.law is not None and model.d == 1 else 0
     return max(3 + 2 * model.space.size / model.responses, _ROWS_FOR_SHAPES * max(shapes, 0) ** 2)
 
@@ -99,9 +106,19 @@ def too_few(estimate: Estimate) -> NotesByGroup:
 
 
 def _rises(objective: Objective, theta: Array, moves: Array) -> Array:
-    """Return the loss's rise along moves (groups, moves, p) and against them, on a first axis."""
+    """Return the loss's rises at theta plus and minus the moves, of shape (2, groups, moves)."""
     values = objective.value(theta[:, None] + np.hstack([0 * moves[:, :1], moves, -moves]))
     return np.array(np.split(values[:, 1:] - values[:, :1], 2, axis=1))
+
+
+def _slopes_and_curvatures(objective: Objective, theta: Array, moves: Array) -> tuple[Array, Array]:
+    """Return the loss's first and second derivatives along each move, by central differences."""
+    # A step is at most 0.001 in any coordinate, and at most a tenth of its move.
+    fractions = np.minimum(1e-3 / np.abs(moves).max(axis=2), 0.1)
+    steps = moves * fractions[..., None]
+    _, gradients = objective.gradient(theta[:, None] + np.hstack([steps, -steps]))
+    up, down = (np.vecdot(each, moves) for each in np.split(gradients, 2, axis=1))
+    return (up + down) / 2, (up - down) / (2 * fractions)
 
 
 def rises(estimate: Estimate) -> tuple[Array, Array]:
@@ -117,19 +134,15 @@ def rises(estimate: Estimate) -> tuple[Array, Array]:
     probed = np.flatnonzero(eligible)[np.argsort(-errors[:, eligible], axis=1)[:, :_PROBED]]
     moves = 2 * pick(estimate.sandwich / errors[..., None], probed)
     moves = np.nan_to_num(moves / estimate.small_sample.widening[:, None, None], posinf=0, neginf=0)
-    curvatures = predicted = np.vecdot(moves @ local.at.hessian, moves)
-    gradient = local.at.gradient + times_vector(local.at.hessian, theta - local.at.theta)
-    slopes = times_vector(moves, gradient)
+    predicted = np.vecdot(moves @ local.at.hessian, moves)
     objective = estimate.problem.objective()
-    if not objective.cheap:
+    if objective.cheap:
+        gradient = local.at.gradient + times_vector(local.at.hessian, theta - local.at.theta)
+        slopes, curvatures = times_vector(moves, gradient), predicted
+    else:
         objective = estimate.problem.small_objective()  # which has slopes and curvatures of its own
-        short = np.minimum(1e-3 / np.abs(moves).max(axis=2), 0.1)
-        steps = moves * short[..., None]
-        gradients = objective.gradient(theta[:, None] + np.hstack([steps, -steps]))[1]
-        up, down = (np.vecdot(each, moves) for each in np.split(gradients, 2, axis=1))
-        slopes = (up + down) / 2
-        curvatures = (up - down) / (2 * short)
-    risen = _rises(objective, theta, moves) - np.multiply.outer([1, -1], slopes)
+        slopes, curvatures = _slopes_and_curvatures(objective, theta, moves)
+    risen = _rises(objective, theta, moves) - np.array([slopes, -slopes])
     # A subsample says nothing of a rare level that it lacks, which the design's own check covers.
     return probed, np.where(curvatures > predicted / 4, risen / (curvatures / 2), 1.0)
 
@@ -137,8 +150,9 @@ def rises(estimate: Estimate) -> tuple[Array, Array]:
 def _at_an_end(estimate: Estimate) -> Array:
     """Return which coordinates are so extreme that the law no longer follows them.
 
-    Their curvature is only noise. A move of four errors or more, with the others held, must lower
-    the log posterior by over 2. That takes a pass, since a subsample may hold few of a rare event.
+    Their curvature is only noise. They are those for which a move of four standard errors or more,
+    with the others held, lowers the log posterior by under 2. The test takes a pass, since a
+    subsample may hold few of a rare event.
     """
     local = estimate.local
     stuck = (
@@ -150,14 +164,14 @@ def _at_an_end(estimate: Estimate) -> Array:
         of_group = estimate.take([k])
         lengths = 4 * np.sqrt(np.abs(np.diag(estimate.sandwich[k])))
         moves = np.diag(np.maximum(lengths, 1.0))[stuck[k]]
-        # J is often singular here, which leaves no calibration.
+        # The scores' covariance is often singular here, which leaves no calibration.
         alpha = of_group.calibration.alpha if of_group.calibration else local.n
         risen = _rises(of_group.problem.objective(), of_group.theta, moves[None])
         stuck[k, stuck[k].copy()] = alpha * risen.min(axis=0)[0] < 2
     return stuck
 
 
-def shape(estimate: Estimate) -> NotesByGroup:
+def not_quadratic(estimate: Estimate) -> NotesByGroup:
     """Yield notes where the loss is not the parabola that the errors take it for.
 
     A large numerical error in the estimate gets a note here too.
@@ -175,10 +189,11 @@ def shape(estimate: Estimate) -> NotesByGroup:
         return
     probed, ratios = rises(estimate)
     bad = ((ratios < LEAST_RISE) | (ratios > MOST_RISE)).any(axis=0)
-    loosest = (LOOSE * estimate.small_sample.widening[:, None]) ** 2
+    largest_variances = (LOOSE * estimate.small_sample.widening[:, None]) ** 2
     # Nearly collinear columns make coefficients loose, and leave the loss a parabola.
-    loose = pick(diagonal(estimate.sandwich), probed) > loosest
-    bad |= loose & (probed >= problem.model.coefficients)
+    loose = pick(diagonal(estimate.sandwich), probed) > largest_variances
+    is_no_coefficient = probed >= problem.model.coefficients  # which come first in theta
+    bad |= loose & is_no_coefficient
     for k in np.flatnonzero(bad.any(axis=1) & ~stuck.any(axis=1)).tolist():
         yield k, note("not-quadratic", names=estimate.names(probed[k, bad[k]]))
 
@@ -206,11 +221,11 @@ def _rival(estimate: Estimate) -> Note | None:
     close = estimate.close_rivals(estimate.calibration.alpha)
     if not len(close.values):
         return None
-    # With a handful of rows even a law on one outlier is close, and nobody would take it.
-    serious = (
-        estimate.could_be_best(close, _RIVAL_ERRORS)
-        & (close.values < estimate.local.at.terms[0] / 2)
-    ).any()
+    # With a handful of rows even a law on one outlier could be best, and nobody would take it. So a
+    # rival's excess loss must be under half of the kernel's mean between two draws of the law.
+    between_draws, _ = estimate.local.at.terms
+    could_be_best = estimate.could_be_best(close, _RIVAL_ERRORS)
+    serious = (could_be_best & (close.values < between_draws / 2)).any()
     serious |= estimate.calibration.alpha * close.values.min() < _RIVAL_ODDS
     settled = estimate.converged and estimate.local.determined  # else a fault says why
     rival = note("rival-minimum")

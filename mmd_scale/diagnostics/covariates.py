@@ -10,27 +10,28 @@ import numpy as np
 from scipy.special import chdtri
 
 from mmd_scale.data.rows import Block
-from mmd_scale.diagnostics.adequacy import CHANCE, noisiness, shift
+from mmd_scale.diagnostics.adequacy import CHANCE, design_effect, mean_score_test
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.inference.newton import polish
 from mmd_scale.notes import NotesByGroup, note
 from mmd_scale.regression.model import Regression
 from mmd_scale.types import Array
 
-# In lengths of a column's shortest half, from its middle: 4 deviations of a normal column. That
-# half lies among the good rows even where two in five are bad, as the quartiles do not.
+# A value is remote beyond so many lengths of its column's shortest half, from that half's middle.
+# That is 4 standard deviations of a normal column. The shortest half lies among the good rows even
+# where two in five are bad, as the quartiles do not.
 _REMOTE = 3.0
 _LEAST_SHARE = 0.02  # of remote rows, under which their effect is not tested
 _LEAST_FAR = 0.005  # the same for far outliers
-_ROWS_TO_A_COEFFICIENT = 5  # which the other rows need, to check the remote ones
-_FAR = 1e-3  # of the closeness of a law's own rows, under which a row is a far outlier
+_ROWS_TO_A_COEFFICIENT = 5  # the fewest ordinary rows for each, by which to judge the remote ones
+_FAR = 1e-3  # the closeness under which a row is far. A law's own rows have a mean of 1
 _LARGE_MOVE = 1.5  # standard errors, beyond which a move of the estimate deserves a note
 _CLEAR_PULL = 4  # standard errors of the mean pull, within which it is put down to chance
-_LARGE_SHIFT = 0.15  # in standard deviations of the estimate from one row
-# The other rows reject the remote ones if, under their own fit, those keep only this share of
-# their closeness. Tails of a skewed covariate hardly ever lose so much, so that slight evidence
-# against the estimate is then enough.
-_CLOSENESS_LEFT, _SLIGHT_CHANCE = 0.25, 0.1
+_LARGE_SHIFT = 0.15  # the tilt that alone earns a note, in standard errors of one row's estimate
+# The other rows reject the remote ones if, under their own fit, those keep under this share of
+# their closeness. Tails of a skewed covariate hardly ever lose so much.
+_CLOSENESS_LEFT = 0.25
+_SLIGHT_CHANCE = 0.1  # the p-value of a tilt under which that refit is made. It only screens
 
 
 def leverage(estimate: Estimate) -> NotesByGroup:
@@ -55,14 +56,13 @@ def leverage(estimate: Estimate) -> NotesByGroup:
 def _far_rows_pull(estimate: Estimate, far: Array) -> bool:
     """Return whether one group's far rows pull its estimate more than typical rows would."""
     sample = estimate.problem.rows.subsample
-    a = estimate.problem.objective().row_terms(estimate.theta, sample, True)[0]
+    a, _ = estimate.problem.objective().row_terms(estimate.theta, sample, True)  # then its slopes
     slopes = np.c_[a[:, 1:], -2 * a[:, 0] / (1 - far.mean())]  # the last is the contamination's
     pulls = (far - far.mean())[:, None] * (slopes - slopes.mean(axis=0))
     shifts = pulls @ estimate.local.inverse
     mean = shifts.mean(axis=0)
-    clear = (
-        np.abs(mean) > _CLEAR_PULL * shifts.std(axis=0) * (noisiness(estimate) / len(sample)) ** 0.5
-    )
+    least_clear = _CLEAR_PULL * shifts.std(axis=0) * (design_effect(estimate) / len(sample)) ** 0.5
+    clear = np.abs(mean) > least_clear
     return bool(estimate.in_errors(mean * clear) > _LARGE_MOVE)
 
 
@@ -104,13 +104,13 @@ def remote_rows(estimate: Estimate) -> NotesByGroup:
     remote = np.atleast_2d(remote)[groups]
     problem = estimate.problem
     terms = problem.objective().row_terms(estimate.theta, problem.sample, True)
-    terms = terms[..., : 1 + coefficients]
+    terms = terms[..., : 1 + coefficients]  # each term, and its slopes in the coefficients
     a, g = np.where(remote[..., None], 0.0, terms)
-    # Their share of outliers is not that of all the rows.
+    # The other rows' share of outliers is not that of all the rows, so it is estimated anew.
     clean_share = g[..., :1].sum(axis=1, keepdims=True) / a[..., :1].sum(axis=1, keepdims=True)
     clean_share = clean_share if problem.contamination.estimated else 1.0
-    size, evidence = shift(clean_share * a[..., 1:] - 2 * g[..., 1:], other_rows[groups])
-    evidence /= noisiness(estimate)
+    size, evidence = mean_score_test(clean_share * a[..., 1:] - 2 * g[..., 1:], other_rows[groups])
+    evidence /= design_effect(estimate)
     clear = (size > _LARGE_SHIFT) & (evidence > 1)
     slight_evidence = chdtri(coefficients, _SLIGHT_CHANCE) / chdtri(coefficients, CHANCE)
     for j in np.flatnonzero(evidence > slight_evidence):

@@ -14,13 +14,14 @@ from mmd_scale.objectives.variance import ratios
 from mmd_scale.types import Array
 
 _FEW = 8  # degrees of freedom, under which t intervals cover less than 93% or are very wide
-# The threshold for the correlation of neighbouring stretches lies between these two. The first is
-# the least that matters, and chance hardly gives the second even to as few as nine stretches.
-_STILL_CORRELATED, _A_TREND = 0.5, 0.85
+# The threshold for the correlation of neighbouring stretches of rows lies between these two.
+_STILL_CORRELATED = 0.5  # the least that matters
+_A_TREND = 0.85  # which chance hardly gives even to as few as nine stretches
 _CLEAR = 3.6  # standard errors of such a correlation, which chance gives one time in 6,000
-# Shares of independent rows' variance, under which the clusters' sums say nothing: of an estimate,
-# and of its own score.
-_WITHIN, _LONE = 0.05, 0.01
+# The clusters' sums say nothing of a coefficient's error if they give it under these shares of the
+# variance that independent rows would.
+_WITHIN = 0.05  # for the variance of its estimate
+_LONE = 0.01  # for the variance of its own score
 
 
 def notes(estimate: Estimate) -> NotesByGroup:
@@ -30,10 +31,10 @@ def notes(estimate: Estimate) -> NotesByGroup:
         for k in np.flatnonzero(effects > 1).tolist():
             yield k, note("dependent-rows", factor=effects[k] ** 0.5)
     if estimate.spread and estimate.spread.groups:
-        yield from ((0, each) for each in _of_the_errors(estimate.take(0)))
+        yield from ((0, each) for each in _notes_on_the_errors(estimate.take(0)))
 
 
-def _of_the_errors(estimate: Estimate) -> Iterator[Note]:
+def _notes_on_the_errors(estimate: Estimate) -> Iterator[Note]:
     """Yield what is doubtful about one group's errors for clusters, or for rows in serial order."""
     problem = estimate.problem
     spread = estimate.spread
@@ -43,12 +44,13 @@ def _of_the_errors(estimate: Estimate) -> Iterator[Note]:
         yield note("few-clusters", count=spread.freedom + 1, what=what)
     elif problem.variance.clustered:
         inside = ratios(spread.covariance, spread.independent, estimate.local.inverse) < _WITHIN
-        doubtful = inside if inside.any() else _lone(estimate)
+        doubtful = inside if inside.any() else _within_one_cluster(estimate)
         if doubtful.any():
             yield note("within-cluster", names=estimate.names(doubtful))
     stretches = problem.variance.stretches
     if stretches > _FEW:
-        sums = spread.groups[problem.variance.clustered].sums[:, 2:] @ estimate.local.inverse
+        by_stretch = spread.groups[1 if problem.variance.clustered else 0]  # any clusters are first
+        sums = by_stretch.sums[:, 2:] @ estimate.local.inverse  # two sums of weights come first
         # Von Neumann's estimate of the correlation, which a trend takes near 1 even in few sums.
         squared_differences = (np.diff(sums, axis=0) ** 2).sum(axis=0)
         correlations = 1 - squared_differences / (2 * (sums**2).sum(axis=0) + TINY)
@@ -58,17 +60,16 @@ def _of_the_errors(estimate: Estimate) -> Iterator[Note]:
             yield note("long-memory", rows=problem.data.count // len(sums))
 
 
-def _lone(estimate: Estimate) -> Array:
+def _within_one_cluster(estimate: Estimate) -> Array:
     """Return which coordinates have next to none of independent rows' variance of the score.
 
     They are the coefficients of indicators that are hardly ever 1 outside one cluster.
     Their scores add up to 0 within it, so the clusters' sums say nothing of their errors.
     """
     assert estimate.spread
-    as_grouped, plain = (
-        np.diag(each) for each in (estimate.spread.covariance, estimate.spread.independent)
-    )
-    return (as_grouped < _LONE * plain) & estimate.local.movable
+    clustered = np.diag(estimate.spread.covariance)
+    independent = np.diag(estimate.spread.independent)
+    return (clustered < _LONE * independent) & estimate.local.movable
 
 
 def _order_effects(estimate: Estimate) -> Array:

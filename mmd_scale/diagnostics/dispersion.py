@@ -7,18 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from mmd_scale.data.rows import Block
-from mmd_scale.diagnostics.adequacy import noisiness
+from mmd_scale.diagnostics.adequacy import design_effect
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.models.base import LossModel
 from mmd_scale.notes import Note, NotesByGroup, note
 from mmd_scale.types import Array
 
 _DRAWS = 8192  # from the fitted law, which give a mean square to about 1.5%
-# In deviations: a count beyond the first is an outlier, and one beyond the second is capped.
-_OUTLYING, _CAPPED = 6.0, 3.0
-# The mean square must pass the law's by this ratio, and by so many errors as chance never gives.
-_OVERDISPERSED, _CLEAR = 1.2, 4.5
-_HINTED = 1.5  # errors, by which the lower side must show it too
+_OUTLYING = 6.0  # standard deviations, beyond which a count is an outlier and is left out
+_CAPPED = 3.0  # standard deviations, at which a residual is capped so that a few cannot decide
+_OVERDISPERSED = 1.2  # the least ratio of the rows' mean squared residual to the law's, for a note
+_CLEAR = 4.5  # standard errors that this excess needs, which chance gives to under 1 fit in 100,000
+_HINTED = 1.5  # standard errors, by which the counts' lower side must show an excess too
 _ROOM = 2.0  # a variance of counts, under which the lower side has only one or two values
 
 
@@ -35,14 +35,15 @@ def notes(estimate: Estimate) -> NotesByGroup:
         many = np.resize(sample, (_DRAWS, sample.shape[2]))
         law = Block(model.simulated(theta[0], many, np.random.default_rng(0))[None])
     both = Block(sample), law
-    noise = noisiness(estimate)
+    effect = design_effect(estimate)
     observed, expected = (_Squares.of(model, theta, rows, lower_side=False) for rows in both)
     large = observed.mean > _OVERDISPERSED * expected.mean
-    wider = large & (observed.excess_over(expected, noise) > _CLEAR)
+    wider = large & (observed.excess_over(expected, effect) > _CLEAR)
     # Outliers lie over the counts. A larger spread shows under them too, if they have room there.
     observed, expected = (_Squares.of(model, theta, rows, lower_side=True) for rows in both)
-    wider_below = observed.excess_over(expected, noise) > _HINTED
-    deviations = moments[1] * model.units.bandwidth[..., :1]
+    wider_below = observed.excess_over(expected, effect) > _HINTED
+    _, standard_deviations = moments
+    deviations = standard_deviations * model.units.bandwidth[..., :1]  # in counts
     no_room_below = np.median(deviations, axis=-1) ** 2 < _ROOM
     for k in np.flatnonzero(wider & (wider_below | no_room_below)).tolist():
         yield k, overdispersed(model.name)
@@ -61,7 +62,7 @@ class _Squares(NamedTuple):
         moments = model.count_moments(theta, rows.x)
         assert moments
         means, deviations = moments
-        # With the unit added, one event where few are expected is not far out.
+        # One count squared is added to the variance, so that a rare event is not far out.
         variances = deviations**2 + model.units.bandwidth[..., :1] ** -2.0
         residuals = (rows.x[..., 0] - means) / np.sqrt(variances)
         weights = rows.weights * (np.abs(residuals) < _OUTLYING)
@@ -72,12 +73,12 @@ class _Squares(NamedTuple):
         mean, mean_square = (np.vecdot(weights, capped**k) / weight for k in (1, 2))
         return cls(mean, np.sqrt(np.abs(mean_square - mean**2)), weight)
 
-    def excess_over(self, expected: _Squares, noise: float) -> Array:
+    def excess_over(self, expected: _Squares, effect: float) -> Array:
         """Return by how many standard errors the mean passes the ``expected`` one.
 
-        ``noise`` is the design effect that multiplies the variance of the rows' mean.
+        ``effect`` is the design effect, which multiplies the variance of the rows' mean.
         """
-        error = expected.deviation * np.sqrt(noise / self.weight + 1 / _DRAWS)
+        error = expected.deviation * np.sqrt(effect / self.weight + 1 / _DRAWS)
         return (self.mean - expected.mean) / error
 
 

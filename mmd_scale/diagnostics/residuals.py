@@ -13,7 +13,7 @@ from scipy.special import chdtri, ndtr
 
 from mmd_scale.arrays import TINY
 from mmd_scale.data.rows import Block
-from mmd_scale.diagnostics.adequacy import CHANCE, noisiness
+from mmd_scale.diagnostics.adequacy import CHANCE, design_effect
 from mmd_scale.diagnostics.dispersion import overdispersed
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.notes import Note, NotesByGroup, Severity, note
@@ -30,10 +30,12 @@ _EDGES = np.array([-4, -1.96, -1.28, -0.52, 0, 0.52, 1.28, 1.96, 4])
 _EXPECTED = np.diff(ndtr(_EDGES)) / (1 - 2 * ndtr(-4))
 # The share of kept rows outside their 95% intervals that is too large. A t(3) noise has 9%.
 _LONG_TAILS = 0.115
-_LARGE, _VISIBLE = 0.11, 0.05  # shares of the rows that would have to change their bins
-# Counts whose variance is 1.4 times the law's have so many times the rows in the second bins out.
+# A misfit is the share of the rows that would have to change bins: a total variation distance.
+_VISIBLE = 0.05  # beyond which it earns a remark
+_LARGE = 0.11  # beyond which it earns a warning
+# Counts whose variance is 1.4 times the law's have so many times the law's ``_shoulder_ratio``.
 _OVERDISPERSED = 1.35
-_EXCESS = 0.03  # a share of the rows that are zeros beyond the law's own
+_EXCESS = 0.03  # the share of the rows, beyond the law's own zeros, from which zeros earn a note
 _CLEAR = 4.5  # standard errors, which chance gives to under one fit in 100,000
 _PULLING = 0.05  # the closeness from which a row moves the fit
 
@@ -48,7 +50,7 @@ def notes(estimate: Estimate) -> NotesByGroup:
     compared = equations.compared(model.fixed_point.theta)
     if model.effects:
         compared = _with_the_effects_noise(compared, model, estimate.problem.rows.count)
-    noise = noisiness(estimate)
+    noise = design_effect(estimate)
     plain_counts = model.family.discrete and not model.specification.zeros
     if plain_counts and np.all(seen_exactly(equations.rows)):
         yield from ((0, each) for each in _excess_zeros(compared, noise))
@@ -66,14 +68,17 @@ def _misfit(model: ScoresRegression, counts: Array, rows: int) -> Iterator[Note]
     """Yield the note, if any, on the ``counts`` by bin of so many rows, which clearly misfit."""
     shares = counts / counts.sum()
     mean_sets_the_spread = model.family.discrete and len(model.family.parts) == 1
-    if mean_sets_the_spread and _shoulders(shares) > _OVERDISPERSED * _shoulders(_EXPECTED):
+    too_wide = _shoulder_ratio(shares) > _OVERDISPERSED * _shoulder_ratio(_EXPECTED)
+    if mean_sets_the_spread and too_wide:
         yield overdispersed(model.name)
         return
     long_tails = shares[[0, -1]].sum() > _LONG_TAILS
     gap = np.abs(shares - _EXPECTED).sum() / 2
     if long_tails:
         covered = counts[1:-1].sum() / rows
-        cause = note("long-tails", model=model.name, share=covered, advice=_for_long_tails(model))
+        cause = note(
+            "long-tails", model=model.name, share=covered, advice=_advice_on_long_tails(model)
+        )
     elif gap > _VISIBLE:
         cause = note("misfit", model=model.name, size=2 * gap)
     else:
@@ -82,7 +87,7 @@ def _misfit(model: ScoresRegression, counts: Array, rows: int) -> Iterator[Note]
     yield cause if grave else cause._replace(severity=Severity.REMARK)
 
 
-def _for_long_tails(model: ScoresRegression) -> str:
+def _advice_on_long_tails(model: ScoresRegression) -> str:
     """Return what could give the model longer tails."""
     longer = {"normal": "t", "gamma": "lognorm", "expon": "gamma", "lognorm": "fisk"}
     family = f"Try {longer.get(model.name, 'a family with longer tails')}"
@@ -117,7 +122,7 @@ def _has_a_fixed_shape(model: ScoresRegression) -> bool:
     return not all(each[0] for each in model.moving[1:])
 
 
-def _shoulders(shares: Array) -> float:
+def _shoulder_ratio(shares: Array) -> float:
     """Return the share of the scores between 1.28 and 1.96 in size, over that under 1.28."""
     return float(shares[[1, -2]].sum() / max(shares[2:-2].sum(), TINY))
 
@@ -125,7 +130,10 @@ def _shoulders(shares: Array) -> float:
 def _with_the_effects_noise(
     compared: Comparison, model: ScoresRegression, count: int
 ) -> Comparison:
-    """Return the comparison with the noise that fitting the effects took from so many rows."""
+    """Return the comparison with the noise put back that fitting the effects took from the scores.
+
+    ``count`` is the number of rows in the fit.
+    """
     variances = np.zeros(len(compared.rows.y))
     absorbed_levels = 0
     factors = zip(model.groupings, compared.rows.members, model.effects, strict=True)

@@ -12,7 +12,10 @@ from mmd_scale.regression.model import HIGH, LOW, Regression
 from mmd_scale.regression.observations import possible
 from mmd_scale.types import Array
 
-_HEAP = 0.01  # a share of exact zeros that is no slip
+_HEAP = 0.01  # the share of exact zeros from which they are too many to be slips in recording
+# Rows outside the support look like part of the data if more distinct values than both of these
+# lie close to the other rows. Codes for missing values are few, and mostly far.
+_ADJOINING_SHARE, _ADJOINING_VALUES = 0.02, 4
 
 
 def notes(estimate: Estimate) -> NotesByGroup:
@@ -70,6 +73,7 @@ def _outside(estimate: Estimate) -> tuple[Array, str]:
         or (law.a and "scale" in model.space.labels)
     ):
         return np.zeros(sample.shape[:2], bool), ""
+    # SciPy's ``a`` is the lower end of the law with loc = 0 and scale = 1.
     end = model.fixed["loc"] + law.a * model.fixed.get("scale", 1)
     if model.continuous:
         return y <= end, f"over {end:g}"
@@ -99,8 +103,11 @@ def _graded(estimate: Estimate, outside_note: Note, y: Array, outside: Array, ze
     """
     inner = y[~outside]
     outer = y[outside]
-    gap = np.abs(outer - np.clip(outer, inner.min(), inner.max())) if len(inner) else outer
-    near = outer[gap < np.subtract(*np.quantile(inner, [0.75, 0.25]))] if len(inner) else outer
+    near = outer
+    if len(inner):  # near is within an interquartile range of the other rows
+        gaps = np.abs(outer - np.clip(outer, inner.min(), inner.max()))
+        upper_quartile, lower_quartile = np.quantile(inner, [0.75, 0.25])
+        near = outer[gaps < upper_quartile - lower_quartile]
     heaped = zeros >= _HEAP and not estimate.problem.contamination.reported
-    adjoining = len(np.unique(near)) > max(2 * _HEAP * len(y), 4)
+    adjoining = len(np.unique(near)) > max(_ADJOINING_SHARE * len(y), _ADJOINING_VALUES)
     return outside_note._replace(severity=Severity.WARNING) if heaped or adjoining else outside_note

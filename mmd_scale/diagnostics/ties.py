@@ -21,10 +21,10 @@ _EQUAL_ROWS = 128  # which, in a regression, stand for the covariates of a whole
 # Rounding adds a twelfth of the step squared to the variance. While the square of the step, in
 # widths of the law or the kernel, times the root of n is under this, that is far under an error.
 _FINE = 0.46
-# A bias counts from so many errors, which leave a coverage of 88%, and from this share of the error
-# of an estimate from one row.
-_BIAS, _BIAS_OF_A_ROW = 0.75, 0.005
-_REACHED = 0.02  # of the closeness of the law's own rows, from which a pile can pull on it
+# A bias matters if it passes both of these.
+_BIAS = 0.75  # standard errors, which leave a 95% interval a coverage of 88%
+_BIAS_OF_A_ROW = 0.005  # standard errors of one row's estimate, which is a floor for many rows
+_REACHED = 0.02  # the closeness from which a pile can pull on the law. Its own rows average 1
 _LEAST_PILE = 0.01  # the share of the rows that a pile needs, however many they are
 _CLEAR = 2.5  # standard errors, by which the draws must show an effect of rounding
 
@@ -37,12 +37,12 @@ def notes(estimate: Estimate) -> NotesByGroup:
         return
     responses = data.samples[..., 0] if data.unrepeated is None else data.unrepeated[None]
     unaccounted = _unaccounted(problem)
-    if not np.all(unaccounted):
-        responses = np.where(
-            unaccounted, data.samples[..., 0], 1e100 * (1 + np.arange(len(unaccounted)))
-        )
+    if not np.all(unaccounted):  # the other rows get huge, distinct values, so that they never tie
+        untied = 1e100 * (1 + np.arange(len(unaccounted)))
+        responses = np.where(unaccounted, data.samples[..., 0], untied)
     ordered = np.sort(responses)
-    groups = np.flatnonzero((ordered[:, 2:] == ordered[:, :-2]).any(axis=1))
+    has_three_equal = (ordered[:, 2:] == ordered[:, :-2]).any(axis=1)
+    groups = np.flatnonzero(has_three_equal)
     if not len(groups):
         return
     estimate = estimate.take(groups)
@@ -61,15 +61,16 @@ def _piles(estimate: Estimate, values: Array, counts: Array) -> NotesByGroup:
     unnoted = np.ones(len(counts), bool)
     for place in np.argsort(-counts, axis=1, kind="stable")[:, :3].T:
         value, count = pick(values, place), pick(counts, place)
-        gaps = np.abs(np.arange(counts.shape[1]) - place[:, None])
-        others = counts * (gaps > 0)
-        apart = unnoted & (count >= PILE * (others * (gaps <= 2)).max(axis=1))
-        # Where rounding makes other rows tie too, chance alone gives larger piles.
-        least = 3 + 2 * np.clip(others.max(axis=1), 1, 4)
-        pile = apart & (count > n / 2)
-        doubtful = apart & ~pile & (count >= least)
+        places_away = np.abs(np.arange(counts.shape[1]) - place[:, None])
+        other_counts = counts * (places_away > 0)
+        largest_neighbour = (other_counts * (places_away <= 2)).max(axis=1)
+        stands_out = unnoted & (count >= PILE * largest_neighbour)
+        # A pile needs 5 to 11 rows. Where other rows tie too, chance alone gives larger ones.
+        least = 3 + 2 * np.clip(other_counts.max(axis=1), 1, 4)
+        pile = stands_out & (count > n / 2)
+        doubtful = stands_out & ~pile & (count >= least)
         if doubtful.any():
-            pile[doubtful] = _moves(estimate.take(doubtful), value[doubtful])
+            pile[doubtful] = _pile_moves_the_fit(estimate.take(doubtful), value[doubtful])
         for k in np.flatnonzero(pile).tolist():
             what = "exact zeros" if value[k] == 0 else f"equal to {value[k]:.10g}"
             yield k, note("tied-rows", share=count[k] / n[k], what=what)
@@ -83,6 +84,7 @@ def _roundings(
     model = estimate.problem.model
     half = responses.shape[1] / 2
     steps = _steps(values, counts)
+    # The width is the kernel's, or the spread of a gap between two rows of the law if that is less.
     of_the_law = np.minimum(2**0.5 * model.units.sigma[..., 0], 1)
     widths = model.bandwidth[..., 0] / model.kernel_width * of_the_law
     if model.name == "lognorm" and isinstance(model, Regression):  # its bandwidth is in logs
@@ -132,7 +134,7 @@ def _steps(values: Array, counts: Array) -> Array:
     return sorted_quantiles(np.sort(nearer), 0.5, 0, (counts > 1).sum(axis=1))
 
 
-def _matters(estimate: Estimate, mean_score: Array) -> Any:
+def _bias_matters(estimate: Estimate, mean_score: Array) -> Any:
     """Return whether a mean score biases the model's parameters enough to matter."""
     local = estimate.local
     of_the_model = ~estimate.problem.contamination.coordinate(mean_score.shape[-1])
@@ -140,7 +142,7 @@ def _matters(estimate: Estimate, mean_score: Array) -> Any:
     return estimate.in_errors(shift) > max(_BIAS, _BIAS_OF_A_ROW * local.n**0.5)
 
 
-def _moves(estimate: Estimate, value: Array) -> Array:
+def _pile_moves_the_fit(estimate: Estimate, value: Array) -> Array:
     """Return whether each group's rows of one value lie within the law's reach, and move it."""
     problem = estimate.problem
     objective = estimate.problem.objective()
@@ -150,13 +152,16 @@ def _moves(estimate: Estimate, value: Array) -> Array:
         return equal.any(axis=1)  # their weights are too small
     places, real = first_places(equal, _EQUAL_ROWS)
     terms = objective.row_terms(estimate.theta, pick(problem.sample, places), True)
-    terms = (terms * real[..., None]).sum(axis=2) / real.sum(axis=1, keepdims=True)
-    near = terms[1, :, 0] > _REACHED * terms[0, :, 0]
+    mean_terms = (terms * real[..., None]).sum(axis=2) / real.sum(axis=1, keepdims=True)
+    between_draws, to_the_pile = mean_terms[
+        ..., 0
+    ]  # the kernel's means, whose ratio is a closeness
+    near = to_the_pile > _REACHED * between_draws
     share = equal.mean(axis=1)
     # They may have drawn the fit so close that their scores are 0. Their share then shows them.
     many = share > max(3 / estimate.local.n**0.5, _LEAST_PILE)
-    mean_score = share[:, None] * objective.loss(estimate.theta, terms)[1]
-    return near & (many | _matters(estimate, mean_score))
+    mean_score = share[:, None] * objective.loss(estimate.theta, mean_terms)[1]
+    return near & (many | _bias_matters(estimate, mean_score))
 
 
 def _rounding_matters(estimate: Estimate, step: float, commonest: float) -> bool:
@@ -169,12 +174,12 @@ def _rounding_matters(estimate: Estimate, step: float, commonest: float) -> bool
     sample = np.resize(problem.rows.subsample, (_DRAWS, problem.rows.d))
     model_theta = problem.contamination.without_share(estimate.theta)
     drawn = problem.model.simulated(model_theta, sample, np.random.default_rng(0))
-    step = step / units.bandwidth[0]
+    standard_step = step / units.bandwidth[0]
     origin = (commonest - units.centre[0]) / units.bandwidth[0]
     rounded = drawn.copy()
-    rounded[:, 0] = origin + step * np.round((drawn[:, 0] - origin) / step)
+    rounded[:, 0] = origin + standard_step * np.round((drawn[:, 0] - origin) / standard_step)
     objective = problem.objective()
     change = objective.scores(estimate.theta, rounded) - objective.scores(estimate.theta, drawn)
     mean = change.mean(axis=0)
     error = change.std(axis=0) / _DRAWS**0.5
-    return bool((np.abs(mean) > _CLEAR * error).any() and _matters(estimate, mean))
+    return bool((np.abs(mean) > _CLEAR * error).any() and _bias_matters(estimate, mean))
