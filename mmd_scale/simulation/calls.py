@@ -45,6 +45,7 @@ class Calls:
         If ``paired``, each two neighbouring thetas get the same random numbers. A call has
         ``size`` rows, or by default the model's usual number.
         """
+        # A call's number seeds its generator.
         numbers = self.count + np.arange(len(thetas)) // (2 if paired else 1)
         run = functools.partial(_run_calls, self.model, reduce, size or self.model.length)
         # Threads would only take turns in Python code, and the user's may not be safe in them.

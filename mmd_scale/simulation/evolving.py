@@ -16,21 +16,21 @@ from mmd_scale.types import Array
 
 _BUDGET_SHARE = 0.36  # of the budget of calls, which this search may spend
 _ROWS = 1024  # the most rows of a call that are scored, which rank it well enough
-_GUIDANCE = 0.02  # the weight of the gap between quartiles, beside a distance that is at most 2
+_GUIDANCE = 0.02  # the weight of the gap in quartiles; small, so that it only ranks far-off thetas
 _QUARTILES = (0.25, 0.5, 0.75)
 _LEAST_MASS = 0.5  # of the rows that a law must explain, since outliers are taken as a minority
-# The landmarks are chosen among at least so many of the data's rows, each moved by noise of this
-# length in bandwidths, so that they also cover the places between tied or few rows.
-_JITTERED_ROWS, _JITTER = 512, 0.3
-# The first generation takes a quarter of the search's calls. One in eight of its thetas lies near
-# the user's start, at about this share of the start's size.
-_FIRST_GENERATION_PART, _NEAR_START_PART, _NEAR_START = 4, 8, 0.3
-# The population has so many members, and so many more for each parameter. It is made smaller if
-# the search's calls would not pay for so many generations.
-_MEMBERS, _MEMBERS_PER_PARAMETER, _LEAST_GENERATIONS = 12, 8, 6
-# A child is its parent, plus a random share in this range of the gap between two other members,
-# plus noise of this share of the population's spread.
-_DIFFERENTIAL_WEIGHTS, _MUTATION = (0.2, 1), 0.03
+# The landmarks are chosen among copies of the data's rows that are moved by noise, so that they
+# also cover the places between tied or few rows.
+_JITTERED_ROWS = 512  # the fewest copies, which must be several times the landmarks
+_JITTER = 0.3  # the noise's length in bandwidths, within which a copy stays close to its row
+_FIRST_GENERATION_PART = 4  # the first generation takes one in so many of the search's calls
+_NEAR_START_PART = 8  # one in so many of its thetas lies near the user's start, which may be wrong
+_NEAR_START = 0.3  # their standard deviation, as a share of the start's size or in its logarithm
+_MEMBERS, _MEMBERS_PER_PARAMETER = 12, 8  # in the population: a base, and more for each parameter
+_LEAST_GENERATIONS = 6  # the population is made smaller if the calls would not pay for so many
+# A child is its parent, plus a random share in this range of the gap between two other members.
+_DIFFERENTIAL_WEIGHTS = (0.2, 1)
+_MUTATION = 0.03  # noise added to a child, as a share of the population's spread, lest it collapse
 _LEAST_FOR_A_SPREAD = 4  # members. With fewer, the first generation's spread serves.
 
 
@@ -108,7 +108,10 @@ def _distance_from(
 def _first_values(
     model: BlackBox, parameter: Parameter, count: int, rng: np.random.Generator
 ) -> Array:
-    """Return one coordinate of a Latin hypercube, from its prior, its bounds or its start."""
+    """Return one parameter's ``count`` values of theta in the first generation.
+
+    They are a coordinate of a Latin hypercube, spread by the prior, the bounds or the start.
+    """
     levels = (rng.permutation(count) + 0.5) / count
     scores = ndtri(levels)
     lower, upper = parameter.lower, parameter.upper
@@ -126,7 +129,7 @@ def _first_values(
         coordinates = centre + np.sinh(2 * scores) * unit
     else:
         coordinates = centre + LOG_PRIOR_WIDTH * scores
-        if upper - lower < np.inf:  # those lie towards the ends, so half are spread evenly
+        if upper - lower < np.inf:  # such logits crowd both bounds, so half are spread evenly
             coordinates[::2] = parameter.encode(lower + levels * (upper - lower))[::2, 0]
     if has_a_start:
         near = slice(count // _NEAR_START_PART)

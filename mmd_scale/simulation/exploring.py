@@ -21,16 +21,20 @@ from mmd_scale.types import Array
 
 _STREAM = 0xE5  # an arbitrary tag that keeps these random numbers apart from the seed's others
 _LANDMARK_CALLS = 12  # at the best thetas, among whose rows the landmarks are chosen
-_REACH = 2.0  # bandwidths, at which the Gaussian kernel has fallen to 2%
-_WIDEST = 0.7  # in a logarithm or a logit, over which a plane still follows a smooth function
-_LEAST_SLOPE = 0.1  # across the last ellipsoid, which sets the unit of an undetermined coordinate
+_REACH = 2.0  # bandwidths within which two rows are near. The Gaussian kernel is 2% there
+# The longest axis of a round's ellipsoid in a logarithm or a logit. Over so short a range a plane
+# still follows a smooth function.
+_WIDEST = 0.7
+# The least relative change of the mean features across the last ellipsoid that is assumed, so that
+# an undetermined coordinate gets a finite unit.
+_LEAST_SLOPE = 0.1
 # The logarithm of a variance from n calls has an error of sqrt(2 / n). Rows count as dependent
 # beyond so many of those, which a normal variable passes with a chance of 0.001.
 _DEPENDENCE_ERRORS = 3.3
-# A misfit gets a note if it passes this share of the mean features' norm, and this multiple of the
-# largest gap that chance gave one call.
-_LARGE_MISFIT, _BEYOND_CHANCE = 0.15, 1.3
-# Curvature gets a note if it shifts the estimate by so many errors of one from a call's rows.
+# A misfit gets a note if it passes both of these.
+_LARGE_MISFIT = 0.15  # a share of the mean features' norm
+_BEYOND_CHANCE = 1.3  # a multiple of the largest gap that chance gave one call
+# Curvature gets a note if it shifts the estimate by so many standard errors of one call's estimate.
 _LARGE_SHIFT = 1.5
 # The most rows of the one call that checks whether the law changes with its length.
 _LONGEST_CALL = 2**20
@@ -60,11 +64,11 @@ def explored(problem: Problem) -> Problem:
     linear = np.array([p.linear for p, _ in model.space.free])
     widest = np.where(linear, np.maximum(widths, best.std(axis=0)), _WIDEST)
     simulated = _rows_at(calls, best)
-    if model.definition._inputs:
-        good_rows = _near_their_own(problem.rows.as_one_block().x, simulated)
+    if model.definition._inputs:  # a simulator with covariates
+        good_rows = _near_a_simulated_row(problem.rows.as_one_block().x, simulated)
         model = calls.model = model.changed(good_rows=good_rows)
         simulated = simulated[:, good_rows]
-    # The data's own rows would be nearer to the data than chance allows.
+    # Landmarks among the data's own rows would be nearer to the data than chance allows.
     landmarks = Landmarks.among(model.units.kernel, np.concatenate(simulated), rng)
     data_features = mean_features(landmarks, problem.rows)
     experiment = Experiment(calls, landmarks, data_features, contaminated, rng)
@@ -75,13 +79,7 @@ def explored(problem: Problem) -> Problem:
     notes = [] if converged else [note("budget", budget=calls.budget)]
     notes += _notes_on_the_length(model, calls, last)
     notes += _notes_on_the_fit(model, last)
-    failed = len(calls.failures)
-    if failed:
-        near, example = failed - failures_in_search, calls.failures[-1]
-        notes.append(
-            note("failed-calls", calls=calls.count, failed=failed, near=near, example=example)
-        )
-    notes.append(note("calls", calls=calls.count))
+    notes += _notes_on_the_calls(calls, failures_in_search)
     check_order = problem.check_order and not model.dependent
     return replace(problem, model=model, notes=(*problem.notes, *notes), check_order=check_order)
 
@@ -95,11 +93,11 @@ def _rows_at(calls: Calls, best: Array) -> Array:
     return np.array(rows)
 
 
-def _near_their_own(observed: Array, simulated: Array) -> Array:
+def _near_a_simulated_row(observed: Array, simulated: Array) -> Array:
     """Return which rows of the data are near one that was simulated for their covariates.
 
-    The simulator would bend to avoid the covariates of the other rows, where no good row lies. If
-    those are the most, the search has found no fit to judge them by, and all count as near.
+    The others are outliers, and the fit would be bent if the calls kept rows at their covariates.
+    If they are the majority, the search has found no fit to judge them by, and all count as near.
     """
     near = np.linalg.norm(simulated - observed, axis=2).min(axis=0) < _REACH
     return near | (near.mean() < 0.5)
@@ -115,8 +113,9 @@ def _linearise(
     undetermined = last.undetermined()
     to_z = np.linalg.inv(last.axes)
     halves = last.halves @ (np.eye(len(linear)) - undetermined @ undetermined.T) @ to_z
-    # As in other models, a step of 1 changes the law by about its own size.
-    relative_slopes = np.linalg.norm(halves.mean(axis=0), axis=0) / _size(last)
+    # Each coordinate gets the unit in which, as in other models, a step of 1 changes the law by
+    # about its own size.
+    relative_slopes = np.linalg.norm(halves.mean(axis=0), axis=0) / _features_norm(last)
     least_slopes = _LEAST_SLOPE / np.linalg.norm(last.axes, axis=1) if undetermined.size else 0.0
     spreads = np.where(linear, 1 / np.maximum(relative_slopes, least_slopes + 1e-100), 1.0)
     noise = (halves[0] - halves[1]) * spreads / 2
@@ -138,7 +137,7 @@ def _linearise(
 
 def _has_dependent_rows(model: BlackBox, last: Round) -> bool:
     """Return whether calls vary by more, or less, than independent rows would make them."""
-    # The rows' own scatter holds that of their covariates, which every call has alike.
+    # Every call has the same covariates, so calls vary less than their rows' scatter suggests.
     if model.definition._inputs is not None:
         return True
     independent_variances = np.diag(last.independent_covariance(model.length))
@@ -147,14 +146,23 @@ def _has_dependent_rows(model: BlackBox, last: Round) -> bool:
     return bool(np.abs(np.log(design_effects + TINY)).max() > _DEPENDENCE_ERRORS * error)
 
 
-def _size(last: Round) -> float:
+def _features_norm(last: Round) -> float:
     """Return the norm of the law's mean features, which is never 0."""
     return float(np.linalg.norm(last.mean)) + TINY
 
 
 def _chance_gap(last: Round) -> float:
-    """Return the largest gap from one central call's mean features to the law's, over its size."""
-    return np.linalg.norm(last.calls - last.mean, axis=1).max() / _size(last)
+    """Return the largest relative gap from one central call's mean features to the law's."""
+    return np.linalg.norm(last.calls - last.mean, axis=1).max() / _features_norm(last)
+
+
+def _notes_on_the_calls(calls: Calls, failures_in_search: int) -> Iterator[Note]:
+    """Yield notes on the calls. A failure after the global search was near the estimate."""
+    failed = len(calls.failures)
+    if failed:
+        near, example = failed - failures_in_search, calls.failures[-1]
+        yield note("failed-calls", calls=calls.count, failed=failed, near=near, example=example)
+    yield note("calls", calls=calls.count)
 
 
 def _notes_on_the_length(model: BlackBox, calls: Calls, last: Round) -> Iterator[Note]:
@@ -165,7 +173,7 @@ def _notes_on_the_length(model: BlackBox, calls: Calls, last: Round) -> Iterator
     (features,) = calls(last.centre[None], model.landmarks.mean, size=long)
     if features is None:
         return
-    if np.linalg.norm(features - last.mean) / _size(last) > _chance_gap(last):
+    if np.linalg.norm(features - last.mean) / _features_norm(last) > _chance_gap(last):
         yield note("length-dependent", long=long, short=model.length)
 
 
@@ -176,7 +184,7 @@ def _notes_on_the_fit(model: BlackBox, last: Round) -> Iterator[Note]:
     step_is_short = np.abs(last.step).max() < stepping.LONGEST_STEP
     basis = np.column_stack([last.mean, last.slopes]) if step_is_short else last.mean[:, None]
     coefficients = np.linalg.lstsq(basis, last.data_features)[0]
-    gap = np.linalg.norm(last.data_features - basis @ coefficients) / _size(last)
+    gap = np.linalg.norm(last.data_features - basis @ coefficients) / _features_norm(last)
     if gap > max(_LARGE_MISFIT, _BEYOND_CHANCE * _chance_gap(last)):
         yield note("simulator-misfit", size=gap)
     elif not last.undetermined().size:

@@ -21,10 +21,10 @@ from mmd_scale.types import Array
 
 _RADIUS = 1.25  # of the ellipsoid, in errors of an estimate from one call's rows
 _GROWTH = 2.5  # the largest factor by which an axis changes in a round
-# A direction is undetermined where under this share of its slope's square is signal, or where its
-# error is this many times the ellipsoid's axis.
-_LEAST_SIGNAL, _LARGEST_ERROR = 0.3, 2.5
-_MASS_RANGE = 0.3, 1.5  # which keeps a centre far from the data from giving a wild step
+# A direction is undetermined in either of two cases.
+_LEAST_SIGNAL = 0.3  # under this share of its squared slope is signal, and the rest is noise
+_LARGEST_ERROR = 2.5  # its standard error is more than so many of the ellipsoid's axes
+_MASS_RANGE = 0.3, 1.5  # the law's mass is clipped to this, or a far centre would give a wild step
 _RIDGE = 1e-8  # of the slopes' square, which keeps a step finite along a flat direction
 _FLAT = 1e-7  # of the largest squared slope: a direction with less counts as having none
 _MOMENT_ROWS = 512  # of a call, from which the products of features are averaged
@@ -121,15 +121,15 @@ class Round:
         ``widest`` has a limit for each coordinate of theta, and a call has ``length`` rows.
         """
         # The covariance that outliers add, by taking the place of a share of the rows.
-        replaced = (
+        from_outliers = (
             max(1 - self.mass, 0)
             * self.least_squares
             @ self.moments
             @ self.least_squares.T
             / length
         )
-        values, vectors = np.linalg.eigh(self.covariance + replaced)
-        flat = np.linalg.norm(self.slopes @ vectors, axis=0) < 1e-9
+        values, vectors = np.linalg.eigh(self.covariance + from_outliers)
+        flat = np.linalg.norm(self.slopes @ vectors, axis=0) < 1e-9  # no slope, but for rounding
         sizes = np.where(flat, _GROWTH, _RADIUS * np.sqrt(np.abs(values)))
         return within(self.axes @ (vectors * np.clip(sizes, 1 / _GROWTH, _GROWTH)), widest)
 
@@ -193,14 +193,17 @@ class Experiment:
             axes = axes @ (np.eye(len(axes)) + max(wanted / length - 1, 0) * along)
         return centre, axes
 
-    def _chances(self, count: int, size: int) -> Array:
-        """Return uniform numbers for the whole numbers, whose rounding is then right on average."""
-        chances = np.zeros((count, size))
-        chances[:, self._integer_places] = self.rng.random((count, len(self._integer_places)))
-        return chances
+    def _dither(self, count: int, size: int) -> Array:
+        """Return what is added before rounding down, of shape (count, p), so that it has no bias.
 
-    def _rounded(self, thetas: Array, axes: Array, chances: Array) -> Array:
-        """Return thetas whose whole numbers are rounded down after adding ``chances``.
+        That is a uniform number for each whole-number coordinate, and 0 for the others.
+        """
+        dither = np.zeros((count, size))
+        dither[:, self._integer_places] = self.rng.random((count, len(self._integer_places)))
+        return dither
+
+    def _rounded(self, thetas: Array, axes: Array, dither: Array) -> Array:
+        """Return thetas whose whole numbers are rounded down after adding ``dither``.
 
         The other coordinates follow along the ellipsoid, so that a call stays in the loss's valley.
         """
@@ -210,7 +213,7 @@ class Experiment:
         gaps = []
         for k in places:
             p = free[k][0]
-            integers = np.clip(np.floor(p.decode(thetas[:, k]) + chances[:, k]), *p.range(()))
+            integers = np.clip(np.floor(p.decode(thetas[:, k]) + dither[:, k]), *p.range(()))
             gaps.append(p.encode(integers)[:, 0] - thetas[:, k])
         covariance = axes @ axes.T
         regression = np.linalg.solve(covariance[np.ix_(places, places)], covariance[places])
@@ -222,9 +225,9 @@ class Experiment:
         # Each half of the round takes whole random rotations, each of which gives p pairs of calls.
         rotations_per_half = max(count // (4 * p), 1)
         rotations = np.linalg.qr(self.rng.standard_normal((2 * rotations_per_half, p, p)))[0]
-        z = rotations.reshape(-1, p) * p**0.5
+        z = rotations.reshape(-1, p) * p**0.5  # so that each coordinate has a mean square of 1
         thetas = centre + np.stack([z, -z], axis=1).reshape(-1, p) @ axes.T
-        return self._rounded(thetas, axes, self._chances(len(z), p).repeat(2, axis=0))
+        return self._rounded(thetas, axes, self._dither(len(z), p).repeat(2, axis=0))
 
     def _at_the_centre(self, centre: Array, axes: Array, count: int) -> tuple[Array, list[Any]]:
         """Return the thetas of the central calls that succeed, and their ``_mean_and_moments``."""
@@ -247,7 +250,7 @@ class Experiment:
         central_thetas, central_results = self._at_the_centre(centre, axes, central_count)
 
         succeeded = np.array([result is not None for result in results])
-        firsts = 2 * np.flatnonzero(succeeded[::2] & succeeded[1::2])
+        firsts = 2 * np.flatnonzero(succeeded[::2] & succeeded[1::2])  # of the pairs that succeeded
         least_pairs = max(len(centre), len(thetas) // 2 // _LEAST_PAIRS_PART)
         if len(central_results) < _LEAST_CENTRAL_CALLS or len(firsts) // 2 < least_pairs:
             return None

@@ -13,26 +13,26 @@ from mmd_scale.simulation.calls import Calls
 from mmd_scale.simulation.rounds import Experiment, Round, within
 from mmd_scale.types import Array
 
-# Shares of the budget for a round on the way and for the last one, and the shares of each one's
-# calls that are at its centre. The last needs more there, since they give the errors.
-_SMALL_ROUND, _LAST_ROUND = 0.03, 0.2
+_SMALL_ROUND, _LAST_ROUND = 0.03, 0.2  # shares of the budget for a round on the way, and the last
+# The shares of their calls at the centre. The last round needs more there, to give the errors.
 _CENTRAL, _CENTRAL_AT_LAST = 0.25, 0.35
 #: The longest step that is taken, in its largest coordinate of z.
 LONGEST_STEP = 3.0
-# A step short enough to end the small rounds, and one short enough for a last round to converge.
-_SETTLED_STEP, _CONVERGED_STEP = 0.7, 1.5
-_LONGEST_MOVE = 1.5  # in any coordinate of theta, in units of the ellipsoid's limit there
+_SETTLED_STEP = 0.7  # a step that stays well inside the ellipsoid ends the small rounds
+_CONVERGED_STEP = 1.5  # a last round has converged if its step stays about where it has measured
+_LONGEST_MOVE = 1.5  # of the centre in any coordinate of theta, as a multiple of ``widest``
 _WARM_UP_ROUNDS = 2  # in which the ellipsoid is still finding its size
-# The share of a step that is taken halves, down to the least, when steps turn back. It recovers by
-# the second factor when they do not.
-_LEAST_STRIDE, _STRIDE_GROWTH = 0.25, 1.5
+# The stride is the share of a step that is taken. It halves when a step turns back on the last one.
+_LEAST_STRIDE = 0.25  # so that noise, which also turns steps back, cannot halt the descent
+_STRIDE_GROWTH = 1.5  # otherwise. It is under 2, so that steps which keep turning are damped
 _AT_THE_LIMIT = 0.9  # the share of its limits from which an ellipsoid has stopped growing
-# Where the bend exceeds one call's noise, the limits shrink to this share of the size at which the
-# two would be equal, but by no more than the second factor in a round.
-_STRAIGHT_SHARE, _STRONGEST_SHRINKING = 0.8, 0.3
-# The share of the budget that follows a parameter back from its bound, the moves in its logit or
-# logarithm, and the fewest calls at each move that make this worth while.
-_PROFILE_SHARE, _INWARD_MOVES, _LEAST_PROFILE_CALLS = 0.1, np.arange(1, 11) * 0.6, 8
+# Where a round's ``bend`` exceeds one call's noise, the ellipsoid's limits shrink to this share of
+# the size at which the two would be equal.
+_STRAIGHT_SHARE = 0.8
+_STRONGEST_SHRINKING = 0.3  # the least factor on the limits in one round, since a bend is noisy
+_PROFILE_SHARE = 0.1  # of the budget, which is kept to follow a parameter back from its bound
+_INWARD_MOVES = np.arange(1, 11) * 0.6  # in its logit or logarithm, up to a factor of 400
+_LEAST_PROFILE_CALLS = 8  # at each move. Fewer would be too noisy, since they are split in halves
 _PROFILE_ERRORS = 2  # the data allow a move until it is so many errors off, as in a 95% interval
 _ALONE = 0.95  # the cosine from which a flat direction is that of one parameter
 
@@ -117,7 +117,7 @@ def _size_of_next_round(calls: Calls, reserved: int, settled: bool) -> tuple[int
 
 
 def open_shift(experiment: Experiment, last: Round, linear: Array) -> Array:
-    """Return one error of the mean features that a parameter at its bound leaves open.
+    """Return the standard error of the mean features that is due to a parameter at its bound.
 
     Its slope is 0 there, so the others' errors would take it as known. It is moved inwards for as
     long as the data allows, as in a profile likelihood. ``linear`` marks those without a bound.

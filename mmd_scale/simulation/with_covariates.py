@@ -21,8 +21,10 @@ from mmd_scale.problems.inputs import ROW_METADATA, Inputs
 from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.model import GIVEN_OPTIONS
 
-#: Each of thousands of calls simulates every row, and a hundred landmarks must span the columns.
-MOST_ROWS, MOST_COLUMNS = 20_000, 10
+#: A limit on the time, since each of thousands of calls simulates every row.
+MOST_ROWS = 20_000
+#: The most covariates, whose space about a hundred landmarks must cover.
+MOST_COLUMNS = 10
 
 
 def as_whole_rows(data: Any, settings: Settings) -> tuple[Any, Settings]:
@@ -54,17 +56,20 @@ def as_whole_rows(data: Any, settings: Settings) -> tuple[Any, Settings]:
     responses = assembly.numbers("data", y)
     rows = np.asarray(assembly.side_by_side([responses, design.covariates(used)])[0], float)
     kept = ~np.isnan(rows).any(axis=1)
-    table = table.values if isinstance(table, Labelled) else table
-    table = table[kept] if is_frame(table) else np.asarray(table)[kept]
-    names = as_matrix(y, "data")[1] or [f"response {k}" for k in range(responses.width)]
-    names = (*names, *(design.names or (f"covariate {k}" for k in range(design.width))))
-    model = replace(settings.model, _inputs=(table, rows[kept, responses.width :]))
+    values = table.values if isinstance(table, Labelled) else table
+    kept_table = values[kept] if is_frame(values) else np.asarray(values)[kept]
+    response_names = as_matrix(y, "data")[1] or [f"response {k}" for k in range(responses.width)]
+    covariate_names = design.names or [f"covariate {k}" for k in range(design.width)]
+    names = (*response_names, *covariate_names)
+    # The user's function gets the table, and the encoded covariates are put beside its responses.
+    model = replace(settings.model, _inputs=(kept_table, rows[kept, responses.width :]))
     return Labelled(rows, names), replace(settings, model=model, covariates=None, serial=False)
 
 
 def _used_columns(simulator: Simulator, table: Any) -> list[Any]:
     """Return the columns without which a call fails or changes. Others would blur the kernel."""
     space = BlackBox(simulator, {}, 1).space
+    # Any theta will do at which no coefficient is 0, since that would hide its column.
     values = space.values_at(np.random.default_rng(0).uniform(0.01, 0.1, space.size))
     theta = np.array([values[name] for name in simulator.names], float)
 
@@ -80,11 +85,11 @@ def _used_columns(simulator: Simulator, table: Any) -> list[Any]:
 
     expected = responses(table)
 
-    def serve(some_columns: Any) -> bool:
+    def suffice(some_columns: Any) -> bool:
         result = responses(some_columns)
         return result is not None and np.array_equal(result, expected, equal_nan=True)
 
     if expected is None or np.isnan(expected).all():
         return list(table.columns)
-    used = [name for name in table.columns if not serve(table.drop(columns=name))]
-    return used if used and serve(table[used]) else list(table.columns)
+    used = [name for name in table.columns if not suffice(table.drop(columns=name))]
+    return used if used and suffice(table[used]) else list(table.columns)
