@@ -1,8 +1,9 @@
 """Which rows are attached to the bulk of a fit, and which stand apart from it.
 
-Each row is scored against the other rows that are kept: by its residual had it been left out, in
-the spread of the others. Every array has a first axis of groups. Constants without another reason
-were chosen with the benchmarks ``real_data`` and ``tails``.
+Each row is scored against the other rows that are kept, as by an externally studentised residual:
+its residual had it been left out, over the spread of the others. ``tails`` then seeks a valley in
+those scores. Every array has a first axis of groups. Constants without another reason were chosen
+with the benchmarks ``real_data`` and ``tails``.
 """
 
 from __future__ import annotations
@@ -25,32 +26,41 @@ from mmd_scale.regression.tails import Points
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
-#: The deviations within which rows are kept at the start.
+#: At the start, the rows within this many robust standard deviations of the fit are kept.
 FIRST_REACH = 3.0
 #: The median size of a standard normal score. Where half of the rows are far, that is the lower
 #: quartile of all the sizes, so the quartile over this number estimates the good rows' spread.
 HALF_BAD = 0.6745
-# Evenly spread places along an interval of scores, which stand for all of it.
+# The fractions of an interval of scores, on a log scale, at which four points stand for all of it.
 _INTERVAL_PLACES = (np.arange(4) + 0.5) / 4
 # The largest variance of a left-out row's prediction, over that of its noise. Without a limit, a
 # level whose rows are all left out would take any of them back.
-_VAGUEST = 100.0
-# A compact bulk has at most this share of its covariates beyond this score: twice a normal law's.
-_IN_TAIL, _TAIL = 0.04, 2.5
-_TIGHT = 2.0  # the ratio of the quartiles of a cloud's distances, at the most
+_MOST_PREDICTION_VARIANCE = 100.0
+# The covariates' tail begins at this score, as ``Bulk.scores`` gives it.
+_TAIL_SCORE = 2.5
+# A bulk of covariates is compact if its tail has at most this share of it: twice a normal law's.
+_COMPACT_TAIL_SHARE = 0.04
+# A cloud of remote covariates is tight if its distances' upper quartile is under this many times
+# their lower quartile.
+_TIGHT_QUARTILE_RATIO = 2.0
 # Where this share of the rows may lie anywhere in the bulk, as censored rows and the zeros of a
 # rare count may, nothing shows that the bulk has the model's shape.
 _MOST_UNSEEN = 0.5
-_RARE = 0.005  # the chance of a score at which a t law is matched to a normal one
-_CHANCE = 0.01  # of seeing a pattern where there is none
-# Remote rows are left out if they clearly differ from the other rows' fit, and by so many normal
-# scores to a row. No model is exactly right, so with enough rows they always differ a little.
-_LARGE_DISAGREEMENT, _SLIGHT_CHANCE = 1.5, 0.05
-_MOST_LEVERAGE = 0.9  # on average, which leaves a scale a tenth of the noise to go by
-_LEAST_LEVERAGE = 1e-12  # so that rows without any leverage count alike
-_CERTAIN = 1e-16  # the information of a class whose chance rounds to 0 or 1
-_MOST_FLOOR = 2.0  # times a count's own spread, to which a heap of ties may raise its floor
-#: A score against the other rows that always lies beyond a valley.
+_MATCHED_TAIL = 0.005  # the tail probability at which a t quantile is compared with a normal one
+_TEST_LEVEL = 0.01  # of the tests for a long tail of covariates, and for scores that follow them
+# Rows with remote covariates are left out if they differ from the other rows' fit at this level,
+_DISAGREEMENT_LEVEL = 0.05
+# and by at least this many normal scores in root mean square. No model is exactly right, so with
+# enough rows they always differ a little.
+_LARGE_DISAGREEMENT = 1.5
+_MOST_LEVERAGE = (
+    0.9  # caps the mean leverage, which leaves a tenth of the noise to estimate a scale
+)
+_LEAST_LEVERAGE = 1e-12  # is added to each, so that rows count alike if none has any leverage
+_LEAST_INFORMATION = 1e-16  # stands for that of a class whose probability rounds to 0 or 1
+# Where the law sets the spread, as for counts, ties may raise the scores' spread from 1 up to this.
+_MOST_SPREAD_FLOOR = 2.0
+#: A row whose score against the other rows is larger than this always lies beyond a valley.
 FAR_BY_ITSELF = 12.0
 
 
@@ -88,7 +98,7 @@ def covariate_limits(equations: Equations, attached: float = 0.0) -> Array:
     """Return each group's squared radius beyond which covariates stand apart from the others.
 
     Those within the squared radius ``attached`` do not. A tight cloud beside a compact bulk needs
-    only a valley. Otherwise a covariate may be merely skewed, and it takes a wide gap.
+    only a valley before it. Otherwise a covariate may be merely skewed, and it takes a wide gap.
     """
     ellipsoid = equations.model.bulk
     counts = equations.counts
@@ -102,21 +112,29 @@ def covariate_limits(equations: Equations, attached: float = 0.0) -> Array:
         reach = tails.reach(points, tails.COVARIATES, likenesses, nearest)
         return np.maximum(ellipsoid.squared_radii_at(widening * reach), 1.0)
 
-    near, far = limits_at(1.0), limits_at(0.0)
-    inside = counts * (equations.squared_radii <= near[:, None])
-    in_tail = (inside * (scores > _TAIL)).sum(axis=1)
-    total = inside.sum(axis=1)
-    compact_bulk = bdtrc(np.round(in_tail) - 1, np.round(total).astype(int), _IN_TAIL) > _CHANCE
-    between = counts * (equations.squared_radii <= far[:, None]) - inside
-    lower_quartile, upper_quartile = (
-        weighted_quantile(scores, between, level) for level in (0.25, 0.75)
+    # A likeness of 1 admits both rules of ``tails.COVARIATES``, and one of 0 only the wide gap.
+    at_a_valley, at_a_wide_gap = limits_at(1.0), limits_at(0.0)
+    bulk_counts = counts * (equations.squared_radii <= at_a_valley[:, None])
+    tail_count = (bulk_counts * (scores > _TAIL_SCORE)).sum(axis=1)
+    total = bulk_counts.sum(axis=1)
+    compact_bulk = (
+        bdtrc(np.round(tail_count) - 1, np.round(total).astype(int), _COMPACT_TAIL_SHARE)
+        > _TEST_LEVEL
     )
-    return np.where(compact_bulk & (upper_quartile < _TIGHT * lower_quartile), near, far)
+    cloud_counts = counts * (equations.squared_radii <= at_a_wide_gap[:, None]) - bulk_counts
+    lower_quartile, upper_quartile = (
+        weighted_quantile(scores, cloud_counts, level) for level in (0.25, 0.75)
+    )
+    return np.where(
+        compact_bulk & (upper_quartile < _TIGHT_QUARTILE_RATIO * lower_quartile),
+        at_a_valley,
+        at_a_wide_gap,
+    )
 
 
 def tail_widening(freedom: Array | float) -> Array:
-    """Return how much further a rare score lies when its spread has so many degrees of freedom."""
-    return stdtrit(np.maximum(freedom, 2), _RARE) / ndtri(_RARE)
+    """Return a far quantile of the t law with this ``freedom``, over the normal law's."""
+    return stdtrit(np.maximum(freedom, 2), _MATCHED_TAIL) / ndtri(_MATCHED_TAIL)
 
 
 def first_kept(equations: Equations, theta: Array, eligible: Array) -> Array:
@@ -127,7 +145,10 @@ def first_kept(equations: Equations, theta: Array, eligible: Array) -> Array:
 
 
 def lies_at_random(equations: Equations, scores: Scores, used: Array) -> Array:
-    """Return for each group whether the sizes of the ``used`` rows' scores follow no covariate."""
+    """Return for each group whether the sizes of the ``used`` rows' scores follow no covariate.
+
+    It is a score test for heteroscedasticity, as Breusch and Pagan's is, but on the closeness.
+    """
     high = None if scores.high is None else cut_off(scores.high)
     closeness = basis.over_intervals(cut_off(scores.low), high, NARROW, 0, False).values[0]
     weights = equations.weights * used
@@ -137,14 +158,15 @@ def lies_at_random(equations: Equations, scores: Scores, used: Array) -> Array:
     pull = equations.first_totals(deviations)
     gram = equations.first_gram(used)
     statistic = np.vecdot(pull, times_vector(inverse_of_positive(gram), pull))
-    return statistic <= variance * chdtri(max(equations.model.slopes, 1), _CHANCE)
+    return statistic <= variance * chdtri(max(equations.model.slopes, 1), _TEST_LEVEL)
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """Rows beside a fit to those that are ``kept``. Only rows within ``limits`` may be kept next.
+    """The scores of all rows against a fit to those that are ``kept``, a mask (groups, rows).
 
-    The ``equations`` hold at the fit's theta, at which the rows are ``compared``.
+    Only rows within ``limits`` may be kept next. The ``equations`` hold at the fit's theta, at
+    which the rows are ``compared`` with their laws.
     """
 
     equations: Equations
@@ -163,8 +185,14 @@ class Scoring:
         terms = self.compared.likelihood_terms(np.zeros(len(self.kept)))
         assert terms.information is not None
         if self.equations.model.binary:  # or a row whose class is certain could never disagree
-            terms.information[0, 0] = np.maximum(terms.information[0, 0], _CERTAIN)
+            terms.information[0, 0] = np.maximum(terms.information[0, 0], _LEAST_INFORMATION)
         return terms
+
+    @property
+    def _row_information(self) -> Array:
+        """Each row's information in the predictors, as (predictors, predictors, groups, rows)."""
+        assert self._terms.information is not None
+        return self._terms.information
 
     @cached_property
     def _scores(self) -> Scores:
@@ -184,15 +212,13 @@ class Scoring:
     @cached_property
     def _effects_leverages(self) -> Array:
         """Each row's leverage on its own effects, or 0 if it has none."""
-        assert self._terms.information is not None
         pairs = zip(self.equations.rows.members, self.equations.model.effects, strict=True)
         variances = sum(members.variance(effects.variances) for members, effects in pairs)
-        return without_nan(variances * self._terms.information[0, 0])
+        return without_nan(variances * self._row_information[0, 0])
 
     def _information(self, rows: Array) -> Array:
-        """Return the information of some rows in theta."""
-        assert self._terms.information is not None
-        entries = np.where(rows, self._terms.information, 0.0)
+        """Return the information in theta of the rows in a mask, as (groups, p, p)."""
+        entries = np.where(rows, self._row_information, 0.0)
         return self.equations.matrix(entries * self.equations.weights)
 
     @cached_property
@@ -205,9 +231,8 @@ class Scoring:
     @cached_property
     def _leverages(self) -> Array:
         """Each row's leverage on the first predictor's coefficients."""
-        assert self._terms.information is not None
         variances = self.equations.variance(0, self._fit_information)
-        return without_nan(variances * self._terms.information[0, 0])
+        return without_nan(variances * self._row_information[0, 0])
 
     def _spent_share(self, kept: Array) -> Array:
         """Return the share of the kept rows' weighted noise that fitting the coefficients takes.
@@ -223,8 +248,8 @@ class Scoring:
     @cached_property
     def _residual_variances(self) -> Array:
         """Each score's variance over that of the noise: under 1 if its row is kept, else over."""
-        leverages = np.clip(self._leverages + self._effects_leverages, 0, _VAGUEST)
-        fitted = np.maximum(1 - leverages, 1 / _VAGUEST)
+        leverages = np.clip(self._leverages + self._effects_leverages, 0, _MOST_PREDICTION_VARIANCE)
+        fitted = np.maximum(1 - leverages, 1 / _MOST_PREDICTION_VARIANCE)
         return np.where(self.kept, fitted, 1 + leverages)
 
     @cached_property
@@ -241,24 +266,24 @@ class Scoring:
     def _least_spread(self) -> Array:
         """The floor under each group's spread of scores, of shape (groups, 1).
 
-        A heap of ties has no spread, so the nearest of the other rows are always attached. A
-        count's law, and one of a fixed spread, cannot collapse onto a heap, and so need less of
-        this help. Their spread is at least their own, as that of censored rows is.
+        A heap of ties has no spread, so the floor is high enough to keep the nearest untied rows
+        attached. Where the law sets the spread, as for counts, a fit cannot collapse onto a heap,
+        and the floor stays near 1. With censored rows it is at least 1.
         """
         model = self.equations.model
         sizes = np.abs(self._scores.nearest)
-        others = self.eligible & (sizes > 0) & np.isfinite(sizes)
-        least = self.ties.nearest_others(sizes, self.equations.counts * others) / tails.NEAREST
+        off_the_fit = self.eligible & (sizes > 0) & np.isfinite(sizes)
+        floor = self.ties.nearest_others(sizes, self.equations.counts * off_the_fit) / tails.NEAREST
         if not (model.continuous and model.fits_a_spread):
-            return np.clip(least, 1.0, _MOST_FLOOR)[:, None]
+            return np.clip(floor, 1.0, _MOST_SPREAD_FLOOR)[:, None]
         low, high = self._unrounded_scores
-        if high is not None and self.ties.step.any():  # nor is a spread under half a step
+        if high is not None and self.ties.step.any():  # at least half a step of rounding
             widths = np.subtract(
                 high, low, out=np.zeros(low.shape), where=np.isfinite(low) & np.isfinite(high)
             )
             rounded = self.equations.counts * self.kept * seen_exactly(self.equations.rows)
-            least = np.maximum(least, weighted_quantile(widths, rounded, 0.5) / 2)
-        return np.maximum(least, 1e-100 if self._scores.high is None else 1.0)[:, None]
+            floor = np.maximum(floor, weighted_quantile(widths, rounded, 0.5) / 2)
+        return np.maximum(floor, 1e-100 if self._scores.high is None else 1.0)[:, None]
 
     @cached_property
     def _sum_of_squares(self) -> Array:
@@ -270,7 +295,7 @@ class Scoring:
         return np.maximum(np.sqrt(self._sum_of_squares / self._freedom), self._least_spread)
 
     @cached_property
-    def _units(self) -> Array:
+    def _studentising_divisors(self) -> Array:
         """What each row's score is divided by, to score it against the other rows."""
         freedom = np.maximum(self._freedom - self.kept, 1)
         of_others = np.maximum(self._sum_of_squares - self._squares / self._residual_variances, 0)
@@ -298,13 +323,15 @@ class Scoring:
 
     @cached_property
     def likeness(self) -> Array:
-        """Return p-values that the rows are like the model's own, as (sides, groups).
+        """P-values for the hypothesis that the bulk has the model's shape, as (sides, groups).
 
-        The lower side comes first.
+        The lower side comes first. A small one means that a long tail there may be genuine.
         """
         low, high = self._unrounded_scores
         # A far row among few widens even a robust fit, so the other rows' spread may be the truer.
-        units = np.minimum(np.sqrt(self._residual_variances), self._units / self._widening)
+        units = np.minimum(
+            np.sqrt(self._residual_variances), self._studentising_divisors / self._widening
+        )
         scores = Scores(low / units, None if high is None else high / units)
         p_value = tails.bulk_likeness(scores, self.equations.counts * self.eligible)
         if high is not None:
@@ -313,18 +340,20 @@ class Scoring:
             p_value = np.where(unseen_share > _MOST_UNSEEN, 0.0, p_value)
         # Far rows that follow a covariate may be only louder ones, so they need a real valley.
         at_random = lies_at_random(self.equations, scores, self.eligible)
-        return np.where(at_random, p_value, np.minimum(p_value, tails.RESPONSES[1].alike))
+        return np.where(at_random, p_value, np.minimum(p_value, tails.VALLEY.least_likeness))
 
     def _rows_between(self, below: Array, above: Array) -> Array:
         """Return the eligible rows whose scores against the others lie from -below to above."""
-        scores = self._scores.nearest / self._units
+        scores = self._scores.nearest / self._studentising_divisors
         return self.eligible & (scores > -below[:, None]) & (scores < above[:, None])
 
-    def _continued(self, below: Array, above: Array) -> tuple[Array, Array]:
-        """Return the limits, moved past any rows that continue their neighbours."""
+    def _past_continuing_rows(self, below: Array, above: Array) -> tuple[Array, Array]:
+        """Return the limits, moved past far rows that ``neighbours`` finds to be no outliers."""
         if np.isinf(below).all() and np.isinf(above).all():
             return below, above
-        sizes = np.where(self.eligible, np.abs(self._scores.nearest) / self._units, np.inf)
+        sizes = np.where(
+            self.eligible, np.abs(self._scores.nearest) / self._studentising_divisors, np.inf
+        )
         kept = self._rows_between(below, above)
         reached = []
         for order in neighbours.orders(self.equations, self.compared):
@@ -336,19 +365,25 @@ class Scoring:
     def next_kept(self) -> tuple[Array, Attachment]:
         """Return the rows that are attached, and the limits that tell them from the others."""
         masses = self.equations.counts * self.eligible
-        points = points_of(self._unrounded_scores, self._units, masses, self.ties.heap)
+        points = points_of(
+            self._unrounded_scores, self._studentising_divisors, masses, self.ties.heap
+        )
         below, above = tails.reaches(points, self.likeness)
-        below, above = self._continued(below, above)
+        below, above = self._past_continuing_rows(below, above)
         kept = self._rows_between(below, above)
         unit = (self.spread * self._widening)[:, 0]
-        leverage = self._spent_share(kept)
-        limits = -below * unit, above * unit, *self.limits
-        furthest = np.abs(self._scores.nearest).max(axis=1, where=kept, initial=0)
-        likeness = self.likeness.min(axis=0)
-        return kept, Attachment(*limits, leverage, self.spread[:, 0], likeness, furthest)
+        return kept, Attachment(
+            low=-below * unit,
+            high=above * unit,
+            **self.limits._asdict(),
+            leverage=self._spent_share(kept),
+            spread=self.spread[:, 0],
+            likeness=self.likeness.min(axis=0),
+            furthest=np.abs(self._scores.nearest).max(axis=1, where=kept, initial=0),
+        )
 
     def with_agreeing_rows(self) -> Scoring:
-        """Return the scoring without each limit beyond which the rows agree with the fit.
+        """Return the scoring with each of its ``limits`` lifted if the rows beyond it fit well.
 
         Covariates so remote that the other rows could not check them stay out. So do codes among
         censored rows, whose law past the last event is a guess.
@@ -372,9 +407,8 @@ class Scoring:
         That is judged by regressing their scores on their covariates. Those whose responses are far
         out by themselves stand apart anyway, so they have no say unless they are the majority.
         """
-        assert self._terms.information is not None
         equations = self.equations
-        far = remote & (np.abs(self._scores.nearest) > FAR_BY_ITSELF * self._units)
+        far = remote & (np.abs(self._scores.nearest) > FAR_BY_ITSELF * self._studentising_divisors)
         minority = 2 * np.vecdot(far, equations.counts) <= np.vecdot(remote, equations.counts)
         remote = remote & ~(far & minority[:, None])
         low, high = self.compared.scores
@@ -383,31 +417,36 @@ class Scoring:
         nearest = self._scores.nearest
         units = self.spread * np.sqrt(1 + self._effects_leverages)
         scores = cut_off(np.where(np.abs(nearest) < FURTHEST, means, nearest) / units)
-        noise = self._information(remote)
+        remote_information = self._information(remote)
 
         def squared_pull(pulls: Array, variance: Array) -> Array:
-            """Return the square of the remote rows' total pull, in units of some variance."""
-            total = np.zeros(noise.shape[:2])
+            """Return the chi-squared statistic of the sum of the remote rows' ``pulls``."""
+            total = np.zeros(remote_information.shape[:2])
             total[:, equations.gradients[0].places] = equations.first_totals(
                 np.where(remote, pulls, 0)
             )
             square = np.vecdot(total, times_vector(inverse_of_positive(variance), total))
             return square / equations.mean_weight[:, 0]
 
-        pulls = scores * np.sqrt(self._terms.information[0, 0])
-        size = squared_pull(pulls, noise)
+        pulls = scores * np.sqrt(self._row_information[0, 0])
+        squared_shift = squared_pull(pulls, remote_information)
         if equations.model.family.discrete:  # whose normal scores are small even far from the mean
-            size = np.fmax(size, squared_pull(without_nan(self._terms.scores[0]) / units, noise))
+            squared_shift = np.fmax(
+                squared_shift,
+                squared_pull(without_nan(self._terms.scores[0]) / units, remote_information),
+            )
         count = (equations.counts * remote).sum(axis=1)
-        small = size < _LARGE_DISAGREEMENT**2 * count
-        if small.all():
-            return ~small
+        slight = squared_shift < _LARGE_DISAGREEMENT**2 * count
+        if slight.all():
+            return ~slight
         # The pull varies with the remote rows' own noise, and with the error of the fit.
-        from_the_fit = noise @ inverse_of_positive(self._fit_information) @ noise
+        from_the_fit = (
+            remote_information @ inverse_of_positive(self._fit_information) @ remote_information
+        )
         # Under a large mean a score levels off, so the gap in the predictor may show more.
-        gap_pulls = self.compared.gaps_in_predictor() * self._terms.information[0, 0] / units
-        variance = noise + from_the_fit
-        evidence = np.fmax(squared_pull(pulls, variance), squared_pull(gap_pulls, variance))
+        gap_pulls = self.compared.gaps_in_predictor() * self._row_information[0, 0] / units
+        variance = remote_information + from_the_fit
+        statistic = np.fmax(squared_pull(pulls, variance), squared_pull(gap_pulls, variance))
         freedom = np.clip(count, 1, max(equations.model.coefficients, 1))
-        bound = chdtri(freedom, _SLIGHT_CHANCE) * self._widening[:, 0] ** 2
-        return ~(small | (evidence < bound))
+        critical_value = chdtri(freedom, _DISAGREEMENT_LEVEL) * self._widening[:, 0] ** 2
+        return ~(slight | (statistic < critical_value))

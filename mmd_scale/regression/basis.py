@@ -2,7 +2,8 @@
 
 Under the kernel exp(-(z - z')^2 / width^2), a row's closeness to a standard normal law is
 c(z) = exp(-rate z^2 / 2) times a constant that makes its mean 1, with rate = 2 / (width^2 + 2).
-Whatever moves that law, the row's pull is c(z) times a polynomial. So the basis is c(z) z^m.
+A row's *pull* is minus its gradient of the MMD loss in a parameter of that law. For any parameter
+it is c(z) times a polynomial, so the basis is c(z) z^m.
 """
 
 from __future__ import annotations
@@ -15,12 +16,11 @@ import numpy as np
 from numpy.polynomial import hermite_e
 from scipy.special import factorial, factorial2, ndtr
 
-from mmd_scale.regression.observations import FURTHEST
+from mmd_scale.regression.observations import FURTHEST, SHORTEST_INTERVAL
 from mmd_scale.types import Array
 
 #: The highest power. The kernel damps the next Hermite term to under 1% at any width from 1.4.
 DEGREE = 8
-_POINT = 1e-4  # an interval this short is taken as its lower end, before its ends cancel
 
 
 def rate_of(width: float) -> float:
@@ -68,21 +68,20 @@ def over_intervals(
 
     The scores must be cut off. The values have the shape (degree + 1, groups, rows).
     """
-    wide = np.zeros(1, bool) if high is None else high - low > _POINT
+    wide = np.zeros(1, bool) if high is None else high - low > SHORTEST_INTERVAL
     if high is not None and wide.all():
         return _means(low, high, width, degree, derivatives)
-    values = at_points(low, width, degree + derivatives)
-    functions = (
-        Basis(values[:-1], slopes_at_points(values, width)) if derivatives else Basis(values)
-    )
+    if derivatives:  # each function's derivative needs the next function
+        values = at_points(low, width, degree + 1)
+        functions = Basis(values[:-1], slopes_at_points(values, width))
+    else:
+        functions = Basis(at_points(low, width, degree))
     if high is None or not wide.any():
         return functions
-    functions = (
-        functions._replace(by_high=np.zeros(functions.values.shape)) if derivatives else functions
-    )
-    for every_row, wide_rows in zip(
-        functions, _means(low[wide], high[wide], width, degree, derivatives), strict=True
-    ):
+    if derivatives:
+        functions = functions._replace(by_high=np.zeros(functions.values.shape))
+    means = _means(low[wide], high[wide], width, degree, derivatives)
+    for every_row, wide_rows in zip(functions, means, strict=True):
         if every_row is not None:
             every_row[:, wide] = wide_rows
     return functions
@@ -94,18 +93,20 @@ def _means(low: Array, high: Array, width: float, degree: int, derivatives: bool
     They are moments of a truncated normal law, each of which follows from the last but one.
     """
     precision = 1 + rate_of(width)
+    # An interval above 0 is mirrored into the lower tail, whose masses keep their digits.
     side = np.where(low > 0, -1.0, 1.0)
-    near = low * side, high * side  # in the tail whose masses keep their digits
-    inverse_mass = side / (ndtr(near[1]) - ndtr(near[0]))
+    start, end = low * side, high * side
+    inverse_mass = side / (ndtr(end) - ndtr(start))
     means = np.empty((degree + 1, *low.shape))
-    means[0] = side * inverse_mass * np.subtract(*(ndtr(z * precision**0.5) for z in near[::-1]))
+    root = precision**0.5
+    means[0] = side * inverse_mass * (ndtr(end * root) - ndtr(start * root))
     # Each end's density within the interval, times the basis there.
     ends = np.empty((2, *means.shape))
-    for end, z in zip(ends, (low, high), strict=True):
-        end[0] = np.exp(z * z * (-precision / 2) + math.log(precision / (2 * math.pi)) / 2)
-        end[0] *= inverse_mass
-        for m in range(degree - (not derivatives)):
-            np.multiply(end[m], z, out=end[m + 1])
+    for at_end, z in zip(ends, (low, high), strict=True):
+        at_end[0] = np.exp(z * z * (-precision / 2) + math.log(precision / (2 * math.pi)) / 2)
+        at_end[0] *= inverse_mass
+        for m in range(degree if derivatives else degree - 1):
+            np.multiply(at_end[m], z, out=at_end[m + 1])
     for m in range(degree):
         edges = ends[0, m] - ends[1, m]
         means[m + 1] = (edges + m * means[m - 1] if m else edges) / precision
@@ -116,17 +117,16 @@ def _means(low: Array, high: Array, width: float, degree: int, derivatives: bool
 
 
 class Moments(NamedTuple):
-    """Means under a standard normal law, for the basis up to ``DEGREE``.
+    """Matrices that describe the basis up to ``DEGREE``, under a standard normal law."""
 
-    ``centred`` has the coefficients of each function less its mean times c(z), for the powers from
-    1. A score made of those has mean 0, and is 0 far away. ``pulls`` has those of the kernel's pull
-    along each Hermite polynomial from the first, ``products`` the means of the functions' products,
-    and ``with_hermite`` those of their products with the polynomials.
-    """
-
+    #: Row m - 1 has the coefficients of c(z) z^m less its mean times c(z). A score made of those
+    #: functions has mean 0, and is 0 far away.
     centred: Array
+    #: Row n - 1 has the coefficients of the pull, where the law's score is Hermite's polynomial n.
     pulls: Array
+    #: The mean of the product of each two functions of the basis.
     products: Array
+    #: The mean of each function (a row) times each Hermite polynomial from the first (a column).
     with_hermite: Array
 
 
@@ -138,9 +138,8 @@ def moments(width: float) -> Moments:
 
     def normal_moment(power: Array, precision: float) -> Array:
         """Return the mean of z to some powers, for a normal z of mean 0 and some precision."""
-        return np.where(power % 2, 0, factorial2(np.maximum(power - 1, 1))) / precision ** (
-            power / 2
-        )
+        of_standard_normal = np.where(power % 2, 0, factorial2(np.maximum(power - 1, 1)))
+        return of_standard_normal / precision ** (power / 2)
 
     hermite = np.zeros((DEGREE + 1, DEGREE + 1))
     for n in range(DEGREE + 1):
@@ -158,7 +157,8 @@ def moments(width: float) -> Moments:
 
 #: The Gauss-Hermite nodes and weights, in normal scores.
 NODES, _WEIGHTS = hermite_e.hermegauss(DEGREE + 2)
-#: From how fast a law's quantiles at the ``NODES`` move, in scores, to its Hermite coefficients.
+#: The matrix that takes the velocities of a law's quantiles at the ``NODES``, in normal scores for
+#: a unit of a parameter, to the Hermite coefficients of that parameter's score.
 HERMITE_OF_VELOCITIES = (
     hermite_e.hermevander(NODES, DEGREE - 1)
     * (_WEIGHTS / _WEIGHTS.sum())[:, None]

@@ -15,15 +15,20 @@ from mmd_scale.types import Array
 
 _OUTSIDE = 1e-3  # the share of normal covariates that lies outside the bulk
 _EDGE_SCORE = float(chdtri(1, _OUTSIDE)) ** 0.5  # the normal score that is as rare
-BULK_ROWS = 1024  # from which the ellipsoid is estimated
+BULK_ROWS = 1024  # the most rows from which the ellipsoid is estimated, which bounds the time
 _ROWS_TO_A_COLUMN = 5  # with fewer, no ellipsoid is estimated
 # A column in which one value holds this share of the rows is an indicator, or a product with one.
 _TIED = 0.45
-_WIDE = 10.0  # ranges of the middle 80%, which leaves room for the powers of a skewed column
-_FURTHEST_TIED = 0.6  # the radius of a tied column's furthest value, codes aside: two deviations
-_MANY_OTHERS = 30  # values outside a heap. Among fewer, a long tail often ends in a gap.
+# Where no ellipsoid fits, a column's standard deviation is taken as this many interdecile ranges,
+# which leaves room for the powers of a skewed column.
+_FALLBACK_WIDTH = 10.0
+# In a tied column, the furthest value that is no code gets this radius: about two deviations.
+_FURTHEST_TIED = 0.6
+# A lone far value in a tied column can be a code only if this many rows differ from the median.
+# Among fewer, a long tail often ends in a gap.
+_MANY_OTHERS = 30
 _SETTLED = 0.02  # a change of the ellipsoid, in its own units, that is under its sampling error
-_FLAT = 1e-11  # an eigenvalue of the bulk's correlations, under which it is rounding
+_FLAT = 1e-11  # a smaller eigenvalue of the bulk's correlation matrix is only rounding error
 # A row outside counts this little, so that a level which lies wholly outside still has an estimate.
 _WEIGHT_OUTSIDE = 1e-6
 #: From this radius, which is about 55 deviations, a row has no weight under any kernel. A fit
@@ -64,20 +69,13 @@ class Bulk(NamedTuple):
                 covariates.mT[tied]
             )
         # Groups whose continuous columns are the same are fitted together.
-        for kind in np.unique(continuous, axis=0):
-            some = np.flatnonzero((continuous == kind).all(axis=1))
-            used = np.flatnonzero(kind)
-            if 0 < len(used) <= n / _ROWS_TO_A_COLUMN:
-                scatter = robust_scatter(x[some][..., used], by_trimming(len(used)), _SETTLED)
-                # No ellipsoid holds rows along a curve, as of a column's powers. A wide one along
-                # the axes then stands in, so that a code is still remote.
-                held = scatter.share[:, None] > 0.5
-                low, middle, high = np.quantile(x[some][..., used], [0.1, 0.5, 0.9], axis=1)
-                wide = np.eye(len(used)) / (_WIDE * (high - low))[:, None]
-                whitening = np.where(held[..., None], _whitening(scatter.covariance), wide)
-                radius = chdtri(len(used), _OUTSIDE) ** 0.5
-                bulk.centre[np.ix_(some, used)] = np.where(held, scatter.mean, middle)
-                bulk.whitening[np.ix_(some, used, used)] = whitening / radius
+        for pattern in np.unique(continuous, axis=0):
+            members = np.flatnonzero((continuous == pattern).all(axis=1))
+            columns = np.flatnonzero(pattern)
+            if 0 < len(columns) <= n / _ROWS_TO_A_COLUMN:
+                centre, whitening = _ellipsoid(x[members][..., columns])
+                bulk.centre[np.ix_(members, columns)] = centre
+                bulk.whitening[np.ix_(members, columns, columns)] = whitening
         return bulk
 
     def squared_radii(self, x: Array) -> Array:
@@ -92,7 +90,7 @@ class Bulk(NamedTuple):
         return squares
 
     def furthest(self, x: Array) -> Array:
-        """Return a quick bound on each group's ``squared_radii``."""
+        """Return a quick upper bound on each group's largest squared radius, of shape (groups,)."""
         largest = max(x.max(initial=0), -x.min(initial=0))
         with np.errstate(over="ignore"):
             gaps = largest + np.abs(self.centre)
@@ -115,13 +113,25 @@ class Bulk(NamedTuple):
         return np.maximum((scores - _EDGE_SCORE) / self._edge[:, 0] + 1, 0) ** 2
 
 
-def _centre_and_inverse_reach(columns: Array) -> tuple[Array, Array]:
-    """Return those fields of a ``Bulk`` for some columns of many ties, given as (columns, rows).
+def _ellipsoid(x: Array) -> tuple[Array, Array]:
+    """Return a ``Bulk``'s centre and whitening, for continuous columns (groups, rows, columns)."""
+    d = x.shape[2]
+    scatter = robust_scatter(x, by_trimming(d), _SETTLED)
+    # No ellipsoid holds rows along a curve, as of a column's powers. A wide one along the axes then
+    # stands in, so that a code is still remote.
+    holds_most = scatter.share[:, None] > 0.5
+    low, middle, high = np.quantile(x, [0.1, 0.5, 0.9], axis=1)
+    fallback = np.eye(d) / (_FALLBACK_WIDTH * (high - low))[:, None]
+    whitening = np.where(holds_most[..., None], _whitening(scatter.covariance), fallback)
+    return np.where(holds_most, scatter.mean, middle), whitening / chdtri(d, _OUTSIDE) ** 0.5
 
-    A sample may hold a code only once. So a lone value may be one, if it lies beyond many others.
-    """
+
+def _centre_and_inverse_reach(columns: Array) -> tuple[Array, Array]:
+    """Return those fields of a ``Bulk`` for some columns of many ties, given as (columns, rows)."""
     centre = np.median(columns, axis=1)
     many = (columns != centre[:, None]).sum(axis=1, keepdims=True) >= _MANY_OTHERS
+    # ``Ties`` takes only repeated values for codes, but a sample may hold a code just once. So in a
+    # column with many other values, every row is counted twice.
     ties = Ties.of(columns, np.ones(columns.shape) + many)
     uncoded = (columns >= ties.lowest[:, None]) & (columns <= ties.highest[:, None])
     reach = np.abs(columns - centre[:, None]).max(axis=1, where=uncoded, initial=0)

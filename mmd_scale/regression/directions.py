@@ -21,23 +21,25 @@ from mmd_scale.regression.observations import cut_off
 from mmd_scale.types import Array
 
 _STEP = 1e-5  # of central differences, which leaves an error of 1e-10
-_NOISE = 1e-7  # of the largest Hermite coefficient. Smaller ones are 0, as for a normal law.
+# A Hermite coefficient under this share of the largest is an error of differencing, and is set to
+# 0.
+_NOISE = 1e-7
 _SPACING = 0.2  # of the lattice, on a link's scale. A weight is then right to 0.5%.
-_REACH = 36.0  # of the lattice, at which a chance or a mean differs from its limit by 2e-16
+_REACH = 36.0  # the lattice's end, where a probability or a mean differs from its limit by 2e-16
 _MOST_TRUNCATION = 6.0  # a limit's score, beyond which the truncated law hardly changes its shape
-# A count's law is cut into bins at these scores, and upwards that reaches rare events.
+# A count's law is cut into bins at these scores. They go further up than down, to reach rare
+# events.
 _EDGES = np.arange(-4.5, 6.1, 0.5)
-_RIDGE = 1e-10  # of a correlation matrix, for directions that a law cannot tell apart
+_RIDGE = 1e-10  # keeps a correlation matrix invertible where two parameters move a law alike
 
 
 class Directions(NamedTuple):
     """The ``polynomials`` of the parameters' scores, and the ``information`` that they give.
 
     Their shapes are (parameters, powers, ...) and (parameters, parameters, ...). ``widening``
-    (parameters, 1, ...) is how fast the logarithm of a continuous law's spread grows. The last two
-    axes are of groups, and of rows or of length 1.
-
-    Each is for a change of one ``unit`` of the laws.
+    (parameters, 1, ...) is the derivative of a continuous law's log spread in each parameter. The
+    last two axes are of groups, and of rows or of length 1. Parameters are measured in
+    ``RowLaws.unit``.
     """
 
     polynomials: Array
@@ -73,17 +75,30 @@ def directions(
         shared[k] = each
     if not varying:
         return Directions(*(each[..., None] for each in of_shapes(shared)))
-    corners, places, weights = _lattice([np.atleast_2d(coordinates[k]) for k in varying], groups)
-    at_the_corners = shared[:, corners[0]]
-    for k, corner in zip(varying, corners[1:], strict=True):
-        at_the_corners[k] = _SPACING * corner[:, None]
-    tables = of_shapes(at_the_corners)
-    return Directions(
-        *(
-            sum(table.take(at, axis=2) * weight for at, weight in zip(places, weights, strict=True))  # type: ignore[arg-type]
-            for table in tables
-        )
-    )
+    points, places, weights = _lattice([np.atleast_2d(coordinates[k]) for k in varying], groups)
+    point_groups, *point_positions = points
+    shapes = shared[:, point_groups]
+    for k, position in zip(varying, point_positions, strict=True):
+        shapes[k] = _SPACING * position[:, None]
+
+    def interpolated(table: Array) -> Any:
+        corners = zip(places, weights, strict=True)
+        return sum(table.take(place, axis=2) * weight for place, weight in corners)
+
+    return Directions(*map(interpolated, of_shapes(shapes)))
+
+
+class _Ingredients(NamedTuple):
+    """What the directions of some laws are made from. Any first axis is of the laws."""
+
+    #: The kernel's pull for each parameter, as coefficients of the basis.
+    pulls: Array
+    #: The mean of the product of each two functions of the basis.
+    products: Array
+    #: The mean of each function of the basis times the likelihood's score of each parameter.
+    with_score: Array
+    #: As in ``Directions``.
+    widening: Array
 
 
 def _shape_coordinates(laws: RowLaws) -> list[Any]:
@@ -105,49 +120,52 @@ def _shape_coordinates(laws: RowLaws) -> list[Any]:
     return coordinates
 
 
-def _laws_of_shape(like: RowLaws, coordinates: list[Array]) -> RowLaws:
-    """Return the laws that have some ``_shape_coordinates``."""
+def _laws_of_shape(template: RowLaws, coordinates: list[Array]) -> RowLaws:
+    """Return laws with given ``_shape_coordinates``, and the ``template``'s family and options."""
     *parameters, trials, low, high = coordinates
-    trials = np.round(np.exp(trials)) if like.family.discrete else np.exp(trials)
-    laws = RowLaws(like.family, parameters, None if like.trials is None else trials)
+    trials = np.round(np.exp(trials)) if template.family.discrete else np.exp(trials)
+    laws = RowLaws(template.family, parameters, None if template.trials is None else trials)
 
     def limit(coordinate: Array) -> Array:
         return (
-            np.round(np.exp(coordinate)) - 2 if like.family.discrete else laws.quantile(coordinate)
+            np.round(np.exp(coordinate)) - 2
+            if template.family.discrete
+            else laws.quantile(coordinate)
         )
 
     return replace(
         laws,
-        low=None if like.low is None else limit(low),
-        high=None if like.high is None else limit(high),
+        low=None if template.low is None else limit(low),
+        high=None if template.high is None else limit(high),
     )
 
 
 def _lattice(coordinates: list[Array], groups: int) -> tuple[Array, list[Array], list[Array]]:
     """Return the lattice's points that the rows lie among, and how to interpolate between them.
 
-    The points are columns of a group and then whole numbers. The two lists have an array (groups,
-    rows) for each corner of a cell: the place of each row's point, and its weight.
+    Each point is a column: its group, and then its position along each coordinate in steps of
+    ``_SPACING``. The two lists have an array (groups, rows) for each corner of a row's cell: the
+    index of that corner among the points, and its weight in multilinear interpolation.
     """
     import pandas as pd
 
     shape = groups, max(each.shape[1] for each in coordinates)
-    side = int(2 * _REACH / _SPACING) + 2
-    keys = np.arange(groups)[:, None]
-    shares = []
+    axis_length = int(2 * _REACH / _SPACING) + 2
+    cell_keys = np.arange(groups)[:, None]
+    fractions = []
     for each in coordinates:
         place = (np.fmax(np.fmin(each, _REACH), -_REACH) + _REACH) / _SPACING
         below = place.astype(np.int64)
-        keys = keys * side + below
-        shares.append(place - below)
-    codes, cells = pd.factorize(np.broadcast_to(keys, shape).ravel())
+        cell_keys = cell_keys * axis_length + below
+        fractions.append(place - below)
+    codes, cells = pd.factorize(np.broadcast_to(cell_keys, shape).ravel())
     corners = np.array(list(itertools.product((0, 1), repeat=len(coordinates))))
-    offsets = corners @ side ** np.arange(len(coordinates))[::-1]
+    offsets = corners @ axis_length ** np.arange(len(coordinates))[::-1]
     points, places = np.unique(cells + offsets[:, None], return_inverse=True)
-    lattice = np.array(np.unravel_index(points, (groups, *[side] * len(coordinates))))
+    lattice = np.array(np.unravel_index(points, (groups, *[axis_length] * len(coordinates))))
     lattice[1:] -= round(_REACH / _SPACING)
-    sides = [(1 - share, share) for share in shares]
-    weights = [functools.reduce(np.multiply, corner) for corner in itertools.product(*sides)]
+    axis_weights = [(1 - fraction, fraction) for fraction in fractions]
+    weights = [functools.reduce(np.multiply, corner) for corner in itertools.product(*axis_weights)]
     return (
         lattice,
         [each[codes].reshape(shape) for each in places.reshape(len(corners), -1)],
@@ -158,14 +176,16 @@ def _lattice(coordinates: list[Array], groups: int) -> tuple[Array, list[Array],
 def _of_laws(laws: RowLaws, moving: Sequence[int], width: float) -> Directions:
     """Return the directions of a column of laws, with the laws on a first axis."""
     with np.errstate(all="ignore"):
-        find = _of_counts if laws.family.discrete else _of_continuous_laws
-        functions, products, with_score, widening = map(without_nan, find(laws, moving, width))
+        ingredients_of = _of_counts if laws.family.discrete else _of_continuous_laws
+        pulls, products, with_score, widening = map(
+            without_nan, ingredients_of(laws, moving, width)
+        )
     # Each function is weighted by its expected derivative over its variance.
-    slopes, variance = functions @ with_score, functions @ products @ functions.mT
+    slopes, variance = pulls @ with_score, pulls @ products @ pulls.mT
     sizes = np.sqrt(np.maximum(diagonal(variance), TINY))
     correlation = variance / outer(sizes, sizes) + _RIDGE * np.eye(sizes.shape[1])
     weights = np.linalg.solve(correlation, slopes / sizes[..., None]) / sizes[..., None]
-    return Directions(weights.mT @ functions, weights.mT @ slopes, widening)
+    return Directions(weights.mT @ pulls, weights.mT @ slopes, widening)
 
 
 def _velocities(laws: RowLaws, moving: Sequence[int], y: Array) -> Array:
@@ -174,29 +194,26 @@ def _velocities(laws: RowLaws, moving: Sequence[int], y: Array) -> Array:
     return without_nan(np.stack(gaps, axis=1), posinf=0, neginf=0) / (2 * _STEP)
 
 
-def _of_continuous_laws(laws: RowLaws, moving: Sequence[int], width: float) -> list[Array]:
-    """Return four arrays from which ``_of_laws`` makes the directions of continuous laws.
-
-    They are the kernel's pulls, the means of the basis's products, the means of its products with
-    the true scores, and the widening.
-    """
+def _of_continuous_laws(laws: RowLaws, moving: Sequence[int], width: float) -> _Ingredients:
+    """Return the ingredients for continuous laws, from the Hermite series of their scores."""
     hermite = _velocities(laws, moving, laws.quantile(basis.NODES)) @ basis.HERMITE_OF_VELOCITIES
     hermite *= np.abs(hermite) > _NOISE * np.abs(hermite).max(axis=2, keepdims=True)
     size = 2 + np.flatnonzero(hermite.any(axis=(0, 1))).max(initial=0)
     moments = basis.moments(width)
     with_score = moments.with_hermite[:size] @ hermite.mT
     pulls = (hermite @ moments.pulls)[..., :size]
-    return [pulls, moments.products[:size, :size], with_score, hermite[..., 1:2]]
+    return _Ingredients(pulls, moments.products[:size, :size], with_score, hermite[..., 1:2])
 
 
-def _of_counts(laws: RowLaws, moving: Sequence[int], width: float) -> list[Array]:
-    """Return the arrays of ``_of_continuous_laws`` for laws of counts, by sums over bins.
+def _of_counts(laws: RowLaws, moving: Sequence[int], width: float) -> _Ingredients:
+    """Return the ingredients for laws of counts, by sums over bins.
 
     The pulls are a shift's and a widening's. A third parameter and each further one add a power.
     """
     degree = max(len(moving), 2)
     counts = laws.quantile(_EDGES)
     edges = cut_off(laws.score(counts))
+    # How fast probability crosses each edge of a bin, as each parameter grows.
     flows = (
         _velocities(laws, moving, counts) * np.exp(-(edges[:, None] ** 2) / 2) / np.sqrt(2 * np.pi)
     )
@@ -204,9 +221,9 @@ def _of_counts(laws: RowLaws, moving: Sequence[int], width: float) -> list[Array
     low, high = edges[:, :-1], edges[:, 1:]
     values = basis.over_intervals(low, high, width, degree, False).values.swapaxes(0, 1)
     products = (values * normal_mass(low, high)[:, None]) @ values.mT
-    return [
-        basis.moments(width).centred[:degree, : degree + 1],
-        products,
-        np.diff(values) @ flows.mT,
-        np.zeros((len(values), len(moving), 1)),
-    ]
+    return _Ingredients(
+        pulls=basis.moments(width).centred[:degree, : degree + 1],
+        products=products,
+        with_score=np.diff(values) @ flows.mT,
+        widening=np.zeros((len(values), len(moving), 1)),
+    )

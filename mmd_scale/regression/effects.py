@@ -13,30 +13,29 @@ from mmd_scale.design.groupings import NEW, Grouping
 from mmd_scale.inference.components import Spread
 from mmd_scale.types import Array
 
-#: The outlier score from which a level has no say in a fit.
+#: A level whose outlier score is above this is left out of a fit.
 OUTLYING = 0.99
 
 
 class Effects(NamedTuple):
-    """One factor's ``values``, of shape (levels, terms), and the ``errors`` of each.
+    """The fitted effects of one factor. A *term* is its intercept or one of its slopes."""
 
-    A level's share in the variance of a fitted value is in ``variances``. Its effects fall by their
-    ``loadings`` times any rise of the first predictor's intercept and coefficients from their
-    estimates, the ``centre``. ``covariance`` is that of a new level's effects, and ``spreads`` has
-    each term's ``Spread`` as a row. ``correlations`` has a row for each correlated pair: its
-    estimate, and the error of its Fisher transform.
-
-    ``outlier_scores`` has a number from 0 to 1 for each level, or NaN for a level without rows.
-    """
-
+    #: The effects, of shape (levels, terms), and the standard error of each.
     values: Array
     errors: Array
+    #: A number from 0 to 1 for each level, or NaN for a level without rows.
     outlier_scores: Array
+    #: The covariance (levels, terms, terms) of each level's effects, given the coefficients.
     variances: Array
+    #: Minus the effects' derivatives in the first predictor's intercept and coefficients, whose
+    #: estimates are the ``centre``.
     loadings: Array
     centre: Array
+    #: The covariance (terms, terms) of a new level's effects.
     covariance: Array
+    #: A row for each term, with the fields of its ``Spread``.
     spreads: Array
+    #: A row for each correlated pair: its estimate, and the error of its Fisher transform.
     correlations: Array
 
     @classmethod
@@ -106,7 +105,9 @@ def correlated_pairs(grouping: Grouping) -> list[tuple[int, int]]:
 def component_names(groupings: Sequence[Grouping]) -> Mapping[str, list[str]]:
     """Return the labels of the standard deviations and of the correlations, as draws have them."""
     names: dict[str, list[str]] = {"sd": [], "correlation": []}
-    for each in (each for each in groupings if not each.absorbed):
+    for each in groupings:
+        if each.absorbed:
+            continue
         terms = each.terms
         names["sd"] += [each.name if t == "intercept" else f"{t} | {each.name}" for t in terms]
         pairs = correlated_pairs(each)
@@ -130,7 +131,7 @@ def covariances(groupings: Sequence[Grouping], values: Mapping[str, Array]) -> l
         matrices = np.tile(np.eye(scales.shape[1]), (len(scales), 1, 1))
         for a, b in correlated_pairs(grouping):
             matrices[:, a, b] = matrices[:, b, a] = next(correlations)
-        sizes, axes = np.linalg.eigh(matrices)  # three correlations may not fit together
+        sizes, axes = np.linalg.eigh(matrices)  # separate correlations may be indefinite
         matrices = axes * np.maximum(sizes, 0)[:, None] @ axes.mT
         by_factor.append(matrices * scales[:, None] * scales[..., None])
     return by_factor

@@ -1,6 +1,7 @@
 """The estimating equations of a regression on normal scores, summed over rows, in theta.
 
-Vectors end with the closeness, after theta's coordinates. Every array has a first axis of groups.
+Theta has p coordinates. A vector of length p + 1 has a sum of the rows' closeness after them, from
+which comes the share of the rows that the laws explain. Every array has a first axis of groups.
 """
 
 from __future__ import annotations
@@ -22,12 +23,15 @@ from mmd_scale.regression.directions import Directions
 from mmd_scale.regression.gradients import Gradients
 from mmd_scale.regression.model import CENSORED, CENSORED_TO, Split
 from mmd_scale.regression.observations import check_given, possible
-from mmd_scale.regression.row_terms import Comparison, RowTerms
+from mmd_scale.regression.row_terms import Comparison, RowTerms, diagonals
 from mmd_scale.regression.scores_metric import Attachment, Rung, ScoresRegression
 from mmd_scale.types import Array
 
-_MOST_LEVERAGE = 0.8  # at which a row's score counts five times, and is mostly rounding
-_OF_THE_ROWS = ("rows", "squared_radii", "gradients")  # the cached properties that cost most
+# The cap on a leverage h in HC3's 1 / (1 - h). Beyond it, a row's residual is mostly rounding.
+_MOST_LEVERAGE = 0.8
+# The costly cached properties that depend only on the rows, and so can pass to a copy.
+_CACHED_OF_ROWS = ("rows", "squared_radii", "gradients")
+_ROUNDING = 1e-9  # in standard units, a covariate this near to the user's 0 is 0
 
 
 class Sums(NamedTuple):
@@ -49,7 +53,7 @@ class Equations:
 
     model: ScoresRegression
     block: Block
-    #: The directions of the laws that have been met.
+    #: The cache of ``directions``, by the kernel's width and the laws' shapes.
     memory: dict[Any, Directions] = field(default_factory=dict)
     #: A mask (groups, rows) of the rows that the top rung keeps. If it is None, the limits of the
     #: model's attachment say which those are.
@@ -93,7 +97,7 @@ class Equations:
 
     @property
     def bulk_covariates(self) -> Array:
-        """The covariates by which leverage is judged, in standard units. None is a packed one."""
+        """The covariates by which leverage is judged, in standard units, without packed ones."""
         x = self.block.x
         places = self.model.bulk_columns
         units = self.model.units
@@ -101,18 +105,22 @@ class Equations:
         if not packing or x.shape[-1] == self.model.d:
             contiguous = (places == 1 + np.arange(len(places))).all()
             return x[..., 1 : 1 + len(places)] if contiguous else x[..., places]
-        within = 1 + np.searchsorted(packing.plain, places - 1)
-        packed = np.where(places <= packing.width, within, places - packing.saved)
+        # A packed row has the design's plain columns first, and later columns move forward.
+        among_plain = 1 + np.searchsorted(packing.plain, places - 1)
+        packed = np.where(places <= packing.width, among_plain, places - packing.saved)
         return (x[:, packed] - units.centre[places]) / units.bandwidth[places]
 
     def nonzero_covariates(self, group: int = 0) -> Any:
-        """Return where one group's first covariates are not 0 in the user's units, sparsely."""
+        """Return a sparse mask (rows, columns) of the first predictor's nonzero covariates.
+
+        It is for one group, and 0 means 0 in the user's units.
+        """
         units, x = self.model.units, self.rows.x
         zero = np.atleast_2d(-units.centre / units.bandwidth)[group, self.model.covariate_columns]
-        if sparse.issparse(x):  # whose centred columns are no indicators
+        if sparse.issparse(x):  # a centred column is no indicator, so it counts as nonzero
             everywhere = sparse.csc_array(np.ones((x.shape[0], 1))) @ sparse.csc_array([zero != 0])
             return sparse.csc_array(abs(x) + everywhere) != 0
-        return sparse.csc_array(np.abs((x[group] if x.ndim == 3 else x) - zero) > 1e-9)
+        return sparse.csc_array(np.abs((x[group] if x.ndim == 3 else x) - zero) > _ROUNDING)
 
     @cached_property
     def squared_radii(self) -> Array:
@@ -141,11 +149,13 @@ class Equations:
         The changes must leave the rows' covariates and offsets as they are.
         """
         other = replace(self, **changes)
-        vars(other).update({name: vars(self)[name] for name in _OF_THE_ROWS if name in vars(self)})
+        vars(other).update(
+            {name: vars(self)[name] for name in _CACHED_OF_ROWS if name in vars(self)}
+        )
         return other
 
     def at(self, theta: Array) -> Equations:
-        """Return the equations whose chain rule holds at a theta. A line's holds everywhere."""
+        """Return the equations linearised at a theta. Linear predictors leave them as they are."""
         return chain_rule(self.model, self, theta)
 
     @property
@@ -224,9 +234,10 @@ class Equations:
         return self.weighted_by_leverage(compared.terms(rung.width, derivatives), rung)
 
     def counting_rows(self, terms: RowTerms) -> RowTerms:
-        """Return the top rung's terms, with a closeness whose weighted mean is a share of the rows.
+        """Return the top rung's terms, with the closeness rescaled to undo the sampling weights.
 
-        The weights of the rows that are left out may be as wrong as the rest of them.
+        Its weighted mean is then the share of the rows that are kept, and not of the weight. The
+        weights of the rows that are left out may be as wrong as their responses.
         """
         if self.block.weight is not None and self.model.weight_of_a_row:
             terms.contributions[-1] *= self.model.weight_of_a_row / self.own_weights
@@ -236,9 +247,11 @@ class Equations:
         """Return a kernel's terms, with all but the closeness times the ``leverage_weights``."""
         weights = self.leverage_weights(rung)
         if (weights < 1).any():
-            for each, last in zip(terms, (-1, -1, None), strict=True):
-                if each is not None:
-                    each[:last] *= weights
+            terms.contributions[:-1] *= weights
+            if terms.slopes is not None:
+                terms.slopes[:-1] *= weights
+            if terms.information is not None:
+                terms.information[:] *= weights
         return terms
 
     @cached_property
@@ -270,10 +283,11 @@ class Equations:
         return values if self.block.weight is None else values * self.weights
 
     def matrix(self, entries: Array, other: Equations | None = None) -> Array:
-        """Return the sum of the rows' matrices in the predictors, as one in theta.
+        """Return the sum of the rows' matrices, taken from the predictors to theta: (groups, p, p).
 
-        A side that has an entry for the closeness gets it as its last coordinate. The columns may
-        be those of the same rows at an ``other`` theta.
+        ``entries`` has the shape (predictors, predictors, groups, rows). If either of its first
+        axes ends with the closeness, so does that axis of the result, which then has length p + 1.
+        The columns may use the gradients of the same rows at an ``other`` theta.
         """
         lefts = self._with_closeness[: entries.shape[0]]
         rights = (other or self)._with_closeness[: entries.shape[1]]
@@ -351,7 +365,7 @@ class Equations:
         """
         assert terms.information is not None
         with np.errstate(all="ignore"):
-            shares = np.einsum("kk...->k...", terms.information) * self.variances(information)
+            shares = diagonals(terms.information) * self.variances(information)
         return np.clip(without_nan(shares), 0, 1)
 
     def random_leverages(self, terms: RowTerms) -> Array:

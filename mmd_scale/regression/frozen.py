@@ -42,8 +42,12 @@ class FrozenCriterion(Criterion):
         matrices = np.hstack([influence[:, -1:], fixed_point.information @ influence[:, :-1] / 2])
         return equations.by_row(contributions, matrices)
 
-    def _moved(self, totals: Array, weight: Array | float, thetas: Array) -> Array:
-        """Return both terms at some thetas, from their sums at the estimate, of some weight."""
+    def _quadratic_at(self, totals: Array, weight: Array | float, thetas: Array) -> Array:
+        """Return both terms and their gradients at some thetas, as (2, ..., 1 + p).
+
+        ``totals`` holds the second term and its gradient at the estimate, for rows of a total
+        ``weight``.
+        """
         fixed_point = self.model.fixed_point
         assert fixed_point is not None
         gap = thetas - fixed_point.theta
@@ -62,14 +66,17 @@ class FrozenCriterion(Criterion):
         return terms
 
     def rows_by_group(self, thetas: Array, x: Array, gradient: bool) -> Array:
-        return self._moved(self._at_the_estimate(x), 1.0, thetas)[..., : None if gradient else 1]
+        terms = self._quadratic_at(self._at_the_estimate(x), 1.0, thetas)
+        return terms if gradient else terms[..., :1]
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
         weights = np.ones(x.shape[-2]) if weights is None else weights
         totals = np.zeros((len(thetas), 1 + thetas.shape[1]))
+        # Beside its gradient, a row takes some eight numbers in temporary arrays.
         for cut in cuts(x.shape[-2], thetas.shape[1] + 8):
             totals += (weights[..., None, cut] @ self._at_the_estimate(x[..., cut, :]))[:, 0]
-        return self._moved(totals, weights.sum(axis=-1), thetas)[..., : None if gradient else 1]
+        terms = self._quadratic_at(totals, weights.sum(axis=-1), thetas)
+        return terms if gradient else terms[..., :1]
 
 
 criterion_for.register(ScoresRegression, FrozenCriterion)

@@ -82,7 +82,7 @@ class Gradients(NamedTuple):
 
 
 def _product(left: Any, right: Any) -> Array:
-    """Return the sums over the rows of each line of ``left`` times each line of ``right``."""
+    """Return left @ right.T over the rows, as a dense (groups, a, b). Either may be sparse."""
     if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
         return left @ right.mT
     left, right = (each[0] if each.ndim == 3 else each for each in (left, right))

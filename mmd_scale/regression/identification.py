@@ -15,12 +15,12 @@ from mmd_scale.types import Array
 
 #: From raw rows to the standardised design.
 Designer = Callable[[Array], Array]
-# Each round is a pass, which adds rows to the subsample that speak against a fault it showed.
+# A fault that the subsample shows may be its own. A pass then seeks *witnesses*, rows that disprove
+# the fault, and adds them to the subsample. This bounds the number of such passes.
 _ROUNDS = 8
-_WITNESSES = 32  # the most such rows that a block gives for each test
-# In a design whose entries are at most 1: what single precision may have rounded, and a size that
-# is clearly more.
-_ROUNDING, _NOT_ZERO = 1e-6, 1e-4
+_WITNESSES = 32  # the most that a block gives for each test, which keeps the subsample small
+_ROUNDING = 1e-6  # the error that single precision may leave in a design of entries up to 1
+_NOT_ZERO = 1e-4  # a size that is clearly more than that
 
 
 class Redundant(Refusal):
@@ -57,10 +57,10 @@ def independent(rows: Rows, designer: Designer, names: list[str]) -> Rows:
     """
     for _ in range(_ROUNDS):
         # The triangle of a QR decomposition has the design's singular values, and is small.
-        triangle = np.linalg.qr(_levelled(designer(rows.subsample)), "r")
+        triangle = np.linalg.qr(_bounded(designer(rows.subsample)), "r")
         _, singular_values, axes = np.linalg.svd(triangle)
-        lacking = singular_values < _ROUNDING * singular_values[..., :1]
-        null = axes[lacking]
+        negligible = singular_values < _ROUNDING * singular_values[..., :1]
+        null = axes[negligible]
         if not len(null):
             return rows
         test = functools.partial(_off_the_plane, designer, null)
@@ -73,7 +73,7 @@ def independent(rows: Rows, designer: Designer, names: list[str]) -> Rows:
         f"the covariates are collinear: one of {', '.join(names[k] for k in involved)} is a linear "
         "function of the others. Leave one out",
         int(involved[-1]) - (names[0] == "the intercept"),
-        groups=lacking.any(axis=-1),
+        groups=negligible.any(axis=-1),
     )
 
 
@@ -113,7 +113,7 @@ def unseparated(
     return rows
 
 
-def _levelled(design: Array) -> Array:
+def _bounded(design: Array) -> Array:
     """Return the design with no entry over 1 in size, so that no leverage point hides others.
 
     Each row is divided by its largest size, if that is over 1.
@@ -122,13 +122,13 @@ def _levelled(design: Array) -> Array:
 
 
 def _signed(designer: Designer, x: Array) -> Array:
-    """Return the levelled design, with its sign changed where the response is not positive."""
-    return _levelled(designer(x)) * np.where(x[:, :1] > 0, 1, -1)
+    """Return the ``_bounded`` design, with its sign changed where the response is not positive."""
+    return _bounded(designer(x)) * np.where(x[:, :1] > 0, 1, -1)
 
 
 def _off_the_plane(designer: Designer, null: Array, x: Array) -> Array:
     """Return which rows are not orthogonal to each ``null`` direction, as (rows, directions)."""
-    return np.abs(_levelled(designer(x)) @ null.T) > _NOT_ZERO
+    return np.abs(_bounded(designer(x)) @ null.T) > _NOT_ZERO
 
 
 def _on_the_wrong_side(

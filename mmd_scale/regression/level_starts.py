@@ -1,8 +1,8 @@
 """The start of a line beside many levels: a factor's columns, random or absorbed effects, smooths.
 
 No small random subset of the rows holds every level. So, as in Maronna and Yohai's M-S estimate, a
-convex loss places the levels, and a high-breakdown search the *dense* columns, which can have
-leverage. Only the weighted least squares differs between the kinds of level.
+convex loss places the levels, and a high-breakdown search fits the *dense* columns: those that are
+nonzero in most rows, and so can have leverage. Each kind of level has its own ``LevelFit``.
 """
 
 from __future__ import annotations
@@ -15,23 +15,30 @@ from typing import Any, Protocol, Self, TypeVar
 import numpy as np
 
 from mmd_scale.arrays import MAD_TO_DEVIATION, TINY, median, quantiles, thinning
+from mmd_scale.data.survey import SUBSAMPLE
 from mmd_scale.regression.bulk import BULK_ROWS, Bulk, falling_weights
 from mmd_scale.regression.starts import FAR, differs, solved_with_ridge
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
-#: From the sizes of residuals, in their scale, to the rows' weights in least squares.
+#: A function from absolute residuals, over their scale, to the rows' weights in least squares.
 Weighting = Callable[[Array], Array]
-#: From sets of dense columns and of responses, to some fits of each set, best first.
+#: A function from designs (sets, rows, columns) and responses (sets, rows) to the coefficients of
+#: several fits (sets, fits, columns), best first.
 DenseSearch = Callable[[Array, Array], Array]
 
-_MOST_FITS = 25  # three or four are usual. Each brings a far level three times as near.
-_SETTLED = 0.3  # scales, by which a step may still move the fitted values of all but a few rows
-_SHRINKING = 0.7  # a fall of the scale to this share shows that the fit has not settled
-_RIVAL_FITS = 4  # with Gaussian weights, after which rival starts are compared
-_CLEARLY = 0.85  # of the scale of Huber's fit, under which a rival's is not smaller by chance
-_SEARCHED_ROWS = 4096  # as many as a subsample has
-_LEAST_LEFT = 0.3  # of a row's noise in its residual, under which it says little of the scale
+# Reweighted fits towards Huber's. Three or four are usual, and each cuts a far level's error to a
+# third.
+_MOST_FITS = 25
+# Huber's fit has settled once a step moves 99% of the fitted values by less than this many scales,
+_SETTLED = 0.3
+# and the scale stays above this share of what it was before the step.
+_SHRINKING = 0.7
+_RIVAL_FITS = 4  # steps with Gaussian weights that every start takes before they are compared
+# A rival replaces Huber's fit only if its scale is under this share of Huber's, lest chance decide.
+_RIVAL_SCALE_RATIO = 0.85
+# A residual says little of the scale if it keeps less than this share of its row's noise variance.
+_LEAST_LEFT = 0.3
 # The floor under a row's weight, which keeps a level determined even if all its rows are far.
 _WEIGHT_FLOOR = 1e-6
 
@@ -71,28 +78,30 @@ def huber_weights(sizes: Array) -> Array:
 
 
 def gaussian_weights(sizes: Array) -> Array:
-    """Return weights under which a far row does not pull. Their floor places a far level."""
+    """Return weights under which a far row does not pull. Their floor dense_places a far level."""
     squares = np.minimum(sizes / 2, 1e50) ** 2
     return np.exp(-squares) + _WEIGHT_FLOOR / (1 + squares)
 
 
 def dense_columns(nonzero_counts: Array, rows: int) -> Array:
-    """Return which columns are dense, from how many of so many rows are not 0 in each."""
+    """Return which columns are nonzero in more than half of the ``rows``."""
     return nonzero_counts > rows / 2
 
 
 def robust_scale(residuals: Array, unspent: Array, ties: Ties) -> float | None:
-    """Return the residuals' robust deviation, as it would be had each row not been fitted.
+    """Return the residuals' robust standard deviation, as if each row had been left out.
 
-    ``unspent`` is the share of each row's noise that is left in its residual. If no row has enough
-    left, the result is None. Ties cannot take it to 0.
+    ``unspent`` is the share of each row's noise variance that is left in its residual: 1 minus its
+    leverage. If no row has enough left, the result is None. Ties cannot take it to 0.
     """
-    telling = unspent >= _LEAST_LEFT
-    if not telling.any():
+    informative = unspent >= _LEAST_LEFT
+    if not informative.any():
         return None
     sizes = np.abs(residuals) / np.sqrt(np.maximum(unspent, _LEAST_LEFT))
-    beside_ties = ties.nearest_others(sizes[None], 1.0 * telling[None])[0]
-    return float(max(MAD_TO_DEVIATION * median(sizes[telling]), beside_ties, ties.step[0] / 2))
+    untied_spread = ties.nearest_others(sizes[None], 1.0 * informative[None])[0]
+    return float(
+        max(MAD_TO_DEVIATION * median(sizes[informative]), untied_spread, ties.step[0] / 2)
+    )
 
 
 def by_levels(flat: Fit, columns: Array, search: DenseSearch) -> Fit:
@@ -107,7 +116,7 @@ def by_levels(flat: Fit, columns: Array, search: DenseSearch) -> Fit:
     fits = [huber, *rivals]
     for _ in range(_RIVAL_FITS):
         fits = [fit.reweighted(gaussian_weights) for fit in fits]
-    return min(fits, key=lambda fit: fit.scale * (_CLEARLY if fit is fits[0] else 1))
+    return min(fits, key=lambda fit: fit.scale * (_RIVAL_SCALE_RATIO if fit is fits[0] else 1))
 
 
 def _huber_fit(fit: Fit) -> Fit:
@@ -126,7 +135,7 @@ def _rivals(huber: Fit, flat: Fit, columns: Array, search: DenseSearch) -> list[
 
     Bad rows may have moved the levels, so the search is made with them and without them.
     """
-    searched = thinning(len(columns), _SEARCHED_ROWS)
+    searched = thinning(len(columns), SUBSAMPLE)
     responses = np.array([fit.residuals + columns @ fit.dense for fit in (huber, flat)])
     candidates = search(np.array([columns[searched]] * 2), responses[:, searched])
     rivals = list[Fit]()
@@ -140,53 +149,55 @@ def _rivals(huber: Fit, flat: Fit, columns: Array, search: DenseSearch) -> list[
 
 @dataclass(frozen=True)
 class SparseFit:
-    """The ``coefficients`` of a sparse design x, in which the levels are columns, for responses z.
+    """The ``coefficients`` of a sparse design x, in which the levels are columns, for responses y.
 
-    The rows have weights ``by_leverage`` in the dense columns, which are at ``places``.
-    The fit leaves the ``unspent`` share of the rows' noise in their residuals. No prior holds a
-    level back, so ``largest_level_move`` stays 0.
+    ``dense_places`` are the indices of the dense columns, and ``leverage_weights`` discount the
+    rows that are remote in those. The residuals keep the ``unspent`` share of the noise variance.
+    No prior holds a level back, so ``largest_level_move`` stays 0.
     """
 
     x: Any
-    z: Array
+    y: Array
     ties: Ties
-    places: Array
-    by_leverage: Array
+    dense_places: Array
+    leverage_weights: Array
     coefficients: Array
     unspent: float = 1.0
     largest_level_move: float = 0.0
 
     @classmethod
-    def flat(cls, x: Any, z: Array) -> SparseFit:
+    def flat(cls, x: Any, y: Array) -> SparseFit:
         """Return the fit whose coefficients are all 0."""
-        places = np.flatnonzero(dense_columns((x != 0).sum(axis=0), len(z)))
-        columns = np.clip(x[:, places].toarray(), -FAR, FAR)
-        bulk = Bulk.of(columns[None, thinning(len(z), BULK_ROWS)])
-        by_leverage = np.maximum(
+        dense_places = np.flatnonzero(dense_columns((x != 0).sum(axis=0), len(y)))
+        columns = np.clip(x[:, dense_places].toarray(), -FAR, FAR)
+        bulk = Bulk.of(columns[None, thinning(len(y), BULK_ROWS)])
+        leverage_weights = np.maximum(
             falling_weights(bulk.squared_radii(columns[None])[0]), _WEIGHT_FLOOR
         )
-        ties = Ties.of(z[None], np.ones((1, len(z))))
-        return cls(x, z, ties, places, by_leverage, np.zeros(x.shape[1]))
+        ties = Ties.of(y[None])
+        return cls(x, y, ties, dense_places, leverage_weights, np.zeros(x.shape[1]))
 
     @property
     def dense(self) -> Array:
-        return self.coefficients[self.places]
+        return self.coefficients[self.dense_places]
 
     @cached_property
     def residuals(self) -> Array:
-        return self.z - self.x @ self.coefficients
+        return self.y - self.x @ self.coefficients
 
     @cached_property
     def scale(self) -> float:
-        return robust_scale(self.residuals, np.full(len(self.z), self.unspent), self.ties) or TINY
+        return robust_scale(self.residuals, np.full(len(self.y), self.unspent), self.ties) or TINY
 
     def reweighted(self, weighting: Weighting) -> Self:
-        weighted = self.x.T * (self.by_leverage * weighting(np.abs(self.residuals) / self.scale))
-        coefficients = solved_with_ridge((weighted @ self.x).toarray(), weighted @ self.z)
-        unspent = max(1 - len(coefficients) / len(self.z), _LEAST_LEFT)
+        weighted = self.x.T * (
+            self.leverage_weights * weighting(np.abs(self.residuals) / self.scale)
+        )
+        coefficients = solved_with_ridge((weighted @ self.x).toarray(), weighted @ self.y)
+        unspent = max(1 - len(coefficients) / len(self.y), _LEAST_LEFT)
         return replace(self, coefficients=coefficients, unspent=unspent)
 
     def with_dense(self, coefficients: Array) -> Self:
         changed = self.coefficients.copy()
-        changed[self.places] = coefficients
+        changed[self.dense_places] = coefficients
         return replace(self, coefficients=changed)

@@ -15,9 +15,10 @@ from mmd_scale.regression.observations import about_zero, normal_scores, possibl
 from mmd_scale.types import Array
 
 # Steps of central differences, in a coordinate's unit. The first coordinate's leaves an error of
-# 1e-9, under the error of a mean of 10^9 rows. A shape's log density cancels many digits as the
-# shape nears a limit, so it needs a longer step.
-_FIRST_STEP, _SHAPE_STEP = 1e-4, 1e-3
+# 1e-9, under the error of a mean of 10^9 rows.
+_FIRST_STEP = 1e-4
+# A shape's log density cancels many digits as the shape nears a limit, so it needs a longer step.
+_SHAPE_STEP = 1e-3
 
 
 def log_likelihoods(laws: RowLaws, rows: Split) -> Array:

@@ -9,22 +9,31 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from mmd_scale.arrays import median, pick, sorted_quantiles, without_nan
+from mmd_scale.arrays import median, pick, without_nan
 from mmd_scale.data.rows import Rows
 from mmd_scale.regression import identification
 from mmd_scale.regression.level_starts import DenseSearch, SparseFit, by_levels
 from mmd_scale.regression.model import Regression, Split
 from mmd_scale.regression.observations import seen_exactly
-from mmd_scale.regression.starts import STREAM, high_breakdown, without_leverage
+from mmd_scale.regression.starts import (
+    STREAM,
+    high_breakdown,
+    least_squares_fits,
+    median_nonzero_size,
+)
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
-# The share of the usual search that serves where the first rung leaves out the leverage points.
+# A fit on normal scores makes only this share of the usual search for a start, since its first rung
+# leaves out the leverage points anyway.
 _EFFORT_ON_SCORES = 0.3
-_NEARLY_ALL = 0.9  # of the rows. Where they lie on a line exactly, the others are only outliers.
-# A residual is taken for rounding up to the sum of two shares: of the responses' typical distance
-# from their centre, and of their typical size. The second is about two machine epsilons.
-_ROUNDING_OF_SPREAD, _ROUNDING_OF_SIZE = 1e-9, 4e-16
+# A line through more than this share of the rows is an exact fit, and the others are only outliers.
+_NEARLY_ALL = 0.9
+# A residual counts as 0 up to the sum of two rounding errors. That of solving for the line is this
+# share of the responses' median distance from their centre,
+_ROUNDING_OF_SPREAD = 1e-9
+# and that of storing the responses is this share of their median size: two machine epsilons.
+_ROUNDING_OF_SIZE = 4e-16
 
 
 class Known(NamedTuple):
@@ -55,8 +64,7 @@ class Lines(NamedTuple):
     @property
     def ties(self) -> Ties:
         """The ties among each group's responses, with every row counted once."""
-        y = np.atleast_2d(self.rows.y)
-        return Ties.of(y, np.ones(y.shape))
+        return Ties.of(np.atleast_2d(self.rows.y))
 
     def least_spread(self) -> Array:
         """Return each group's least spread of residuals, which a heap of ties cannot take to 0."""
@@ -84,24 +92,25 @@ def robust_lines(
     A model with penalties has one line: that which is ``known``, or else a flat one.
     """
     packed = rows.pilot if model.design.packing else None
-    used = model.split(
-        _replace_unusable_rows(
-            model, packed.x if packed else model.units.standardise(rows.subsample)
-        )
-    )
-    z = linked_responses(model, used)
+    sample = packed.x if packed else model.units.standardise(rows.subsample)
+    used = model.split(_replace_unusable_rows(model, sample))
+    linked = linked_responses(model, used)
     ones = np.ones((*used.y.shape, 1))
     design = sparse.hstack([ones, used.x], "csr") if packed else np.concatenate([ones, used.x], -1)
     intercept_is_free = model.moving[0][0]
-    shift = np.expand_dims(centre(z - used.offset) if intercept_is_free else 0.0, -1)
-    coefficients = _linear_starts(model, design, z - used.offset - shift)
+    shift = np.expand_dims(centre(linked - used.offset) if intercept_is_free else 0.0, -1)
+    coefficients = _linear_starts(model, design, linked - used.offset - shift)
     offset = used.offset
     if known:
         shift = np.full(1, known.coefficients[0] * intercept_is_free)
         coefficients[0, 1:], offset = known.coefficients[1:], offset + known.effects(used)
     etas = np.expand_dims(shift + offset, -1) + design @ coefficients.mT
     residuals = np.stack(
-        [_zero_rounding_errors(z - eta, z, z - shift) for eta in np.moveaxis(etas, -1, 0)], -1
+        [
+            _zero_rounding_errors(linked - eta, linked, linked - shift)
+            for eta in np.moveaxis(etas, -1, 0)
+        ],
+        -1,
     )
     return Lines(used, shift[..., 0], coefficients, etas, residuals)
 
@@ -109,11 +118,11 @@ def robust_lines(
 def linked_responses(model: Regression, rows: Split) -> Array:
     """Return the responses on the scale of the first predictor."""
     with np.errstate(all="ignore"):
-        z = model.family.linked(rows.y, rows.trials)
+        linked = model.family.linked(rows.y, rows.trials)
         link = model.specification.link
         if link:
-            return link.apply(model.family.response_link.inverse(z))
-    return z
+            return link.apply(model.family.response_link.inverse(linked))
+    return linked
 
 
 def on_the_link(model: Regression, rows: Split) -> Array:
@@ -123,11 +132,11 @@ def on_the_link(model: Regression, rows: Split) -> Array:
 
 
 class Usable(NamedTuple):
-    """The rows that a line can go through, by limits for each group.
+    """Each group's limits on the rows that a starting line is fitted to.
 
-    Their responses have a value on the link, and are no exact zeros with a share of their own. They
-    lie from ``lowest`` to ``highest``, beyond which are codes. Where a group has ``enough_exact``
-    rows, they are not censored.
+    A usable response has a value on the link, and is no exact zero with a share of its own. It lies
+    from ``lowest`` to ``highest``, beyond which are codes such as -9999. Censored rows are usable
+    only in a group without ``enough_exact`` rows, which is more than two for each parameter.
     """
 
     lowest: Array
@@ -138,7 +147,7 @@ class Usable(NamedTuple):
     def of(cls, model: Regression, sample: Split) -> Usable:
         """Return the limits that a sample gives."""
         y = np.atleast_2d(sample.y)
-        ties = Ties.of(y, np.ones(y.shape))
+        ties = Ties.of(y)
         exact = cls(ties.lowest, ties.highest, np.ones(len(y), bool))
         return exact._replace(
             enough_exact=exact.rows(model, sample).sum(axis=1) > 2 * model.space.size
@@ -163,11 +172,11 @@ def _replace_unusable_rows(model: Regression, sample: Array) -> Array:
     return pick(groups, pick(np.argsort(~usable, kind="stable"), places)).reshape(sample.shape)
 
 
-def _linear_starts(model: Regression, design: Any, z: Array) -> Array:
+def _linear_starts(model: Regression, design: Any, linked: Array) -> Array:
     """Return robust coefficients of the standardised design, of shape (..., starts, columns)."""
     free = model.moving[0]
     first = model.predictors[0]
-    held = np.zeros((*z.shape[:-1], 1, len(free)))
+    held = np.zeros((*linked.shape[:-1], 1, len(free)))
     if first.intercept in model.fixed:
         value = float(model.fixed[first.intercept])
         held[..., 0] = value if first.design else first.link.apply(value)
@@ -175,10 +184,10 @@ def _linear_starts(model: Regression, design: Any, z: Array) -> Array:
     held[..., 0, 1:] = coef * model.units.bandwidth[..., model.covariate_columns]
     if not free.any() or not model.family.central or model.specification.penalties:
         return held
-    unexplained = z - (design @ held.mT)[..., 0]
+    unexplained = linked - (design @ held.mT)[..., 0]
     if sparse.issparse(design):
         flat = SparseFit.flat(design[:, free], unexplained)
-        fit = by_levels(flat, flat.x[:, flat.places].toarray(), dense_search(model))
+        fit = by_levels(flat, flat.x[:, flat.dense_places].toarray(), dense_search(model))
         free_coefficients = fit.coefficients[None]
     else:
         free_coefficients = dense_search(model)(design[..., free], unexplained)
@@ -190,15 +199,14 @@ def _linear_starts(model: Regression, design: Any, z: Array) -> Array:
 def dense_search(model: Regression) -> DenseSearch:
     """Return the search for the coefficients of a model's dense columns."""
     if model.binary:  # half of whose rows are equal, and trimmed squares would fit only those
-        return without_leverage
+        return least_squares_fits
     rng = np.random.default_rng([model.units.seed, STREAM])
     effort = _EFFORT_ON_SCORES if model.metric == "scores" else 1.0
     return functools.partial(high_breakdown, rng=rng, effort=effort)
 
 
-def _zero_rounding_errors(residuals: Array, z: Array, centred: Array) -> Array:
+def _zero_rounding_errors(residuals: Array, linked: Array, centred: Array) -> Array:
     """Return the residuals, with 0 for what is only rounding."""
-    sizes = np.sort(np.abs(centred))
-    typical = sorted_quantiles(sizes, 0.5, (sizes == 0).sum(axis=-1))
-    noise = _ROUNDING_OF_SPREAD * typical + _ROUNDING_OF_SIZE * median(np.abs(z), axis=-1)
-    return np.where(np.abs(residuals) <= noise[..., None], 0.0, residuals)
+    spread = median_nonzero_size(centred)
+    tolerance = _ROUNDING_OF_SPREAD * spread + _ROUNDING_OF_SIZE * median(np.abs(linked), axis=-1)
+    return np.where(np.abs(residuals) <= tolerance[..., None], 0.0, residuals)

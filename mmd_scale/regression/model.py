@@ -28,7 +28,7 @@ from mmd_scale.models.units import Standardization
 from mmd_scale.regression.effects import OUTLYING, Effects, Membership, memberships
 from mmd_scale.types import Array
 
-#: What a row may say of its law, and of how its response was seen, by the options' names.
+#: The names of the options that give each row a value: about its law, or how its response was seen.
 OFFSET, TRIALS, LOW, HIGH = "offset", "trials", "truncated_below", "truncated_above"
 CENSORED, CENSORED_TO = "censored", "censored_to"
 SE = "se"
@@ -38,6 +38,8 @@ EVENT = "event"
 GIVEN_OPTIONS = (*GIVEN, EVENT)
 #: The further parameter of a hurdle or a zero-inflated law: the share of its exact zeros.
 ZERO = Part("zero", LOGIT)
+_ROUNDING = 1e-6  # the relative error of a number that went through single precision
+_LINK_STEP = 1e-6  # of central differences, for the slope of a link
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Specification:
 
     @property
     def penalties(self) -> list[str]:
-        """The kind of each of its terms whose effects are not plain coefficients."""
+        """A name for each term that is a random effect, an absorbed factor or a smooth."""
         designs = (each for each in (self.design, *self.others.values()) if each)
         kinds = ["absorb" if each.absorbed else "random effects" for each in self.groupings]
         return kinds + ["a smooth"] * any(each.smooths for each in designs)
@@ -83,13 +85,9 @@ class Specification:
     @property
     def parts(self) -> tuple[Part, ...]:
         """The family's parameters, and then the share of exact zeros if that has its own."""
-        return (
-            *self.family.parts,
-            *([ZERO] if bool(self.zeros) and not self.family.implies_zeros else []),
-        )
-
-
-_ROUNDING = 1e-6  # the relative error of a number that went through single precision
+        if self.zeros and not self.family.implies_zeros:
+            return (*self.family.parts, ZERO)
+        return tuple(self.family.parts)
 
 
 class Predictor(NamedTuple):
@@ -170,11 +168,11 @@ class Regression(Model):
         self.steps = np.ones((1, len(self.predictors)))
         self.origins = 0 * self.steps
         #: ``known`` has each predictor's fixed coefficients by name, with NaN for a free one.
-        self.known, rest = self._single(fixed)
+        self.known, wholly_fixed = self._split_fixed(fixed)
         self.groupings = specification.groupings
         self.grouping_width = sum(each.width for each in self.groupings)
-        width = self.predictors[-1].columns.stop + self.grouping_width + len(self.tail)
-        super().__init__(rest, width)
+        row_width = self.predictors[-1].columns.stop + self.grouping_width + len(self.tail)
+        super().__init__(wholly_fixed, row_width)
         self.given = dict(fixed)
         self.continuous = not self.family.discrete
         self.stepped = self.family.discrete
@@ -221,21 +219,23 @@ class Regression(Model):
             for each in self.predictors
         ]
 
-    def _single(self, fixed: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
-        """Return each predictor's fixed coefficients, and the parameters that are wholly fixed.
+    def _split_fixed(self, fixed: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
+        """Return the fixed coefficients, and the parameters that are wholly fixed, each by name.
 
         The first has an array for each predictor's ``coef``, with NaN for a free coefficient.
         """
         names = [p.name for p in self._law_parameters()]
         names += [name for p in self.predictors for name in (p.intercept, p.coef) if name]
-        rest = {key: value for key, value in fixed.items() if key in names}
-        single = {key: value for key, value in fixed.items() if key not in names}
+        whole_parameters = {key: value for key, value in fixed.items() if key in names}
+        single_coefficients = {key: value for key, value in fixed.items() if key not in names}
         known = {p.coef: np.full(len(p.labels), np.nan) for p in self.predictors if p.coef}
         places = {label: (p.coef, k) for p in self.predictors for k, label in enumerate(p.labels)}
         for name in known:
-            if isinstance(rest.get(name), Mapping):
-                single |= {f"{name}[{key}]": value for key, value in rest.pop(name).items()}
-        for key, value in single.items():
+            if isinstance(whole_parameters.get(name), Mapping):
+                single_coefficients |= {
+                    f"{name}[{key}]": value for key, value in whole_parameters.pop(name).items()
+                }
+        for key, value in single_coefficients.items():
             place = places.get(key) or places.get(f"coef[{key}]")
             if not place:
                 listed = [*dict.fromkeys(names), *places]
@@ -243,12 +243,13 @@ class Regression(Model):
                     f"fixed names the unknown parameter {key!r}{nearest(key, listed)}; "
                     f"the {self.name} model has {', '.join(listed[:30])}"
                 )
-            if place[0] in rest:
-                raise ValueError(f"fixed names both {place[0]!r} and {key!r}: give one")
+            coef, index = place
+            if coef in whole_parameters:
+                raise ValueError(f"fixed names both {coef!r} and {key!r}: give one")
             if value is not None:
-                known[place[0]][place[1]] = Parameter(key).hold(value).held
+                known[coef][index] = Parameter(key).hold(value).held
         wholly_fixed = {name: each for name, each in known.items() if not np.isnan(each).any()}
-        return known, wholly_fixed | rest
+        return known, wholly_fixed | whole_parameters
 
     @property
     def title(self) -> str:
@@ -284,7 +285,8 @@ class Regression(Model):
         They stay at their defaults.
         """
         names = {part.name for part in self.family.parts}
-        defaults = ["loc", "scale"][: 2 - self.family.discrete] if self.plain else []
+        of_scipy = ["loc"] if self.family.discrete else ["loc", "scale"]
+        defaults = of_scipy if self.plain else []
         return [Parameter(name) for name in defaults if name not in names]
 
     def parameters(self, units: Standardization) -> list[Parameter]:
@@ -298,9 +300,8 @@ class Regression(Model):
                 parameters.append(Parameter(each.intercept, lower=0.0, unit=np.exp(origin)))
             else:
                 width = self.prior_width if self.binary and each.link == IDENTITY else None
-                parameters.append(
-                    Parameter(each.intercept, (), *each.link[3:], origin, step, width=width)
-                )
+                bounds = each.link.lower, each.link.upper
+                parameters.append(Parameter(each.intercept, (), *bounds, origin, step, width=width))
         order = {"loc": 1, "scale": 2, "zero": 3}  # SciPy's, after the shapes
         return sorted(parameters, key=lambda p: order.get(p.name, 0)) if self.plain else parameters
 
@@ -323,8 +324,10 @@ class Regression(Model):
         if moving.any() and not moving.all():
             coef = Coefficients(**vars(coef), known=coef.from_user(known))
         centring = (centre / spread)[..., moving] if centre.any() else None
-        details = {"width": self.prior_width, "centring": centring}
-        return [Parameter(predictor.intercept, shift=origin, unit=step, **details), coef]  # type: ignore[arg-type]
+        intercept = Parameter(
+            predictor.intercept, shift=origin, unit=step, width=self.prior_width, centring=centring
+        )
+        return [intercept, coef]
 
     def labels(self, columns: tuple[str, ...] | None) -> list[str]:
         free = {
@@ -340,18 +343,18 @@ class Regression(Model):
             table = data if self.design.formula else covariates
             others = (each.design.covariates(table) for each in self.predictors[1:] if each.design)
             levels = (columns for each in self.groupings for columns in each.encoded(table))
-            return [*self.design.columns(data, covariates, self._labels), *others, *levels]
+            return [*self.design.columns(data, covariates, self._class_labels), *others, *levels]
         if covariates is not None:
             raise ValueError("give covariates if the fit was a regression, and only then")
-        return [response_column(data, self._labels)]
+        return [response_column(data, self._class_labels)]
 
     @property
-    def _labels(self) -> Sequence[Any]:
+    def _class_labels(self) -> Sequence[Any]:
         return self.family.labels if isinstance(self.family, Classes) else ()
 
     @property
     def takes_a_unit(self) -> bool:
-        """Whether the options let an offset make up for any unit that a discrete family chooses."""
+        """Whether a count family may rescale the responses, with an offset to make up for it."""
         specification = self.specification
         given = {*self.tail, *specification.constants} - {OFFSET}
         special = given or specification.link or specification.zeros or specification.function
@@ -372,12 +375,17 @@ class Regression(Model):
         return self.response_unit
 
     @property
+    def moving_predictors(self) -> list[int]:
+        """The indices of the predictors that have any free entry."""
+        return [k for k, moving in enumerate(self.moving) if moving.any()]
+
+    @property
     def fits_a_spread(self) -> bool:
         """Whether any of the family's parameters but the first is free."""
         return any(each.any() for each in self.moving[1 : len(self.family.parts)])
 
     def groupings_for_new_rows(self, lenient: bool) -> tuple[Grouping, ...]:
-        """Return the groupings for which a level is unseen unless some fitted row had it."""
+        """Return the groupings, changed so that a level without any fitted row counts as new."""
         return tuple(
             grouping.for_new_rows(lenient, np.flatnonzero(np.isnan(effects.outlier_scores)))
             for grouping, effects in zip(self.groupings, self.effects, strict=True)
@@ -430,14 +438,11 @@ class Regression(Model):
 
     def heeded(self, rows: Split) -> Any:
         """Return which rows are in no level that the fit has found to be an outlier."""
-        pairs = zip(rows.members, self.effects, strict=False)
-        return np.all(
-            [
-                ~(each.outlier_scores[members.levels] > OUTLYING) | members.new
-                for members, each in pairs
-            ],
-            axis=0,
-        )
+        by_factor = [
+            ~(effects.outlier_scores[members.levels] > OUTLYING) | members.new
+            for members, effects in zip(rows.members, self.effects, strict=False)
+        ]
+        return np.all(by_factor, axis=0)
 
     def etas(self, thetas: Array, rows: Split) -> list[Array]:
         """Return each predictor, of shape (thetas, rows or 1), less any shift of the response."""
@@ -478,7 +483,8 @@ class Regression(Model):
             design = np.c_[np.ones(row_count), x if isinstance(x, np.ndarray) else x.toarray()]
             if not each.design:  # whose entry is not on the link's scale
                 eta = each.link.apply(values[each.intercept])
-                design *= 2e-6 / (each.link.inverse(eta + 1e-6) - each.link.inverse(eta - 1e-6))
+                rise = each.link.inverse(eta + _LINK_STEP) - each.link.inverse(eta - _LINK_STEP)
+                design *= 2 * _LINK_STEP / rise
             designs.append(design)
         effects_variance = np.zeros(row_count)
         for members, effects in zip(rows.members, self.effects, strict=True):
@@ -503,8 +509,8 @@ class Regression(Model):
             # A count at the limit can be seen, so the law's own limit lies just under it. A limit
             # of 0 would then say nothing, and so it means that zeros cannot be seen.
             low = np.where(low == 0, 0.0, np.ceil(low) - 1)
-        limits = low, rows.given.get(HIGH), self.specification.zeros
-        return RowLaws(self.family, [first, *etas[1:]], rows.trials, *limits)
+        high, zeros = rows.given.get(HIGH), self.specification.zeros
+        return RowLaws(self.family, [first, *etas[1:]], rows.trials, low, high, zeros)
 
     def laws(self, theta: Array, x: Array) -> RowLaws:
         """Return the laws of standardised rows. Their arrays have a first axis of groups."""

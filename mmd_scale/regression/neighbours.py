@@ -1,7 +1,9 @@
-"""Far rows that continue their neighbours, and so are a misfit or a loud stretch, and no outliers.
+"""Far rows that are no outliers, because their neighbours are nearly as far.
 
-The flanks of a peak that a curve fits badly rise step by step from the rows beside them. Bad rows
-lie among quiet neighbours, or begin with a leap. Every array has a first axis of groups.
+Neighbours are rows with similar fitted values, or similar weights. The flanks of a peak that a
+curve fits badly rise step by step from the rows beside them, and so does a *loud* stretch, one of
+larger variance. Bad rows lie among quiet neighbours, or begin with a leap. Every array has a first
+axis of groups.
 """
 
 from __future__ import annotations
@@ -15,16 +17,21 @@ from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.row_terms import Comparison
 from mmd_scale.types import Array
 
-# A row continues so many neighbours on each side if its score is under this multiple of the second
-# largest of theirs. By chance that holds for one in ten rows that lie five deviations out.
-_NEIGHBOURS, _GROWTH = 4, 2.5
-# Chance does not take in half of the far rows, nor any that lie this many times beyond the limit.
-_RAMP = 6.0
-_MOST_ROWS, _MOST_STEPS = 1024, 32  # more rows are thinned, so that so many steps climb a flank
+_NEIGHBOURS = 4  # on each side of a row
+# A far row joins its neighbours if its score is under this multiple of the second largest of
+# theirs. By chance that holds for one in ten rows that lie five deviations out.
+_GROWTH = 2.5
+# The rows that joined count only if chance cannot explain them: they are over half of the far rows,
+# or one of them has a score of this many times the limit.
+_BEYOND_CHANCE = 6.0
+_MOST_STEPS = 32  # rounds of joining, which bounds the time
+_MOST_ROWS = 1024  # more rows are thinned, so that those rounds suffice to climb a flank
 #: The t statistic of a trend in the spread that chance gives one time in a hundred.
 CLEAR_TREND = 2.6
-_FLOOR = 0.1  # of the mean size, which keeps a residual of 0 from ruling the logarithms
-_ORDINARY = 4.0  # local spreads, which the trend gives only roughly
+# This share of the mean size is added to each, lest a residual of 0 dominate the logarithms.
+_FLOOR = 0.1
+# A score is ordinary within this many local spreads. That is wide, since the trend is only rough.
+_ORDINARY = 4.0
 
 
 def by_fitted_value(compared: Comparison, shape: tuple[int, ...]) -> Array:
@@ -67,11 +74,11 @@ def continued_to(sizes: Array, kept: Array, order: Array, limits: Array) -> Arra
         windows = sliding_window_view(padded, 2 * _NEIGHBOURS + 1, axis=1)
         which, rows = np.nonzero(far[groups] & ~inside)
         second_largest = np.sort(windows[which, rows], axis=1)[:, -2]
-        near = sizes[groups[which], rows] < _GROWTH * second_largest
-        joined[groups[which[near]], rows[near]] = True
-        groups = np.unique(groups[which[near]])
+        joins = sizes[groups[which], rows] < _GROWTH * second_largest
+        joined[groups[which[joins]], rows[joins]] = True
+        groups = np.unique(groups[which[joins]])
     furthest = np.where(joined, sizes, 0).max(axis=1)
-    clear = (2 * joined.sum(axis=1) > far.sum(axis=1)) | (furthest > _RAMP * limits)
+    clear = (2 * joined.sum(axis=1) > far.sum(axis=1)) | (furthest > _BEYOND_CHANCE * limits)
     return np.where(clear, furthest, 0.0)
 
 
@@ -80,8 +87,8 @@ def trend_of(sizes: Array, masses: Array, order: Array) -> tuple[Array, Array]:
 
     The trend is a line in the logarithms of the sizes, through the rows that have mass.
     """
-    places = np.empty(order.shape)
-    np.put_along_axis(places, order, np.linspace(0, 1, order.shape[1]), axis=1)
+    ranks = np.empty(order.shape)
+    np.put_along_axis(ranks, order, np.linspace(0, 1, order.shape[1]), axis=1)
     total = np.maximum(masses.sum(axis=1, keepdims=True), TINY)
 
     def mean(values: Array) -> Array:
@@ -89,11 +96,11 @@ def trend_of(sizes: Array, masses: Array, order: Array) -> tuple[Array, Array]:
 
     sizes = np.where(masses > 0, sizes, 0.0)
     logs = np.log(sizes + _FLOOR * mean(sizes) + TINY)
-    logs, places = logs - mean(logs), places - mean(places)
-    slope = mean(logs * places) / (mean(places**2) + TINY)
-    noise = mean((logs - slope * places) ** 2) / np.maximum(total - 2, 1)
-    trend = np.exp(slope * places)
-    statistic = slope * np.sqrt(mean(places**2) / (noise + TINY))
+    logs, ranks = logs - mean(logs), ranks - mean(ranks)
+    slope = mean(logs * ranks) / (mean(ranks**2) + TINY)
+    squared_error = mean((logs - slope * ranks) ** 2) / np.maximum(total - 2, 1)
+    trend = np.exp(slope * ranks)
+    statistic = slope * np.sqrt(mean(ranks**2) / (squared_error + TINY))
     return trend * np.sqrt(mean((sizes / trend) ** 2)), statistic[:, 0]
 
 

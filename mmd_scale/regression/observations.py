@@ -26,6 +26,9 @@ from mmd_scale.types import Array
 
 #: Scores are cut off here, where a tail's mass is 1e-198. A row that lies further has no weight.
 FURTHEST = 30.0
+#: A shorter interval of scores is taken as its lower end, since the masses at its ends would
+#: cancel.
+SHORTEST_INTERVAL = 1e-4
 
 
 class Scores(NamedTuple):
@@ -58,7 +61,10 @@ def possible(laws: RowLaws, rows: Split) -> Array:
 
 
 def _has_one_cut(rows: Split) -> bool:
-    """Return whether one value parts all the rows' intervals, with no offset to move it."""
+    """Return whether each row says only on which side of one shared value it lies.
+
+    That is false if offsets differ, since they move the value from row to row.
+    """
     sides = np.asarray(rows.given.get(CENSORED, 0))
     lows = np.where(sides < 0, -np.inf, rows.y)
     highs = np.where(sides > 0, np.inf, np.maximum(rows.given.get(CENSORED_TO, rows.y), rows.y))
@@ -146,9 +152,9 @@ def normal_scores(laws: RowLaws, rows: Split) -> Scores:
 
 
 def however_far(scores: Scores, log_densities: Callable[[], Array]) -> Scores:
-    """Return the scores with no NaN. Where a tail's mass underflows, the density gives them nearly.
+    """Return the scores with no NaN, and infinite only for a row that the law cannot give.
 
-    They are infinite only for a row that the law cannot give.
+    Where a tail's mass underflows, the score's size is taken as the root of -2 log density.
     """
     low = np.where(np.isnan(scores.low), np.inf, scores.low)
     high = low if scores.high is None else np.where(np.isnan(scores.high), np.inf, scores.high)
@@ -182,7 +188,7 @@ def shares_by_bin(scores: Scores, edges: Array) -> Array:
         at_low, at_high = ndtr(side * low), ndtr(side * high)
         with np.errstate(all="ignore"):
             inside = np.clip((at_edges - at_low) / (at_high - at_low), 0, 1)
-        below = np.where(high - low > 1e-4, inside, below)
+        below = np.where(high - low > SHORTEST_INTERVAL, inside, below)
     return np.diff(below, axis=0)
 
 
@@ -191,11 +197,17 @@ def about_zero(laws: RowLaws, rows: Split) -> tuple[RowLaws, Split]:
     if laws.family.moves != "loc":
         return laws, rows
     location, *others = laws.coordinates
+    rows = less_location(rows, location)
+    centred = [np.zeros(np.shape(location)), *others]
+    low, high = rows.given.get(LOW), rows.given.get(HIGH)
+    return replace(laws, coordinates=centred, low=low, high=high), rows
+
+
+def less_location(rows: Split, location: Any) -> Split:
+    """Return the rows with a location subtracted from their responses and from their limits."""
     limits = rows.given.keys() & {LOW, HIGH, CENSORED_TO}
     given = rows.given | {name: rows.given[name] - location for name in limits}
-    centred = [np.zeros(np.shape(location)), *others]
-    laws = replace(laws, coordinates=centred, low=given.get(LOW), high=given.get(HIGH))
-    return laws, rows._replace(y=rows.y - location, given=given)
+    return rows._replace(y=rows.y - location, given=given)
 
 
 def widening_by_effects(model: Regression, theta: Array, rows: Split, known: bool) -> Array:
@@ -204,9 +216,9 @@ def widening_by_effects(model: Regression, theta: Array, rows: Split, known: boo
     The variance of a level that is new to the fit always counts. The doubt about the effects of
     the levels that the fit has seen counts only if ``known`` is true.
     """
-    pairs = zip(rows.members, model.effects, strict=True)
     variance = sum(
-        members.variance(known * each.variances, each.covariance) for members, each in pairs
+        members.variance(known * effects.variances, effects.covariance)
+        for members, effects in zip(rows.members, model.effects, strict=True)
     )
     first, *others = model.etas(theta[None], rows)
     below, central, above = (

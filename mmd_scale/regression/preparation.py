@@ -18,7 +18,7 @@ from mmd_scale.notes import Note
 from mmd_scale.regression import identification, thin_designs
 from mmd_scale.regression.model import Predictor, Regression
 from mmd_scale.regression.observations import check_responses
-from mmd_scale.regression.rare_responses import with_every_kind
+from mmd_scale.regression.rare_responses import RARE_ROWS, with_every_kind
 from mmd_scale.types import Array
 
 
@@ -51,10 +51,8 @@ def notes(rows: Rows, model: Regression) -> list[Note]:
     if model.metric == "scores":  # whose errors allow for few rows, in all or in a level
         return []
     few_rows = thin_designs.few_rows(rows, model)
-    if few_rows:
-        rare = []
-    else:
-        rare = thin_designs.rare_levels(rows, model, _names(model, model.predictors[0]))
+    names = _names(model, model.predictors[0])
+    rare = [] if few_rows else thin_designs.rare_levels(rows, model, names)
     if rows.stacked:
         has_rare_levels = np.isin(np.arange(len(rows.samples)), [k for k, _ in rare])
         if has_rare_levels.any():
@@ -80,8 +78,9 @@ def _with_every_level(rows: Rows) -> Rows:
         return rows
     x = packing.sparse(rows.pilot.x, np.zeros(packing.width), np.ones(packing.width)).tocsc()
     x.eliminate_zeros()
-    rare = np.flatnonzero(np.count_nonzero(rows.subsample[:, 1 : 1 + packing.width], axis=0) < 4)
-    first_rows = (x.indices[x.indptr[k] : x.indptr[k + 1]][:4] for k in rare)
+    row_counts = np.count_nonzero(rows.subsample[:, 1 : 1 + packing.width], axis=0)
+    rare = np.flatnonzero(row_counts < RARE_ROWS)
+    first_rows = (x.indices[x.indptr[k] : x.indptr[k + 1]][:RARE_ROWS] for k in rare)
     more = np.unique(np.concatenate([x.indices[:0], *first_rows]))
     return replace(rows, subsample=np.vstack([rows.subsample, packing.dense(rows.pilot.x[more])]))
 
@@ -97,25 +96,27 @@ def _names(model: Regression, predictor: Predictor) -> list[str]:
 
 def _checked(rows: Rows, model: Regression) -> Rows:
     """Return the rows, or refuse too few of them, a constant column or unfitting responses."""
-    size = sum(int(each.sum()) for each in model.unpenalised)
-    if rows.count <= size:
+    parameter_count = sum(int(each.sum()) for each in model.unpenalised)
+    if rows.count <= parameter_count:
         raise identification.Redundant(
             f"too few rows: there are {rows.count}, and a regression needs more than its "
-            f"{size} parameters",
+            f"{parameter_count} parameters",
             model.width - 1,
             "tiny",
             groups=True,
         )
     rows = with_variation(rows)
     sample = rows.samples
-    flat = (sample == sample[:, :1]).all(axis=1)
-    if flat[:, 0].any():
-        value = sample[flat[:, 0].argmax(), 0, 0]
-        raise Refusal(f"data is constant: every response is {value:g}", "constant", flat[:, 0])
+    is_constant = (sample == sample[:, :1]).all(axis=1)
+    if is_constant[:, 0].any():
+        value = sample[is_constant[:, 0].argmax(), 0, 0]
+        raise Refusal(
+            f"data is constant: every response is {value:g}", "constant", is_constant[:, 0]
+        )
     for predictor, moving in zip(model.predictors, model.unpenalised, strict=True):
-        constant = flat[:, predictor.columns] & moving[1:]
-        if moving[0] and constant.any():
-            column = int(constant.any(axis=0).argmax())
+        constant_covariates = is_constant[:, predictor.columns] & moving[1:]
+        if moving[0] and constant_covariates.any():
+            column = int(constant_covariates.any(axis=0).argmax())
             name = _names(model, predictor)[column]
             message = (
                 f"the covariate {name} is constant, so it cannot be told from the intercept, which "
@@ -126,7 +127,9 @@ def _checked(rows: Rows, model: Regression) -> Rows:
                     ". If no row has that combination of levels, merge some levels, or join the "
                     "factors into one column"
                 )
-            raise identification.Redundant(message, column, "constant", constant.any(axis=1))
+            raise identification.Redundant(
+                message, column, "constant", constant_covariates.any(axis=1)
+            )
     check_responses(model, model.split(rows.subsample))
     return rows
 
@@ -154,7 +157,8 @@ def standardization(rows: Rows, model: Regression, kernel: Kernel, seed: int) ->
 def _widths(columns: Array, sigma: Array) -> Array:
     """Return each column's robust spread ``sigma``, or a wider one where that is far too small.
 
-    A spline's column is all but 0 in most rows, and its width is that of the others.
+    A spline's column is all but 0 in most rows. So where the 90% quantile of a column's nonzero
+    distances is over ten times ``sigma``, its width is half of that quantile.
     """
     gaps, count = bandwidths.bulk_distances(columns, np.abs(columns).max(axis=-1) + TINY)
     wide = sorted_quantiles(gaps, 0.9, (gaps == 0).sum(axis=-1), count)

@@ -1,7 +1,8 @@
 """Rows of a rare kind of response, which the subsample and the pilot must hold for a fit to start.
 
-Without any row of some class, or any zero or event, a parameter would be infinite there. The added
-rows only lead the way, since the estimate solves the equations of all the rows.
+The *kinds* are each class, exact zeros, nonzero responses and uncensored events. Without any row of
+one of them, a parameter would be infinite there. The added rows affect only the start, since the
+estimate solves the equations of all the rows.
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ from mmd_scale.families.classes import Classes
 from mmd_scale.regression.model import CENSORED, Regression
 from mmd_scale.types import Array
 
-_OF_A_KIND = 4  # rows that are added, as for a rare level
+#: The rows that are added for each rare kind or level: enough for a start, yet too few to skew it.
+RARE_ROWS = 4
 
 
 def with_every_kind(rows: Rows, model: Regression) -> Rows:
@@ -34,16 +36,16 @@ def with_every_kind(rows: Rows, model: Regression) -> Rows:
         return rows
     kinds_of = functools.partial(_kinds, model)
     if pilot is not None and (in_the_pilot.all() or len(pilot.x) == rows.count):
-        rare = examples.first_of_each(kinds_of, _OF_A_KIND, pilot)
+        rare = examples.first_of_each(kinds_of, RARE_ROWS, pilot)
     else:
-        rare = examples.among(rows, kinds_of, _OF_A_KIND, packed=True)
+        rare = examples.among(rows, kinds_of, RARE_ROWS, packed=True)
     kinds = kinds_of(rare.x)
-    more = rare.x[kinds[:, ~in_the_subsample].any(axis=1)]
+    for_the_subsample = rare.x[kinds[:, ~in_the_subsample].any(axis=1)]
     packing = rows.cleaner.packing
-    rows = examples.added(rows, packing.dense(more) if packing else more)
+    rows = examples.added(rows, packing.dense(for_the_subsample) if packing else for_the_subsample)
     if pilot is not None:
-        added = rare.cut(np.flatnonzero(kinds[:, ~in_the_pilot].any(axis=1)))
-        pilot = Block.joined([pilot, Block(added.x, added.extra.get(WEIGHT))])
+        for_the_pilot = rare.cut(np.flatnonzero(kinds[:, ~in_the_pilot].any(axis=1)))
+        pilot = Block.joined([pilot, Block(for_the_pilot.x, for_the_pilot.extra.get(WEIGHT))])
     return replace(rows, pilot=pilot)
 
 

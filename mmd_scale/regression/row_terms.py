@@ -26,8 +26,10 @@ from mmd_scale.regression.observations import (
 from mmd_scale.types import Array
 
 _STEP = 1e-6  # of forward differences, in a coordinate's unit, which leaves an error of about that
-_NARROWEST = 1e-120  # a scale, as a far covariate may give a row, whose square is still a float
-_FAR_BOUND = 40.0  # from which a tail's mass underflows, and a score's bound is as good as any
+# The floor under a law's scale, which a far covariate may take to 0. Its square is still a float.
+_NARROWEST = 1e-120
+# Beyond this score a tail's mass underflows, so a quick bound is as good as the score itself.
+_FAR_BOUND = 40.0
 _NEARLY_FLAT = 30.0  # a kernel's width, whose information is the likelihood's to five digits
 
 
@@ -35,8 +37,8 @@ class RowTerms(NamedTuple):
     """Each row's terms, for each moving predictor and then the closeness, as (..., groups, rows).
 
     The ``contributions`` to the equations are a row's ``scores`` and, last, its ``closeness``.
-    ``slopes`` are minus their derivatives in each predictor. ``information`` is what the scores'
-    slopes would be for such a row of the law's own.
+    ``slopes`` are minus their derivatives in each predictor. ``information`` is the expected value
+    of the scores' slopes under the row's law.
     """
 
     contributions: Array
@@ -54,14 +56,17 @@ class RowTerms(NamedTuple):
         return self.contributions[-1]
 
 
+def diagonals(matrices: Array) -> Array:
+    """Return the diagonal of each row's matrix in the predictors, as (predictors, groups, rows)."""
+    return np.einsum("kk...->k...", matrices)
+
+
 @dataclass(frozen=True)
 class Comparison:
     """Rows beside their laws at some values of the predictors, for a kernel of any width.
 
-    The exact scores of a continuous law are multiplied by ``stretch``.
-
-    ``etas`` holds each predictor's values, of shape (groups, rows or 1). ``memory`` keeps the
-    directions of the laws that have been met.
+    ``etas`` holds each predictor's values, of shape (groups, rows or 1). The exact scores of a
+    continuous law are multiplied by ``stretch``. ``memory`` caches ``directions``.
     """
 
     model: Regression
@@ -85,8 +90,7 @@ class Comparison:
 
     @cached_property
     def _moving(self) -> list[int]:
-        """The places of the predictors that have any free entry."""
-        return [k for k, each in enumerate(self.model.moving) if each.any()]
+        return self.model.moving_predictors
 
     @cached_property
     def _moving_in_family(self) -> list[int]:
@@ -112,8 +116,12 @@ class Comparison:
         return self._scores_under(self.laws.nonzero)
 
     @cached_property
-    def _falls(self) -> list[list[Array]]:
-        """For each of the family's predictors, how fast each end of the scores falls by unit."""
+    def _score_falls(self) -> list[list[Array]]:
+        """Minus the derivatives of the rows' normal scores, indexed by [predictor][end].
+
+        The ends are the lower and any upper one of the rows' intervals. Each of the family's moving
+        coordinates is measured in ``RowLaws.unit``.
+        """
         laws = self.laws.nonzero
         moved = (
             self._scores_under(laws.moved(k, _STEP * laws.unit(k))) for k in self._moving_in_family
@@ -124,8 +132,8 @@ class Comparison:
         ]
 
     @cached_property
-    def _factors(self) -> list[Any]:
-        """The units by which each moving coordinate changes, for a change of 1 in its predictor."""
+    def _chain_factors(self) -> list[Any]:
+        """The derivative of each moving coordinate, in ``RowLaws.unit``, in its predictor."""
         factors = [1 / np.fmax(self.laws.unit(k), _NARROWEST) for k in self._moving]
         if self.model.specification.link and self._moving[0] == 0:
             step = _STEP * (np.abs(self.etas[0]) + self.model.steps[:, :1])
@@ -136,7 +144,10 @@ class Comparison:
 
     @cached_property
     def plain_scores(self) -> Scores:
-        """The scores, neither stretched nor cut off. A class, or an exact zero, may have any."""
+        """The scores, neither stretched nor cut off.
+
+        A class or an exact zero is never far, so its interval is the whole line.
+        """
         anywhere = np.full(self._shape, np.inf)
         if self.model.binary:
             inside = self.model.family.inside(self.rows.y)
@@ -160,14 +171,14 @@ class Comparison:
         with np.errstate(all="ignore"):
             medians = laws.quantile(np.zeros(1))
             gaps = linked(self.rows.y, laws.trials) - linked(medians, laws.trials)
-            gaps = gaps / (self.laws.unit(0) * self._factors[0])
+            gaps = gaps / (self.laws.unit(0) * self._chain_factors[0])
         return np.where(np.isfinite(gaps) & seen_exactly(self.rows), gaps, 0.0)
 
     def nearest_scores(self, unless_under: Array) -> Array:
-        """Return each row's ``plain_scores`` nearest to 0, with few distribution functions.
+        """Return ``plain_scores.nearest``, as (groups, rows), exact only where that matters.
 
-        Those are dear, and most rows are far from any limit. So a row whose size is surely under
-        its group's ``unless_under`` may get 0, and a very far one a quick bound on its score.
+        Distribution functions are slow, and most rows are far from any limit. So a row whose score
+        is surely smaller than its group's ``unless_under`` may get 0, and a very far one a bound.
         """
         for limit, scores in self._screenings:
             if (limit <= unless_under).all():
@@ -203,7 +214,7 @@ class Comparison:
         With ``derivatives`` they have the information, and with ``slopes`` as well the slopes.
         """
         return self._completed(
-            functools.partial(self._of_the_family, width, derivatives, derivatives and slopes),
+            functools.partial(self._of_the_kernel, width, derivatives, derivatives and slopes),
             derivatives,
         )
 
@@ -225,7 +236,7 @@ class Comparison:
                 terms = self._with_zeros(family_terms(), derivatives)
             else:
                 terms = family_terms()
-            for k, factor in enumerate(self._factors):
+            for k, factor in enumerate(self._chain_factors):
                 if isinstance(factor, np.ndarray):
                     terms.contributions[k] *= factor
                     for matrix in (each for each in terms[1:] if each is not None):
@@ -253,13 +264,14 @@ class Comparison:
             return terms
         if laws.family.canonical and not self.rows.given.keys() - {OFFSET} and laws.low is None:
             assert terms.slopes is not None and terms.information is not None
-            terms.slopes[:family_count, :family_count] = terms.information[
-                :family_count, :family_count
-            ] = hessians
+            # Under a canonical link, the observed information is the expected one.
+            terms.slopes[:family_count, :family_count] = hessians
+            terms.information[:family_count, :family_count] = hessians
             return terms
         _, expected, widening = directions(
             laws, self._moving_in_family, _NEARLY_FLAT, self._shape[0], self.memory
         )
+        # REML's correction adds the leverage to the score of the log spread.
         after_the_first = np.greater(self._moving_in_family, 0)[:, None, None]
         contributions[:family_count] += after_the_first * widening[:, 0] * leverage[:, None] * exact
         if terms.slopes is not None and terms.information is not None:
@@ -282,11 +294,11 @@ class Comparison:
             slopes = np.zeros((len(polynomials), len(self._moving), *self._shape))
             for end, by_end in enumerate(each for each in ends if each is not None):
                 combined = np.tensordot(polynomials, by_end, 1)
-                for k, falls in enumerate(self._falls):
-                    slopes[:, k] += combined * falls[end] * self._factors[k]
+                for k, falls in enumerate(self._score_falls):
+                    slopes[:, k] += combined * falls[end] * self._chain_factors[k]
         return np.tensordot(polynomials, values, 1), without_nan(slopes)
 
-    def _of_the_family(self, width: float, derivatives: bool, sloped: bool) -> RowTerms:
+    def _of_the_kernel(self, width: float, derivatives: bool, with_slopes: bool) -> RowTerms:
         """Return the kernel's terms for the family's own parameters, in their units."""
         family_count, moving_count = len(self._moving_in_family), len(self._moving)
         polynomials, expected = np.zeros((0, 1, 1, 1)), np.zeros((0, 0, 1, 1))
@@ -294,24 +306,23 @@ class Comparison:
             polynomials, expected, _ = directions(
                 self.laws.nonzero, self._moving_in_family, width, self._shape[0], self.memory
             )
-        functions = basis.over_intervals(*self.scores, width, polynomials.shape[1] - 1, sloped)
+        functions = basis.over_intervals(*self.scores, width, polynomials.shape[1] - 1, with_slopes)
         combined = functools.partial(_combined, polynomials, moving_count)
         contributions = combined(functions.values)
         if not derivatives:
             return RowTerms(contributions)
-        slopes = np.zeros((moving_count + 1, moving_count, *self._shape)) if sloped else None
+        slopes = np.zeros((moving_count + 1, moving_count, *self._shape)) if with_slopes else None
         information = np.zeros((moving_count, moving_count, *self._shape))
         for end, by_end in enumerate(each for each in functions[1:] if each is not None):
             assert slopes is not None
             at_the_end = combined(by_end)
-            for k, falls in enumerate(self._falls):
+            for k, falls in enumerate(self._score_falls):
                 slopes[:, k] += at_the_end * falls[end]
         np.multiply(expected, contributions[-1], out=information[:family_count, :family_count])
         exact = seen_exactly(self.rows)
-        if not np.all(exact):
-            information = np.where(
-                exact, information, contributions[:-1, None] * contributions[:-1]
-            )
+        if not np.all(exact):  # a censored row's information is the outer product of its scores
+            scores = contributions[:-1]
+            information = np.where(exact, information, scores[:, None] * scores)
         return RowTerms(contributions, slopes, information)
 
     def _of_a_class(self, derivatives: bool) -> RowTerms:
@@ -328,31 +339,35 @@ class Comparison:
             contributions, np.concatenate([information, 0 * information[:1]]), information
         )
 
-    def _with_zeros(self, rest: RowTerms, derivatives: bool) -> RowTerms:
-        """Return the likelihood's terms for an exact zero, with those of the ``rest``.
+    def _with_zeros(self, of_nonzeros: RowTerms, derivatives: bool) -> RowTerms:
+        """Return the terms ``of_nonzeros``, plus the likelihood's terms for being 0 or not.
 
-        Any other row counts as often as its closeness says, so that a far one does not count.
+        In those, a nonzero row is weighted by its closeness, so that a far one does not count.
         """
         laws = self.laws
         is_zero = (self.rows.y == 0) & seen_exactly(self.rows)
         logit = laws.zero_logit
-        gaps = (laws.moved(k, _STEP).zero_logit - logit for k in self._moving)
-        gradient = without_nan(np.broadcast_arrays(*gaps), posinf=0, neginf=0) / _STEP
-        rest = RowTerms(*(None if each is None else each * ~is_zero for each in rest))  # type: ignore[arg-type]
-        closeness = rest.closeness + is_zero
+        logit_changes = (laws.moved(k, _STEP).zero_logit - logit for k in self._moving)
+        logit_gradient = (
+            without_nan(np.broadcast_arrays(*logit_changes), posinf=0, neginf=0) / _STEP
+        )
+        of_nonzeros = RowTerms(*(None if each is None else each * ~is_zero for each in of_nonzeros))  # type: ignore[arg-type]
+        closeness = of_nonzeros.closeness + is_zero
         zero_chance = without_nan(expit(logit))
         contributions = np.concatenate(
-            [gradient * (is_zero - zero_chance * closeness), closeness[None]]
+            [logit_gradient * (is_zero - zero_chance * closeness), closeness[None]]
         )
-        contributions[:-1] += rest.scores
+        contributions[:-1] += of_nonzeros.scores
         if not derivatives:
             return RowTerms(contributions)
-        information = gradient[:, None] * gradient * (zero_chance * (1 - zero_chance) * closeness)
+        information = (
+            logit_gradient[:, None] * logit_gradient * (zero_chance * (1 - zero_chance) * closeness)
+        )
         slopes = np.concatenate([information, 0 * information[:1]])
-        if rest.slopes is not None:
-            slopes += rest.slopes
-            slopes[:-1] -= gradient[:, None] * (zero_chance * rest.slopes[-1])
-        return RowTerms(contributions, slopes, information + rest.information)
+        if of_nonzeros.slopes is not None:
+            slopes += of_nonzeros.slopes
+            slopes[:-1] -= logit_gradient[:, None] * (zero_chance * of_nonzeros.slopes[-1])
+        return RowTerms(contributions, slopes, information + of_nonzeros.information)
 
 
 def _combined(polynomials: Array, size: int, functions: Array) -> Array:

@@ -10,23 +10,27 @@ from mmd_scale.arrays import without_nan
 from mmd_scale.few_rows import restored_share
 from mmd_scale.regression import neighbours
 from mmd_scale.regression.equations import Equations
-from mmd_scale.regression.row_terms import Comparison, RowTerms
+from mmd_scale.regression.row_terms import Comparison, RowTerms, diagonals
 from mmd_scale.regression.scores_metric import Rung
 from mmd_scale.types import Array
 
-_LEAST_LEFT = 0.2  # of a row's noise in its residual, under which the residual is mostly rounding
-#: A row's leverage under which its score would grow by a thousandth.
+# The floor under 1 - leverage, the share of a row's noise variance that is left in its residual.
+# With less, the residual is mostly rounding.
+_LEAST_LEFT = 0.2
+#: A smaller leverage needs no correction, since the row's score would grow by under a thousandth.
 NO_LEVERAGE = 1e-3
-_SLIGHT = 0.02  # a leverage under which the pooled noise is at most 4% of a row's
+# Under this leverage at most 4% of a row's variance comes from the pooled noise, so no trend in
+# that noise is sought.
+_SLIGHT_LEVERAGE = 0.02
 
 
 class Pooled(NamedTuple):
-    """What all the rows of each group say together.
+    """The information and the overdispersion of all the rows of each group.
 
-    That is the weighted sum of their ``information`` in theta; and for each predictor
-    the ``dispersions``, by which the scores vary more than the model says, of shape (predictors,
-    groups, 1). In the groups whose weights prove to be ``inverse_variances``, the first of those
-    is that of a row of weight 1.
+    ``information`` (groups, p, p) is their weighted sum in theta. ``dispersions`` (predictors,
+    groups, 1) are the variances of the scores over what the model expects. ``inverse_variances``
+    marks the groups whose weights prove to be inverse variances. In those, the first predictor's
+    dispersion is that of a row of weight 1.
     """
 
     information: Array
@@ -54,7 +58,9 @@ class Pooled(NamedTuple):
         """
         leverages = equations.leverages(terms, information)
         squares = terms.scores**2
-        expected = _diagonals(_typical(terms, rung)) * np.maximum(1 - leverages, _LEAST_LEFT)
+        expected = diagonals(_expected_products(terms, rung)) * np.maximum(
+            1 - leverages, _LEAST_LEFT
+        )
         uncensored = not equations.model.specification.censored
         inverse_variances = uncensored & _light_rows_are_louder(
             equations, compared, squares[0], expected[0]
@@ -64,24 +70,34 @@ class Pooled(NamedTuple):
         fractions = equations.model.family.discrete & (equations.rows.y % 1 > 0).any(axis=-1)
         dispersions = np.ones(leverages.shape[:2])
         dispersions[0] = ~(inverse_variances | fractions)
-        weightings = [equations.weights]
-        if uncensored:
-            weightings.append(equations.weights * leverages**2)
+        by_leverage = equations.weights * leverages**2
+        weightings = [equations.weights, by_leverage] if uncensored else [equations.weights]
         with np.errstate(all="ignore"):
             for weights in weightings:
                 observed, predicted = ((weights * each).sum(axis=2) for each in (squares, expected))
                 ratios = np.where(predicted > 0, observed / predicted, 1.0)
                 dispersions = np.fmax(dispersions, ratios)
             may_have_a_trend = uncensored and rung.flat and equations.model.continuous
-            if may_have_a_trend and leverages[0].max() > _SLIGHT:
-                sizes = np.sqrt(squares[0] / expected[0])
-                masses = equations.counts * (expected[0] > 0)
-                order = neighbours.by_fitted_value(compared, sizes.shape)
-                spreads, statistic = neighbours.trend_of(sizes, masses, order)
-                by_trend = np.vecdot(spreads**2, weights[0]) / weights[0].sum(axis=1)
-                clear = np.abs(statistic) > neighbours.CLEAR_TREND
-                dispersions[0] = np.fmax(dispersions[0], by_trend * clear)
+            if may_have_a_trend and leverages[0].max() > _SLIGHT_LEVERAGE:
+                by_trend = _dispersion_by_trend(
+                    equations, compared, squares[0], expected[0], by_leverage[0]
+                )
+                dispersions[0] = np.fmax(dispersions[0], by_trend)
         return cls(information, dispersions[..., None], inverse_variances)
+
+
+def _dispersion_by_trend(
+    equations: Equations, compared: Comparison, squares: Array, expected: Array, weights: Array
+) -> Array:
+    """Return each group's weighted mean dispersion on a trend along the fitted values.
+
+    It is 0 for a group whose trend is not clear.
+    """
+    sizes = np.sqrt(squares / expected)
+    order = neighbours.by_fitted_value(compared, sizes.shape)
+    spreads, statistic = neighbours.trend_of(sizes, equations.counts * (expected > 0), order)
+    clear = np.abs(statistic) > neighbours.CLEAR_TREND
+    return np.vecdot(spreads**2, weights) / weights.sum(axis=1) * clear
 
 
 def _light_rows_are_louder(
@@ -110,8 +126,8 @@ class Meat(NamedTuple):
     """Sums over rows, which add across blocks.
 
     ``products`` (groups, p + 1, p + 1) adds up the outer products of the rows' scores and
-    closeness. Each row has a share in the variance of each predictor. ``shares`` adds those up, and
-    ``noise`` adds up their squares. Both have the shape (groups, predictors).
+    closeness. ``shares`` adds up each row's contribution to the variance of each predictor, and
+    ``noise`` the squares of those. Both have the shape (groups, predictors), and give ``freedom``.
     """
 
     products: Array
@@ -127,9 +143,9 @@ class Meat(NamedTuple):
         if pooled is not None:
             assert terms.information is not None
             variances = equations.variances(pooled.information)
-            leverages = variances * _diagonals(terms.information)
+            leverages = variances * diagonals(terms.information)
             squares = squares / np.maximum(1 - leverages, _LEAST_LEFT)
-            shares = _restored(equations, terms, leverages)
+            shares = _restored_shares(equations, terms, leverages)
             if rung.flat and equations.model.specification.censored:
                 # Theta's leverage falls on the events, whose curvature is negative without that of
                 # the censored rows. So their own products are stretched instead.
@@ -137,7 +153,7 @@ class Meat(NamedTuple):
                 entries[:-1, :-1] /= np.maximum(1 - shares[0] + by_effects, _LEAST_LEFT)
                 shares = np.broadcast_to(by_effects, shares.shape)
             roots = np.sqrt(shares * pooled.noise(equations))
-            entries[:-1, :-1] += roots[:, None] * roots * _typical(terms, rung)
+            entries[:-1, :-1] += roots[:, None] * roots * _expected_products(terms, rung)
         counts = equations.counts
         weighted = without_nan(variances) * equations.weights
         return cls(
@@ -156,25 +172,25 @@ class Meat(NamedTuple):
 def restored_contributions(
     equations: Equations, terms: RowTerms, rung: Rung, pooled: Pooled, counted: float, usual: float
 ) -> Array:
-    """Return the contributions of weighted or dependent rows, with the fitted noise restored.
+    """Return the contributions of weighted or dependent rows, with the noise that fitting took.
 
-    Only a share of each leverage is ``counted``. Such rows need not be equally noisy, and noise
-    that is added to each would add up in a cluster's sum. So they are stretched, as in HC3, and
-    the model speaks only for those that nearly fit themselves. The ``usual`` leverage, which every
-    row of a short panel has, is made up for only once, as in HC2.
+    Such rows need not be equally noisy, and noise that is added to each would add up in a cluster's
+    sum. So their scores are scaled up, as in HC3, and the model's variance is added only for those
+    that nearly fit themselves. Each leverage is first multiplied by ``counted``. The ``usual``
+    leverage, which every row of a short panel has, is made up for only once, as in HC2.
     """
     leverages = equations.leverages(terms, pooled.information)
-    shares = _restored(equations, terms, leverages, counted, usual)
+    shares = _restored_shares(equations, terms, leverages, counted, usual)
     contributions = terms.contributions.copy()
     left = np.maximum(1 - shares, _LEAST_LEFT)
-    typical_squares = pooled.noise(equations) * _diagonals(_typical(terms, rung))
-    added = (1 - (1 - shares) / left) * typical_squares
-    squares = np.maximum(terms.scores**2 / left + added, 0)
+    expected_squares = pooled.noise(equations) * diagonals(_expected_products(terms, rung))
+    from_the_model = (1 - (1 - shares) / left) * expected_squares
+    squares = np.maximum(terms.scores**2 / left + from_the_model, 0)
     contributions[:-1] = np.copysign(np.sqrt(squares), terms.scores)
     return contributions
 
 
-def _restored(
+def _restored_shares(
     equations: Equations, terms: RowTerms, leverages: Array, counted: float = 1.0, usual: float = 0
 ) -> Array:
     """Return the share of the model's variance that each row's scores get back.
@@ -184,20 +200,16 @@ def _restored(
     leverages = leverages.copy()
     leverages[1:] += leverages[0]  # a residual that is too small shrinks a scale too
     by_effects = equations.random_leverages(terms)
-    fixed = counted * (leverages - by_effects)
-    counted_twice = np.clip(fixed, 0, min(usual, 1 - _LEAST_LEFT))
-    shares = 1 - (1 - restored_share(fixed)) / (1 - counted_twice)
+    by_coefficients = counted * (leverages - by_effects)
+    usual_part = np.clip(by_coefficients, 0, min(usual, 1 - _LEAST_LEFT))
+    shares = 1 - (1 - restored_share(by_coefficients)) / (1 - usual_part)
     return np.minimum(counted * by_effects + shares, 1)
 
 
-def _typical(terms: RowTerms, rung: Rung) -> Array:
+def _expected_products(terms: RowTerms, rung: Rung) -> Array:
     """Return what the model expects of each row's products of scores.
 
     For a likelihood that is its own curvature, which holds however the row was seen.
     """
     assert terms.slopes is not None and terms.information is not None
     return terms.slopes[:-1] if rung.flat else terms.information
-
-
-def _diagonals(matrices: Array) -> Array:
-    return np.einsum("kk...->k...", matrices)

@@ -35,13 +35,14 @@ class Rung(NamedTuple):
         return self.width == math.inf
 
 
-#: On clean normal rows these have errors of 1.09, 1.09, 1.03 and 1.01 times the likelihood's.
+#: The rungs, narrowest first. On clean normal rows their standard errors are 1.09, 1.09, 1.03 and
+#: 1.01 times those of maximum likelihood.
 LADDER = Rung(NARROW, True), Rung(NARROW), Rung(2.6), Rung(4.5)
 #: The rung above the ladder, which fits the likelihood of the attached rows.
 TOP = Rung(math.inf)
-# Where there are few rows to a coefficient, a narrow kernel finds some that fit too well, and the
-# scale collapses. So it is blurred by this many normal scores, times the root of the coefficients
-# over the rows that they leave. Less does not stop it in the benchmark `tails`.
+# With few rows to a coefficient, a narrow kernel finds some that fit too well, and the scale
+# collapses. So for p coefficients and n rows, _BLUR sqrt(p) / (n - p) is added to its width in
+# quadrature. A smaller factor does not stop the collapse in the benchmark `tails`.
 _BLUR = 31.0
 
 
@@ -67,6 +68,7 @@ class Attachment(NamedTuple):
     @classmethod
     def restored(cls, state: Any) -> Attachment:
         """Return an attachment from saved lists, in which None stands for no limit."""
+        # Each field's value where it was saved as None, or is missing from an older fit.
         unlimited = -np.inf, np.inf, np.inf, -np.inf, np.inf, 0, 0, 0, np.inf
         arrays = [np.array(each, float) for each in state]
         pairs = itertools.zip_longest(arrays, unlimited, fillvalue=np.nan)
@@ -91,10 +93,11 @@ class FixedPoint(NamedTuple):
 
 
 class ScoresRegression(Regression):
-    """The map to normal scores moves with the fit, so the estimate is a fixed point.
+    """A regression whose kernel is on normal scores.
 
-    ``starts`` are thetas of shape (groups, starts, p), with NaN for one that adds nothing. Once
-    the estimate is found, the metric is frozen at its ``fixed_point``.
+    The map to those moves with the fit, so the estimate is a fixed point, and the metric is then
+    frozen at that ``fixed_point``. ``starts`` are thetas of shape (groups, starts, p), with NaN for
+    one that nearly repeats an earlier one.
     """
 
     metric = "scores"
@@ -147,7 +150,7 @@ class ScoresRegression(Regression):
         return chosen and self.keeps_tails and self.family.smooth
 
     def blurred(self, rung: Rung) -> Rung:
-        """Return a rung of the ladder, as wide as the rows to a coefficient need it."""
+        """Return the rung with a wider kernel: the fewer rows to a coefficient, the wider."""
         blur = _BLUR * self.coefficients**0.5 / max(self.units.n - self.coefficients, 1)
         return rung._replace(width=min(math.hypot(rung.width, blur), WIDEST))
 
@@ -187,16 +190,13 @@ class ScoresRegression(Regression):
     def take(self, which: Any) -> Self:
         if not self.stacked:
             return self
-        some = which if np.ndim(which) else [which]
-        return (
-            super()
-            .take(which)
-            .changed(
-                bulk=take_each(self.bulk, some),
-                starts=self.starts[some],
-                attachment=self.attachment and take_each(self.attachment, some),
-                fixed_point=self.fixed_point and take_each(self.fixed_point, some),
-            )
+        groups = which if np.ndim(which) else [which]
+        taken = super().take(which)
+        return taken.changed(
+            bulk=take_each(self.bulk, groups),
+            starts=self.starts[groups],
+            attachment=self.attachment and take_each(self.attachment, groups),
+            fixed_point=self.fixed_point and take_each(self.fixed_point, groups),
         )
 
     def state(self) -> dict[str, Any]:
@@ -205,10 +205,15 @@ class ScoresRegression(Regression):
 
     def arrays(self) -> dict[str, Any]:
         assert self.fixed_point
-        arrays = {"origins": self.origins, "steps": self.steps, "doubts": self.factor_shares}
-        arrays["smoothness"] = self.smoothness  # type: ignore[assignment]
-        arrays["attachment"] = self.attachment  # type: ignore[assignment]
-        return arrays | {"bulk": list(self.bulk), "fixed_point": list(self.fixed_point)}
+        return {
+            "origins": self.origins,
+            "steps": self.steps,
+            "doubts": self.factor_shares,
+            "smoothness": self.smoothness,
+            "attachment": self.attachment,
+            "bulk": list(self.bulk),
+            "fixed_point": list(self.fixed_point),
+        }
 
     def with_arrays(self, state: Mapping[str, Any]) -> Self:
         """Return the model as it was when it gave its ``state`` and its ``arrays``."""

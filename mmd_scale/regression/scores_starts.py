@@ -38,18 +38,23 @@ PlainFit = Callable[[Array], Mapping[str, Any]]
 _SCORES = np.array([-1.5, -1.0, -0.5, 0.0, 0.5, 1.0, 1.5])  # whose quantiles are matched
 _LEVELS = ndtr(_SCORES)
 _MEDIAN = len(_SCORES) // 2  # the place of the score 0
-_ROWS_FOR_NORMAL = 20  # a normal law's shape counts as much as so many residuals
-_TOWARDS_MODERATE = 1e-4  # of a coordinate's square, which only breaks ties between shapes
-_ROUNDING = 0.3  # the deviation of a rounding to whole numbers
-_FAR = 4.0  # robust deviations, beyond which a residual has no say in them
-# The coordinates among which a shape starts: a real one, and a logarithm or a logit.
-_REAL = np.array([-4, -2, -1, -0.5, -0.25, -0.1, 0.1, 0.25, 0.5, 1, 2, 4])
-_MODERATE = np.arange(-1, 3.1, 0.5)  # for a shape that is to start at a moderate value
-_ANY = np.r_[-3:6:0.5, 6:21]
-_MOST_SHAPES = 150  # sets of them, whose quantiles then take a few milliseconds
-_LEAST_EXACT = 0.1  # with fewer exact rows, the lines use the censored ones too
-_REMOTE = 10.0  # deviations, at which a covariate is cut off so that it has no leverage
-_ALIKE = 0.7  # deviations, within which the fitted values of two starts lead to one estimate
+_ROWS_FOR_NORMAL = 20  # a shape's start is shrunk towards a normal law's, as by this many more rows
+_TOWARDS_MODERATE = 1e-4  # a penalty on a coordinate's square, so small that it only breaks ties
+_ROUNDING = 0.3  # the standard deviation of the error of rounding to whole numbers
+_FAR = 4.0  # residuals beyond this many robust deviations are left out of the quantiles
+# The values that are tried for a shape, on its link's scale. These are for the identity link,
+_REAL_GRID = np.array([-4, -2, -1, -0.5, -0.25, -0.1, 0.1, 0.25, 0.5, 1, 2, 4])
+# these for a logit, and for the logarithm of a shape beside a location and a scale,
+_MODERATE_GRID = np.arange(-1, 3.1, 0.5)
+# and these for any other logarithm, which sets the spread and so may be very large.
+_WIDE_GRID = np.r_[-3:6:0.5, 6:21]
+_MOST_SHAPES = 150  # combinations that are tried, whose quantiles then take a few milliseconds
+# The share of uncensored rows is taken as at least this, which bounds how much wider a law starts.
+_LEAST_EXACT = 0.1
+_REMOTE = 10.0  # standard units, at which a covariate is clipped so that it has little leverage
+# A start is dropped if 90% of its fitted values lie within this many residual standard deviations
+# of an earlier start's, since both would lead to one estimate.
+_SAME_START = 0.7
 
 
 def started(
@@ -86,8 +91,8 @@ def started(
 
     starts = _thetas(model, lines, constants, sample)
     gaps = np.abs(residuals[:, :, None] - residuals[:, None])
-    alike = quantiles(gaps, 0.9) < _ALIKE * sigma[:, None, None]
-    starts[np.tril(alike, -1).any(axis=2)] = np.nan
+    same_start = quantiles(gaps, 0.9) < _SAME_START * sigma[:, None, None]
+    starts[np.tril(same_start, -1).any(axis=2)] = np.nan
     return model.changed(starts=starts)
 
 
@@ -149,11 +154,11 @@ def matched_constants(
                 p.link.apply(values[part.name])
                 for p, part in zip(model.predictors, family.parts, strict=False)
             ]
-        constants[..., : len(coordinates)] = np.clip(coordinates, -_ANY[-1], _ANY[-1])
+        constants[..., : len(coordinates)] = np.clip(coordinates, -_WIDE_GRID[-1], _WIDE_GRID[-1])
         constants[..., 0] -= lines.shift
     elif not model.binary:
         exact_share = max(float(np.mean(seen_exactly(rows))), _LEAST_EXACT)
-        matched = _matched(model, lines, held, exact_share)
+        matched = _matched_by_quantiles(model, lines, held, exact_share)
         constants[..., : len(family.parts)] = matched.reshape(group_count, line_count, -1)
     if model.specification.zeros and not family.implies_zeros:
         share = np.clip(np.mean(rows.y == 0), 0.01, 0.99)
@@ -165,16 +170,18 @@ def matched_constants(
     return constants
 
 
-def _matched(model: Regression, lines: Lines, held: Mapping[int, float], exact: float) -> Array:
+def _matched_by_quantiles(
+    model: Regression, lines: Lines, held: Mapping[int, float], exact_share: float
+) -> Array:
     """Return the family's coordinates whose quantiles are most like each line's residuals'.
 
-    ``held`` has the fixed coordinates by place. ``exact`` is the share of the rows that are not
-    censored. Those vary less than all the rows would, so the law starts wider.
+    ``held`` has the fixed coordinates by place. ``exact_share`` is the share of the rows that are
+    not censored. Those vary less than all the rows would, so the law starts wider.
     """
     family = model.family
     with np.errstate(all="ignore"):
         fitted = model.laws_at([lines.etas], lines.rows._replace(given={})).coordinates[0]
-    observed, used_count = _observed_quantiles(model, lines, fitted, exact)
+    observed, used_count = _observed_quantiles(model, lines, fitted, exact_share)
     grid = _grid(model, held)
     typical = 0.0 if family.moves else np.nanmedian(fitted, axis=-2).reshape(-1, 1, 1)
     trials = np.round(np.median(lines.rows.trials)) if family.takes_trials else None
@@ -200,11 +207,12 @@ def _matched(model: Regression, lines: Lines, held: Mapping[int, float], exact: 
 
 
 def _observed_quantiles(
-    model: Regression, lines: Lines, fitted: Array, exact: float
+    model: Regression, lines: Lines, fitted: Array, exact_share: float
 ) -> tuple[Array, Array]:
-    """Return the quantiles of each line's residuals, as (lines, scores), and the rows behind them.
+    """Return the quantiles of each line's residuals, as (lines, scores), and how many were used.
 
-    ``fitted`` is the family's first coordinate on each line, and ``exact`` is as for ``_matched``.
+    ``fitted`` is the family's first coordinate on each line. The quantiles are spread out by one
+    over the root of ``exact_share``, the share of the rows that are not censored.
     """
     y = lines.rows.y
     residuals = lines.residuals
@@ -217,7 +225,7 @@ def _observed_quantiles(
         least = np.repeat(lines.least_spread(), len(observed) // len(np.atleast_2d(y)))[:, None]
         collapsed = observed[:, _SCORES == 1] - observed[:, _SCORES == -1] < 2 * least
         observed = np.where(collapsed, medians + least * _SCORES, observed)
-    return medians + (observed - medians) / exact**0.5, used_count
+    return medians + (observed - medians) / exact_share**0.5, used_count
 
 
 def _centred(quantiles: Array) -> Array:
@@ -262,18 +270,25 @@ def _middle_quantiles(residuals: Array) -> tuple[Array, Array]:
 
 
 def _grid(model: Regression, held: Mapping[int, float]) -> Array:
-    """Return sets of the family's coordinates, with any location and scale at 0."""
+    """Return the candidates for the family's coordinates, as (laws, parameters).
+
+    The first coordinate is 0 in all, as is the scale of a family with a location.
+    """
     family = model.family
+    has_location = family.moves == "loc"
     axes = []
     for k, part in enumerate(family.parts):
-        if k < 1 + (family.moves == "loc"):
+        if k == 0 or (k == 1 and has_location):
             axes.append(np.zeros(1))
         elif k in held:
             axes.append(np.full(1, held[k]))
+        elif part.link == IDENTITY:
+            axes.append(_REAL_GRID if has_location else _REAL_GRID[_REAL_GRID > -0.2])
+        elif has_location or part.link.name != "log":
+            axes.append(_MODERATE_GRID)
         else:
-            moderate = family.moves == "loc" or part.link.name != "log"
-            real = _REAL if family.moves == "loc" else _REAL[_REAL > -0.2]
-            axes.append(real if part.link == IDENTITY else _MODERATE if moderate else _ANY)
+            axes.append(_WIDE_GRID)
+    # The longest axis loses its large values and every second one, until the grid is small enough.
     while np.prod(list(map(len, axes))) > _MOST_SHAPES:
         longest = int(np.argmax(list(map(len, axes))))
         axes[longest] = axes[longest][axes[longest] < 6][::2]
@@ -296,9 +311,8 @@ def _thetas(model: ScoresRegression, lines: Lines, constants: Array, sample: Arr
     rows = model.split(sample)
     at_zero = model.etas(thetas[:, 0] * 0, rows)
     for k in np.unique(owners[owners > 0]):
-        x = np.clip(rows.covariates[k], -_REMOTE, _REMOTE).reshape(
-            len(thetas), sample.shape[-2], -1
-        )
+        x = np.clip(rows.covariates[k], -_REMOTE, _REMOTE)
+        x = x.reshape(len(thetas), sample.shape[-2], -1)
         x = np.dstack([np.ones(x.shape[:2]), x])[..., model.moving[k]]
         wanted = constants[:, None, :, k] - at_zero[k][..., None]
         wanted = np.broadcast_to(wanted, (*x.shape[:2], wanted.shape[2]))

@@ -16,32 +16,32 @@ def solve_packed(sums: Array, p: int, ridge: float) -> Array:
     triangle, row by row, of the cross products of p columns and then the response.
     """
     fits = sums.shape[2]
-    out, least = np.empty((len(sums), p, fits)), np.empty(fits)
+    out, ridges = np.empty((len(sums), p, fits)), np.empty(fits)
     for s in range(len(sums)):
-        a, beta = sums[s], out[s]
+        triangle, beta = sums[s], out[s]
         for j in range(p):
-            first = j * (j + 1) // 2
-            pivot = a[first + j]
+            row_start = j * (j + 1) // 2
+            pivot = triangle[row_start + j]
             for f in range(fits):
-                least[f] = ridge * (pivot[f] + 1)
+                ridges[f] = ridge * (pivot[f] + 1)
             for i in range(j, p + 1):
-                entry = a[i * (i + 1) // 2 + j]
+                entry = triangle[i * (i + 1) // 2 + j]
                 for k in range(j):
-                    left, right = a[i * (i + 1) // 2 + k], a[first + k]
+                    left, right = triangle[i * (i + 1) // 2 + k], triangle[row_start + k]
                     for f in range(fits):
                         entry[f] -= left[f] * right[f]
                 if i == j:  # the diagonal keeps its reciprocal
                     for f in range(fits):
-                        entry[f] = 1 / np.sqrt(max(entry[f], 0.0) + least[f])
+                        entry[f] = 1 / np.sqrt(max(entry[f], 0.0) + ridges[f])
                 else:
                     for f in range(fits):
                         entry[f] *= pivot[f]
         for j in range(p - 1, -1, -1):
-            entry_j, pivot = a[p * (p + 1) // 2 + j], a[j * (j + 1) // 2 + j]
+            right_side, pivot = triangle[p * (p + 1) // 2 + j], triangle[j * (j + 1) // 2 + j]
             for i in range(j + 1, p):
-                entry, known = a[i * (i + 1) // 2 + j], beta[i]
+                entry, solved = triangle[i * (i + 1) // 2 + j], beta[i]
                 for f in range(fits):
-                    entry_j[f] -= entry[f] * known[f]
+                    right_side[f] -= entry[f] * solved[f]
             for f in range(fits):
-                beta[j, f] = entry_j[f] * pivot[f]
+                beta[j, f] = right_side[f] * pivot[f]
     return out

@@ -1,9 +1,9 @@
 """Where a tail of scores ends, and rows that stand apart begin.
 
 Let S(z) be the share of the rows beyond a score z. A law with a variance has a tail that falls at
-least as fast as 1/z^2. Before a group of bad rows S stays level instead, and the density of log z
-has a valley. Rows beyond a valley in such a stretch stand apart. Every array has a first axis of
-groups, and the constants were chosen with the benchmark ``real_data``.
+least as fast as 1/z^2. Before a cluster of bad rows S stays level instead, over a *stretch* of z,
+and the density of log z has a *valley*. Rows beyond a valley in such a stretch stand apart. Every
+array has a first axis of groups, and the constants were chosen with the benchmark ``real_data``.
 """
 
 from __future__ import annotations
@@ -26,47 +26,55 @@ _BIN = 0.1
 _EDGES = np.log(NEAREST) + _BIN * np.arange(-14, 110)
 _SMOOTHING = 0.15  # the deviation of the kernel that makes the histogram a density, in log z
 _STRETCHES = np.array([3, 4, 5, 6, 8, 10, 12, 15, 19, 24])  # the lengths that are tried, in bins
-_SHARES = 1000  # steps in the share of a stretch's rows that survive it
-_SURPRISE = 3.0  # the log likelihood ratio from which too many rows survive a stretch
-_EMPTY = 0.1  # a valley under this share of its sides is one, however few rows they have
-# The bins in which the bulk is compared with a normal law. Beside chance, it may differ by a slight
-# divergence, which is half of that of Lomax rows from a gamma law.
+# A row survives a stretch if it lies beyond its end. The share that does is rounded to this many
+# steps, so that the test of a stretch can be looked up in a table.
+_SHARES = 1000
+_SURPRISE = 3.0  # the binomial log likelihood ratio from which too many rows survive a stretch
+_EMPTY = 0.1  # a valley under this share of its lower peak counts, however few rows the peaks have
+# The edges of the bins in which the bulk's scores are compared with a normal law. They hold 99% of
+# it.
 _BULK_EDGES = np.linspace(-2.6, 2.6, 14)
+# The Kullback-Leibler divergence from a normal law that a bulk may have beyond chance. It is half
+# of what Lomax rows show under a gamma law.
 _SLIGHT_DIVERGENCE = 0.004
 
 
 class Evidence(NamedTuple):
-    """A rule that shows rows to stand apart, where they are ``alike`` enough to the model's own.
+    """A rule by which the rows beyond some score stand apart. All its conditions must hold."""
 
-    ``alike`` is the least p-value of the tests of their likeness. Before the rows, the tail falls
-    clearly more slowly than z to the minus ``power``. And beyond the ``nearest`` score it has a
-    valley, which is under a ``share`` of its sides, and has a ``depth`` in standard errors.
-    """
-
-    alike: float
+    #: The rule applies only if the p-value of ``bulk_likeness`` is at least this.
+    least_likeness: float
+    #: Around that score, the tail falls clearly more slowly than z to the minus this power.
     power: float
+    #: The score is at least this.
     nearest: float
+    #: The density there is under this share of the lower of the peaks on its two sides,
     share: float
+    #: and more than this many standard errors under that peak.
     depth: float
 
 
-#: A bulk of another shape than the model's may have any tail. Where it has the model's shape, a
-#: tail that stays level is contamination even without a valley. So is a valley in a steeper one,
-#: which is all that a single bad row among a few can show.
+#: The rule of a valley in a level tail, unless the bulk is far from the model's shape.
+VALLEY = Evidence(least_likeness=1e-6, power=2.0, nearest=NEAREST, share=0.5, depth=1.5)
+#: The rules for the scores of the responses, of which any one suffices.
 RESPONSES = (
-    Evidence(alike=0.0, power=2.0, nearest=4.0, share=0.5, depth=1.5),
-    Evidence(alike=1e-6, power=2.0, nearest=NEAREST, share=0.5, depth=1.5),
-    Evidence(alike=0.02, power=2.0, nearest=NEAREST, share=np.inf, depth=-np.inf),
-    Evidence(alike=0.002, power=4.0, nearest=NEAREST, share=0.5, depth=1.5),
+    # A bulk of another shape than the model's may have any tail, so the valley must lie far out.
+    Evidence(least_likeness=0.0, power=2.0, nearest=4.0, share=0.5, depth=1.5),
+    VALLEY,
+    # Where it has the model's shape, a tail that stays level is contamination even without a
+    # valley.
+    Evidence(least_likeness=0.02, power=2.0, nearest=NEAREST, share=np.inf, depth=-np.inf),
+    # So is a valley in a steeper tail, which is all that a single bad row among a few can show.
+    Evidence(least_likeness=0.002, power=4.0, nearest=NEAREST, share=0.5, depth=1.5),
 )
 #: The model says nothing of the covariates' shape. Beside a bulk with a long tail, as a skewed
 #: covariate has, only a gap of about a factor of 4 counts.
 COVARIATES = (
-    Evidence(alike=0.0, power=2.0, nearest=4.0, share=1e-5, depth=0.0),
-    Evidence(alike=1.0, power=3.0, nearest=2.5, share=0.8, depth=0.5),
+    Evidence(least_likeness=0.0, power=2.0, nearest=4.0, share=1e-5, depth=0.0),
+    Evidence(least_likeness=1.0, power=3.0, nearest=2.5, share=0.8, depth=0.5),
 )
 #: Real effects are often skewed, and too few to show it, so they always need a real valley.
-LEVELS = (Evidence(alike=0.0, power=3.0, nearest=3.0, share=0.5, depth=1.5),)
+LEVELS = (Evidence(least_likeness=0.0, power=3.0, nearest=3.0, share=0.5, depth=1.5),)
 
 
 class Points(NamedTuple):
@@ -85,9 +93,9 @@ class Points(NamedTuple):
 
 
 def bulk_likeness(scores: Scores, masses: Array) -> Array:
-    """Return p-values that the central scores foretell no long tail, as (sides, groups).
+    """Return p-values for a normal bulk against one that suggests a long tail: (sides, groups).
 
-    A bulk foretells one if it is wider or more peaked than a normal law, or is skewed towards that
+    A bulk suggests one if it is wider or more peaked than a normal law, or is skewed towards that
     side. The lower side comes first.
     """
     counts = np.vecdot(shares_by_bin(scores, _BULK_EDGES), masses).T
@@ -129,19 +137,21 @@ def reach(points: Points, rules: Sequence[Evidence], likeness: Array, nearest: f
     logs = np.log(np.clip(points.scores, TINY, np.exp(_EDGES[-2])))
     bins = np.maximum((logs - _EDGES[0]) / _BIN + 1, 0).astype(int)
     size = bins.max(initial=0) + 1
-    counts, spread_counts = (histogram(bins, masses, size)[:, 1:] for masses in points[1:])
+    # Bin 0 gathers the scores under the first edge, and is dropped.
+    counts = histogram(bins, points.masses, size)[:, 1:]
+    spread_counts = histogram(bins, points.spread_masses, size)[:, 1:]
     first = int(np.searchsorted(_EDGES, np.log(max(nearest, NEAREST)) - 1e-9))
     limits = np.full(len(counts), np.inf)
     groups = np.arange(len(counts))
     # Far rows level the whole tail before them, so it is looked at again without them.
     while len(groups) and counts.shape[1] > first + _STRETCHES[0]:
-        ends = _deepest_valley(counts, spread_counts, rules, likeness[groups], first)
-        cut = ends > 0
-        groups, ends = groups[cut], ends[cut]
-        limits[groups] = np.exp(_EDGES[ends])
-        inside = np.arange(ends.max(initial=0)) < ends[:, None]
-        counts = counts[cut, : inside.shape[1]] * inside
-        spread_counts = spread_counts[cut, : inside.shape[1]] * inside
+        valleys = _deepest_valley(counts, spread_counts, rules, likeness[groups], first)
+        has_a_valley = valleys > 0
+        groups, valleys = groups[has_a_valley], valleys[has_a_valley]
+        limits[groups] = np.exp(_EDGES[valleys])
+        inside = np.arange(valleys.max(initial=0)) < valleys[:, None]
+        counts = counts[has_a_valley, : inside.shape[1]] * inside
+        spread_counts = spread_counts[has_a_valley, : inside.shape[1]] * inside
     return limits
 
 
@@ -153,25 +163,28 @@ def _deepest_valley(
     It is 0 for a group that has none. ``counts`` and ``spread_counts`` are the histograms of the
     points' two kinds of mass, and no valley lies before the place ``first``.
     """
-    smoother, broad = (
+    smoother, broad_smoother = (
         _smoother(k * _SMOOTHING)[: counts.shape[1], : counts.shape[1]] for k in (1, 2)
     )
     density = counts @ smoother
     inner_peak = np.maximum.accumulate(np.maximum(spread_counts @ smoother, 1.0), axis=1)
     outer_peak = np.maximum.accumulate(density[:, ::-1], axis=1)[:, ::-1] + TINY
-    sides = np.minimum(inner_peak, outer_peak)
+    lower_peak = np.minimum(inner_peak, outer_peak)
     # The variance of a smoothed count is its mean over the root of 2.
-    depth = (sides - density) / np.sqrt((sides + density) / np.sqrt(2))
-    depth[density < _EMPTY * sides] = np.inf
-    rules = [rule for rule in rules if (likeness >= rule.alike).any()]
+    depth = (lower_peak - density) / np.sqrt((lower_peak + density) / np.sqrt(2))
+    depth[density < _EMPTY * lower_peak] = np.inf
+    rules = [rule for rule in rules if (likeness >= rule.least_likeness).any()]
     powers = {rule.power for rule in rules}
-    level = {power: _level_stretches(counts, power, first) for power in powers}
+    too_level = {power: _level_stretches(counts, power, first) for power in powers}
     apart = np.zeros(counts.shape, bool)
     for rule in rules:
-        valley = (density < rule.share * sides) & (depth > rule.depth)
+        valley = (density < rule.share * lower_peak) & (depth > rule.depth)
         far = _EDGES[: counts.shape[1]] >= np.log(rule.nearest)
-        apart |= (likeness[:, None] >= rule.alike) & level[rule.power] & valley & far
-    lowest = np.where(apart, (density + counts @ broad / 2) / outer_peak, np.inf).argmin(axis=1)
+        apart |= (likeness[:, None] >= rule.least_likeness) & too_level[rule.power] & valley & far
+    # In an empty valley the density is flat, so a broader smoothing finds its middle.
+    lowest = np.where(apart, (density + counts @ broad_smoother / 2) / outer_peak, np.inf).argmin(
+        axis=1
+    )
     return np.where(apart.any(axis=1), lowest, 0)
 
 
@@ -195,6 +208,7 @@ def _level_stretches(counts: Array, power: float, first: int) -> Array:
     entering = beyond[:, starts]
     ends = starts + _STRETCHES[:, None]
     shares = beyond[:, ends] * (_SHARES / (entering[:, None] + 1e-100))
+    # Indices into the flattened table, by the stretch's length and the rounded share.
     places = (shares + 0.5).astype(int) + (_SHARES + 1) * np.arange(len(_STRETCHES))[:, None]
     level = entering[:, None] > _least_entering(power).take(places)
     within = np.zeros(counts.shape, bool)

@@ -42,22 +42,24 @@ def rare_levels(rows: Rows, model: Regression, names: list[str]) -> list[tuple[i
     return [
         (k, each)
         for k in np.flatnonzero(indicators.any(axis=1)).tolist()
-        for each in _rarest(
+        for each in _rare_level_note(
             rows.take(k), model, names, (1 + np.flatnonzero(indicators[k])).tolist()
         )
     ]
 
 
-def _rarest(rows: Rows, model: Regression, names: list[str], flags: list[int]) -> list[Note]:
-    """Return a note if one group's indicator columns, the ``flags``, mark too few rows.
+def _rare_level_note(
+    rows: Rows, model: Regression, names: list[str], indicator_columns: list[int]
+) -> list[Note]:
+    """Return a note if one group's ``indicator_columns`` mark too few rows.
 
     A row in a level of m rows has a leverage of about 1 / m. A level that looks rare in the
     subsample is counted again in the pilot, and then in all the rows.
     """
-    design = _indicators(flags, rows.subsample)
+    design = _indicators(indicator_columns, rows.subsample)
     gram = design.T @ design
     if _leverages(design, gram).max() > 1 / FEW and not rows.all_sampled:
-        count_in = functools.partial(_gram, flags, model.design.packing)
+        count_in = functools.partial(_gram, indicator_columns, model.design.packing)
         gram = count_in(rows.pilot) if rows.pilot else gram
         pilot_has_all = rows.pilot is not None and len(rows.pilot.x) == rows.count
         if not pilot_has_all and _leverages(design, gram).max() > 1 / FEW:
@@ -67,24 +69,30 @@ def _rarest(rows: Rows, model: Regression, names: list[str], flags: list[int]) -
         return []
     # The note names the coefficients that the row of the greatest leverage moves most.
     pull = np.abs(np.linalg.pinv(gram) @ design[leverages.argmax()])[1:]
-    involved = [names[j - 1] for j, size in zip(flags, pull, strict=True) if size > pull.max() / 2]
+    involved = [
+        names[j - 1]
+        for j, size in zip(indicator_columns, pull, strict=True)
+        if size > pull.max() / 2
+    ]
     count = round(1 / leverages.max())
     rows_text = "a single row" if count == 1 else f"about {count} rows"
     return [note("rare-level", names=", ".join(involved[:_MOST_NAMED]), rows=rows_text)]
 
 
-def _indicators(flags: list[int], x: Array) -> Array:
-    """Return a design of ones, and then of whether each of the ``flags`` columns is nonzero."""
-    return np.column_stack([np.ones(len(x)), x[:, flags] != 0])
+def _indicators(indicator_columns: list[int], x: Array) -> Array:
+    """Return a design of ones, and then of whether each of those columns is nonzero."""
+    return np.column_stack([np.ones(len(x)), x[:, indicator_columns] != 0])
 
 
-def _gram(flags: list[int], packing: Packing | None, block: Block) -> Array:
+def _gram(indicator_columns: list[int], packing: Packing | None, block: Block) -> Array:
     """Return the cross products of a block's ``_indicators``, with the rows' counts as weights."""
     if packing is None:
-        design = _indicators(flags, block.x)
+        design = _indicators(indicator_columns, block.x)
         return (design.T * block.counts) @ design
     x = packing.sparse(block.x, np.zeros(packing.width), np.ones(packing.width))
-    design = sparse.hstack([np.ones((len(block.x), 1)), x[:, np.subtract(flags, 1)] != 0], "csr")
+    design = sparse.hstack(
+        [np.ones((len(block.x), 1)), x[:, np.subtract(indicator_columns, 1)] != 0], "csr"
+    )
     return ((design.T * block.counts) @ design).toarray()  # type: ignore[attr-defined]
 
 

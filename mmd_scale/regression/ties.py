@@ -1,6 +1,7 @@
-"""Equal responses: the commonest, the step of any rounding, and heaps that look like codes.
+"""Tied responses: the commonest value, the step of any rounding, and values that look like codes.
 
-Every array has a first axis of groups.
+A *code* is a number such as -9999 that stands for a missing value. Every array has a first axis of
+groups.
 """
 
 from __future__ import annotations
@@ -12,10 +13,12 @@ import numpy as np
 from mmd_scale.arrays import histogram, pick, sorted_quantiles, weighted_quantile
 from mmd_scale.types import Array
 
-# Codes are up to so many values, each of them repeated, that lie so many times further from the
-# lower quartile of the values than all the others. A heavily censored or long-tailed law can reach
-# them with a small score, but gives no heap there.
-_MOST_CODES, _FURTHER = 3, 5.0
+# A heavily censored or long-tailed law can give a code a small score, but it gives no repeated
+# value out there. So codes are told by their repeats, among at most this many extreme values on a
+# side.
+_MOST_CODES = 3
+# A code lies over this many times as far from the distinct values' lower quartile as any other row.
+_CODE_DISTANCE_RATIO = 5.0
 
 
 class Ties(NamedTuple):
@@ -31,10 +34,11 @@ class Ties(NamedTuple):
     highest: Array
 
     @classmethod
-    def of(cls, y: Array, counts: Array) -> Ties:
-        """Return the ties of responses (groups, rows), each of which stands for ``counts`` rows."""
+    def of(cls, y: Array, counts: Array | None = None) -> Ties:
+        """Return the ties of responses (groups, rows). Each stands for ``counts`` rows, or one."""
         order = np.argsort(y, axis=1)
-        ordered, counts = pick(y, order), pick(counts, order)
+        ordered = pick(y, order)
+        counts = np.ones(y.shape) if counts is None else pick(counts, order)
         gaps = np.diff(ordered, axis=1)
         ranks = np.zeros(y.shape, int)
         ranks[:, 1:] = (gaps > 0).cumsum(axis=1)
@@ -44,11 +48,14 @@ class Ties(NamedTuple):
         if not tied.any():
             unlimited = np.full(len(y), np.inf)
             return cls(heap, np.zeros(len(y)), -unlimited, unlimited)
-        # The gaps to codes are no steps, so this is a gap from the lowest quarter.
+        # The step is the largest among the smallest quarter of the nonzero gaps, since the large
+        # gaps may lead to codes.
         quartile = sorted_quantiles(np.sort(gaps), 0.25, (gaps == 0).sum(axis=1))
         step = np.where(gaps <= quartile[:, None], gaps, 0).max(axis=1) * tied
-        highest = _before_codes(ordered, ranks, repeats)
-        lowest = -_before_codes(-ordered[:, ::-1], ranks[:, -1:] - ranks[:, ::-1], repeats[:, ::-1])
+        highest = _code_threshold(ordered, ranks, repeats)
+        lowest = -_code_threshold(
+            -ordered[:, ::-1], ranks[:, -1:] - ranks[:, ::-1], repeats[:, ::-1]
+        )
         return cls(heap, step, lowest, highest)
 
     def nearest_others(self, distances: Array, counts: Array) -> Array:
@@ -59,17 +66,19 @@ class Ties(NamedTuple):
         return weighted_quantile(distances, counts * ~self.heap, 0.1)
 
 
-def _before_codes(ordered: Array, ranks: Array, repeats: Array) -> Array:
-    """Return a response that parts any large codes from the other rows, or infinity.
+def _code_threshold(ordered: Array, ranks: Array, repeats: Array) -> Array:
+    """Return each group's response above which all are codes, or infinity if it has no large code.
 
-    The responses are ``ordered``. Each has the rank of its value, and ``repeats``: the number
-    of rows with that value.
+    The responses are ``ordered``. Each has the rank of its value among the distinct values, and
+    ``repeats``: the number of rows with that value.
     """
     lower_quartile = pick(ordered, (ranks >= ranks[:, -1:] // 4).argmax(axis=1))[:, None]
     inner, outer = ordered[:, :-1], ordered[:, 1:]
-    few_values = ranks[:, -1:] - ranks < _MOST_CODES
+    among_the_largest = ranks[:, -1:] - ranks < _MOST_CODES
     repeated = np.minimum.accumulate(repeats[:, ::-1], axis=1)[:, ::-1] > 1
-    minority = np.arange(ranks.shape[1]) > ranks.shape[1] / 2
-    far = (inner > lower_quartile) & (outer - lower_quartile > _FURTHER * (inner - lower_quartile))
-    codes = (few_values & repeated & minority)[:, 1:] & far
+    in_the_upper_half = np.arange(ranks.shape[1]) > ranks.shape[1] / 2
+    far = (inner > lower_quartile) & (
+        outer - lower_quartile > _CODE_DISTANCE_RATIO * (inner - lower_quartile)
+    )
+    codes = (among_the_largest & repeated & in_the_upper_half)[:, 1:] & far
     return np.where(codes, (inner + outer) / 2, np.inf).min(axis=1, initial=np.inf)

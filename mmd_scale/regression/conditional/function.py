@@ -23,7 +23,7 @@ from mmd_scale.types import Array
 FAILURES = (ArithmeticError, ValueError, RuntimeError)
 # From so many rows the arithmetic costs as much as a call, so one call for a batch saves little.
 _MANY_ROWS = 2048
-_ROUNDING = 2e-15  # of a value: a smaller change in it is none
+_ROUNDING = 2e-15  # a smaller relative change in a value is only rounding error
 
 
 @contextmanager
@@ -144,7 +144,7 @@ class LawFunction:
         else:
             inside = (entries + moves <= high).all(axis=2, keepdims=True)
             points = np.clip(np.where(inside, entries + moves, entries - moves), low, high)[None]
-        values = self._near(entries, points, x)
+        values = self._predictors_near(entries, points, x)
         origins = points[1] if at is None else entries
         widths = (points[0] - origins)[..., used].swapaxes(0, 1)
         lengths = np.where(diagonal(widths) == 0, 1.0, diagonal(widths))
@@ -162,8 +162,12 @@ class LawFunction:
         slopes[..., used] = np.where(np.isfinite(change), change, 0.0)
         return slopes
 
-    def _near(self, entries: Array, points: Array, x: Array) -> Array:
-        """Return the predictors at ``points`` (sides, moves, batch, entries), near the entries."""
+    def _predictors_near(self, entries: Array, points: Array, x: Array) -> Array:
+        """Return the predictors at ``points`` (sides, moves, batch, entries), near the entries.
+
+        The shape is (predictors, sides, moves, batch, rows). A function that gives its own
+        derivatives is linearised at the entries, and not called at the points.
+        """
         shape = (len(self.family.parts), *points.shape[:-1], x.shape[-2])
         if not self.definition.differentiable:
             x = np.tile(x, (math.prod(points.shape[:2]), 1, 1)) if x.ndim > 2 else x

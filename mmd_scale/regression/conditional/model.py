@@ -33,7 +33,7 @@ class ConditionalRegression(ScoresRegression):
     entries) the steps of the function's derivatives.
     """
 
-    # Parameters that trade against each other have errors of thousands of such steps.
+    # Nearly confounded parameters have standard errors of thousands, in theta.
     prior_width = 1e6
     placing: Mapping[str, Any] = {}
     differences: Array
@@ -55,7 +55,7 @@ class ConditionalRegression(ScoresRegression):
         predictors = [Predictor(first, "", "", self.design, slice(1, end))]
         return predictors + [Predictor(link, "", "", None, slice(end, end)) for link in others]
 
-    def _single(self, fixed: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
+    def _split_fixed(self, fixed: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
         """Return no single coefficients, since a function's parameters are fixed only whole."""
         return {}, dict(fixed)
 
@@ -148,6 +148,7 @@ class ConditionalRegression(ScoresRegression):
         entries = self._flat(values)
         finite_covariance = without_nan(root[: entries.size] @ root[: entries.size].T)
         errors = np.sqrt(np.abs(np.diag(finite_covariance)))
+        # A step is small beside its entry's error, yet is not lost in the entry's rounding.
         steps = np.maximum(1e-4 * errors, 1e-9 * np.abs(entries) * (errors > 0))
         by_predictor = self.function.slopes(entries, along_axes(steps), without_nan(rows.x))
         slopes = by_predictor[:, 0].swapaxes(0, 1)
@@ -188,8 +189,8 @@ class ConditionalRegression(ScoresRegression):
 
 def regression_for(specification: Specification, fixed: Mapping[str, Any]) -> ScoresRegression:
     """Return the regression on normal scores of a specification, in the user's units."""
-    kind = ConditionalRegression if specification.function else ScoresRegression
-    return kind(specification, fixed)
+    model_class = ConditionalRegression if specification.function else ScoresRegression
+    return model_class(specification, fixed)
 
 
 def restored_function(definition: Any, design: Design, state: Mapping[str, Any]) -> LawFunction:

@@ -13,6 +13,7 @@ from mmd_scale.design.decoding import Decoder, plainly_typed
 from mmd_scale.families.of_a_law import family_of
 from mmd_scale.models.conditional import Conditional, Law
 from mmd_scale.regression.conditional.function import LawFunction, quietly
+from mmd_scale.regression.conditional.stencils import size_or_one
 from mmd_scale.types import Array
 
 
@@ -21,7 +22,7 @@ def off_the_start(definition: Conditional, seed: int = 0) -> dict[str, Any]:
     rng = np.random.default_rng(seed)
     values = {}
     for name, value in definition.start.items():
-        room = np.minimum(definition.bounds[name][1] - value, np.where(value, np.abs(value), 1.0))
+        room = np.minimum(definition.bounds[name][1] - value, size_or_one(value))
         values[name] = (value + rng.uniform(0.01, 0.1, value.shape) * room)[()]
     return values
 
@@ -66,36 +67,38 @@ def used_columns(definition: Conditional, head: Any) -> list[str]:
 
 def probed(definition: Conditional, head: Any, decoder: Decoder) -> LawFunction:
     """Return the function, or refuse one whose law for a row depends on the other rows."""
-    params, other = off_the_start(definition), off_the_start(definition, 1)
+    params, other_params = off_the_start(definition), off_the_start(definition, 1)
     with quietly():
         law = definition(params, head.copy())
     family = family_of(*law)
-    together = _by_row(law, len(head))
+    on_head = _by_row(law, len(head))
     some_rows = np.arange(len(head))[::-1][: len(head) // 2 + 1]
-    alone = _gives(together[:, some_rows], definition, params, _rows(head, some_rows))
-    beside = (_same_beside_others(together, definition, params, head, side) for side in (1, -1))
-    if not (alone and all(beside)):
+    same_on_fewer = _gives(on_head[:, some_rows], definition, params, _rows(head, some_rows))
+    same_beside_others = (
+        _same_beside_others(on_head, definition, params, head, side) for side in (1, -1)
+    )
+    if not (same_on_fewer and all(same_beside_others)):
         raise ValueError(
             "the law of a row changes with the other rows of the table, or with their order. Rows "
             "come in blocks, so compute any mean, lag or count of levels beforehand"
         )
-    at_other = _arguments(definition, other, head)
+    at_other = _arguments(definition, other_params, head)
     of_trials = [k for k, name in enumerate(law.arguments) if name == "n" and family.takes_trials]
-    if not np.array_equal(together[of_trials], at_other[of_trials], equal_nan=True):
+    if not np.array_equal(on_head[of_trials], at_other[of_trials], equal_nan=True):
         raise ValueError(f"the n of a {family.name} law must be known, and not a parameter")
     # The function broadcasts if it gives each row the law of that row's own parameters.
     odd = np.arange(len(head)) % 2 == 1
     broadcasts = not (definition.differentiable or any(map(np.ndim, params.values())))
     if broadcasts:
-        mixed = {name: np.where(odd, other[name], params[name]) for name in params}
+        mixed = {name: np.where(odd, other_params[name], params[name]) for name in params}
         broadcasts = len(head) > 1 and _gives(
-            np.where(odd, at_other, together), definition, mixed, head
+            np.where(odd, at_other, on_head), definition, mixed, head
         )
     return LawFunction(definition, family, decoder, broadcasts)
 
 
 def _same_beside_others(
-    together: Array, definition: Conditional, params: dict[str, Any], head: Any, side: int
+    on_head: Array, definition: Conditional, params: dict[str, Any], head: Any, side: int
 ) -> bool:
     """Return whether rows keep their laws after rows of larger numbers, or of smaller for side -1.
 
@@ -118,10 +121,15 @@ def _same_beside_others(
             others = head.assign(**{name: moved(column) for name, column in head.items()})
             longer = pd.concat([others, head], ignore_index=True)
     try:
-        beside = _arguments(definition, params, longer)[:, len(head) :]
+        on_longer = _arguments(definition, params, longer)[:, len(head) :]
     except Exception:  # the function may have no law for those numbers
         return True
-    return np.allclose(beside, together, rtol=1e-6, atol=0, equal_nan=True)
+    return _agree(on_longer, on_head)
+
+
+def _agree(arguments: Array, expected: Array) -> bool:
+    """Return whether a law's arguments are as expected, but for single precision's rounding."""
+    return np.allclose(arguments, expected, rtol=1e-6, atol=0, equal_nan=True)
 
 
 def _rows(table: Any, places: Array) -> Any:
@@ -152,7 +160,6 @@ def _arguments(definition: Conditional, params: dict[str, Any], table: Any) -> A
 def _gives(expected: Array, definition: Conditional, params: dict[str, Any], table: Any) -> bool:
     """Return whether the function runs on a table, and gives the ``expected`` arguments."""
     try:
-        arguments = _arguments(definition, params, table)
-        return np.allclose(arguments, expected, rtol=1e-6, atol=0, equal_nan=True)
+        return _agree(_arguments(definition, params, table), expected)
     except Exception:  # whatever the user's code raises
         return False

@@ -1,4 +1,8 @@
-"""The start of a user's function: a wide search for its curve, and then for its noise."""
+"""The start of a user's function: a wide search for its curve, and then for its noise.
+
+The *curve's* coordinates of theta are those that move the law's first parameter, and the others are
+the *noise's*. A *scattered* start is a random one, about the user's own.
+"""
 
 from __future__ import annotations
 
@@ -16,46 +20,55 @@ from mmd_scale.regression import bulk
 from mmd_scale.regression.bulk import Bulk
 from mmd_scale.regression.conditional.curves import Curves
 from mmd_scale.regression.conditional.model import ConditionalRegression
-from mmd_scale.regression.conditional.stencils import Stencil
+from mmd_scale.regression.conditional.stencils import Stencil, size_or_one
 from mmd_scale.regression.likelihood import log_likelihoods
 from mmd_scale.regression.model import Split
 from mmd_scale.regression.observations import seen_exactly
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
-_ROWS, _ROWS_TO_AN_ENTRY = 512, 20  # on which the search runs
-# Scattered starts, as their number and their steps. The first ones descend beside the user's own.
+_SEARCH_ROWS = 512  # few enough to try hundreds of starts on
+_ROWS_TO_AN_ENTRY = 20  # a model with many parameters is searched on this many rows for each
+_STEPS = 300  # of a descent from the user's start, and of the last: a narrow valley may need them
+# Rounds of scattered starts, as (starts, steps of each). The first descends with the user's start.
 _FIRST_ROUND = 3, 10
-#: A group goes on to each further round while its residuals show a pattern, unless a share of a
-#: round has found its curve again.
+# A group takes each further round while its residuals show a pattern and its curve is unconfirmed.
 _ROUNDS = (16, 40), (48, 40), (96, 40)
-# Of the residuals, the quantiles that set the width of the loss at first. The user's start descends
-# with each of its three, and scattered starts take theirs in turn.
-_OWN_SHARES, _SCATTERED_SHARES = [0.5, 1.0, 0.75], [0.85, 1.0, 0.5]
-# The share of a round, and the fewest tries, that confirm a curve.
-_AGREED, _LEAST_AGREEING = 0.5, 4
+_TIE = 0.5  # curves within this much log likelihood are tied, and the nearest to the start is taken
+_CONFIRMING_SHARE = 0.5  # a curve is confirmed if this share of a round's descents tie with it,
+_LEAST_CONFIRMING = 4  # and at least this many, which is more than the first round has
+# The ``first_levels`` of ``Curves.descend``. The user's start descends once with each of these,
+_OWN_LEVELS = [0.5, 1.0, 0.75]
+_SCATTERED_LEVELS = [0.85, 1.0, 0.5]  # and scattered starts take these in turn
+
 # How starts are scattered. These are rough weights of the mistakes that a start may have, and any
 # that give each a fair chance would serve. A start is off by a tenth, by double, or by tenfold.
 _LOG_DEVIATIONS = 0.1, 0.7, 2.5
 _SIGN_CHANGED = 0.08  # the chance that an entry has the wrong sign
-# The chances that it takes a size from the rows, that this is a covariate's, and its inverse.
-_SUGGESTED, _BY_A_COVARIATE, _INVERTED = 0.25, 0.7, 0.4
-# Groups, and scattered starts, at which the function is probed for what each coordinate moves.
-_PROBED_GROUPS, _PROBED_STARTS = 8, 5
-# While the noise is sought, a row is an outlier at these odds. It is then uniform over so many
-# times the middle 80% of the responses, or is censored with this chance.
-_OUTLIER_ODDS, _OUTLIER_SPAN, _OUTLIER_CENSORED = 0.1, 5, 0.01
-_NOISE_ROUNDS = 10  # over all the noise's coordinates, of which two or three are usual
-# What a move of the noise must gain in log likelihood, and that for each unit of its logarithm.
-# Otherwise a shape would run off to where it has no effect.
-_LEAST_GAIN, _GAIN_BY_LENGTH = 0.2, 0.3
-_STEPS = 300  # from the user's own start, and at the end: a narrow valley may take so many
-_TIE = 0.5  # of the log-likelihood, within which the curve that is nearest to the start is taken
-_FACTORS = np.array([0.2, 0.6, 2.0, 6.0, 18.0])  # logarithms, by which noise is tried either way
+_SUGGESTED = 0.25  # the chance that an entry is replaced by a value from the rows
+_BY_A_COVARIATE = 0.7  # the chance that such a value is a covariate's, and not a response
+_INVERTED = 0.4  # the chance that a covariate's value is inverted, as suits a rate
+
+# To see what each coordinate moves, the function is probed in at most this many groups,
+_PROBED_GROUPS = 8
+_PROBED_STARTS = 5  # and at this many scattered starts, since the user's may hide a term
 _MOST_RELABELLED = 15  # parameters, which give some 350 swaps and changes of sign
+
+# The noise is sought under a mixture, in which a row is an outlier at these odds.
+_OUTLIER_ODDS = 0.1
+_OUTLIER_SPAN = 5  # an outlier is uniform over this many interdecile ranges of the responses
+_OUTLIER_CENSORED = 0.01  # the likelihood of a censored row, if it is an outlier
+_NOISE_ROUNDS = 10  # the most sweeps over the noise's coordinates. Two or three are usual.
+_LOG_FACTORS = np.array([0.2, 0.6, 2.0, 6.0, 18.0])  # by which each is tried, upwards and downwards
+# A move must gain this much log likelihood, or a shape would run off to where it has no effect,
+_LEAST_GAIN = 0.2
+_GAIN_BY_LENGTH = 0.3  # and this much more for each unit of its log factor
+_MANY_TIES = 0.2  # responses count as rounded if over this share of them repeat an earlier one
+_EXACT = 1e-13  # a noise under this share of the responses' median size is only rounding
+
+# The step of central differences, as a share of an entry's reach: the cube root of machine epsilon.
+_DIFFERENCE_STEP = 6e-6
 _REFINEMENTS = 4  # of the steps of derivatives: for their sizes, and then for their directions
-_MANY_TIES = 0.2  # the share of the rows that equal an earlier one
-_EXACT = 1e-13  # of the responses: a smaller noise is rounding
 
 
 def started(
@@ -64,33 +77,42 @@ def started(
     """Return the model in standard units about its start."""
     sample = rows.samples
     rng = np.random.default_rng([units.seed, 0xC0])
-    size = max(_ROWS, _ROWS_TO_AN_ENTRY * model.space.size)
-    few = model.split(sample[:, thinning(sample.shape[1], size)])
+    size = max(_SEARCH_ROWS, _ROWS_TO_AN_ENTRY * model.space.size)
+    search_rows = model.split(sample[:, thinning(sample.shape[1], size)])
     start = np.repeat(model.space.encode(model.function.definition.start), len(sample), axis=0)
-    moves = _moves(model, few, start, rng)
-    # ``moves[0]`` marks the coordinates of the curve, and the others are those of the noise.
-    needed = max(moves[0].sum() + 1, model.space.size)
+    moves = _moves(model, search_rows, start, rng)
+    of_curve, of_noise = moves[0], ~moves[0]
+    needed = max(of_curve.sum() + 1, model.space.size)
     if rows.count < needed:
         message = f"too few rows: there are {rows.count}, and the model's parameters need {needed}"
         raise Refusal(message, "tiny", groups=True)
-    curves = Curves(model, few, moves[0], np.ones(few.y.shape))
-    if not moves[1:2, moves[0]].any():  # the rows' relative scales are known beforehand
-        curves = replace(curves.weighted(start), least=_least_noise(model, few, start, ~moves[0]))
-    curves = replace(curves, least=np.maximum(curves.least, _rounding(model, few) / 2))
-    theta = _searched(curves, start, rng) if moves[0].any() else start
-    theta = _with_noise(model, few, theta, ~moves[0])
-    if moves[0].any():
-        whole_sample = model.split(sample)
-        curves = Curves(model, whole_sample, moves[0], np.ones(whole_sample.y.shape), curves.least)
-        curves = curves.weighted(theta)
-        theta = curves.descend(theta, np.arange(len(theta)), _STEPS)
-        theta = _with_noise(model, few, theta, ~moves[0]) if moves[1:, moves[0]].any() else theta
-    _check(model, model.split(sample), theta)
-    model = model.moved_by(moves.any(axis=1), int(moves[0].sum()))
-    placed = _placed(model.changed(first_moved=moves.argmax(axis=0)), few, theta, units)
+
+    curves = Curves(model, search_rows, of_curve, np.ones(search_rows.y.shape))
+    least_noise = 0.0
+    if not moves[1:2, of_curve].any():  # the rows' relative scales are known beforehand
+        curves = curves.weighted(start)
+        least_noise = _least_noise(model, search_rows, start, of_noise)
+    half_step = _rounding(model, search_rows) / 2
+    curves = replace(curves, least_noise=np.maximum(least_noise, half_step))
+    theta = _searched(curves, start, rng) if of_curve.any() else start
+    theta = _with_noise(model, search_rows, theta, of_noise)
+
+    whole_sample = model.split(sample)
+    if of_curve.any():
+        curves = replace(curves, rows=whole_sample, weights=np.ones(whole_sample.y.shape))
+        theta = curves.weighted(theta).descend(theta, np.arange(len(theta)), _STEPS)
+        if moves[1:, of_curve].any():  # the new curve has changed the noise too
+            theta = _with_noise(model, search_rows, theta, of_noise)
+    _check(model, whole_sample, theta)
+
+    model = model.moved_by(moves.any(axis=1), int(of_curve.sum()))
+    placed = _standardised(
+        model.changed(first_moved=moves.argmax(axis=0)), search_rows, theta, units
+    )
     shape = len(sample), len(bulk.bulk_columns(model))
     ones = np.ones((len(sample), len(model.predictors)))
-    # A dose far beyond the others is the design's own. Whether a row is bad shows in its residual.
+    # No row counts as a leverage point, since a far covariate, such as a high dose, is often
+    # planned.
     everywhere = Bulk(np.zeros(shape), np.zeros((*shape, shape[1])), np.zeros(shape))
     return placed.changed(bulk=everywhere, origins=0 * ones, steps=ones)
 
@@ -98,12 +120,10 @@ def started(
 def _rounding(model: ConditionalRegression, rows: Split) -> Array:
     """Return each group's step of rounding, lest a fit shrink onto its tied responses.
 
-    It is 0 unless the family has a location and over a fifth of the responses repeat an earlier
-    one.
+    It is 0 unless the family has a location and the responses have many ties.
     """
-    ties = Ties.of(rows.y, np.ones(rows.y.shape))
-    mostly = (np.diff(np.sort(rows.y)) == 0).mean(axis=1) > _MANY_TIES
-    return ties.step * mostly * (model.family.moves == "loc")
+    has_many_ties = (np.diff(np.sort(rows.y)) == 0).mean(axis=1) > _MANY_TIES
+    return Ties.of(rows.y).step * has_many_ties * (model.family.moves == "loc")
 
 
 def _least_noise(model: ConditionalRegression, rows: Split, start: Array, noisy: Array) -> Any:
@@ -156,7 +176,7 @@ def _moves(
     x = rows.x[:_PROBED_GROUPS]
     bases = np.concatenate([[start], _scattered(model, rows, start, _PROBED_STARTS, rng)])
     for base in bases[:, :_PROBED_GROUPS]:
-        step = 0.1 * np.minimum(high - base, np.where(base, np.abs(base), 1.0))
+        step = 0.1 * np.minimum(high - base, size_or_one(base))
         thetas = base + np.eye(p + 1, p)[:, None] * step
         predictors = model.function.predictors(
             model.entries(thetas.reshape(-1, p)), np.tile(x, (p + 1, 1, 1))
@@ -184,8 +204,8 @@ def _searched(curves: Curves, start: Array, rng: np.random.Generator) -> Array:
         if not len(groups):
             break
         tried = np.concatenate(_scattered_curves(curves, start, count, rng)[:, groups])
-        shares = np.resize(_SCATTERED_SHARES, count).repeat(len(groups))
-        descended = curves.descend(tried, np.tile(groups, count), steps, shares)
+        levels = np.resize(_SCATTERED_LEVELS, count).repeat(len(groups))
+        descended = curves.descend(tried, np.tile(groups, count), steps, levels)
         best, groups = _improved(
             curves, best, descended.reshape(count, len(groups), -1), groups, start
         )
@@ -198,7 +218,7 @@ def _first_descents(curves: Curves, start: Array, rng: np.random.Generator) -> l
     They are made in one batch, since a step of a small batch costs as much as a step of one.
     """
     count, steps = _FIRST_ROUND
-    own_count = len(_OWN_SHARES)
+    own_count = len(_OWN_LEVELS)
     group_count = len(start)
     tried = np.concatenate([[start] * own_count, _scattered_curves(curves, start, count, rng)])
     # One descent is without the rows of remote covariates, which may be bad leverage points.
@@ -208,7 +228,7 @@ def _first_descents(curves: Curves, start: Array, rng: np.random.Generator) -> l
         np.concatenate(tried),
         np.tile(np.arange(group_count), own_count + count),
         np.repeat([_STEPS] * own_count + [steps] * count, group_count),
-        np.repeat([*_OWN_SHARES, *np.resize(_SCATTERED_SHARES, count)], group_count),
+        np.repeat([*_OWN_LEVELS, *np.resize(_SCATTERED_LEVELS, count)], group_count),
         np.concatenate(row_masks),
     )
     return np.split(descended.reshape(tried.shape), [own_count])
@@ -237,7 +257,9 @@ def _improved(
     best = best.copy()
     if better.any():
         best[groups[better]] = _best(curves, tries, groups, start[groups])[better]
-    confirmed = (np.abs(gains) < _TIE).sum(axis=0) >= max(count * _AGREED, _LEAST_AGREEING)
+    confirmed = (np.abs(gains) < _TIE).sum(axis=0) >= max(
+        count * _CONFIRMING_SHARE, _LEAST_CONFIRMING
+    )
     return best, groups[better | ~confirmed]
 
 
@@ -246,26 +268,26 @@ def _relabelled(curves: Curves, theta: Array, start: Array) -> Array:
     used = np.flatnonzero(curves.used)
     low, high = curves.model.space.box()[:, 0]
     p = theta.shape[1]
-    every = np.arange(len(theta))
+    every_group = np.arange(len(theta))
     if len(used) > _MOST_RELABELLED:
         return theta
     maps = _relabellings(used, p)
-    middles = curves.middles(theta, every)
+    middles = curves.middles(theta, every_group)
     theta = theta.copy()
     for _ in used:
         turns = 2 * np.pi * np.round((theta - start) / (2 * np.pi)) * np.eye(p)[used, None]
         tries = np.concatenate([theta @ maps, theta - turns])
-        gaps = _gaps(tries, start)
-        which, groups = np.nonzero(
-            (gaps < _gaps(theta, start)) & ((tries >= low) & (tries <= high)).all(axis=2)
+        distances = _distances(tries, start)
+        candidates, groups = np.nonzero(
+            (distances < _distances(theta, start)) & ((tries >= low) & (tries <= high)).all(axis=2)
         )
         if not len(groups):
             break
-        tried_middles = curves.middles(tries[which, groups], groups)
+        tried_middles = curves.middles(tries[candidates, groups], groups)
         same = np.isclose(tried_middles, middles[groups], rtol=1e-9, atol=0).all(axis=1)
         if not same.any():
             break
-        theta[groups[same]] = tries[which[same], groups[same]]
+        theta[groups[same]] = tries[candidates[same], groups[same]]
     return theta
 
 
@@ -283,9 +305,9 @@ def _relabellings(used: Array, p: int) -> Array:
     return np.array(maps)
 
 
-def _gaps(thetas: Array, start: Array) -> Array:
+def _distances(thetas: Array, start: Array) -> Array:
     """Return distances from the start, in which large factors count by their logarithms."""
-    unit = np.where(start, np.abs(start), 1.0) / 3
+    unit = size_or_one(start) / 3
     with np.errstate(all="ignore"):
         return ((np.arcsinh(thetas / unit) - np.arcsinh(start / unit)) ** 2).sum(axis=-1)
 
@@ -294,12 +316,15 @@ def _best(curves: Curves, thetas: Array, groups: Array, start: Array) -> Array:
     """Return each group's best theta. Of equal curves, that is the nearest to the start."""
     merits = curves.merits(np.concatenate(thetas), np.tile(groups, len(thetas)))
     merits = without_nan(merits.reshape(len(thetas), -1), nan=-np.inf)
-    gaps = np.where(merits >= merits.max(axis=0) - _TIE, _gaps(thetas, start), np.inf)
-    return pick(thetas.swapaxes(0, 1), gaps.argmin(axis=0))
+    distances = np.where(merits >= merits.max(axis=0) - _TIE, _distances(thetas, start), np.inf)
+    return pick(thetas.swapaxes(0, 1), distances.argmin(axis=0))
 
 
 def _log_likelihoods(model: ConditionalRegression, rows: Split, thetas: Array) -> Array:
-    """Return the log likelihood of thetas (tries, groups, p), where any row may be an outlier."""
+    """Return the mixture's log likelihood (tries, groups) at thetas (tries, groups, p).
+
+    Each row's likelihood is taken relative to an outlier's, which only shifts the result.
+    """
     entries = model.entries(np.concatenate(thetas))
     etas = model.function.predictors(entries, np.tile(rows.x, (len(thetas), 1, 1)))
     laws = model.laws_at(list(etas.reshape(len(etas), *thetas.shape[:2], -1)), rows)
@@ -311,34 +336,35 @@ def _log_likelihoods(model: ConditionalRegression, rows: Split, thetas: Array) -
         logs = np.where(
             seen_exactly(rows), rounded + np.log(span), logs - np.log(_OUTLIER_CENSORED)
         )
-        return np.logaddexp(without_nan(logs, nan=-np.inf, posinf=0), np.log(_OUTLIER_ODDS)).sum(
-            axis=2
-        )
+        logs = without_nan(logs, nan=-np.inf, posinf=0)
+        return np.logaddexp(logs, np.log(_OUTLIER_ODDS)).sum(axis=2)
 
 
 def _with_noise(model: ConditionalRegression, rows: Split, theta: Array, used: Array) -> Array:
     """Return thetas whose ``used`` coordinates are about the likeliest, by a search along each."""
     theta = theta.copy()
     low, high = model.space.box()[:, 0]
-    moves = np.r_[0, _FACTORS, -_FACTORS][:, None]
-    moving = np.ones(len(theta), bool)
+    log_moves = np.r_[0, _LOG_FACTORS, -_LOG_FACTORS][:, None]
+    unsettled = np.ones(len(theta), bool)
     for _ in range(_NOISE_ROUNDS):
         before = theta.copy()
         for j in np.flatnonzero(used):
-            end = next(filter(np.isfinite, (low[j], high[j], 0.0)))
-            values = end + (theta[:, j] - end) * np.exp(moves)
+            bound = next(filter(np.isfinite, (low[j], high[j], 0.0)))
+            values = bound + (theta[:, j] - bound) * np.exp(log_moves)
             if np.isinf([low[j], high[j]]).all():  # it may be a logarithm already
-                values = np.vstack([values, theta[:, j] + moves[1:]])
+                values = np.vstack([values, theta[:, j] + log_moves[1:]])
             if model.family.moves == "loc":  # the noise may be off by more than any fixed factor
                 factor = _residuals_over_noise(model, rows, theta)
-                values = np.vstack([values, end + (theta[:, j] - end) * factor])
+                values = np.vstack([values, bound + (theta[:, j] - bound) * factor])
             tries = np.repeat(theta[None], len(values), axis=0)
             tries[..., j] = np.where((values > low[j]) & (values < high[j]), values, theta[:, j])
-            costs = np.r_[0, np.resize(_LEAST_GAIN + _GAIN_BY_LENGTH * _FACTORS, len(values) - 1)]
+            costs = np.r_[
+                0, np.resize(_LEAST_GAIN + _GAIN_BY_LENGTH * _LOG_FACTORS, len(values) - 1)
+            ]
             merits = _log_likelihoods(model, rows, tries) - costs[:, None]
-            theta[moving] = pick(tries.swapaxes(0, 1), merits.argmax(axis=0))[moving]
-        moving = (theta != before).any(axis=1)
-        if not moving.any():
+            theta[unsettled] = pick(tries.swapaxes(0, 1), merits.argmax(axis=0))[unsettled]
+        unsettled = (theta != before).any(axis=1)
+        if not unsettled.any():
             break
     return theta
 
@@ -374,7 +400,7 @@ def _check(model: ConditionalRegression, rows: Split, theta: Array) -> None:
             )
 
 
-def _placed(
+def _standardised(
     model: ConditionalRegression, rows: Split, theta: Array, units: Standardization
 ) -> ConditionalRegression:
     """Return the model whose theta is 0 at a start, and whose steps move the laws alike."""
@@ -387,7 +413,9 @@ def _placed(
     scales[0] = model.laws_at(list(etas), rows).unit(0)
     extents = np.ptp(etas, axis=2) + median(scales, axis=2)
     for _ in range(_REFINEMENTS):
-        steps = stencil.steps(entries, function.start, 6e-6) * chain.any(axis=2, keepdims=True)
+        steps = stencil.steps(entries, function.start, _DIFFERENCE_STEP) * chain.any(
+            axis=2, keepdims=True
+        )
         slopes = function.slopes(entries, steps, rows.x)
         with np.errstate(all="ignore"):
             stencil = stencil.refined(np.hstack(slopes / extents[..., None, None]), entries)

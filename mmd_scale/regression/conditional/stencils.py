@@ -1,4 +1,7 @@
-"""The steps over which a user's function is differenced. Arrays have a first axis of a batch."""
+"""The steps over which a user's function is differenced. Arrays have a first axis of a batch.
+
+A curve's *extent* is about the range of its values over the rows.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,14 @@ from mmd_scale.types import Array
 # An entry trades against the earlier ones if they can undo all but this share of its effect, as a
 # slope and an intercept do where x is a date. Rounding would then swamp what tells them apart.
 _TRADES = 1e-3
-_RIDGE = 1e-9  # the least share that is told from none
-_DRAGGED = 1e3  # times its own step, which is the furthest that an entry moves in another's step
+_RIDGE = 1e-9  # the floor under that share, which keeps the QR decomposition's triangle invertible
+# In another entry's step, an entry moves by at most this many times its own step.
+_DRAGGED = 1e3
+
+
+def size_or_one(values: Array) -> Array:
+    """Return the absolute values, with 1 for any that is 0, as a unit for steps from them."""
+    return np.where(values, np.abs(values), 1.0)
 
 
 class Stencil(NamedTuple):
@@ -61,10 +70,11 @@ class Stencil(NamedTuple):
 
         It is a ``share`` of the direction's reach, or of its entry's size if that is less.
         """
-        sizes = np.maximum(np.abs(entries), np.where(start, np.abs(start), 1.0))
+        sizes = np.maximum(np.abs(entries), size_or_one(start))
         with np.errstate(all="ignore"):
             room = _DRAGGED * (sizes[:, None] / np.abs(self.directions)).min(axis=2)
         lengths = np.fmin(np.where(self.reach > 0, self.reach, np.inf), np.fmin(sizes, room))
+        # The floor keeps a step from being lost in the rounding of its entry.
         return np.maximum(share * lengths, 1e-12 * np.abs(entries))[..., None] * self.directions
 
 

@@ -13,15 +13,18 @@ from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.regression.conditional.model import ConditionalRegression
 from mmd_scale.regression.equations import Equations, chain_rule
 from mmd_scale.regression.gradients import Gradients
-from mmd_scale.regression.model import CENSORED_TO, HIGH, LOW
-from mmd_scale.regression.row_terms import Comparison, RowTerms
+from mmd_scale.regression.observations import less_location
+from mmd_scale.regression.row_terms import Comparison, RowTerms, diagonals
 from mmd_scale.regression.scores_metric import Rung
 from mmd_scale.types import Array
 
-_REJECTED = 1e-3  # the closeness under which a row says nothing, however steep the function there
-_MISS = 0.3  # of a step's effect on the rows, by which the function's own may differ
-# The most corrections of a step at one length, and the most lengths, each a third of the last.
-_CORRECTIONS, _SHORTENINGS = 3, 10
+# A row of less closeness is rejected. It adds no information, however steep the function is there.
+_REJECTED = 1e-3
+# A step is accepted if its true change of the predictors differs from the linearised one by at most
+# this share of the latter's norm.
+_MISS = 0.3
+_CORRECTIONS = 3  # tries of a step at one length, after which it is shortened to a third
+_SHORTENINGS = 10  # lengths, of which the last is so short that the step is then given up
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,8 @@ class Tangent(Equations):
     theta: Array = field(kw_only=True)
 
     @cached_property
-    def _moves(self) -> list[int]:
-        """The places of the predictors that theta moves."""
-        return [k for k, moving in enumerate(self.model.moving) if moving.any()]
+    def _moving(self) -> list[int]:
+        return self.model.moving_predictors
 
     @cached_property
     def _etas(self) -> list[Array]:
@@ -46,7 +48,7 @@ class Tangent(Equations):
         model = self.model
         entries = self.model.entries(self.theta)
         by_entry = model.function.slopes(entries, model.differences, self.rows.x)
-        slopes = by_entry[self._moves] @ model.entry_slopes(self.theta)
+        slopes = by_entry[self._moving] @ model.entry_slopes(self.theta)
         slopes[:, ~np.isfinite(sum(self._etas))] = 0.0
         return slopes
 
@@ -63,15 +65,16 @@ class Tangent(Equations):
         rows = self.rows
         etas = self._etas if theta is self.theta else self.model.etas(theta, self.rows)
         if self.model.family.moves == "loc":
-            ends = rows.given.keys() & {LOW, HIGH, CENSORED_TO}
-            given = rows.given | {name: rows.given[name] - etas[0] for name in ends}
-            rows = rows._replace(y=rows.y - etas[0], given=given)
+            rows = less_location(rows, etas[0])
             centred = [np.zeros(etas[0].shape), *etas[1:]]
             return Comparison(self.model, rows, centred, self.model.stretch, self.memory, etas[0])
         return Comparison(self.model, rows, etas, self.model.stretch, self.memory)
 
     def terms(self, compared: Comparison, rung: Rung, derivatives: bool = True) -> RowTerms:
-        """Return the rows' terms, in whose information the rows not rejected stand for all."""
+        """Return the rows' terms, with the information of rejected rows set to 0.
+
+        That of the others is scaled up to stand for all the rows, by at most a factor of 2.
+        """
         if rung.flat:
             return super().terms(compared, rung, derivatives)
         terms = compared.terms(rung.width, derivatives)
@@ -88,7 +91,7 @@ class Tangent(Equations):
         """
         assert terms.information is not None
         metric = self._weighted(terms.information) / self.weights.sum(axis=1)[:, None]
-        return _Bending(self, np.einsum("kk...->k...", metric))
+        return _Bending(self, diagonals(metric))
 
 
 @dataclass(frozen=True)
@@ -102,15 +105,20 @@ class _Bending:
     metric: Array
 
     def __call__(self, step: Array, held: Array) -> Array:
+        """Return each group's corrected step, or 0 if none serves.
+
+        The corrections leave alone the coordinates that are ``held`` at a bound.
+        """
         tangent = self.tangent
         corrected = 0 * step
         groups = np.arange(len(step))
         slopes = tangent.slopes
-        slight = 1e-4 / self.metric.shape[-1]
+        # A miss of a hundredth of a standard error is always allowed. This is its square.
+        negligible = 1e-4 / self.metric.shape[-1]
         for shortened in range(_SHORTENINGS):
             tried = step[groups] / 3**shortened
             wanted = (slopes[:, groups] @ tried[..., None])[..., 0]
-            allowed = _MISS**2 * (self.metric[:, groups] * wanted**2).sum(axis=(0, 2)) + slight
+            allowed = _MISS**2 * (self.metric[:, groups] * wanted**2).sum(axis=(0, 2)) + negligible
             for _ in range(_CORRECTIONS):
                 metric = self.metric[:, groups]
                 with np.errstate(all="ignore"):
@@ -133,7 +141,7 @@ class _Bending:
         tangent, x = self.tangent, self.tangent.rows.x
         entries = tangent.model.take(groups).entries(tangent.theta[groups] + step)
         moved = tangent.model.function.predictors(entries, x[groups] if x.ndim > 2 else x)
-        return np.array([moved[k] - tangent._etas[k][groups] for k in tangent._moves])
+        return np.array([moved[k] - tangent._etas[k][groups] for k in tangent._moving])
 
 
 @chain_rule.register
