@@ -1,7 +1,9 @@
 """The per-row criterion of a regression: the kernel is on the response alone.
 
-As in ``objectives/criterion.py``, a row's loss is a - 2 g. Both terms depend on the coefficients
-only through the row's predictor t, so a row's gradient in them is a number times its covariates.
+As in ``objectives/criterion.py``, a row's loss is a - 2 g, where a = E k(Y, Y') and g = E k(y, Y)
+under its law. Both terms depend on the coefficients only through t, the row's linear predictor in
+standard units, so a row's gradient in them is a number times its covariates. The law's second
+parameter, on its link's scale, is called phi.
 """
 
 from __future__ import annotations
@@ -19,16 +21,18 @@ from mmd_scale.regression.on_response.model import ResponseRegression
 from mmd_scale.regression.on_response.terms import Terms, has_a_closed_form, terms
 from mmd_scale.types import Array
 
-_TILE = 4096  # rows, whose terms for several thetas then stay in the cache
-# For one theta, NumPy's calls on so few rows are so short that threads mostly wait for the GIL.
+_TILE = 4096  # rows at a time, so that their terms for several thetas stay in the cache
+# The most rows at a time for one theta. On fewer, NumPy's calls are so short that threads mostly
+# wait for the GIL.
 _LONG_TILE = 2**15
-# With more rows or more thetas than these, a table of the terms pays.
-_MANY_ROWS, _MANY_THETAS = 1500, 64
+_MANY_ROWS = 1500  # with more, interpolating the terms from a table is quicker than integrating
+_MANY_THETAS = 64  # and so it is with more thetas than this
 # Thetas within this distance of the model's anchor use the table. Those further off would each need
 # tiles of their own.
 _NEAR = 1.0
 _SHAPE_STEP = 1e-2  # of differences in a family's further shapes, on their links
 _QUADRATURE_COST = 2000.0  # nanoseconds for a row
+_CLOSED_FORM_COST = 5.0  # nanoseconds for a row and each Gaussian of the kernel
 
 
 class _Term(NamedTuple):
@@ -51,7 +55,8 @@ class RegressionCriterion(Criterion):
     def __init__(self, model: ResponseRegression) -> None:
         self.model = model
         gaussians = len(model.units.kernel.as_gaussians()[0])
-        self.cost = 5.0 * gaussians if has_a_closed_form(model.family) else _QUADRATURE_COST
+        closed_form = has_a_closed_form(model.family)
+        self.cost = _CLOSED_FORM_COST * gaussians if closed_form else _QUADRATURE_COST
 
     def _tabulated(self, thetas: Array) -> Array:
         """Return for which thetas a table pays, which must not depend on the rows' chunks."""
@@ -113,17 +118,17 @@ class RegressionCriterion(Criterion):
         return [0, *range(1 + self.model.width, len(self.model.free))]
 
     @property
-    def _slopes(self) -> slice:
+    def _coef_places(self) -> slice:
         """Where the coefficients are in a list of a value and its derivatives."""
         return slice(2, 2 + self.model.width)
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
         out = np.empty((2, len(thetas), 1 + thetas.shape[1] * gradient))
-        near = self._tabulated(thetas)
-        for tabulated in np.unique(near):
-            some = near == tabulated
-            out[:, some] = self._sums(
-                thetas[some], x, weights_of(weights, some), gradient, tabulated
+        uses_table = self._tabulated(thetas)
+        for tabulated in np.unique(uses_table):
+            chosen = uses_table == tabulated
+            out[:, chosen] = self._sums(
+                thetas[chosen], x, weights_of(weights, chosen), gradient, tabulated
             )
         return out
 
@@ -147,10 +152,10 @@ class RegressionCriterion(Criterion):
                         total[cut, 1 + place] += _total(slope, w)
                     if gradient and np.ndim(term.first[0]):
                         slopes = np.broadcast_to((term.first[0] * w)[:, None], shape)
-                        total[cut, self._slopes] += _times_covariates(slopes, rows.x)[:, 0]
+                        total[cut, self._coef_places] += _times_covariates(slopes, rows.x)[:, 0]
         return out[..., np.r_[True, self.model.free]] if gradient else out
 
-    def _at(self, thetas: Array, rows: Split, order: int) -> list[_Term]:
+    def _terms_at(self, thetas: Array, rows: Split, order: int) -> list[_Term]:
         """Return ``_terms`` at one theta for each group. The first decides if a table is used."""
         return self._terms(
             self.model.all_coordinates(thetas), rows, order, self._tabulated(thetas)[0]
@@ -160,20 +165,23 @@ class RegressionCriterion(Criterion):
         out = np.zeros((2, 1 + len(self.model.free) * gradient, *x.shape[:2]))
         for tile in _tiles(x, _TILE):
             rows = self.model.split(x[slice(None) if self.model.stacked else 0, tile])
-            for each, term in zip(out[..., tile], self._at(thetas, rows, gradient), strict=True):
+            for each, term in zip(
+                out[..., tile], self._terms_at(thetas, rows, gradient), strict=True
+            ):
                 each[0] = term.value
                 for place, slope in zip(self._places, term.first, strict=False):
                     each[1 + place] = slope
                 if gradient:
                     dense = rows.x if isinstance(rows.x, np.ndarray) else rows.x.toarray()
                     dense = dense.reshape(*each.shape[1:], self.model.width)
-                    np.multiply(each[1], np.moveaxis(dense, 2, 0), out=each[self._slopes])
+                    np.multiply(each[1], np.moveaxis(dense, 2, 0), out=each[self._coef_places])
         return np.moveaxis(out[:, np.r_[True, self.model.free]] if gradient else out, 1, 3)
 
     def moments_by_group(self, thetas: Array, block: Block, masses: Array) -> Moments:
-        """Return each group's moments, from one sweep of tiles.
+        """Return each group's moments, from one sweep over the rows.
 
-        No row's gradient is laid out: each is a number times its row.
+        A row's gradient in the coefficients is a number times its covariates, so it is never
+        stored. ``masses`` are the shares of the rows that the model is to explain.
         """
         free = self.model.free
         coefs = slice(1, 1 + self.model.width)
@@ -185,7 +193,7 @@ class RegressionCriterion(Criterion):
         for tile in _tiles(block.x, int(np.clip(BUDGET // block.x.shape[-1], _TILE, _LONG_TILE))):
             rows = self.model.split(block.x[..., tile, :])
             w = weights[..., tile]
-            a, g = self._at(thetas, rows, 2)
+            a, g = self._terms_at(thetas, rows, 2)
             places = self._places
             count = len(a.first)
             row_terms = np.empty((groups, 2, 1 + count, w.shape[2]))
@@ -193,10 +201,10 @@ class RegressionCriterion(Criterion):
                 for position, values in enumerate((term.value, *term.first)):
                     row_terms[:, k, position] = values
             totals[..., [0, *np.add(places, 1)]] += (row_terms @ w.mT[:, None])[..., 0]
-            totals[..., self._slopes] += _times_covariates(row_terms[:, :, 1] * w, rows.x)
-            by_mass = 2 * (row_terms[:, 1, :1] - mass * row_terms[:, 0, :1])
+            totals[..., self._coef_places] += _times_covariates(row_terms[:, :, 1] * w, rows.x)
+            mass_score = 2 * (row_terms[:, 1, :1] - mass * row_terms[:, 0, :1])
             scores = np.hstack(
-                [mass**2 * row_terms[:, 0, 1:] - 2 * mass * row_terms[:, 1, 1:], by_mass]
+                [mass**2 * row_terms[:, 0, 1:] - 2 * mass * row_terms[:, 1, 1:], mass_score]
             )
             weighted = scores * w
             _add_symmetric(
@@ -216,10 +224,10 @@ class RegressionCriterion(Criterion):
                 if i == 0:
                     second_with_t[:, j] = by_row
             _add_symmetric(hessian, places, coefs, rows.x, corner, second_with_t)
-        kept = np.r_[free, True]
+        free_and_mass = np.r_[free, True]
         return Moments(
             totals[..., np.r_[True, free]],
-            products[:, kept][..., kept],
+            products[:, free_and_mass][..., free_and_mass],
             hessian[:, free][..., free],
         )
 

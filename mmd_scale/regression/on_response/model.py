@@ -23,16 +23,16 @@ from mmd_scale.regression.on_response.terms import Scales, has_a_closed_form, in
 from mmd_scale.regression.scores_starts import PlainFit, matched_constants, starting_lines
 from mmd_scale.types import Array
 
-_FEW_OUTCOMES = 15  # of counts, which a small-sample correction can then sum over
-_ALMOST_ALL = 4.0  # the normal score under which nearly all outcomes lie
+_FEW_OUTCOMES = 15  # a small-sample correction can afford to sum over this many possible counts
+_ALMOST_ALL = 4.0  # the normal score of the largest count in that sum
+_LINK_STEP = 1e-3  # of central differences, for the slope of a link
 
 
 class ResponseRegression(Regression, LossModel):
-    """A regression in which only the first parameter has covariates.
+    """A regression under a kernel on the response. Only the first parameter has covariates.
 
-    ``scales`` holds that parameter's origin and its step.
-
-    For stacked groups, the numbers in ``scales`` are columns of one for each group.
+    ``scales`` holds the bandwidth, and that parameter's origin and step. For stacked groups, each
+    of those is a column with a number for each group.
     """
 
     tries = 4  # starts that a search goes on from: one for each robust line
@@ -102,7 +102,7 @@ class ResponseRegression(Regression, LossModel):
         trusted = np.abs(lines.residuals).mean(axis=-2).argmin() if self.family.discrete else 0
         means, steepness = model._typical(lines, trusted)
         if isinstance(bandwidth, str):
-            bandwidth = self._by_rule(
+            bandwidth = self._bandwidth_by_rule(
                 bandwidth, lines.rows.y - means, lines.residuals[..., trusted]
             )
 
@@ -114,17 +114,19 @@ class ResponseRegression(Regression, LossModel):
         model = model.changed(linear_starts=starts, steepness=steepness)
         return model._with_bandwidth(by_group(bandwidth), by_group(lines.shift))
 
-    def _typical(self, lines: Lines, which: Any) -> tuple[Array, float]:
+    def _typical(self, lines: Lines, line: Any) -> tuple[Array, float]:
         """Return each row's typical response under one of the lines, and the ``steepness``."""
         if not self.family.central:
             return np.median(lines.rows.y, axis=-1, keepdims=True), 0.0
         link = self.family.parts[0].link
-        etas = lines.etas[..., which]
+        etas = lines.etas[..., line]
         trials = 1.0 if lines.rows.trials is None else lines.rows.trials
-        rises = (link.inverse(etas + 1e-3) - link.inverse(etas - 1e-3)) / 2e-3
+        rises = (link.inverse(etas + _LINK_STEP) - link.inverse(etas - _LINK_STEP)) / (
+            2 * _LINK_STEP
+        )
         return trials * link.inverse(etas), float(np.median(trials * rises))
 
-    def _by_rule(self, rule: str, residuals: Array, on_the_link: Array) -> Any:
+    def _bandwidth_by_rule(self, rule: str, residuals: Array, on_the_link: Array) -> Any:
         """Return the bandwidth. The robust rule gives the residuals' sigma, or a known scale."""
         if self.binary:
             return 1.0

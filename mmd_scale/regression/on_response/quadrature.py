@@ -1,7 +1,8 @@
 """The two kernel means of any family's laws: a = E k(Y, Y') and g = E k(y, Y).
 
-A row's law may be far wider than the kernel or far narrower, so its panels follow both. No
-support moves with the parameters, so derivatives are differences on the same nodes.
+The integral is a Gauss-Legendre sum over *panels*, which are intervals of the response. A row's law
+may be far wider than the kernel or far narrower, so its panels follow both. No support moves with
+the parameters, so derivatives are differences on the same nodes.
 """
 
 from __future__ import annotations
@@ -21,16 +22,17 @@ from mmd_scale.types import Array
 
 # A law's own panels end at these normal scores. The mass beyond the last is 2e-9.
 _SCORES = np.array([-5.9, -4.2, -2.8, -1.4, 0, 1.4, 2.8, 4.2, 5.9])
+_BELOW, _MEDIAN, _ABOVE = 3, 4, 5  # the places among those of -1.4, 0 and 1.4
 _NODES, _WEIGHTS = legendre.leggauss(6)  # the Gauss-Legendre rule of each panel
-_COUNT_NODES = legendre.leggauss(8)[0][4:]  # the upper half of those of a sum over counts
+_COUNT_NODES = legendre.leggauss(8)[0][4:]  # the positive nodes of the rule for a panel of counts
 # Panels also end so many bandwidths from an end of the support, where a density may have a spike.
 # All the mass that is nearer than the last counts as one point.
 _NEAR_AN_END = np.array([0.3, 0.03, 1e-3, 1e-6])
 _STEP = 1e-3  # of differences, in a coordinate's unit
 #: The step of differences between integrals on different nodes, which have a little noise.
 LONG_STEP = 1e-2
-_NEGLIGIBLE = 1e-8  # a node's mass
-_NUMBERS_TO_A_ROW = 2048  # so that a batch of rows stays in the cache
+_NEGLIGIBLE = 1e-8  # a node with less mass is skipped in the outer integral of a
+_NUMBERS_TO_A_ROW = 2048  # a row's temporary numbers, by which a batch is sized to fit the cache
 
 
 class Rule(NamedTuple):
@@ -53,9 +55,8 @@ class Rule(NamedTuple):
 class Integrals:
     """The kernel means of a family's laws, by quadrature.
 
-    The laws' first two coordinates, eta and phi, have a value for each row.
-
-    ``shapes`` are any further coordinates.
+    The laws' first two parameters, on their links' scales, are eta and phi, and have a value for
+    each row. ``shapes`` are any further ones.
     """
 
     family: Family
@@ -79,11 +80,15 @@ class Integrals:
         return [part.link.inverse(coordinate) for part, coordinate in pairs]
 
     def quantiles(self, eta: Array, phi: Array) -> Array:
-        """Return the ends of each row's own panels. Rows that can share the work do."""
+        """Return each row's quantiles at the ``_SCORES``, as (rows, scores).
+
+        They are computed once for each distinct shape, and then shifted or scaled.
+        """
         moves = self.family.moves
         if self.family.discrete and self.family.central:
             eta, phi = self._rounded(eta, phi)
         shared = np.column_stack([eta * (moves is None), phi])
+        # Viewed as complex numbers, the pairs sort much faster than as rows.
         distinct, places = np.unique(shared.view(complex), return_inverse=True)
         values = self.values(distinct.real[:, None], distinct.imag[:, None])
         quantiles = self.family.quantile(_SCORES, values, self.trials)[places.ravel()]
@@ -92,7 +97,10 @@ class Integrals:
         return quantiles * np.exp(eta[:, None]) if moves else quantiles
 
     def _rounded(self, eta: Array, phi: Array) -> tuple[Array, Array]:
-        """Return coordinates within a quarter of a law's spread. A count's quantiles are dear."""
+        """Return eta and phi rounded, so that laws of counts can share their costly quantiles.
+
+        Eta moves by at most a quarter of the law's spread.
+        """
         values = self.values(eta, phi)
         spread = self.family.deviation(values, self.trials) / self.family.mean(values, self.trials)
         step = 2.0 ** np.floor(np.log2(np.clip(np.nan_to_num(spread), 1e-9, 0.5) / 2))
@@ -118,7 +126,7 @@ class Integrals:
 
     def _in_batches(self, y: Array, eta: Array, phi: Array, quantiles: Array, order: int) -> Array:
         """Return ``cross`` for a batch of rows at a time, with 0 for what is not finite."""
-        out = np.zeros((max(3 * order, 1), len(y)))
+        out = np.zeros((term_count(order), len(y)))
         for cut in cuts(len(y), _NUMBERS_TO_A_ROW):
             columns = (each[cut, None] for each in (y, eta, phi))
             out[:, cut] = self._cross(quantiles[cut], order, *columns)
@@ -160,7 +168,7 @@ class Integrals:
 
     def _unit(self, quantiles: Array) -> Array:
         """Return a change of eta that moves each law by about its spread, or less."""
-        low, high = np.hsplit(self.family.linked(quantiles[:, [3, 5]], self.trials), 2)
+        low, high = np.hsplit(self.family.linked(quantiles[:, [_BELOW, _ABOVE]], self.trials), 2)
         spread = np.abs(high - low) / 2
         if self.family.moves == "loc":
             return spread
@@ -186,8 +194,8 @@ class Integrals:
                 _edges(np.floor(np.hstack([quantiles, marks, near])), low - 1, high)
             )
         if self.family.moves == "loc":  # on whose scale even a power law's tail is smooth
-            middle = quantiles[:, [4]]
-            unit = quantiles[:, [5]] - middle
+            middle = quantiles[:, [_MEDIAN]]
+            unit = quantiles[:, [_ABOVE]] - middle
             edges = np.arcsinh((_edges(np.hstack([quantiles, marks]), low, high) - middle) / unit)
             s, weights = _gauss_legendre(edges)
             return Rule(middle + unit * np.sinh(s), unit * np.cosh(s) * weights, None)
@@ -197,6 +205,11 @@ class Integrals:
         s, weights = _gauss_legendre(link.apply(_edges(marks, low, high)))
         nodes = link.inverse(s)
         return Rule(nodes, nodes * (1 - nodes / self.top) * weights, np.hstack([low, high]))
+
+
+def term_count(order: int) -> int:
+    """Return how many entries a value and its derivatives in eta and phi have, up to an order."""
+    return max(3 * order, 1)
 
 
 def differences(at: Any, eta_step: Any, phi_step: float, order: int) -> Array:
@@ -233,7 +246,10 @@ def _gauss_legendre(edges: Array) -> tuple[Array, Array]:
 
 
 def _over_counts(edges: Array) -> Rule:
-    """Return the rule for the counts over each edge and up to the next, or for all if few."""
+    """Return the rule for a sum over counts. A panel has those above one edge, up to the next.
+
+    If the counts are few, each of them is a node.
+    """
     low, high = edges[:, :1] + 1, edges[:, -1:]
     most = (high - low).max()
     if most < 2 * len(_COUNT_NODES) * (edges.shape[1] - 1):
@@ -246,9 +262,10 @@ def _over_counts(edges: Array) -> Rule:
 
 
 def _count_rules(sizes: Array) -> tuple[Array, Array]:
-    """Return offsets from the middle of so many counts, and weights that sum polynomials there.
+    """Return nodes and weights, each (sizes, 8), that sum polynomials over runs of so many counts.
 
-    The offsets are Gauss's, moved to whole counts. A short run has a node for every count.
+    The nodes are offsets from the run's middle: Gauss's, moved to whole counts. A short run has a
+    node for every count.
     """
     count = len(_COUNT_NODES)
     m = np.maximum(sizes, 2 * len(_COUNT_NODES))[:, None]

@@ -1,4 +1,8 @@
-"""Each row's terms a and g under a kernel on the response, with their derivatives."""
+"""Each row's terms a = E k(Y, Y') and g = E k(y, Y) under a kernel on the response.
+
+Derivatives are in t, the linear predictor eta in standard units, and in phi, the law's second
+parameter on its link's scale.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,12 @@ from mmd_scale.families.links import LOG
 from mmd_scale.kernels import Kernel
 from mmd_scale.kernels.smoothing import normal_terms
 from mmd_scale.regression.on_response import tiles
-from mmd_scale.regression.on_response.quadrature import LONG_STEP, Integrals, differences
+from mmd_scale.regression.on_response.quadrature import (
+    LONG_STEP,
+    Integrals,
+    differences,
+    term_count,
+)
 from mmd_scale.regression.on_response.tiles import DERIVATIVES
 from mmd_scale.types import Array
 
@@ -23,13 +32,14 @@ from mmd_scale.types import Array
 #: derivatives in t and phi, as far as is asked, in the sequence of ``DERIVATIVES``.
 Terms = tuple[list[Any], list[Any]]
 # Beyond these, a law is all but a point at an end of its support, or no longer changes.
-_ETA_LIMITS, _PHI_LIMITS = (-20.0, 20.0), (-12.0, 20.0)
+_ETA_LIMITS = -20.0, 20.0
+_PHI_LIMITS = -12.0, 20.0
 
 
 class Scales(NamedTuple):
     """The kernel and its bandwidth. The linear predictor is eta = shift + unit * t.
 
-    ``tabulated`` says that so many like terms will be asked for that a table of them pays.
+    ``tabulated`` says whether the terms are interpolated from ``tiles``, which pays for many rows.
     """
 
     kernel: Kernel
@@ -72,18 +82,20 @@ def terms(
         y, bandwidth, shift, unit = y / bandwidth, 1.0, 0.0, 1.0
     elif family.moves == "scale":  # so that one table serves every bandwidth
         y, bandwidth, shift = y / bandwidth, 1.0, shift - math.log(bandwidth)
-    y, eta, phi, counts = np.broadcast_arrays(
+    y, eta, phi, row_trials = np.broadcast_arrays(
         y, shift + unit * t, phi, trials if trials is not None else 0
     )
-    out = np.empty((2, max(3 * order, 1), *eta.shape))
+    out = np.empty((2, term_count(order), *eta.shape))
     shapes, owners = np.unique(others[:, 1:], axis=0, return_inverse=True)
     for k, shape in enumerate(shapes):
-        for count in np.unique(counts[0]):
-            some = (owners.reshape(-1, 1) == k) & (counts == count)
-            integrals = Integrals(family, scales.kernel, bandwidth, tuple(shape), count or None)
+        for trial_count in np.unique(row_trials[0]):
+            chosen = (owners.reshape(-1, 1) == k) & (row_trials == trial_count)
+            integrals = Integrals(
+                family, scales.kernel, bandwidth, tuple(shape), trial_count or None
+            )
             tabulated = scales.tabulated and not shape.size and np.ndim(trials) == 0
-            out[:, :, some] = _integrated(
-                integrals, y[some], eta[some], phi[some], order, tabulated, shift
+            out[:, :, chosen] = _integrated(
+                integrals, y[chosen], eta[chosen], phi[chosen], order, tabulated, shift
             )
     in_t = [unit**by_eta for by_eta, _ in DERIVATIVES]
     a, g = ([part * factor for part, factor in zip(each, in_t, strict=False)] for each in out)
@@ -97,29 +109,29 @@ def _integrated(
     phi: Array,
     order: int,
     tabulated: bool,
-    typical: float,
+    typical_eta: float,
 ) -> Array:
     """Return a and g with their derivatives in eta and phi, which are 0 beyond the limits."""
-    held_phi = np.clip(phi, *_PHI_LIMITS)
+    clipped_phi = np.clip(phi, *_PHI_LIMITS)
     if integrals.family.moves == "loc":  # whose location only moves the response
         y, eta = np.clip(y - eta, -1e30, 1e30), 0 * eta
     middle = math.log(integrals.bandwidth) if integrals.family.parts[0].link == LOG else 0.0
-    held_eta = np.clip(eta, middle + _ETA_LIMITS[0], middle + _ETA_LIMITS[1])
+    clipped_eta = np.clip(eta, middle + _ETA_LIMITS[0], middle + _ETA_LIMITS[1])
     if integrals.family.moves == "loc":
-        a = _own_of_a_location(integrals, held_phi, order)
-        g = integrals.cross(y, eta, held_phi, order)
+        a = _self_similarity_of_a_location(integrals, clipped_phi, order)
+        g = integrals.cross(y, eta, clipped_phi, order)
     else:
         cross = functools.partial(tiles.cross, integrals) if tabulated else integrals.cross
-        a = tiles.self_similarity(integrals, held_eta, held_phi, order, typical)
-        g = cross(y, held_eta, held_phi, order)
+        a = tiles.self_similarity(integrals, clipped_eta, clipped_phi, order, typical_eta)
+        g = cross(y, clipped_eta, clipped_phi, order)
     out = np.array([a, g])
     for k, (by_eta, by_phi) in enumerate(DERIVATIVES[: len(a)]):
-        out[:, k, (by_eta * (held_eta != eta) + by_phi * (held_phi != phi)) > 0] = 0.0
+        out[:, k, (by_eta * (clipped_eta != eta) + by_phi * (clipped_phi != phi)) > 0] = 0.0
     return out
 
 
-def _own_of_a_location(integrals: Integrals, phi: Array, order: int) -> Array:
-    """Return a, which is the same at every location."""
+def _self_similarity_of_a_location(integrals: Integrals, phi: Array, order: int) -> Array:
+    """Return a and its derivatives for a family with a location, on which a does not depend."""
     distinct, places = np.unique(phi, return_inverse=True)
 
     @functools.cache

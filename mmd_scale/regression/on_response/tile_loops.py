@@ -15,7 +15,7 @@ from mmd_scale.kernels.simd import LANES, fma, helper, inline, item, jit, load, 
 from mmd_scale.types import Array
 
 _BATCH = 2048  # rows that are sorted at a time, which then stay in the cache
-_MOST = 2**20  # tiles along an axis. Callers clip their places to some thousands.
+_MOST = 2**20  # a larger place is taken as not finite. Callers clip theirs to some thousands.
 
 
 @helper
@@ -43,15 +43,15 @@ def find_tiles(u: Array, v: Array, w: Array) -> tuple[Array, Array]:
             continue
         for row in range(len(tiles)):
             tiles[row] = tiles[row] * size + int(np.floor(places[row])) - low
-    numbers = np.full(shape[0] * shape[1] * shape[2], -1)
-    corners, count = np.empty((min(len(numbers), len(tiles)), 3), np.intp), 0
+    index_of_key = np.full(shape[0] * shape[1] * shape[2], -1)
+    corners, count = np.empty((min(len(index_of_key), len(tiles)), 3), np.intp), 0
     for row, key in enumerate(tiles):
-        if numbers[key] < 0:
-            numbers[key], rest = count, key
+        if index_of_key[key] < 0:
+            index_of_key[key], rest = count, key
             for axis in range(2, -1, -1):
                 corners[count, axis], rest = lows[axis] + rest % shape[axis], rest // shape[axis]
             count += 1
-        tiles[row] = numbers[key]
+        tiles[row] = index_of_key[key]
     return corners[:count], tiles
 
 

@@ -16,21 +16,25 @@ from collections.abc import Callable
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from mmd_scale.regression.on_response.quadrature import Integrals
+from mmd_scale.regression.on_response.quadrature import Integrals, term_count
 from mmd_scale.types import Array
 
 #: How often each entry of a list of terms is differentiated in eta and in phi.
 DERIVATIVES = ((0, 0), (1, 0), (0, 1), (2, 0), (1, 1), (0, 2))
-# The terms of a's series along each side of a tile, which is 2 units long. The first number is
-# right to 1e-6. The second is for wild rows, and is right to 1e-3.
-_OWN_TERMS, _FAR_TERMS = 11, 5
-_CROSS_TERMS = (7, 10, 12)  # in phi, eta and w, over one unit of each
-_COUNT_TERMS = (7, 16, 1)  # a single count's chance changes faster with eta
-_TOLERANCE = 2e-5  # of a series' last terms beside its size. What they leave out is a tenth.
-_NEAR = 5  # eta further than this from the typical one belongs to a wild row or theta
-# In widths of the smoothed law: the length of a tile near the mean, and the distance from the mean
-# beyond which g no longer changes.
-_WIDE, _FURTHEST = 1.5, 400.0
+# A tile of a is 2 units of eta and phi long. This many Chebyshev terms a side are right to 1e-6.
+_SELF_TERMS = 11
+_FAR_TERMS = 5  # are right to 1e-3, which is enough for a far tile
+_NEAR = (
+    5  # a tile whose eta is further from the typical one is far: only wild rows or thetas use it
+)
+_CROSS_TERMS = (7, 10, 12)  # of g's series in phi, eta and w, over one unit of each
+_COUNT_TERMS = (7, 16, 1)  # where each count has a tile, since its chance changes faster with eta
+# A series has converged if its last terms are under this share of its size. Its error is then about
+# a tenth of that.
+_TOLERANCE = 2e-5
+_TILE_LENGTH = 1.5  # along the response near the mean, in widths of the smoothed law
+_LINEAR_WITHIN = 5  # widths from the mean, beyond which w grows like a logarithm
+_FURTHEST = 400.0  # widths from the mean, beyond which g no longer changes
 _SMOOTH_FROM = 1.5  # the bandwidth from which a sum over whole numbers has no ripple
 
 
@@ -42,16 +46,16 @@ def self_similarity(
     Tiles far from the ``typical`` eta, or at an extreme phi, have fewer terms.
     """
 
-    def tile(j: int, _: int, i: int) -> Array:
-        far = max(abs(2 * i + 1 - typical), abs(2 * j + 1) - 2) > _NEAR
-        return _own_tile(integrals, i, j, far)
+    def tile(phi_corner: int, _: int, eta_corner: int) -> Array:
+        far = max(abs(2 * eta_corner + 1 - typical), abs(2 * phi_corner + 1) - 2) > _NEAR
+        return _self_similarity_tile(integrals, eta_corner, phi_corner, far)
 
     return _interpolated(tile, order, phi / 2, np.zeros(len(eta)), eta / 2)
 
 
 def cross(integrals: Integrals, y: Array, eta: Array, phi: Array, order: int) -> Array:
     """Return g = E k(y, Y) and its derivatives to an order, from tiles where those serve."""
-    w = _Places(integrals, eta, phi).of(y)
+    w = _ResponseScale(integrals, eta, phi).of(y)
     out = _interpolated(functools.partial(_cross_tile, integrals), order, phi, eta, w)
     missed = np.isnan(out[0])
     if _by_count(integrals):
@@ -66,7 +70,7 @@ def _interpolated(tile: Callable[..., Array], order: int, *places: Array) -> Arr
     from mmd_scale.regression.on_response.tile_loops import evaluate, find_tiles
 
     corners, tiles = find_tiles(*places)
-    series = np.array([tile(*corner)[: max(3 * order, 1)] for corner in corners.tolist()])
+    series = np.array([tile(*corner)[: term_count(order)] for corner in corners.tolist()])
     return evaluate(series, tiles, *places)
 
 
@@ -75,7 +79,7 @@ def _by_count(integrals: Integrals) -> bool:
     return integrals.family.discrete and integrals.bandwidth < _SMOOTH_FROM
 
 
-class _Places:
+class _ResponseScale:
     """The map between responses and w, for some laws."""
 
     def __init__(self, integrals: Integrals, eta: Array, phi: Array) -> None:
@@ -104,13 +108,14 @@ class _Places:
         if self.by_count:
             return np.clip(y, -_FURTHEST, 10 * _FURTHEST) + 0.5
         z = np.clip((self._stretched(y) - self.centre) / self.width, -_FURTHEST, _FURTHEST)
-        return 5 / _WIDE * np.arcsinh(z / 5)
+        return _LINEAR_WITHIN / _TILE_LENGTH * np.arcsinh(z / _LINEAR_WITHIN)
 
     def responses(self, w: Array) -> Array:
         """Return the responses at some values of w."""
         if self.by_count:
             return np.floor(w)
-        v = np.clip(self.centre + self.width * 5 * np.sinh(w * _WIDE / 5), -200, 200)
+        gaps = self.width * _LINEAR_WITHIN * np.sinh(w * _TILE_LENGTH / _LINEAR_WITHIN)
+        v = np.clip(self.centre + gaps, -200, 200)  # lest the responses overflow
         if self.top < np.inf:
             v = v / 2 + np.arcsinh(self.top / (2 * self.bandwidth * np.cosh(v / 2)))
         return self.bandwidth * np.sinh(v)
@@ -137,13 +142,13 @@ def _series(values: Array, terms: tuple[int, ...]) -> Array:
 
 
 @functools.lru_cache(maxsize=2048)
-def _own_tile(integrals: Integrals, i: int, j: int, far: bool) -> Array:
+def _self_similarity_tile(integrals: Integrals, i: int, j: int, far: bool) -> Array:
     """Return the series of a and its derivatives, for eta / 2 from i and phi / 2 from j."""
-    count = _FAR_TERMS if far else _OWN_TERMS
+    count = _FAR_TERMS if far else _SELF_TERMS
     terms = (count if integrals.has_phi else 1, count)
     phi, eta = _nodes((j, i), terms)
     (series,) = _series(integrals.self_similarity(2 * eta, 2 * phi * integrals.has_phi), terms)
-    out = np.zeros((len(DERIVATIVES), _OWN_TERMS, 1, _OWN_TERMS))
+    out = np.zeros((len(DERIVATIVES), _SELF_TERMS, 1, _SELF_TERMS))
     for each, (m, n) in zip(out, DERIVATIVES, strict=True):
         derived = chebyshev.chebder(chebyshev.chebder(series, n), m, axis=1)
         each[: len(derived), 0, : derived.shape[1]] = derived
@@ -158,7 +163,7 @@ def _cross_tile(integrals: Integrals, *corners: int) -> Array:
     most_terms = _COUNT_TERMS if _by_count(integrals) else _CROSS_TERMS
     terms = tuple(n if varies else 1 for n, varies in zip(most_terms, varying, strict=True))
     phi, eta, w = _nodes(corners, terms)
-    y = _Places(integrals, eta, phi * has_phi).responses(w)
+    y = _ResponseScale(integrals, eta, phi * has_phi).responses(w)
     series = _series(integrals.cross(y, eta, phi * has_phi, 2), terms)
     last_terms = max(np.abs(series[0].take(-1, axis)).max() for axis in np.flatnonzero(varying))
     size = max(abs(series[0, 0, 0, 0]), 0.05)
