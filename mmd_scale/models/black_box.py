@@ -18,9 +18,11 @@ from mmd_scale.models.units import Standardization
 from mmd_scale.types import Array
 
 _LONGEST = 8192  # rows that a fit asks of one call, a limit on its cost
-_REPLICATES = 48  # at the most, which give the simulation's error to about a tenth
-_RETRIES = 20  # failed calls that ``draw`` bears for each that succeeds, so that it ends
-_UNEXPLORED = 3  # radii of the last ellipsoid, as in the longest step of the search
+_MOST_REPLICATES = 48  # which give the simulation's standard error to about a tenth
+_RETRIES = 20  # ``draw`` gives up after this many failed calls for each that succeeds
+# A theta is unexplored if it lies more than this many radii from the centre of the ellipsoid that
+# was simulated last. That is the longest step of the search.
+_UNEXPLORED = 3
 
 
 class Failure(NamedTuple):
@@ -30,20 +32,19 @@ class Failure(NamedTuple):
 
 
 class Linearisation(NamedTuple):
-    """The mean features near theta = 0, as ``mean + slopes @ theta``.
-
-    ``excess`` is what the slopes' noise adds to their square. ``calls`` are the mean features of
-    single calls at 0, and ``moments`` the mean products of single rows'. ``reach`` maps theta to
-    units of the region that was simulated. ``open_shift`` is the error of the mean that a
-    parameter at its bound leaves.
-    """
+    """The simulated rows' mean ``Landmarks`` features near theta = 0: ``mean + slopes @ theta``."""
 
     mean: Array
     slopes: Array
+    #: The bias that simulation noise gives ``slopes.T @ slopes``, of shape (p, p).
     excess: Array
+    #: The mean features of each single call at theta = 0, of shape (calls, features).
     calls: Array
+    #: The mean outer product of a single row's features.
     moments: Array
+    #: The matrix that takes theta to radii of the ellipsoid that was simulated.
     reach: Array
+    #: One standard error of ``mean``, from a parameter at its bound, whose slope is 0. Else 0.
     open_shift: Array
 
 
@@ -75,13 +76,11 @@ class BlackBox(Law):
             low, high = max(ends[0], float(low)), min(ends[1], float(high))
             if not low < high:
                 raise ValueError(f"prior[{name!r}] has no mass within the bounds {ends}")
-            is_integer = name in self.definition.integer
             origin, spread = self.region[name]
-            p = (
-                Rounded(name, (), low - 0.5, high + 0.5)
-                if is_integer
-                else Parameter(name, (), low, high)
-            )
+            if name in self.definition.integer:
+                p: Parameter = Rounded(name, (), low - 0.5, high + 0.5)
+            else:
+                p = Parameter(name, (), low, high)
             width = PRIOR_WIDTH if p.linear else LOG_PRIOR_WIDTH
             parameters.append(replace(p, origin=origin, spread=spread, width=width))
         return parameters
@@ -145,10 +144,11 @@ class BlackBox(Law):
         return np.zeros((1, self.space.size))
 
     def replicates(self) -> list[Self]:
-        """Return copies whose mean features have as much simulation noise again added to them."""
+        """Return copies whose mean features each differ from these by one simulation error."""
         plane = self.plane
-        noise = (plane.calls[:_REPLICATES] - plane.mean) / math.sqrt(len(plane.calls))
-        noise += np.resize([1, -1], len(noise))[:, None] * plane.open_shift
+        noise = (plane.calls[:_MOST_REPLICATES] - plane.mean) / math.sqrt(len(plane.calls))
+        alternating_signs = np.resize([1, -1], len(noise))[:, None]
+        noise += alternating_signs * plane.open_shift
         return [self.changed(plane=plane._replace(mean=plane.mean + shift)) for shift in noise]
 
     def unexplored(self, thetas: Array) -> float:
@@ -160,7 +160,7 @@ class BlackBox(Law):
         return {
             "units": self.region,
             "landmarks": [landmarks.points, landmarks.whitening],
-            "plane": plane[:3],
+            "plane": (plane.mean, plane.slopes, plane.excess),
         }
 
     def restored(self, state: Mapping[str, Any], theta: Array) -> Self:

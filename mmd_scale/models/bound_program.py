@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,36 +16,35 @@ from mmd_scale.types import Array
 class BoundProgram:
     """A NumPyro ``program``, its ``table`` in the form that it takes, and the responses ``y``.
 
-    ``response`` names the site that stands for the data. ``observes`` says whether the program
-    itself gives that site the data, or a function of them. Otherwise the site is given ``y``.
+    ``response`` names the site that stands for the data, and ``observed`` is that site's value.
+    It is ``y``, unless the program itself gives the site a function of the data, such as log(y).
     """
 
     program: Any
     response: str
     table: Any
     y: Array
-    observes: bool = False
+    observed: Array
 
     @classmethod
     def of(cls, program: Any, response: str, covariates: Any, y: Array) -> BoundProgram:
-        """Return the program with the form of its table that it can take, or refuse it."""
-        import jax
+        """Return the program bound to its data, or refuse it if its sites cannot be served.
 
-        bound = cls(program, response, covariates, y)
+        A table becomes a dict of arrays if the program can take that, and else stays a DataFrame.
+        """
+        bound = cls(program, response, covariates, y, observed=y)
         if not isinstance(covariates, np.ndarray):
             frame = covariates.reset_index(drop=True).assign(**{response: y})
             bound = replace(bound, table={name: each.to_numpy() for name, each in frame.items()})
-            try:
-                jax.eval_shape(lambda: bound.sites() and None)
-            except Exception:  # whatever the user's code raises; a true fault comes again below
+            if not sites.can_be_compiled(bound.sites):
                 bound = replace(bound, table=frame)
         sites.check(bound.sites(), response)
-        bound = replace(bound, observes=bound._reads_the_data())
-        assert bound.observed is not None  # it is found now, outside any compiled code
+        if bound._reads_the_data():
+            return replace(bound, observed=np.asarray(bound.sites()[response]["value"]))
         return bound
 
     def sites(self) -> dict[str, Any]:
-        """Return the sites of one run as it is written, at values that are possible."""
+        """Return the sites of one run by name, with each parameter at a value in its support."""
         return sites.traced(self.program, self.response, {}, self.table, self.y)
 
     def _reads_the_data(self) -> bool:
@@ -63,11 +61,6 @@ class BoundProgram:
         with np.errstate(all="ignore"):
             changed = replace(self, table=table, y=other_y).sites()[self.response]
         return not np.array_equal(changed["value"], site["value"])
-
-    @functools.cached_property
-    def observed(self) -> Array:
-        """What the response's site observes, which may be a function of the data."""
-        return np.asarray(self.sites()[self.response]["value"]) if self.observes else self.y
 
     def __call__(self, kept: Any = True, power: Any = 1.0) -> None:
         """Run the program with the likelihood of the ``kept`` rows alone, raised to a power."""
@@ -95,12 +88,12 @@ class BoundProgram:
         model = handlers.substitute(handlers.seed(self, key), dict(values))
         trace = handlers.trace(model).get_trace()
         law = trace.pop(self.response)["fn"]
-        shown = {
+        site_values = {
             name: site["value"]
             for name, site in trace.items()
             if site["type"] == "deterministic" or sites.is_latent(site)
         }
-        return shown, law
+        return site_values, law
 
     def check_indices(self) -> None:
         """Refuse an index that is too large, which JAX would take as the last one."""
@@ -108,14 +101,12 @@ class BoundProgram:
         from jax.experimental import checkify
 
         def log_densities(key: Any) -> Any:
-            return self.at({}, key)[1].log_prob(self.observed)
+            _, law = self.at({}, key)
+            return law.log_prob(self.observed)
 
-        fault, _ = jax.jit(checkify.checkify(log_densities, checkify.index_checks))(
-            jax.random.key(0)
-        )
-        text = fault.get()
-        if text:
-            raise IndexError(f"the program cannot take some row: {text}")
+        checked = jax.jit(checkify.checkify(log_densities, checkify.index_checks))
+        index_error, _ = checked(jax.random.key(0))
+        sites.refuse_bad_index(index_error)
 
     def log_priors(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Return the log prior density of each latent site, given the others."""

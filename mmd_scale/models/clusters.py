@@ -12,14 +12,19 @@ from mmd_scale.types import Array
 
 _MOST_CLUSTERS = 5  # beyond which none can hold more than a sixth of the rows
 _RADIUS = 2.5  # of a cluster, in bandwidths, where the Gaussian kernel has fallen to 0.002
-# Rules of thumb: a peak counts from these shares of the highest peak and of the number of rows, and
-# a cluster with the third share of the rows adds nothing to the starts from all of them.
-_SHARE_OF_THE_HIGHEST, _SHARE_OF_THE_ROWS, _NEARLY_ALL = 0.04, 0.02, 0.9
+# A peak's height is the kernel's sum over the rows. So that stray rows make no cluster, it must
+# exceed these shares of the highest peak and of the number of rows. Both are rules of thumb.
+_SHARE_OF_THE_HIGHEST = 0.04
+_SHARE_OF_THE_ROWS = 0.02
+_NEARLY_ALL = 0.9  # a cluster with this share of the rows would repeat the starts from all of them
 _PROBES = 128  # rows that are tried as peaks. Nine times in ten, some lie in a cluster of 2%.
 
 
 def clusters(samples: Array) -> Iterator[Array]:
-    """Yield masks of shape (groups, rows): the standardised rows around each density peak."""
+    """Yield a mask, (groups, rows), of the rows around each peak of a kernel density estimate.
+
+    The samples are in standard units, (groups, rows, columns). The highest peak comes first.
+    """
     probes = samples[:, :_PROBES]
     density = GAUSSIAN.field(probes, samples)[..., 0]
     least_peak = np.maximum(

@@ -13,10 +13,12 @@ from mmd_scale.errors import one_of, whole_number
 from mmd_scale.models import priors
 from mmd_scale.types import Array
 
-# The rows that a fingerprint simulates, and how far its theta lies off the start. Stores keep the
-# result, so a change of either would make every stored model look changed.
-_PROBE, _PROBE_OFFSET = 256, 0.1
-_LEAST_CALLS = 100  # in a budget, for each parameter: a rule of thumb
+#: Names that results use, and that a user's parameter therefore cannot have.
+RESERVED_NAMES = ("contamination", "chain", "draw")
+# Stores keep a model's fingerprint, so a change of these two would make every model look changed.
+_PROBE_ROWS = 256  # that a fingerprint simulates
+_PROBE_OFFSET = 0.1  # how far its theta lies above the start, as a share of the start's size
+_LEAST_CALLS = 100  # that a ``budget`` must allow for each parameter: a rule of thumb
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,32 +66,38 @@ class UserModel:
         raise NotImplementedError
 
     def __post_init__(self) -> None:
-        names = tuple(self.names)
-        are_strings = not isinstance(self.names, str) and all(
-            isinstance(name, str) for name in names
-        )
-        if not (are_strings and names and len(set(names)) == len(names)):
-            raise ValueError(f"names must be a list of distinct strings, not {self.names!r}")
-        clashes = {"contamination", "chain", "draw"} & set(names)
-        if clashes:
-            raise ValueError(f"names cannot hold {clashes.pop()!r}, which results use")
+        names = _checked_names(self.names)
         start = _order_by_names("start", self.start, names)
-        bounds = []
-        for name, value, ends in zip(
-            names, start, _order_by_names("bounds", self.bounds, names), strict=True
-        ):
-            low, high = (None, None) if ends is None else ends
-            low, high = (-math.inf if low is None else low), (math.inf if high is None else high)
-            if not low < high:
-                raise ValueError(f"bounds for {name!r} must be (low, high), not {ends}")
-            room = 0.5 if name in getattr(self, "integer", ()) else 0.0  # whose bounds are values
-            is_valid = not self.needs_start if value is None else low - room < value < high + room
-            if not is_valid:
-                raise ValueError(f"start for {name!r} must lie inside ({low}, {high}), not {value}")
-            bounds.append((float(low), float(high)))
+        given_bounds = _order_by_names("bounds", self.bounds, names)
+        bounds = list(map(self._checked_bounds, names, start, given_bounds))
         start = [None if value is None else float(value) for value in start]
         for key, values in (("names", names), ("start", start), ("bounds", bounds)):
             object.__setattr__(self, key, tuple(values))
+
+    def _checked_bounds(self, name: str, start: Any, ends: Any) -> tuple[float, float]:
+        """Return a parameter's bounds as floats. Refuse them if its start is not inside."""
+        low, high = (None, None) if ends is None else ends
+        low = -math.inf if low is None else low
+        high = math.inf if high is None else high
+        if not low < high:
+            raise ValueError(f"bounds for {name!r} must be (low, high), not {ends}")
+        room = 0.5 if name in getattr(self, "integer", ()) else 0.0  # an integer may be on a bound
+        is_valid = not self.needs_start if start is None else low - room < start < high + room
+        if not is_valid:
+            raise ValueError(f"start for {name!r} must lie inside ({low}, {high}), not {start}")
+        return float(low), float(high)
+
+
+def _checked_names(given: Any) -> tuple[str, ...]:
+    """Return the parameters' names, which must be distinct strings that results do not use."""
+    names = tuple(given)
+    are_strings = not isinstance(given, str) and all(isinstance(name, str) for name in names)
+    if not (are_strings and names and len(set(names)) == len(names)):
+        raise ValueError(f"names must be a list of distinct strings, not {given!r}")
+    clashes = set(RESERVED_NAMES) & set(names)
+    if clashes:
+        raise ValueError(f"names cannot hold {clashes.pop()!r}, which results use")
+    return names
 
 
 def _order_by_names(argument: str, values: Any, names: tuple[str, ...]) -> list[Any]:
@@ -174,7 +182,7 @@ class Simulator(UserModel):
         return self.noise != "rng"
 
     def _probe_rows(self, theta: Array, rng: np.random.Generator) -> Any:
-        return self.rows(theta, rng, _PROBE)
+        return self.rows(theta, rng, _PROBE_ROWS)
 
     def __post_init__(self) -> None:
         one_of("noise", self.noise, ("normal", "uniform", "rng"))
@@ -230,7 +238,7 @@ class ScoreModel(UserModel):
     score: Callable[[Array, Array], Any]
 
     def _probe_rows(self, theta: Array, rng: np.random.Generator) -> Any:
-        return self.sample(theta, _PROBE, rng)
+        return self.sample(theta, _PROBE_ROWS, rng)
 
     def __post_init__(self) -> None:
         super().__post_init__()

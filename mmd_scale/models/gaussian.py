@@ -19,28 +19,38 @@ from mmd_scale.errors import whole_number
 from mmd_scale.models.base import Law
 from mmd_scale.models.clusters import clusters
 from mmd_scale.models.parameters import Covariance, Parameter, Simplex, Values
-from mmd_scale.models.units import Standardization, robust_sigma
+from mmd_scale.models.units import FAR_IN_DEVIATIONS, Standardization, robust_sigma
 from mmd_scale.types import Array
 
-_LEAST_ROWS = 4  # that a mixture must leave unexplained for a component to be moved to them
-# A component leaves a row unexplained if it lies this many deviations beyond the typical distance
-# from the mean, which is sqrt(d) deviations in d columns.
-_UNEXPLAINED = 3
-# Of those rows, so many are searched for clusters, and so many places are tried for a component.
-_CLUSTERED_ROWS, _MOST_PLACES = 1024, 4
-# A mixture's starts: the rows that they are made from, and how many have random centres. A row's
-# chance to be a centre grows with its squared distance from the others, as in k-means++, but is
-# capped, so that far outliers are no likelier than a neighbouring cluster.
-_START_ROWS, _RANDOM_STARTS, _SQUARED_DISTANCE_CAP = 512, 24, 4.0
-# A covariance's start is that of the inner half of the rows, found again so many times, as in the
-# minimum covariance determinant. The ridge keeps it invertible.
-_CONCENTRATION_STEPS, _RIDGE = 5, 1e-6
-# A component is a background if it has under this share of the usual density, and is so many times
-# as wide as the highest one. It is then moved so many of the largest scales away.
-_FAINT, _WIDE, _OUT_OF_REACH = 0.06, 2, 1e3
-# A normal law's stand-ins: an even grid in one column, and otherwise mirrored draws.
-NORMAL_GRID, _DRAWS = np.linspace(-5, 5, 41)[:, None], 512
+#: The points, in standard deviations, that stand for a normal law of one column.
+NORMAL_GRID = np.linspace(-5, 5, 41)[:, None]
+_DRAWS = 512  # that stand for one of several columns, with two more for each column, and mirrored
 _MOST_COLUMNS = 2000  # that have such draws, whose memory grows with the square of the columns
+
+# A mixture's first starts.
+_START_ROWS = 512  # that they are made from: enough for each cluster, and few enough to be quick
+_RANDOM_STARTS = 24  # with random centres, so that some start is likely to have one in each cluster
+# A row's chance to be a centre is its squared distance from the others, as in k-means++. It is
+# capped at this, in squared bandwidths, so that far outliers are no likelier than a near cluster.
+_SQUARED_DISTANCE_CAP = 4.0
+_LEAST_CHANCE = 1e-12  # which lets a centre be drawn even if every row already is one
+
+# Its later starts move a component to the rows that it leaves unexplained. Those lie this many
+# deviations beyond the typical distance from each mean, which is sqrt(d) deviations in d columns.
+_UNEXPLAINED = 3
+_LEAST_UNEXPLAINED = 4  # rows, since fewer say too little of a component's place and width
+_CLUSTERED_ROWS = 1024  # of the unexplained rows are searched for clusters, which limits the cost
+_MOST_PLACES = 4  # are tried for a component: all those rows together, and their highest clusters
+
+# A component is a background, which only describes scattered outliers, if it is faint and wide.
+_FAINT = 0.06  # its height is under this share of the components' weighted mean height
+_WIDE = 2  # its scale is over this many times that of the highest component
+_OUT_OF_REACH = 1e3  # it is then moved by this many times the largest scale, where it meets no row
+
+# A covariance's start is that of the inner half of the rows, found again so many times, as in the
+# minimum covariance determinant.
+_CONCENTRATION_STEPS = 5
+_RIDGE = 1e-6  # added to each variance of robust z-scores, which keeps that covariance invertible
 
 
 class GaussianModel(Law):
@@ -54,12 +64,7 @@ class GaussianModel(Law):
         if self.d > _MOST_COLUMNS:
             return None
         weight, mean, variance = self.components(self.space.decode(theta))
-        # Standard normal points. Mirrored and whitened, draws have the exact mean and covariance.
-        z, shares = NORMAL_GRID, np.exp(-(NORMAL_GRID[:, 0] ** 2) / 2)
-        if self.d > 1:
-            z = np.random.default_rng(0).standard_normal((_DRAWS + 2 * self.d, self.d))
-            z = np.vstack([z, -z]) @ np.linalg.inv(np.linalg.cholesky(z.T @ z / len(z))).T
-            shares = np.ones(len(z))
+        z, shares = _standard_normal_points(self.d)
         if variance.ndim == 2:
             offsets = np.sqrt(variance)[..., None, None] * z
         else:
@@ -120,7 +125,7 @@ class Normal(GaussianModel):
 
     @property
     def is_round(self) -> bool:
-        """Whether it is as wide in each column, in standard units."""
+        """Whether its covariance is a multiple of the identity in standard units too."""
         return self._shape is None
 
     @property
@@ -170,8 +175,9 @@ class NormalMixture(Normal):
 
     def __init__(self, fixed: Mapping[str, Any], d: int) -> None:
         fixed = dict(fixed)
-        listed = [len(fixed[n]) for n in ("weights", "loc", "scale") if np.ndim(fixed.get(n, 0))]
-        k = fixed.pop("k", listed[0] if listed else 2)
+        lengths = [len(fixed[n]) for n in ("weights", "loc", "scale") if np.ndim(fixed.get(n, 0))]
+        k = fixed.pop("k", lengths[0] if lengths else 2)
+        # A whole float, such as 2.0, counts as an integer. No mixture has 1,000 components.
         self.k = whole_number("fixed['k']", int(k) if k in range(1000) else k, 1)
         if self.k == 1:
             fixed.setdefault("weights", [1.0])
@@ -209,10 +215,10 @@ class NormalMixture(Normal):
             centres = rows[rng.integers(len(rows), size=1)]
             for _ in range(self.k - 1):
                 squares = _squared_distances(rows, centres).min(axis=1)
-                chance = np.minimum(squares, _SQUARED_DISTANCE_CAP) + 1e-12
+                chance = np.minimum(squares, _SQUARED_DISTANCE_CAP) + _LEAST_CHANCE
                 centres = np.vstack([centres, rng.choice(rows, p=chance / chance.sum())])
             choices.append(centres)
-        return np.vstack([self._around(rows, centres) for centres in choices])
+        return np.vstack([self._start_around(rows, centres) for centres in choices])
 
     def _quantile(self, theta: Array, levels: Array) -> Array:
         from scipy.optimize import brentq
@@ -223,22 +229,25 @@ class NormalMixture(Normal):
         def excess(x: float, level: float) -> float:
             return float(weights @ ndtr((x - loc) / scale) - level)
 
-        ends = loc + scale * (ndtri(levels)[:, None] + np.array([-1, 1])[:, None, None])
-        spans = zip(ends[0].min(axis=1), ends[1].max(axis=1), levels, strict=True)
-        return np.array(
-            [brentq(excess, a, b, (level,), 1e-12 * scale.min()) for a, b, level in spans]
-        )
+        # The components' own quantiles bracket the mixture's. A deviation more allows for rounding.
+        z = ndtri(levels)[:, None]
+        lows, highs = (loc + scale * (z - 1)).min(axis=1), (loc + scale * (z + 1)).max(axis=1)
+        tolerance = 1e-12 * scale.min()  # close to the rounding of the narrowest component
+        brackets = zip(lows, highs, levels, strict=True)
+        return np.array([brentq(excess, a, b, (level,), tolerance) for a, b, level in brackets])
 
     def without_background(self, theta: Array) -> Array:
         """Return theta with any component that only describes scattered outliers moved away."""
         values = self.space.decode(theta[None])
         (weights,), (scale,) = values["weights"], values["scale"]
+        # A component's height is its weight times its mean kernel value at its own centre.
         heights = weights * (1 + 2 * scale**2) ** (-self.d / 2)
-        faint = (heights < _FAINT * (weights @ heights)) & (scale > _WIDE * scale[heights.argmax()])
-        if not faint.any() or "loc" in self.fixed:
+        faint = heights < _FAINT * (weights @ heights)
+        background = faint & (scale > _WIDE * scale[heights.argmax()])
+        if not background.any() or "loc" in self.fixed:
             return theta
         values["loc"] = values["loc"].copy()
-        values["loc"][0, faint] += _OUT_OF_REACH * scale.max()
+        values["loc"][0, background] += _OUT_OF_REACH * scale.max()
         return self.space.encode(values)[0]
 
     def least_share(self, theta: Array) -> Any:
@@ -250,12 +259,11 @@ class NormalMixture(Normal):
         loc, scale, weights = values["loc"].reshape(self.k, -1), values["scale"], values["weights"]
         outside = _squared_distances(rows, loc) > (self.d**0.5 + _UNEXPLAINED) ** 2 * scale**2
         unexplained = rows[outside.all(axis=1)]
-        # Only so many rows say enough of a component's place and width.
-        if len(unexplained) < _LEAST_ROWS or self.k == 1:
+        if len(unexplained) < _LEAST_UNEXPLAINED or self.k == 1:
             return np.empty((0, len(theta)))
         thetas = []
         leading = unexplained[:_CLUSTERED_ROWS]
-        groups = [unexplained, *(leading[near[0]] for near in clusters(leading[None]))]
+        targets = [unexplained, *(leading[near[0]] for near in clusters(leading[None]))]
         for spare in range(self.k):
             gaps = _squared_distances(loc, loc[[spare]])[:, 0]
             gaps[spare] = np.inf
@@ -263,23 +271,23 @@ class NormalMixture(Normal):
             shares = weights[pair] / weights[pair].sum()
             middle = shares @ loc[pair]
             width = np.sqrt(shares @ (scale[pair] ** 2 + ((loc[pair] - middle) ** 2).mean(axis=1)))
-            for group in groups[:_MOST_PLACES]:
-                centre = np.median(group, axis=0)
+            for target_rows in targets[:_MOST_PLACES]:
+                centre = np.median(target_rows, axis=0)
                 new_loc, new_scale, new_weights = loc.copy(), scale.copy(), weights.copy()
                 new_loc[pair] = centre, middle
-                new_scale[pair] = self._scale(group, centre), width
-                new_weights[pair] = len(group) / len(rows), weights[pair].sum()
+                new_scale[pair] = self._scale(target_rows, centre), width
+                new_weights[pair] = len(target_rows) / len(rows), weights[pair].sum()
                 start = {"loc": new_loc, "scale": new_scale, "weights": new_weights}
                 thetas.append(self.space.encode(start))
         return np.vstack(thetas)
 
-    def _around(self, rows: Array, centres: Array) -> Array:
+    def _start_around(self, rows: Array, centres: Array) -> Array:
         """Return the start whose components describe the rows nearest to each of the centres."""
         nearest = _squared_distances(rows, centres).argmin(axis=1)
-        groups = [np.vstack([rows[nearest == j], centres[j]]) for j in range(self.k)]
-        loc = np.array([np.median(group, axis=0) for group in groups])
-        scale = [self._scale(group, centre) for group, centre in zip(groups, loc, strict=True)]
-        weights = np.array([len(group) for group in groups]) / (len(rows) + self.k)
+        members = [np.vstack([rows[nearest == j], centres[j]]) for j in range(self.k)]
+        loc = np.array([np.median(x, axis=0) for x in members])
+        scale = [self._scale(x, centre) for x, centre in zip(members, loc, strict=True)]
+        weights = np.array([len(x) for x in members]) / (len(rows) + self.k)
         return self.space.encode({"weights": weights, "loc": loc, "scale": scale})
 
     def canonical(self, thetas: Array) -> Array:
@@ -332,7 +340,7 @@ class MultivariateNormal(GaussianModel):
         """Return two starts: a diagonal one, and one with the inner half's correlations."""
         mean = np.median(rows, axis=0)
         sigma = robust_sigma(rows, mean)
-        z = np.clip((rows - mean) / sigma, -1e6, 1e6)
+        z = np.clip((rows - mean) / sigma, -FAR_IN_DEVIATIONS, FAR_IN_DEVIATIONS)
         shape = np.eye(self.d)
         for _ in range(_CONCENTRATION_STEPS):
             distance = np.einsum("ij,ij->i", z @ np.linalg.inv(shape), z)
@@ -351,6 +359,17 @@ class MultivariateNormal(GaussianModel):
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         return rng.multivariate_normal(values["mean"], values["cov"], size, method="cholesky")
+
+
+def _standard_normal_points(d: int) -> tuple[Array, Array]:
+    """Return points that stand for N(0, I), of shape (points, d), and their relative weights."""
+    if d == 1:
+        return NORMAL_GRID, np.exp(-(NORMAL_GRID[:, 0] ** 2) / 2)
+    draws = np.random.default_rng(0).standard_normal((_DRAWS + 2 * d, d))
+    # Mirrored and whitened, the draws have the exact mean and covariance.
+    whitening = np.linalg.inv(np.linalg.cholesky(draws.T @ draws / len(draws))).T
+    points = np.vstack([draws, -draws]) @ whitening
+    return points, np.ones(len(points))
 
 
 def _squared_distances(rows: Array, centres: Array) -> Array:

@@ -23,12 +23,13 @@ from mmd_scale.types import Array
 _TOLERANCE = 1e-4  # of the fixed point, in deviations: under a hundredth of a subsample's error
 _TRIMMING_TOLERANCE = 0.01  # of the trimmed estimate, which is only a start and a yardstick
 _NARROW_WIDTH = 2**0.5  # the kernel's width along a direction in which a cluster lies apart
-_MOST_NARROW = 3  # directions that may have that width
+_MOST_NARROW = 3  # directions that may have that width, since each one costs efficiency
 _SINGULAR = 1e-11  # the least eigenvalue of a correlation matrix that is more than rounding
+_CONSTANT = 1e-9  # a standard deviation, in bandwidths, under which a column counts as constant
 
 
 class _Kernel(NamedTuple):
-    """A fixed point, and the kernel's matrix there, its width in most directions, and its rung."""
+    """The mean and covariance at a fixed point, and the kernel there, as in ``Mahalanobis``."""
 
     mean: Array
     covariance: Array
@@ -51,16 +52,17 @@ class Mahalanobis(MultivariateNormal):
     width = 1.0
 
     def frozen_on(self, sample: Array, width: float | None) -> Self:
-        """Return the model with the metric of some rows, whose fixed point is its hint.
+        """Return the model with its metric frozen at the fixed point of some rows, as its start.
 
         The rows are in the user's units. ``width`` is in the law's own standard deviations, and
         with None it is chosen from the rows.
         """
         x = self.units.standardise(sample)[None]
-        mean, shape, matrix, width, rung = _ladder(x) if width is None else _round_kernel(x, width)
+        kernel = _chosen_kernel(x) if width is None else _round_kernel(x, width)
+        mean, shape, matrix, width, rung = kernel
         deviations = np.sqrt(np.diag(shape))
         correlation = shape / np.outer(deviations, deviations)
-        if np.linalg.eigvalsh(correlation)[0] < _SINGULAR or deviations.min() < 1e-9:
+        if np.linalg.eigvalsh(correlation)[0] < _SINGULAR or deviations.min() < _CONSTANT:
             raise Refusal(
                 "the covariance of most rows is singular: in half of the rows or more, a column "
                 "has one value, as one of 0 and 1 does, or is a linear function of the others. "
@@ -68,9 +70,9 @@ class Mahalanobis(MultivariateNormal):
             )
         values = {"mean": mean, "cov": shape}
         hint = {p.name: p.to_user(values[p.name])[None] for p in self.space.parameters}
-        held = self.space.parameters[1].held
-        if held is not None:
-            shape, matrix, rung = held, width**2 * held, None
+        _, cov = self.space.parameters
+        if cov.held is not None:
+            shape, matrix, rung = cov.held, width**2 * cov.held, None
         return self.changed(shape=shape, matrix=matrix, width=width, rung=rung, hints=(hint,))
 
     @property
@@ -100,12 +102,12 @@ class Mahalanobis(MultivariateNormal):
         return self.changed(**arrays, width=state["width"], rung=state["rung"])
 
 
-def _ladder(x: Array) -> _Kernel:
+def _chosen_kernel(x: Array) -> _Kernel:
     """Return the fixed point at the efficient width, or with a narrow one along a few directions.
 
-    The squared distances of clean rows vary by the root of twice the columns. So with many columns
-    a round kernel lets in a cluster that lies well apart, and the covariance then grows towards it.
-    That shows beside the trimmed covariance, and only such directions need a narrow kernel.
+    The squared Mahalanobis distances of normal rows have a standard deviation of sqrt(2 d). So with
+    many columns a kernel of one width lets in a cluster that lies well apart, and the covariance
+    grows towards it. The kernel is narrowed only where that variance exceeds the trimmed one.
     """
     n, d = x.shape[1:]
     widths = np.full(d, efficient_width(d))
@@ -115,7 +117,8 @@ def _ladder(x: Array) -> _Kernel:
     wide = fixed_point(x, trimmed, by_kernel(widths), _TOLERANCE)
     whitening = trimmed.whitening[0]
     growth, axes = np.linalg.eigh(whitening.T @ wide.covariance[0] @ whitening)
-    # Each estimate's greatest error is about twice the root of d / n. The limit adds a margin.
+    # By chance, a covariance's largest eigenvalue is off by a share of about 2 sqrt(d / n). The
+    # limit on the log of the growth is that, with a margin.
     chance_growth = 3 * ((d + 4) / n) ** 0.5
     narrow_count = min(int((np.log(growth) > chance_growth).sum()), _MOST_NARROW)
     if narrow_count:
@@ -124,14 +127,12 @@ def _ladder(x: Array) -> _Kernel:
         start = Scatter(trimmed.mean @ rotation, np.eye(d)[None], trimmed.share)
         narrow = fixed_point(x @ rotation, start, by_kernel(rung_widths), _TOLERANCE)
         if narrow.share[0] > LEAST_SHARE:
-            back = np.linalg.inv(rotation)
-            root = np.linalg.inv(narrow.whitening[0]) @ back
-            return _Kernel(
-                narrow.mean[0] @ back, root.T @ root, (root.T * rung_widths**2) @ root, widths[0], 0
-            )
-    return _Kernel(
-        wide.mean[0], wide.covariance[0], widths[0] ** 2 * wide.covariance[0], widths[0], 1
-    )
+            unrotation = np.linalg.inv(rotation)
+            root = np.linalg.inv(narrow.whitening[0]) @ unrotation  # of the covariance
+            matrix = (root.T * rung_widths**2) @ root
+            return _Kernel(narrow.mean[0] @ unrotation, root.T @ root, matrix, widths[0], rung=0)
+    (mean,), (covariance,), _ = wide
+    return _Kernel(mean, covariance, widths[0] ** 2 * covariance, widths[0], rung=1)
 
 
 def _round_kernel(x: Array, width: float) -> _Kernel:

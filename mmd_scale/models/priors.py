@@ -20,8 +20,11 @@ from mmd_scale.models.parameters import (
 )
 from mmd_scale.types import Array
 
-_DRAWS = 256  # that show where a prior lies: they give its median to a twelfth of its deviation
-_LEAST_DRAWS = 8  # of those that must be possible, or their quantiles would say nothing
+#: The draws that show where a prior lies. They give its median to a twelfth of its deviation.
+PRIOR_DRAWS = 256
+_LEAST_DRAWS = 8  # that must fall within theta's bounds, or their quantiles would say nothing
+_ONE_DEVIATION = [0.16, 0.5, 0.84]  # the levels of a normal law's mean, and of a deviation each way
+_LEAST_SPREAD = 1e-12  # which keeps a prior whose draws are all equal from a spread of 0
 _LEAST_INTEGER_SPREAD = 0.3  # about the deviation of a uniform law between two whole numbers
 _WORST_CONDITION = 1e12  # of a covariance, beyond which SciPy's densities may refuse it as singular
 
@@ -51,17 +54,18 @@ class Prior:
     coefficient. Other coordinates are normal around ``centre``, or uniform where their parameter
     says so.
 
-    ``normal`` marks the coordinates with that default, whose deviations are in ``width``, and
-    ``plain`` says that all have it.
-    ``single`` holds the coefficients' own laws by coordinate. ``lower`` and ``upper`` bound theta.
-    ``middle`` and ``spread`` are the median and a robust deviation of some ``draws``.
+    ``normal`` is a mask of the coordinates that have the normal default, ``width`` holds their
+    standard deviations, and ``plain`` says whether all have it. ``by_coefficient`` maps the index
+    of a coefficient with a law of its own to its scalar parameter and that law. ``lower`` and
+    ``upper`` bound theta. ``middle`` and ``spread`` are the median and a robust standard deviation
+    of some ``draws``.
     """
 
     def __init__(
         self, space: Space, laws: Mapping[str, Any], centre: Array, labels: Sequence[str] = ()
     ) -> None:
         self.space, self.laws, self.centre = space, laws, centre
-        self.single = _coefficient_laws(space, laws, labels)
+        self.by_coefficient = _coefficient_laws(space, laws, labels)
         self.lower, self.upper = space.box()[:, 0]
         self.width = np.empty(space.size)
         self.normal = np.array(
@@ -74,19 +78,18 @@ class Prior:
             if p.uniform_on:
                 self.lower[cut], self.upper[cut] = p.uniform_on
             if p.name in laws:
-                self._narrow(p, cut, laws[p.name])
-        for k, (p, law) in self.single.items():
+                self._narrow_bounds(p, cut, laws[p.name])
+        for k, (p, law) in self.by_coefficient.items():
             self.normal[k] = False
-            self._narrow(p, slice(k, k + 1), law)
+            self._narrow_bounds(p, slice(k, k + 1), law)
         self.plain = bool(self.normal.all())
-        self.draws = self.draw(_DRAWS, np.random.default_rng(0))
-        low, self.middle, high = np.quantile(self.draws, [0.16, 0.5, 0.84], axis=0)
-        self.spread = np.maximum(
-            (high - low) / 2, np.where(space.integer, _LEAST_INTEGER_SPREAD, 1e-12)
-        )
+        self.draws = self.draw(PRIOR_DRAWS, np.random.default_rng(0))
+        low, self.middle, high = np.quantile(self.draws, _ONE_DEVIATION, axis=0)
+        least_spread = np.where(space.integer, _LEAST_INTEGER_SPREAD, _LEAST_SPREAD)
+        self.spread = np.maximum((high - low) / 2, least_spread)
 
-    def _narrow(self, p: Parameter, cut: slice, law: Any) -> None:
-        """Check a law against its parameter, and take the bounds of its support."""
+    def _narrow_bounds(self, p: Parameter, cut: slice, law: Any) -> None:
+        """Narrow the bounds of theta[cut] to a law's support. Refuse a law that does not suit p."""
         label = f"prior[{p.name!r}]"
         if _is_joint(law):
             shape = np.shape(law.rvs(size=2, random_state=0))[1:]
@@ -122,17 +125,20 @@ class Prior:
                 with np.errstate(all="ignore"):
                     density = _log_density(p, law, p.to_user(p.decode(uncentred[:, cut])))
                     total += density + p.log_jacobian(thetas[:, cut])
-        for k, (p, law) in self.single.items():
+        for k, (p, law) in self.by_coefficient.items():
             total += law.logpdf(p.to_user(thetas[:, k]))
         inside = ((thetas >= self.lower) & (thetas <= self.upper)).all(axis=1)
         return np.where(inside & np.isfinite(total), total, -np.inf)
 
     def by_name(self, thetas: Array) -> dict[str, Array]:
-        """Return each parameter's log density in the user's units. A default's lacks a constant."""
+        """Return each parameter's log density at each theta, in the user's units, by name.
+
+        That of a default prior is right up to a constant.
+        """
         values = self.space.to_user(thetas)
         logs = {}
         by_coordinate = -0.5 * self.normal * ((thetas - self.centre) / self.width) ** 2
-        for k, (p, law) in self.single.items():
+        for k, (p, law) in self.by_coefficient.items():
             by_coordinate[:, k] = law.logpdf(p.to_user(thetas[:, k]))
         for p, cut in self.space.free:
             if p.name in self.laws:
@@ -150,7 +156,7 @@ class Prior:
                 law = self.laws.get(p.name)
                 if law:
                     slopes[:, cut] = _slopes(p, law, uncentred[:, cut], steps[cut])
-            for k, (p, law) in self.single.items():
+            for k, (p, law) in self.by_coefficient.items():
                 slopes[:, [k]] = _slopes(p, law, thetas[:, [k]], steps[[k]])
         slopes = np.where(np.isfinite(slopes), slopes, 0.0)
         for p, cut in self.space.free:
@@ -159,8 +165,9 @@ class Prior:
         return slopes - self.normal * (thetas - self.centre) / self.width**2
 
     def draw(self, size: int, rng: np.random.Generator) -> Array:
-        """Return up to ``size`` thetas from the prior: those that are impossible are dropped."""
+        """Return up to ``size`` thetas from the prior: those outside its bounds are dropped."""
         scores = rng.standard_normal((size, self.space.size))
+        # A bounded coordinate's default is a truncated normal law, which is drawn by inversion.
         low, high = ndtr((self.space.box() - self.centre) / self.width)
         scores = np.where(high - low < 1, ndtri(low + (high - low) * ndtr(scores)), scores)
         thetas = self.centre + self.width * scores
@@ -173,7 +180,7 @@ class Prior:
                 thetas[:, cut] = p.encode(p.from_user(values.astype(float)))
             elif p.uniform_on:
                 thetas[:, cut] = rng.uniform(*p.uniform_on, (size, 1))
-        for k, (p, law) in self.single.items():
+        for k, (p, law) in self.by_coefficient.items():
             thetas[:, k] = p.from_user(law.rvs(size=size, random_state=rng))
         if any(p.centring is not None and p.name in self.laws for p, _ in self.space.free):
             thetas = self.space.uncentred(thetas, -1)

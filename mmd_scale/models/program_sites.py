@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,12 +13,13 @@ import numpy as np
 
 from mmd_scale.errors import nearest
 from mmd_scale.models.conditional import with_axes
+from mmd_scale.models.custom import RESERVED_NAMES
 from mmd_scale.models.parameters import Boxed, Parameter, Simplex
+from mmd_scale.models.priors import PRIOR_DRAWS
 from mmd_scale.types import Array
 
-_PRIOR_DRAWS = 256  # that give a prior's median, to a twelfth of its deviation
-# A prior counts as vague if its median is within this share of its deviation of NumPyro's own
-# possible value, which is then as central a start. It is a rule of thumb.
+# A prior is vague if its median lies within this many of its standard deviations of NumPyro's
+# ``feasible_like`` value, which is then as central a start. It is a rule of thumb.
 _VAGUE = 0.25
 _AT_THE_BOUND = 1e-9  # a median that is nearer than this to its lower bound is no usable start
 
@@ -78,6 +79,27 @@ def in_double_precision() -> Any:
     return jax.enable_x64(True)
 
 
+def can_be_compiled(run: Callable[..., Any], *arguments: Any) -> bool:
+    """Return whether JAX can trace ``run(*arguments)``, whose result is ignored."""
+    import jax
+
+    def without_result(*traced_arguments: Any) -> None:
+        run(*traced_arguments)
+
+    try:
+        jax.eval_shape(without_result, *arguments)
+    except Exception:  # whatever the user's code raises; a true fault recurs in a plain run
+        return False
+    return True
+
+
+def refuse_bad_index(index_error: Any) -> None:
+    """Raise an IndexError if the error value of JAX's ``checkify`` holds a message."""
+    message = index_error.get()
+    if message:
+        raise IndexError(f"the program cannot take some row: {message}")
+
+
 class NeedsAWholeRun(ValueError):
     """A program whose sites are more than parameters with fixed priors, and a law for each row."""
 
@@ -95,10 +117,11 @@ def call(program: Any, response: str, table: Any, y: Any = None) -> None:
     columns = table if hasattr(table, "keys") else {}
     if y is None and response in columns:
         y = columns[response]
-    named = {p.name: columns[p.name] for p in (first, *others) if p.name in columns}
-    positional = [] if first.name in columns else [table]
-    if positional:
-        named = {}
+    if first.name in columns:
+        positional = []
+        named = {p.name: columns[p.name] for p in (first, *others) if p.name in columns}
+    else:
+        positional, named = [table], {}
     optional = [p.name for p in others if p.default is None and p.name not in named]
     if y is not None and response not in named and len(optional) == 1:
         named[optional[0]] = y
@@ -117,7 +140,7 @@ def is_latent(site: Mapping[str, Any]) -> bool:
 def traced(
     program: Any, response: str, values: Mapping[str, Any], table: Any, y: Any = None
 ) -> dict[str, Any]:
-    """Return the program's sites. A parameter without a value gets one that is possible."""
+    """Return the program's sites by name. A parameter not in ``values`` gets one in its support."""
     from numpyro import handlers, validation_enabled
 
     def value_of(site: dict[str, Any]) -> Any:
@@ -140,10 +163,10 @@ def scipy_law(site: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     while type(law).__name__ in ("ExpandedDistribution", "Independent"):
         law = law.base_dist
     name = type(law).__name__
-    kind = _ALIASES.get(name, name)
-    if kind not in _LAWS:
+    read_as = _ALIASES.get(name, name)
+    if read_as not in _LAWS:
         raise NeedsAWholeRun(f"the site {site['name']!r} has a {name} law, which SciPy lacks")
-    return _LAWS[kind](law)
+    return _LAWS[read_as](law)
 
 
 @dataclass(frozen=True)
@@ -207,7 +230,7 @@ def check(trace: Mapping[str, Any], response: str) -> None:
 
 def _fault(site: Mapping[str, Any], is_response: bool) -> str | None:
     """Return why a site cannot be served, or None if it can."""
-    if site["name"] in ("contamination", "chain", "draw") and site["type"] != "plate":
+    if site["name"] in RESERVED_NAMES and site["type"] != "plate":
         return "it needs another name, since results use that one"
     if site["type"] in ("param", "mutable"):
         return "it has no prior. Make it a sample site"
@@ -223,37 +246,40 @@ def _fault(site: Mapping[str, Any], is_response: bool) -> str | None:
     return "it is discrete" if site["fn"].support.is_discrete else None
 
 
-def read(program: Any, response: str, tables: Sequence[Any]) -> tuple[dict[str, Latent], str]:
-    """Return the parameters and the name of the response's law, for a fit row by row.
+def read(
+    program: Any, response: str, table: Any, other_responses: Any, other_rows: Any
+) -> tuple[dict[str, Latent], str]:
+    """Return the parameters by name, and SciPy's name of the response's law, for a fit row by row.
 
-    That needs priors that stay the same, and a site that observes the data as they are. So the
-    program is run on three ``tables``: the second has other responses, and the third other rows.
+    That needs priors that stay the same, and a site that observes the data as they are. To check
+    this, the program is run on a ``table``, on one with other responses, and on one of other rows.
     """
-    first = traced(program, response, {}, tables[0])
-    check(first, response)
-    others = {name: site for name, site in first.items() if site["type"] == "sample"}
-    observed = others.pop(response)
-    for name, site in others.items():
+    trace = traced(program, response, {}, table)
+    check(trace, response)
+    parameter_sites = {name: site for name, site in trace.items() if site["type"] == "sample"}
+    response_site = parameter_sites.pop(response)
+    for name, site in parameter_sites.items():
         if site["is_observed"]:
             raise NeedsAWholeRun(f"the site {name!r} is a factor")
-    on_other_rows = traced(program, response, {}, tables[2])
-    for name in others:
-        if np.shape(first[name]["value"]) != np.shape(on_other_rows[name]["value"]):
+    on_other_rows = traced(program, response, {}, other_rows)
+    for name, site in parameter_sites.items():
+        if np.shape(site["value"]) != np.shape(on_other_rows[name]["value"]):
             raise NeedsAWholeRun(f"the site {name!r} has a value for each row or level")
-    latent = {name: _latent(site) for name, site in others.items()}
-    # Any other values that are possible would do.
+    latent = {name: _latent(site) for name, site in parameter_sites.items()}
+    # Any other values in the priors' supports would do.
     moved = {name: 0.9 * each.start + 0.01 for name, each in latent.items()}
-    at_moved = traced(program, response, moved, tables[2])
-    for name in others:
-        if not _alike(first[name]["fn"], at_moved[name]["fn"]):
+    at_moved = traced(program, response, moved, other_rows)
+    for name, site in parameter_sites.items():
+        if not _alike(site["fn"], at_moved[name]["fn"]):
             raise NeedsAWholeRun(f"the prior of {name!r} depends on another site or on the table")
     starts = {name: each.start for name, each in latent.items()}
-    laws = (traced(program, response, starts, table)[response]["fn"] for table in tables[:2])
-    if not _alike(*laws):
+    law = traced(program, response, starts, table)[response]["fn"]
+    if not _alike(law, traced(program, response, starts, other_responses)[response]["fn"]):
         raise NeedsAWholeRun(f"the law of {response!r} reads the response")
-    if _is_an_expression(observed["value"], at_moved[response]["value"], tables[0]):
+    if _is_an_expression(response_site["value"], at_moved[response]["value"], table):
         raise NeedsAWholeRun(f"the site {response!r} observes an expression")
-    return latent, scipy_law(observed)[0]
+    scipy_name, _ = scipy_law(response_site)
+    return latent, scipy_name
 
 
 def _is_an_expression(observed: Any, on_other_rows: Any, table: Any) -> bool:
@@ -275,38 +301,42 @@ def _alike(first: Any, second: Any) -> bool:
 def _latent(site: Mapping[str, Any]) -> Latent:
     """Return a site's parameter, start and prior.
 
-    It starts at its prior's median (the mean, for a simplex), or at a value that is possible where
-    the prior is vague or improper.
+    It starts at its prior's median (the mean, for a simplex), or at the site's own value, which is
+    in the support, where the prior is vague or improper.
     """
-    from numpyro.distributions import constraints
-
-    name, law, value = site["name"], site["fn"], np.array(site["value"], float)
-    support = law.support
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
-    simplex = isinstance(support, type(constraints.simplex)) and value.ndim == 1
-    ends = [
-        np.unique(getattr(support, f"{side}_bound", end))
-        for side, end in (("lower", -np.inf), ("upper", np.inf))
-    ]
-    if not (simplex or (support.event_dim == 0 and all(len(end) == 1 for end in ends))):
-        raise NeedsAWholeRun(f"the site {name!r} has the constraint {support}")
-    prior: SitePrior | None = SitePrior(law, simplex)
+    name, law, feasible = site["name"], site["fn"], np.array(site["value"], float)
+    simplex, low, high = _support(site)
+    shape = feasible.shape
+    prior = SitePrior(law, simplex)
     try:
-        draws = SitePrior(law, simplex).rvs(_PRIOR_DRAWS, 0)
-        value = draws.mean(axis=0) if simplex else np.asarray(np.median(draws, axis=0))
+        draws = prior.rvs(PRIOR_DRAWS, 0)
     except NotImplementedError:
         if "Improper" not in type(getattr(law, "base_dist", law)).__name__:
             raise NeedsAWholeRun(f"the prior of {name!r} has no sampler") from None
-        prior = None
-    low, high = (float(end[0]) for end in ends)
-    if not simplex:  # a vague prior's median may be far out, or all but on a bound
-        feasible = np.array(site["value"], float)
-        vague = prior is not None and (
-            (np.abs(value - feasible) < _VAGUE * draws.std(axis=0)) | (value - low < _AT_THE_BOUND)
-        )
-        value = np.where(vague, feasible, value)
-    parameter = (
-        Simplex(name, value.shape) if simplex else Boxed(name, value.shape, ends=(low, high))
-    )
-    return Latent(with_axes(parameter), value, prior)
+        return Latent(_parameter(name, shape, simplex, low, high), feasible, None)
+    if simplex:
+        start = draws.mean(axis=0)
+    else:  # a vague prior's median may be far out, or all but on a bound
+        median = np.asarray(np.median(draws, axis=0))
+        vague = np.abs(median - feasible) < _VAGUE * draws.std(axis=0)
+        start = np.where(vague | (median - low < _AT_THE_BOUND), feasible, median)
+    return Latent(_parameter(name, start.shape, simplex, low, high), start, prior)
+
+
+def _support(site: Mapping[str, Any]) -> tuple[bool, float, float]:
+    """Return whether a site is a simplex, and the lower and upper bound that its entries share."""
+    from numpyro.distributions import constraints
+
+    support = site["fn"].support
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    simplex = isinstance(support, type(constraints.simplex)) and np.ndim(site["value"]) == 1
+    lows = np.unique(getattr(support, "lower_bound", -np.inf))
+    highs = np.unique(getattr(support, "upper_bound", np.inf))
+    if not (simplex or (support.event_dim == 0 and len(lows) == len(highs) == 1)):
+        raise NeedsAWholeRun(f"the site {site['name']!r} has the constraint {support}")
+    return simplex, float(lows[0]), float(highs[0])
+
+
+def _parameter(name: str, shape: Any, simplex: bool, low: float, high: float) -> Parameter:
+    return with_axes(Simplex(name, shape) if simplex else Boxed(name, shape, ends=(low, high)))

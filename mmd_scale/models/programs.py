@@ -15,9 +15,11 @@ from mmd_scale.models.conditional import Conditional, Law
 from mmd_scale.models.parameters import Parameter
 from mmd_scale.types import Array
 
-# JAX compiles for each length of a table. So rows are padded to the first number times a power of
-# 8, and from the second number, where so much padding would cost more than it saves, to one of 2.
-_LEAST_ROWS, _MANY_ROWS = 64, 2**15
+# JAX compiles anew for each length of a table, so tables are padded to a few lengths. The shortest
+# is this, and each is 8 times the last.
+_LEAST_ROWS = 64
+# From this length on they only double, since so much padding would cost more than compiling.
+_MANY_ROWS = 2**15
 
 
 def from_numpyro(program: Callable[[Any], Any], response: str = "y") -> Conditional:
@@ -69,21 +71,17 @@ class Program(Conditional):
         return [site.parameter for site in self.latent.values()]
 
     def for_table(self, table: Any) -> Conditional:
-        import jax
-
         with sites.in_double_precision():
-            model = self
-            try:
-                jax.eval_shape(
-                    lambda columns: self._sites({}, columns) and None, self._given(table)
-                )
-            except Exception:  # whatever the user's code raises; a true fault comes again below
-                model = replace(self, compiled=False)
-            rows, others = _repeated(table, _LEAST_ROWS), _repeated(table[1:], 8 * _LEAST_ROWS)
-            tables = [model._given(rows, 1), model._given(rows, 2), model._given(others, 3)]
-            latent, name = sites.read(self.law, self.response, tables)
+            compiles = sites.can_be_compiled(self._sites, {}, self._as_input(table))
+            model = self if compiles else replace(self, compiled=False)
+            rows = _repeated(table, _LEAST_ROWS)
+            first_table, other_responses = model._as_input(rows, 1), model._as_input(rows, 2)
+            other_rows = model._as_input(_repeated(table[1:], 8 * _LEAST_ROWS), 3)
+            latent, name = sites.read(
+                self.law, self.response, first_table, other_responses, other_rows
+            )
             start = {key: site.start for key, site in latent.items()}
-            version = model._version(start, tables[0]) if model.compiled else ""
+            version = model._version(start, first_table) if model.compiled else ""
         bounds = {key: site.parameter.range(()) for key, site in latent.items()}
         return replace(
             model, start=start, bounds=bounds, latent=latent, distribution=name, version=version
@@ -104,7 +102,7 @@ class Program(Conditional):
         )
         return hashlib.sha256(str(traced).encode() + constants).hexdigest()
 
-    def _given(self, table: Any, step: int = 0) -> Any:
+    def _as_input(self, table: Any, step: int = 0) -> Any:
         """Return the table as the program takes it, with responses that stand in for the data.
 
         They are 1 and 1 + ``step`` in turn.
@@ -113,9 +111,9 @@ class Program(Conditional):
             return table
         responses = 1.0 + step * (np.arange(len(table)) % 2)
         table = table.reset_index(drop=True).assign(**{self.response: responses})
-        return (
-            {name: column.to_numpy() for name, column in table.items()} if self.compiled else table
-        )
+        if not self.compiled:
+            return table
+        return {name: column.to_numpy() for name, column in table.items()}
 
     def _run(self, params: dict[str, Any], table: Any, derivatives: bool) -> Any:
         """Return SciPy's arguments for the table's rows, by name.
@@ -130,12 +128,10 @@ class Program(Conditional):
         table = _repeated(table, size)
         function = _evaluator(self.law, self.response, derivatives, self.compiled, self.version)
         with sites.in_double_precision():
-            fault, results = function(
-                {name: np.asarray(value) for name, value in params.items()}, self._given(table)
+            index_error, results = function(
+                {name: np.asarray(value) for name, value in params.items()}, self._as_input(table)
             )
-        text = fault.get()
-        if text:
-            raise IndexError(f"the program cannot take some row: {text}")
+        sites.refuse_bad_index(index_error)
         return jax.tree.map(lambda values: np.asarray(values)[:n], results)
 
     def _law(self, arguments: dict[str, Any]) -> Law:
@@ -179,7 +175,7 @@ def _evaluator(program: Any, response: str, derivatives: bool, compiled: bool, v
     from jax.experimental import checkify
 
     def arguments(params: dict[str, Any], table: Any) -> Any:
-        by_name = sites.scipy_law(sites.traced(program, response, params, table)[response])[1]
+        _, by_name = sites.scipy_law(sites.traced(program, response, params, table)[response])
         by_name = {name: jax.numpy.atleast_1d(value) * 1.0 for name, value in by_name.items()}
         return (by_name, by_name) if derivatives else by_name
 

@@ -21,24 +21,29 @@ from mmd_scale.models.points import PointModel, Pullback
 from mmd_scale.models.units import FAR, Standardization
 from mmd_scale.types import Array
 
-_REPLICATES = 11  # with the model's own, twelve give its error to within a fifth
+# Further sets of random numbers. With the model's own, they give its Monte Carlo error to a fifth.
+_REPLICATES = 11
 _BATCH = 256  # draws, and rows, for one stochastic gradient
 _POINTS = 256  # in each of a law's two halves at level 0. Each level doubles them.
 # Arbitrary tags that keep these random numbers apart from the seed's others.
 _POINTS_STREAM, _DESCENT_STREAM = 0x51, 0x5C
 
-# A coordinate's unit comes from a trial step that moves the points by this share of a bandwidth.
-# The step starts at the second share of the parameter's size, and grows by the factor.
-_TRIAL_MOVE, _FIRST_TRIAL, _TRIAL_GROWTH = 0.02, 1e-9, 4
-_LONGEST_TRIAL, _LONGEST_LOG_TRIAL = 1e30, 0.05  # in a linear coordinate, and in any other
-_SLIGHT_STEP = 1 / 64  # of the trial step. If it moves under half as many points, they jump.
-_STEP_ACROSS_JUMPS = 0.1  # of differences in theta, which must then span many jumps
+# A coordinate's unit is found by a trial step, which grows until it moves the points.
+_FIRST_TRIAL = 1e-9  # times the parameter's size: far too small, so that no value is wild
+_TRIAL_GROWTH = 4  # the factor from one trial to the next
+_TRIAL_MOVE = 0.02  # bandwidths, on average: enough to measure, and little enough to be linear
+_LONGEST_TRIAL = 1e30  # of a linear coordinate, which only ends the search for one with no effect
+_LONGEST_LOG_TRIAL = 0.05  # of a logarithm or a logit, which is a change of about 5%
+_SIZE_OF_ZERO = 1e-12  # stands for the size of a start of 0, and is under any likely unit
+_LEAST_MOVE = 1e-9  # bandwidths, which keeps the unit finite if the points do not move
+# The points move by jumps, as counts do, if this share of the trial step moves under half as many.
+_SLIGHT_STEP = 1 / 64
+_STEP_ACROSS_JUMPS = 0.1  # the step of finite differences in theta then, which spans many jumps
 # A search tries the user's start, and so many random thetas at each of these distances from it.
 _START_DISTANCES, _START_COUNTS = (0.0, 0.5, 1.5, 4.0), (1, 15, 16, 16)
 
-# A score's mean over so many draws must be within so many errors of 0. By chance it fails to be
-# once in 500 million.
-_CHECKED_DRAWS, _SCORE_ERRORS = 2**14, 6
+_CHECKED_DRAWS = 2**14  # whose mean score must be 0. Its standard error is under 1% of its size.
+_SCORE_ERRORS = 6  # the standard errors that are allowed, which chance exceeds once in 500 million
 _DRAWS_PER_POINT = 256  # of a score model, whose points are order statistics
 _PATH_NODES = 4  # of the Gauss-Legendre rule for a log weight, which is exact up to degree 7
 
@@ -139,9 +144,9 @@ class Simulated(_Frozen):
 
     def bandwidth_by_rule(self, rule: str, sample: Array) -> Array:
         """Return a bandwidth for each column apart, since their units may differ."""
-        return (
-            bandwidths.by_column(rule, sample) if self.d > 1 else bandwidths.by_rule(rule, sample)
-        )
+        if self.d == 1:
+            return bandwidths.by_rule(rule, sample)
+        return bandwidths.by_column(rule, sample)
 
     def bound(self, units: Standardization) -> Self:
         """Return the model in the data's standard units, after checking the simulator.
@@ -156,7 +161,7 @@ class Simulated(_Frozen):
                 "simulate gave two results for one theta and noise: "
                 "it must take all its randomness from noise"
             )
-        model._check_rows_apart(start, first)
+        model._check_rows_are_independent(start, first)
         factors, jumps = np.ones(model.space.size), np.zeros(model.space.size, bool)
         for j in range(model.space.size):
             factors[j], jumps[j] = model._unit_and_jumps(j)
@@ -167,9 +172,8 @@ class Simulated(_Frozen):
     def _unit_and_jumps(self, j: int) -> tuple[float, bool]:
         """Return the step in coordinate j that moves the points a bandwidth, and if they jump."""
         p = self.space.free[j][0]
-        size = (abs(p.origin) or 1e-12) if p.linear else 1.0
+        size = (abs(p.origin) or _SIZE_OF_ZERO) if p.linear else 1.0
         longest = _LONGEST_TRIAL if p.linear else _LONGEST_LOG_TRIAL
-        # From far too small upwards, so that the simulator never sees a wild value.
         step = _FIRST_TRIAL * size
         while step < longest and self._distances_moved(j, step).mean() < _TRIAL_MOVE:
             step *= _TRIAL_GROWTH
@@ -178,9 +182,9 @@ class Simulated(_Frozen):
             raise ValueError(f"simulate does not depend on {p.name!r}: fix it or leave it out")
         moved_slightly = self._distances_moved(j, step * _SLIGHT_STEP)
         jumps = np.count_nonzero(moved_slightly) < np.count_nonzero(moved) / 2
-        return step / max(moved.mean(), 1e-9), bool(jumps)
+        return step / max(moved.mean(), _LEAST_MOVE), bool(jumps)
 
-    def _check_rows_apart(self, start: Array, rows: Array) -> None:
+    def _check_rows_are_independent(self, start: Array, rows: Array) -> None:
         """Refuse a simulator unless shuffling the noise shuffles the rows, and no more."""
         order = self._rng().permutation(len(rows))
         shuffled = self._simulate(start, self.noise[order])
@@ -216,7 +220,7 @@ class Simulated(_Frozen):
 
     def _noise_from_uniform(self, uniform: Array) -> Array:
         """Return the noise that the user asked for, from uniform numbers that may be 0."""
-        uniform = np.clip(uniform, 2.0**-53, None)
+        uniform = np.clip(uniform, 2.0**-53, None)  # the least positive value of NumPy's generator
         return ndtri(uniform) if self.definition.noise == "normal" else uniform
 
     def tuned(self, thetas: Array, level: int) -> Self:
@@ -277,8 +281,8 @@ class Simulated(_Frozen):
 class Scored(_Frozen):
     """A ``ScoreModel``'s model: draws at one theta, the anchor, reweighted for other thetas.
 
-    A log weight is the score's integral along the way. That holds near the anchor, which the
-    stochastic score gradient finds first.
+    This is importance sampling, with likelihood ratios from the score. It serves only near the
+    anchor, so stochastic gradient descent first brings the anchor near the estimate.
     """
 
     name = "score model"
@@ -369,24 +373,29 @@ class Scored(_Frozen):
         return np.full(len(thetas), len(self.drawn))
 
     def points(self, thetas: Array, anchors: Array) -> tuple[Array, Array]:
-        nodes, shares = np.polynomial.legendre.leggauss(_PATH_NODES)
-        free = [self.definition.names.index(name) for name in self.space.labels]
-        log_weights = np.zeros((len(thetas), len(self.drawn)))
         with np.errstate(all="ignore"):
-            for node, share in zip((nodes + 1) / 2, shares / 2, strict=True):
-                path = self.anchor + node * (thetas - self.anchor)
-                slopes = np.hstack([p.slope(path[:, cut])[:, None] for p, cut in self.space.free])
-                for log_weight, user_theta, move in zip(
-                    log_weights,
-                    self._for_the_user(path),
-                    slopes * (thetas - self.anchor),
-                    strict=True,
-                ):
-                    log_weight += share * self._score(user_theta, self.drawn)[:, free] @ move
+            log_weights = self._log_likelihood_ratios(thetas)
             by_half = softmax(log_weights.reshape(len(thetas), 2, -1), axis=-1)
             weights = by_half.reshape(log_weights.shape) / 2
         y = self._standardise(self.drawn)
         return np.broadcast_to(y, (len(thetas), *y.shape)), weights
+
+    def _log_likelihood_ratios(self, thetas: Array) -> Array:
+        """Return each draw's log density at each theta less that at the anchor: (thetas, draws).
+
+        It is the score's integral along the line between the two, by Gauss-Legendre quadrature.
+        """
+        nodes, shares = np.polynomial.legendre.leggauss(_PATH_NODES)
+        free = [self.definition.names.index(name) for name in self.space.labels]
+        log_ratios = np.zeros((len(thetas), len(self.drawn)))
+        for node, share in zip((nodes + 1) / 2, shares / 2, strict=True):
+            path = self.anchor + node * (thetas - self.anchor)
+            slopes = np.hstack([p.slope(path[:, cut])[:, None] for p, cut in self.space.free])
+            velocities = slopes * (thetas - self.anchor)  # of the user's parameters along the line
+            for k, user_theta in enumerate(self._for_the_user(path)):
+                scores = self._score(user_theta, self.drawn)[:, free]
+                log_ratios[k] += share * scores @ velocities[k]
+        return log_ratios
 
     def candidates(self, rows: Array) -> Array:
         return self.anchor[None]

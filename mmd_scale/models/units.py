@@ -16,7 +16,10 @@ from mmd_scale.types import Array
 
 #: A place in standard units that is as good as infinitely far, and whose square is still finite.
 FAR = 1e100
-_SIGMA_ROWS = 512  # which give a deviation to some percent: it only scales steps and starts
+#: A robust z-score that is as good as infinite to a start, and whose low powers are still finite.
+FAR_IN_DEVIATIONS = 1e6
+# So many rows give ``sigma`` to some per cent. That is enough: it only scales steps and starts.
+_SIGMA_ROWS = 512
 _SIGMA_OF_EQUAL_ROWS = 0.1  # in bandwidths. Any small positive value would serve as a start.
 
 
@@ -74,7 +77,7 @@ class Standardization:
 
     def location(self, name: str = "loc", count: int | None = None) -> Parameter:
         """Return a parameter that is a point in the data's space, or ``count`` of them."""
-        columns = ..., slice(None) if self.d > 1 else 0
+        columns = ..., slice(None) if self.d > 1 else 0  # an index that drops a lone column's axis
         spread = np.maximum(self.sigma, 1.0)
         axes = {"component": count, "column": self.d if self.d > 1 else None}
         sizes = {dim: size for dim, size in axes.items() if size}
@@ -104,5 +107,5 @@ def robust_sigma(rows: Array, centre: Array) -> Array:
     # Where most rows tie, the lower quartile of the other rows' gaps serves.
     ties = (gaps == 0).sum(axis=-1)
     all_tie = ties == gaps.shape[-1]
-    beside_ties = np.where(all_tie, _SIGMA_OF_EQUAL_ROWS, sorted_quantiles(gaps, 0.25, ties))
-    return np.where(sigma > 0, sigma, beside_ties)
+    of_untied_rows = np.where(all_tie, _SIGMA_OF_EQUAL_ROWS, sorted_quantiles(gaps, 0.25, ties))
+    return np.where(sigma > 0, sigma, of_untied_rows)
