@@ -60,7 +60,10 @@ def is_lazy_frame(value: Any) -> bool:
 
 
 def of_one_table(first: Any, second: Any) -> bool:
-    """Return whether two Dask dataframes' partitions hold the same rows, if their indexes agree."""
+    """Return whether two Dask dataframes share some tasks, and have equally many partitions.
+
+    Their partitions then hold the same rows, provided that their indexes agree.
+    """
     return (
         is_lazy_frame(first)
         and is_lazy_frame(second)
@@ -88,7 +91,9 @@ def row_labels(source: Any) -> Any:
 
 def check_lengths(lengths: Mapping[str, int]) -> None:
     """Refuse inputs whose numbers of rows, given by name, are not all equal."""
-    (first, count), *others = lengths.items() or [("", 0)]
+    if not lengths:
+        return
+    (first, count), *others = lengths.items()
     for name, length in others:
         if length != count:
             raise ValueError(
@@ -127,7 +132,7 @@ def _check_labels(
 ) -> None:
     """Refuse sources whose ``indexes`` in memory, or whose partitions' labels, disagree.
 
-    pandas tables are compared directly. The first of them then meets the rest by its hash.
+    pandas tables are compared directly. Only the first is then hashed, to compare with the others.
     """
     tables = [name for name in indexes if not is_a(sources[name], "xarray", "DataArray")]
     for name in tables[1:]:

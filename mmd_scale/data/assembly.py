@@ -93,13 +93,17 @@ def side_by_side(columns: Sequence[Columns]) -> tuple[Any, int]:
 
 
 def paired(columns: Sequence[Columns]) -> tuple[Any, int]:
-    """Return what ``side_by_side`` does, but leave matrices in memory as ``SideBySide``."""
-    if all(alignment.of_one_table(columns[0].source, group.source) for group in columns):
+    """Return a Dask matrix or a ``SideBySide``, and how often the sources were read for it.
+
+    The rows are paired by position, once their lengths and labels are seen to agree. A single
+    source in memory gives a NumPy matrix.
+    """
+    if all(alignment.of_one_table(columns[0].source, c.source) for c in columns):
         return _by_partition(columns), 0
     if len(columns) == 1:
         return _matrix(columns[0]), 0
     partition_lengths = alignment.check_rows(_originals(columns))
-    matrices = [_matrix(group) for group in columns]
+    matrices = [_matrix(c) for c in columns]
     must_count = any(np.isnan(matrix.shape[0]) for matrix in matrices)
     if must_count:
         matrices = _with_known_chunks(matrices, [partition_lengths.get(c.name) for c in columns])
@@ -111,7 +115,7 @@ def paired(columns: Sequence[Columns]) -> tuple[Any, int]:
 
     row_chunks = max(lazy, key=lambda matrix: matrix.shape[1]).chunks[0]
     matrices = [da.asarray(matrix).rechunk((row_chunks, -1)) for matrix in matrices]
-    chunks = row_chunks, (sum(group.width for group in columns),)
+    chunks = row_chunks, (sum(c.width for c in columns),)
     joined = da.map_blocks(_join_columns, *matrices, chunks=chunks, meta=np.empty((0, 0)))
     return joined, int(must_count)
 
@@ -160,11 +164,9 @@ def _by_partition(columns: Sequence[Columns]) -> Any:
     """Return the matrix of columns from one Dask table, whose partitions are then read once."""
     import dask.dataframe as dd
 
-    meta = dict.fromkeys(map(str, range(sum(group.width for group in columns))), float)
-    encode = functools.partial(
-        _encode_partition, [group._replace(source=None) for group in columns]
-    )
-    sources = (group.source for group in columns)
+    meta = dict.fromkeys(map(str, range(sum(c.width for c in columns))), float)
+    encode = functools.partial(_encode_partition, [c._replace(source=None) for c in columns])
+    sources = (c.source for c in columns)
     return dd.map_partitions(encode, *sources, meta=meta, enforce_metadata=False).to_dask_array()
 
 
@@ -172,10 +174,10 @@ def _encode_partition(columns: Sequence[Columns], *pieces: Any) -> Any:
     """Return one partition of each source, encoded and side by side in a pandas table."""
     import pandas as pd
 
-    groups = [group._replace(source=piece) for group, piece in zip(columns, pieces, strict=True)]
-    alignment.check_rows(_originals(groups))
+    in_partition = [c._replace(source=piece) for c, piece in zip(columns, pieces, strict=True)]
+    alignment.check_rows(_originals(in_partition))
     x = _join_columns(
-        *(c.encode(c.source) if len(c.source) else np.empty((0, c.width)) for c in groups)
+        *(c.encode(c.source) if len(c.source) else np.empty((0, c.width)) for c in in_partition)
     )
     return pd.DataFrame(x, columns=list(map(str, range(x.shape[1]))), copy=False)
 

@@ -19,12 +19,16 @@ _MOST_ROWS = 2048  # with several columns every pair is listed, and their distan
 _HUGE = 1e300
 # The rules allow for 45% of outliers. The bulk then holds 55% of the rows, and 0.55² of the pairs.
 _BULK_ROWS, _BULK_PAIRS = 0.55, 0.3
-_FEW_TIES = 0.02  # a share of tied pairs that cannot push the quartile, 0.25, past _BULK_PAIRS
-# Ties among ordinary rows, or among outliers, move the quartile by less than this factor.
+# Ties are ignored up to this share of the pairs. The lower quartile of the other pairs' distances
+# then still lies among the nearest _BULK_PAIRS of all the pairs.
+_FEW_TIES = 0.02
+# That quartile is taken to reach outliers if it is over this many times a distance within the bulk.
+# Ties among ordinary rows, or among outliers, move it by less.
 _TOO_FAR = 4.0
-# A void is a factor of _VOID between the distances of two successive rows, whose logarithm is also
-# _UNUSUAL_JUMP times the median one. Both are generous round numbers, and are not derived.
-_VOID, _UNUSUAL_JUMP = 8.0, 12
+# With rows sorted by their distance from the median, a void is a jump from one to the next that
+# passes two tests. Both limits are generous round numbers, and are not derived.
+_VOID = 8.0  # the distance grows by more than this factor
+_UNUSUAL_JUMP = 12  # and its logarithm grows by over this many times the median of such jumps
 # One column's bandwidth is 3.1 quartiles. With a quartile of 1/32 of the way to a lone neighbour,
 # that neighbour is 10 bandwidths away, and out of the kernel's reach.
 _OUT_OF_REACH = 32
@@ -87,13 +91,14 @@ def _distance_in_bulk(samples: Array, counts: bool) -> Array:
     With ties, the non-zero distances may mostly be to outliers, and so may their quartile.
     """
     tied = _tied_shares(samples)
-    distance = np.where(tied > _FEW_TIES, 1.0, np.inf)  # 1 is the unit of counts
+    # Counts that are mostly tied keep this 1, their unit. For other tied samples it is replaced.
+    distance = np.where(tied > _FEW_TIES, 1.0, np.inf)
     partly_tied = (tied > _FEW_TIES) & (tied < _BULK_PAIRS)
     levels = (_BULK_PAIRS - tied[partly_tied]) / (1 - tied[partly_tied])
     distance[partly_tied] = _distance_quantiles(samples[partly_tied], levels)
     if not counts:
         for k in np.flatnonzero(tied >= _BULK_PAIRS):
-            distance[k] = _step_beside_a_pile(samples[k])
+            distance[k] = _distance_among_ties(samples[k])
     return distance
 
 
@@ -115,11 +120,11 @@ def _tied_shares(samples: Array) -> Array:
     return (places - first_equal).sum(axis=1) / (n * (n - 1) / 2)
 
 
-def _step_beside_a_pile(sample: Array) -> float:
+def _distance_among_ties(sample: Array) -> float:
     """Return a distance within the bulk of a sample whose bulk is mostly equal rows."""
     values = np.unique(sample, axis=0)
     middle = values[np.abs(values - np.median(sample, axis=0)).max(axis=1).argmin()]
-    step, *others = np.sort(np.abs(values - middle).max(axis=1))[1:4]
+    step, *others = np.sort(np.abs(values - middle).max(axis=1))[1:4]  # the 3 nearest other values
     # Readings that are rounded to this step have a second neighbour, one or two steps away.
     # Without one, the nearest other value may be an outlier, and the kernel must not reach it.
     lattice = any(np.isclose(other / step, (1, 2), rtol=_ON_LATTICE).any() for other in others)

@@ -27,7 +27,8 @@ def gap_quantile(x: Array, level: float) -> float:
     """Return ``np.quantile`` of the non-zero gaps between sorted numbers, found by bisection."""
     ties, _, low = _within(x, 0.0)
     position = level * (len(x) * (len(x) - 1) // 2 - ties - 1)
-    rank, high = ties + int(position) + 1, x[-1] - x[0]
+    rank = ties + int(position) + 1  # among all the gaps, of the one at or just below the quantile
+    high = x[-1] - x[0]
     while low < high:
         middle = np.sqrt(low) * np.sqrt(high)
         count, below, above = _within(x, middle if low <= middle < high else low)

@@ -18,10 +18,11 @@ from mmd_scale.data.zarr_arrays import from_zarr
 from mmd_scale.errors import one_of
 from mmd_scale.types import Array
 
-# Small chunks are joined only up to 1/64 of the rows, so that there are tasks to share out.
+# Neighbouring small Dask chunks are joined into chunks of at most this many numbers. The work on
+# so many takes about ten times as long as Dask's overhead for a task.
+_MOST_JOINED_NUMBERS = 2**20
+# A joined chunk also holds at most the rows over this number, so that there are tasks to share out.
 _LEAST_PARTS = 64
-# They are joined up to about a million numbers, ten times as many as cost a task's overhead.
-_FUSED_NUMBERS = 2**20
 
 
 class Labelled(NamedTuple):
@@ -37,6 +38,8 @@ def as_rows(
     """Return the data as Rows. Its type and shape are checked here, and its values by each pass.
 
     ``reads`` is how often the source has been read already. Other keywords go to the Cleaner.
+    Data that is already Rows keeps its own Cleaner, so ``name``, ``nan_policy``, ``reads`` and
+    those keywords have no effect on it. Its count of passes starts again from 0.
     """
     one_of("nan_policy", nan_policy, ("raise", "omit"))
     if isinstance(data, Rows):
@@ -50,7 +53,7 @@ def as_rows(
     if array.size <= SMALL:  # false for an unknown size
         passes.count += 1
         return Rows.of(np.asarray(array.compute()), copied=True, **details)
-    lengths = None if np.isnan(array.shape[0]) else _fuse_lengths(array.chunks[0], array.shape[1])
+    lengths = None if np.isnan(array.shape[0]) else _joined_lengths(array.chunks[0], array.shape[1])
     if lengths and len(lengths) < array.numblocks[0]:
         array = array.rechunk({0: tuple(lengths)}, method="tasks")
     d = array.shape[1] - len(cleaner.row_metadata)
@@ -59,15 +62,15 @@ def as_rows(
     return Rows(list(parts.ravel()), d, lengths, **details)
 
 
-def _fuse_lengths(lengths: Sequence[int], width: int) -> list[int]:
+def _joined_lengths(lengths: Sequence[int], width: int) -> list[int]:
     """Return the chunks' lengths with runs of small chunks joined."""
-    longest = min(_FUSED_NUMBERS // width, sum(lengths) // _LEAST_PARTS)
-    fused = [0]
+    longest = min(_MOST_JOINED_NUMBERS // width, sum(lengths) // _LEAST_PARTS)
+    joined = [0]
     for length in lengths:
-        if fused[-1] and fused[-1] + length > longest:
-            fused.append(0)
-        fused[-1] += length
-    return fused
+        if joined[-1] and joined[-1] + length > longest:
+            joined.append(0)
+        joined[-1] += length
+    return joined
 
 
 def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:

@@ -19,37 +19,38 @@ from mmd_scale.data.summary import Grid, Summary, summarise
 from mmd_scale.kernels import Kernel
 from mmd_scale.types import Array
 
-_ROWS = 512  # so many rows give a block's spread to within a fifth
+_SPREAD_ROWS = 512  # so many rows give a block's spread to within a fifth
 # A layer with more points is coarsened, since the narrow blocks of a sorted file would pile up.
 _MOST_POINTS = 2**15  # whose sums take 256 kB
 _COARSENING = 4  # the factor by which its cells then widen. Any power of two keeps them nested
-# A fit widens the bandwidth of a spike to the rung under a quarter of the distance that holds 90%
-# of the rows (see estimation/bandwidth.py), and so to an eighth of that distance at least.
+# Where the rows form a narrow spike with long tails, estimation/bandwidth.py widens the bandwidth.
+# The distance from the median that holds this share of the bulk is then at most so many bandwidths.
 _TAIL_LEVEL, _TAIL_IN_BANDWIDTHS = 0.9, 8
-_OF_A_CONSTANT = 2.0**-20  # a constant column's bandwidth: about a millionth of its value, or of 1
+# A constant column's bandwidth is this, about a millionth, times its size or 1 if that is less.
+_OF_A_CONSTANT = 2.0**-20
 
 
 class Layer(NamedTuple):
-    """The summary of some parts of the rows, or None if it is too large, and the parts' indices."""
+    """The indices of the ``parts`` whose cells share a width, and their summary if it fits."""
 
     summary: Summary | None
     parts: list[int]
 
 
 class Layers(NamedTuple):
-    """The layers that cover a number of consecutive ``parts``, keyed by their cells' width.
+    """The layers that cover ``part_count`` consecutive parts, keyed by their cells' width.
 
     The width is infinite for the parts whose summary would be too large. A layer's indices count
     from the first of these parts.
     """
 
-    parts: int
+    part_count: int
     by_width: dict[float, Layer]
 
 
 def own_bandwidths(x: Array) -> Array:
     """Return roughly the default bandwidth of each column. That of a constant column is tiny."""
-    thinned = x[:: max(len(x) // _ROWS, 1)]
+    thinned = x[:: max(len(x) // _SPREAD_ROWS, 1)]
     return np.array([_rough_bandwidth(column) for column in thinned.T])
 
 
@@ -79,29 +80,33 @@ class EarlySummary:
         summary = grid.summarise(block)
         return Layers(1, {float(grid.widths[0]) if summary else math.inf: Layer(summary, [0])})
 
-    def merge(self, group: Sequence[Layers]) -> Layers:
-        """Return consecutive groups of layers as one, coarsening any layer that is too large."""
-        waiting: dict[float, list[Layer]] = {}
+    def merge(self, consecutive: Sequence[Layers]) -> Layers:
+        """Return the layers of consecutive parts as one set, with one layer for each width."""
+        by_width: dict[float, list[Layer]] = {}
         parts_before = 0
-        merged = {}
-        for layers in group:
+        for layers in consecutive:
             for width, (summary, parts) in layers.by_width.items():
-                waiting.setdefault(width, []).append(
-                    Layer(summary, [parts_before + k for k in parts])
-                )
-            parts_before += layers.parts
-        while waiting:
-            width = min(waiting)
-            same_width = waiting.pop(width)
-            summaries = [layer.summary for layer in same_width]
-            parts = [k for layer in same_width for k in layer.parts]
-            summary = Grid(np.array([width])).merge(summaries) if width < math.inf else None
-            if width < math.inf and (summary is None or summary.sums.size > _MOST_POINTS):
-                wider = _COARSENING * width if summary else math.inf
-                waiting.setdefault(wider, []).append(Layer(summary, parts))
-            else:
-                merged[width] = Layer(summary, parts)
-        return Layers(parts_before, merged)
+                renumbered = Layer(summary, [parts_before + k for k in parts])
+                by_width.setdefault(width, []).append(renumbered)
+            parts_before += layers.part_count
+        return Layers(parts_before, _merged_by_width(by_width))
+
+
+def _merged_by_width(waiting: dict[float, list[Layer]]) -> dict[float, Layer]:
+    """Return one layer for each width, and empty ``waiting``. A large one joins a wider one."""
+    merged = {}
+    while waiting:
+        width = min(waiting)
+        same_width = waiting.pop(width)
+        summaries = [layer.summary for layer in same_width]
+        parts = [k for layer in same_width for k in layer.parts]
+        summary = Grid(np.array([width])).merge(summaries) if width < math.inf else None
+        if width < math.inf and (summary is None or summary.sums.size > _MOST_POINTS):
+            wider = _COARSENING * width if summary else math.inf
+            waiting.setdefault(wider, []).append(Layer(summary, parts))
+        else:
+            merged[width] = Layer(summary, parts)
+    return merged
 
 
 def settled(layers: Layers, rows: Rows, grid: Grid) -> Summary | None:
@@ -110,7 +115,7 @@ def settled(layers: Layers, rows: Rows, grid: Grid) -> Summary | None:
     Parts whose cells are too wide are read again. The result is None if it would be too large.
     """
     coarse = [width for width in layers.by_width if width > grid.widths[0]]
-    if coarse and len(rows.parts) != layers.parts:  # the rows have since been gathered
+    if coarse and len(rows.parts) != layers.part_count:  # the rows have since been gathered
         return summarise(rows, grid)
     summaries = [layer.summary for width, layer in layers.by_width.items() if width not in coarse]
     to_reread = sorted(k for width in coarse for k in layers.by_width[width].parts)

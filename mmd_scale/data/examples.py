@@ -11,7 +11,8 @@ import numpy as np
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.types import Array
 
-#: From some raw rows to whether each is of each kind that is sought, as (rows, kinds).
+#: A function from rows to a mask of shape (rows, kinds). A kind is any property that is sought,
+#: such as having a rare level or class.
 Kinds = Callable[[Array], Array]
 #: So many rows that differ are added to a constant sample: a round number that gives it a scale.
 DIFFERING_ROWS = 16
@@ -24,7 +25,7 @@ def first_of_each(kinds: Kinds, count: int, block: Block) -> Block:
 
 
 def among(rows: Rows, kinds: Kinds, count: int, packed: bool = False) -> Block:
-    """Return the first ``count`` of all the rows of each kind. That takes a pass."""
+    """Return the first ``count`` rows of each kind in all the data. That takes a pass."""
     first = functools.partial(first_of_each, kinds, count)
 
     def first_of_several(blocks: Sequence[Block]) -> Block:
@@ -42,13 +43,13 @@ def with_variation(rows: Rows) -> Rows:
     """Return the rows with a subsample that varies in every column in which the data does."""
     if rows.all_sampled:
         return rows
-    flat = (rows.subsample == rows.subsample[0]).all(axis=0)
-    if not flat.any():
+    is_constant = (rows.subsample == rows.subsample[0]).all(axis=0)
+    if not is_constant.any():
         return rows
-    differs = functools.partial(_differs, rows.subsample[0], flat)
+    differs = functools.partial(_differs, rows.subsample[0], is_constant)
     return added(rows, among(rows, differs, DIFFERING_ROWS).x)
 
 
-def _differs(usual: Array, flat: Array, x: Array) -> Array:
-    """Return whether each row differs from the ``usual`` one in each ``flat`` column."""
-    return x[:, flat] != usual[flat]  # type: ignore[no-any-return]
+def _differs(usual: Array, is_constant: Array, x: Array) -> Array:
+    """Return where rows differ from the ``usual`` row, of shape (rows, constant columns)."""
+    return x[:, is_constant] != usual[is_constant]  # type: ignore[no-any-return]

@@ -27,7 +27,7 @@ _TILE = 2**16  # values hashed at a time, few enough for their hashes to stay in
 
 
 class SequenceHash(NamedTuple):
-    """The length of a sequence, and a hash of its values in their order and in any order."""
+    """A sequence's length, a hash that depends on its values' order, and one that does not."""
 
     length: int = 0
     ordered: int = 0

@@ -41,15 +41,16 @@ def dealt(start: int, length: int, n: int, size: int, count: int, keys: tuple[An
         left = tile = min(_TILE, length - first)
         for i in range(tile):
             places[i], waiting[i] = start + first + i, first + i
-        # A position that lands past n is hashed again, in rounds, to avoid a branch for each.
+        # A place that lands past n is permuted again until it does not, which is cycle walking. All
+        # such places take each step together, which avoids a branch for each.
         while left:
             for i in range(left):
                 places[i] = _permuted(places[i], keys, mask, half)
-            still = np.uint64(0)
+            past_n = np.uint64(0)
             for i in range(left):
                 place, row = places[i], waiting[i]
                 folds[row] = min(int((np.int64(place) + 0.5) * inverse_size), count)
-                places[still], waiting[still] = place, row
-                still += np.uint64(place >= np.uint64(n))
-            left = np.int64(still)  # type: ignore[assignment]  # numba's int() would keep it unsigned
+                places[past_n], waiting[past_n] = place, row
+                past_n += np.uint64(place >= np.uint64(n))
+            left = np.int64(past_n)  # type: ignore[assignment]  # numba's int() would keep it unsigned
     return folds

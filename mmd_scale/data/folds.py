@@ -58,38 +58,39 @@ class FoldAssignment:
 class Folds(NamedTuple):
     """Points, and the weight that each fold gives them, as a sparse matrix (point, fold).
 
-    ``apart`` is true if the points are the rows themselves, sorted by fold, each with a weight of 1
-    in its own fold alone. Otherwise they come from summaries, and the folds share the nodes.
+    If ``are_rows``, the points are the rows themselves, sorted by fold, each with a weight of 1 in
+    its own fold alone. Otherwise they come from summaries, and are sorted by their first column.
+    The folds then share the cells' nodes.
     """
 
     points: Array
     weights: Any
-    apart: bool
+    are_rows: bool
 
     @classmethod
-    def of_rows(cls, sides: Sequence[Block], counts: Sequence[int]) -> Folds:
+    def of_rows(cls, samples: Sequence[Block], counts: Sequence[int]) -> Folds:
         """Return the folds of the samples' rows. ``counts`` is each sample's number of folds."""
-        x, labels = _rows_and_folds(sides, counts)
+        x, labels = _rows_and_folds(samples, counts)
         order = np.argsort(labels, kind="stable")
-        return cls(x[order], _indicators(labels[order], sum(counts)), True)
+        return cls(x[order], _indicators(labels[order], sum(counts)), are_rows=True)
 
     @classmethod
-    def of_summaries(cls, sides: Sequence[Summary | None], counts: Sequence[int]) -> Folds | None:
+    def of_summaries(cls, samples: Sequence[Summary | None], counts: Sequence[int]) -> Folds | None:
         """Return the folds of summaries, on shared nodes, or None if the nodes are too many."""
-        given = [side for side in sides if side]
-        if len(given) < len(sides):
+        given = [sample for sample in samples if sample]
+        if len(given) < len(samples):
             return None
         nodes = ORDER ** given[0].cells.shape[1]
         ends = np.cumsum([0, *counts])
-        x, labels = _rows_and_folds([side.sparse for side in given], counts)
+        x, labels = _rows_and_folds([sample.sparse for sample in given], counts)
         all_sparse_rows = Block(x, None, {FOLD: labels})
-        # Each side gets zeros for the others' folds, and the first carries all the sparse rows.
+        # Each sample gets zeros for the others' folds, and the first carries all the sparse rows.
         padded = []
-        for k, side in enumerate(given):
+        for k, sample in enumerate(given):
             folds_before, folds_after = ends[k], ends[-1] - ends[k + 1]
-            sums = np.pad(side.sums, ((0, 0), (nodes * folds_before, nodes * folds_after)))
+            sums = np.pad(sample.sums, ((0, 0), (nodes * folds_before, nodes * folds_after)))
             sparse_rows = all_sparse_rows.cut(slice(0)) if k else all_sparse_rows
-            padded.append(replace(side, sums=sums, sparse=sparse_rows))
+            padded.append(replace(sample, sums=sums, sparse=sparse_rows))
         merged = Summary.merge(padded)
         if merged is None:
             return None
@@ -101,19 +102,19 @@ class Folds(NamedTuple):
         )
         points = np.concatenate([node_points.x, merged.sparse.x])
         order = np.argsort(points[:, 0], kind="stable")
-        return cls(points[order], weights[order], False)
+        return cls(points[order], weights[order], are_rows=False)
 
 
-def _rows_and_folds(sides: Sequence[Block], counts: Sequence[int]) -> tuple[Array, Array]:
+def _rows_and_folds(samples: Sequence[Block], counts: Sequence[int]) -> tuple[Array, Array]:
     """Return all the samples' rows and their folds, numbered on from one sample to the next.
 
     A sample whose rows name no folds is one fold.
     """
     labels = [
-        side.extra.get(FOLD, np.zeros(len(side.x))) + first
-        for side, first in zip(sides, np.cumsum([0, *counts]), strict=False)
+        sample.extra.get(FOLD, np.zeros(len(sample.x))) + first
+        for sample, first in zip(samples, np.cumsum([0, *counts]), strict=False)
     ]
-    return np.concatenate([side.x for side in sides]), np.concatenate(labels).astype(np.int16)
+    return np.concatenate([sample.x for sample in samples]), np.concatenate(labels).astype(np.int16)
 
 
 def _indicators(labels: Array, count: int) -> Any:

@@ -19,7 +19,7 @@ POSITIONAL = "mmd_scale_positional"
 #: The words that stand for numbers where numbers are needed, in upper or lower case.
 ANSWERS = {"yes": 1, "no": 0, "true": 1, "false": 0}
 _DAY = 86_400  # seconds
-_FIRST_VALUES = 100  # a round number of values, by which a Dask column of objects is judged
+_FIRST_VALUES = 100  # a Dask column of objects counts as numeric if so many first values are
 
 
 def is_a(value: Any, module: str, *names: str) -> bool:
@@ -171,10 +171,10 @@ def in_days(values: Any) -> Any:
 
     if not isinstance(values, pd.Series):
         return values
-    kind = pd.api.types.infer_dtype(values)
-    if kind in ("date", "datetime", "datetime64"):
+    inferred_type = pd.api.types.infer_dtype(values)
+    if inferred_type in ("date", "datetime", "datetime64"):
         values = pd.to_datetime(values, utc=True) - pd.Timestamp(0, tz="UTC").as_unit("s")
-    elif kind not in ("timedelta", "timedelta64"):
+    elif inferred_type not in ("timedelta", "timedelta64"):
         return values
     return pd.to_timedelta(values).dt.total_seconds().astype(float) / _DAY
 

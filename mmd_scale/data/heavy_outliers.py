@@ -1,7 +1,7 @@
-"""Rows whose weights may be as wrong as their values, as where one code fills a whole row.
+"""Outliers with large sampling weights, as where a code such as 9999 fills a row, weight and all.
 
-A law allows for outliers by their share of the weight. A few such rows would be most of it, so they
-are given an ordinary weight.
+A fit resists outliers only while they hold a minority of the weight. A few such rows would hold
+most of it, so they are given an ordinary weight.
 """
 
 from __future__ import annotations
@@ -12,28 +12,34 @@ import numpy as np
 
 from mmd_scale.types import Array
 
-# Such a row lies so many times further out than the bulk's furthest row, and weighs so many times
-# the bulk's mean. Tails of real data and of real weights seldom do both at once.
-_FURTHER, _HEAVIER = 5.0, 2.0
-_LEAST_BULK = 0.75  # of the rows
-_MISSED = 1.2  # all the rows' mean weight over a sample's, from which it has missed some heavy rows
+# A heavy outlier is both far and heavy. Tails of real data and of real weights are seldom both.
+_FURTHER = 5.0  # it lies over this many times as far from the median as the bulk's furthest row
+_HEAVIER = 2.0  # it weighs over this many times the bulk's mean weight
+_LEAST_BULK = 0.75  # the least share of the rows in the bulk, so that outliers are a clear minority
+# If the mean weight of all rows is this many times that of the sample's bulk, or more, the sample
+# is taken to have missed some heavy outliers. It is a rule of thumb, to be above sampling noise.
+_MISSED = 1.2
 
 
 class HeavyOutliers(NamedTuple):
-    """Rows that lie beyond the ``reach`` of the ``centre``, and far outweigh the ``usual`` row.
+    """The rule that finds heavy outliers, from a sample.
 
-    ``row_share`` and ``weight_share`` are what they held of the sample in which they were sought.
+    They lie further than ``reach`` from ``centre`` in some column, and far outweigh the bulk's
+    mean, ``usual_weight``. ``row_share`` and ``weight_share`` are their shares of that sample.
     """
 
     centre: Array
     reach: Array
-    usual: float
+    usual_weight: float
     row_share: float = 0.0
     weight_share: float = 0.0
 
     @classmethod
     def of(cls, x: Array, weights: Array, mean_weight: float) -> HeavyOutliers | None:
-        """Return those of a sample, or None. ``mean_weight`` is that of all the rows."""
+        """Return the rule from a sample, or None if there is no sign of heavy outliers.
+
+        ``mean_weight`` is that of all the rows of the data.
+        """
         centre = np.median(x, axis=0)
         distances = np.abs(x - centre)
         reach = np.array([_reach(column) for column in distances.T])
@@ -42,19 +48,22 @@ class HeavyOutliers(NamedTuple):
             return None
         outliers = cls(centre, reach, float(weights[near].mean()))
         heavy = outliers.among(x, weights)
-        if not heavy.any() and mean_weight < _MISSED * outliers.usual:
+        if not heavy.any() and mean_weight < _MISSED * outliers.usual_weight:
             return None
         weight_share = weights[heavy].sum() / weights.sum()
         return outliers._replace(row_share=heavy.mean(), weight_share=weight_share)
 
     def among(self, x: Array, weights: Array) -> Array:
-        """Return a mask of them, among rows in the user's units."""
+        """Return a mask of the heavy outliers among rows in the user's units, of shape (rows,)."""
         far = (np.abs(x - self.centre) > self.reach).any(axis=1)
-        return far & (weights > _HEAVIER * self.usual)
+        return far & (weights > _HEAVIER * self.usual_weight)
 
 
 def _reach(distances: Array) -> float:
-    """Return a distance within the first wide gap beyond the bulk, or else beyond all the rows."""
+    """Return ``_FURTHER`` times the distance of the bulk's furthest row.
+
+    That is the first row, past the nearest ``_LEAST_BULK``, whose successor lies so much further.
+    """
     outer = np.sort(distances)[int(_LEAST_BULK * len(distances)) :]
     outer = outer[outer > 0]
     before_a_gap = np.r_[outer, np.inf][1:] > _FURTHER * outer

@@ -15,15 +15,19 @@ from mmd_scale.types import Array
 LEAST_RUNS = 40
 #: How many coordinates are examined. Each further one adds to the chance of a false alarm.
 COORDINATES = 6
-#: An effect on a variance that still counts in the mean over the parts of a summary. It widens a
-#: standard error by a fifth.
+#: A summary's rows count as dependent if their order inflates a variance by more than this factor,
+#: on average over its parts. That widens a standard error by a fifth.
 CLEAR_EFFECT = 1.5
-# A squared step between neighbouring runs counts up to this many times its expectation, so that
-# the one step after a file's leading outliers does not. For normal runs the mean of the clipped
-# steps is then 0.974, and its variance is _CLIPPED_VARIANCE over the number of runs.
-_CLIP, _CLIPPED_VARIANCE = 6.0, 2.4
-_DEVIATIONS = 4.2  # of the statistic, which independent rows exceed about once in 1,000 times
-_SORTED = 0.9  # the share of the steps in one direction, which is a half for rows in no order
+# The statistic is von Neumann's: the mean squared step between neighbouring runs' means, over its
+# expectation for independent rows. Each ratio is clipped at this value, so that the one step after
+# a file's leading outliers is no evidence.
+_CLIP = 6.0
+# For normal runs its mean is then 0.974, and its variance is this over the number of runs.
+_CLIPPED_VARIANCE = 2.4
+# It is evidence from this many of its standard deviations above 1. Independent rows pass that about
+# once in 1,000 times.
+_DEVIATIONS = 4.2
+_SORTED = 0.9  # a column is sorted if this share of its steps go one way. By chance, half do.
 _NO_INFLUENCE = 30  # bandwidths, where a row's influence is 1e-194, and does not yet underflow
 
 
@@ -57,7 +61,7 @@ def between_runs(influence: Array) -> tuple[Array, Array]:
 
 
 def clear_effect(influence: Array) -> Any:
-    """Return how much more the runs' means vary than independent rows' would, or 1 if by chance."""
+    """Return the largest variance inflation of ``between_runs`` that has evidence, or else 1."""
     effects, evidence = between_runs(influence)
     return np.where(evidence > 1, effects, 1).max(axis=-1, initial=1)
 

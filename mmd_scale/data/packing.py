@@ -20,8 +20,8 @@ class Packing:
     """The layout of packed rows, in which a term takes two columns for each entry in a row.
 
     ``width`` is the number of covariates when they are unpacked. Each of the ``spans`` is a range
-    of them, (start, end), in which it holds one entry of a row. A term whose rows have several
-    entries that are not 0, such as a smooth for each level, repeats its span as often.
+    of them, (start, end), such as a factor's dummy columns, in which a row has one entry that is
+    not 0. A term with several such entries, such as a smooth by level, has its span once for each.
 
     A packed row is the response, the covariates outside the spans, the index among all covariates
     of each span's entry, the value of each such entry, and then any further columns.
@@ -69,5 +69,5 @@ class Packing:
         )
         starts = np.arange(len(x) + 1) * columns.shape[1]
         matrix = csr_array((values.ravel(), columns.ravel(), starts), (len(x), self.width))
-        matrix.eliminate_zeros()  # as of narrow factors, which would slow every product
+        matrix.eliminate_zeros()  # those of unpacked dummy columns would slow every product
         return matrix

@@ -22,9 +22,10 @@ from mmd_scale.types import SAFE_TO_SQUARE, Array
 
 #: Data of at most this many numbers, which take 512 kB, is one block in memory.
 SMALL = 2**16
-# Blocks in memory are many enough to share out, and long enough to dwarf a task's cost.
-# Columns whose length is a power of two would compete for the same places in the cache.
-_MOST_BLOCKS, _LEAST_BLOCK = 256, 50_000
+_MOST_BLOCKS = 256  # into which an array in memory is cut: enough to share out among threads
+# The fewest rows in such a block, whose work then dwarfs a task's overhead. It is no power of two,
+# since columns of such a length would compete for the same places in the processor's cache.
+_LEAST_BLOCK = 50_000
 #: Keys of ``Block.extra``: a row's sampling weight, how many rows it stands for, and its cluster.
 WEIGHT, COUNT, CLUSTER = "weights", "counts", "clusters"
 #: A row may be in a cluster of each of two factors.
@@ -38,7 +39,8 @@ _DENSE_TILE = 2**11  # rows of a packed design that are spread out at a time: 32
 class Block(NamedTuple):
     """Finite float64 rows, and their weights if they have any.
 
-    ``extra`` holds columns that ride along and are not data. ``start`` is the first row's index.
+    ``extra`` holds further columns by name, such as counts and clusters, which are not fitted.
+    ``start`` is the first row's index. Where a row may stand for several, it is called a point.
     """
 
     x: Array
@@ -123,7 +125,9 @@ class ResponseRequirement(NamedTuple):
 
 @dataclass(frozen=True)
 class Cleaner:
-    """Turns a raw part into a Block. The part's last columns are the ``row_metadata``, by name.
+    """Turns a raw part, which is one chunk of the user's rows, into a Block.
+
+    ``row_metadata`` names the part's last columns, which hold any weights, counts and clusters.
 
     Rows with a NaN are left out if ``omit``, and else refused. Messages call the data by its
     ``name``, and its columns by their ``labels``. ``centre`` and ``scale`` give the standard units.
@@ -140,7 +144,7 @@ class Cleaner:
     packing: Packing | None = None
     #: For each part's start, how many rows the counts before it add up to.
     counted_before: Mapping[Any, int] = field(default_factory=dict)
-    #: The rows that get the usual weight in place of their own.
+    #: The rule for the far and heavy rows that get an ordinary weight in place of their own.
     heavy_outliers: HeavyOutliers | None = None
 
     def __call__(self, part: Any, start: int | None = None) -> Block:
@@ -157,28 +161,15 @@ class Cleaner:
 
     def missing(self, x: Array) -> Array:
         """Return a mask of a raw part's NaNs, in the rows whose weight and count are not 0."""
-        weight_columns = [
-            k
-            for k, name in enumerate(self.row_metadata, -len(self.row_metadata))
-            if name not in CLUSTERS
-        ]
+        from_the_end = enumerate(self.row_metadata, -len(self.row_metadata))
+        weight_columns = [k for k, name in from_the_end if name not in CLUSTERS]
         return np.isnan(x) & x[:, weight_columns].all(axis=1, keepdims=True)
 
     def _checked(self, part: Any, start: int | None) -> Block:
         """Return a raw part as a Block, without incomplete or weightless rows. Refuse bad ones."""
         x = np.asarray(part, dtype=np.float64)
-        if self.requirement:
-            test, fault, advice = self.requirement
-            response = x[:, :1]
-            self._refuse(~(test(response) | np.isnan(response)), start, fault, advice)
         d = x.shape[1] - len(self.row_metadata)
-        for k, name in enumerate(self.row_metadata, d):
-            column = x[:, k : k + 1]
-            if name not in CLUSTERS:
-                self._refuse(column < 0, start, "a negative value", "correct it", k)
-            if name == COUNT:
-                fractional = column > np.floor(column)
-                self._refuse(fractional, start, "a fraction", "sampling weights go in weights", k)
+        self._refuse_impossible_values(x, d, start)
         if not np.isfinite(x).all():
             self._refuse(np.isinf(x), start, "an infinite value", "remove it")
             if not self.omit:
@@ -187,10 +178,24 @@ class Cleaner:
         extra = dict(zip(self.row_metadata, x[:, d:].T, strict=True))
         if self.heavy_outliers:
             heavy = self.heavy_outliers.among(x[:, :d], extra[WEIGHT])
-            extra[WEIGHT] = np.where(heavy, self.heavy_outliers.usual, extra[WEIGHT])
+            extra[WEIGHT] = np.where(heavy, self.heavy_outliers.usual_weight, extra[WEIGHT])
         factors = [extra[name] for name in (WEIGHT, COUNT) if name in extra]
         block = Block(x[:, :d], functools.reduce(np.multiply, factors) if factors else None, extra)
         return block if block.weight is None or block.weight.all() else block.cut(block.weight > 0)
+
+    def _refuse_impossible_values(self, x: Array, d: int, start: int | None) -> None:
+        """Refuse a response that fails the requirement, or a bad weight or count after column d."""
+        if self.requirement:
+            test, fault, advice = self.requirement
+            response = x[:, :1]
+            self._refuse(~(test(response) | np.isnan(response)), start, fault, advice)
+        for k, name in enumerate(self.row_metadata, d):
+            column = x[:, k : k + 1]
+            if name not in CLUSTERS:
+                self._refuse(column < 0, start, "a negative value", "correct it", k)
+            if name == COUNT:
+                fractional = column > np.floor(column)
+                self._refuse(fractional, start, "a fraction", "sampling weights go in weights", k)
 
     def standardise(self, x: Array) -> Array:
         """Return (x - centre) / scale, safe to square, or x itself if there is no centre."""
@@ -222,15 +227,7 @@ class Cleaner:
 class Rows:
     """Parts of d columns: raw arrays, lazy Dask chunks, or Blocks that are already clean.
 
-    ``lengths`` is unknown for a Dask dataframe, and provisional where missing rows are left
-    out, until ``survey`` has read the data. That also fills in ``subsample``, whose rows are
-    spread over all the data and shuffled, so that any first few are a subsample too. It takes a
-    larger ``pilot`` where that is asked for, and ``runs`` of neighbouring rows, (run, row, d).
-
-    With sampling weights, the subsample is resampled by them, and ``unrepeated`` is
-    its first column before that. Weighted parts say which ``totals`` they stand for. ``columns``
-    are the columns' names, and ``left_out`` counts the rows omitted for a missing value. A pass
-    over parts that were ``copied`` from a lazy source does not count as a read of it.
+    ``survey`` reads the data, and fills in the lengths, the totals and the samples.
 
     Small groups of one length may be ``stacked``. They are then one block, and its arrays, the
     subsample and the runs all have a first axis of groups.
@@ -238,16 +235,26 @@ class Rows:
 
     parts: Sequence[Any]
     d: int
+    #: The number of points in each part. Until the survey it is None for a Dask dataframe, and
+    #: otherwise includes any rows that will be left out.
     lengths: Sequence[int] | None
     cleaner: Cleaner = Cleaner()
+    #: What the points stand for, if they have weights or counts.
     totals: Totals | None = None
+    #: The columns' names.
     columns: tuple[str, ...] | None = None
+    #: Rows spread over all the data, resampled by any sampling weights, and shuffled, so that any
+    #: first few are a subsample too.
     subsample: Array = field(default_factory=lambda: np.empty((0, 0)))
     pilot: Block | None = None
+    #: Runs of neighbouring rows, of shape (run, row, d), which can show serial dependence.
     runs: Array | None = None
+    #: With sampling weights, the subsample's first column before resampling repeated its rows.
     unrepeated: Array | None = None
+    #: The number of rows that were omitted for a missing value.
     left_out: int = 0
     passes: Passes = field(default_factory=Passes)
+    #: Whether the parts are a copy of a lazy source, so that a pass is no read of that source.
     copied: bool = False
     #: The multiple of the median weight at which weights are cut off to resample the subsample.
     heaviest: float = math.inf
@@ -374,7 +381,9 @@ class Rows:
         remote = len(self.parts) > 1 and execution.client() is not None
         packing = self.cleaner.packing
         width = len(self.cleaner.row_metadata) + self.d - (packing.saved if packing else 0)
-        if not (self.lazy or remote) or not execution.fits_in_memory(8.0 * self.size * width):
+        if not (self.lazy or remote):
+            return self
+        if not execution.fits_in_memory(8.0 * self.size * width):  # bytes of float64
             return self
         parts = self.parts if self.lazy else [execution.shared(part) for part in self.parts]
         if not self.copied:

@@ -9,7 +9,7 @@ import numpy as np
 
 from mmd_scale.types import Array
 
-_TILE = 4000  # rows that are copied at a time, so that turning them stays in the cache
+_TILE = 4000  # rows that are copied at a time: few enough to be transposed within the cache
 
 
 class SideBySide:

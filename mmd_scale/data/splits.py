@@ -82,11 +82,12 @@ class Splitter:
         """Return the rows of the parts in ``which``, not yet surveyed. Lazy rows stay lazy."""
         pick = functools.partial(self._pick_parts, rows.cleaner, which)
         run = functools.partial(execution.task, "split", pick) if rows.lazy else pick
-        parts = [run(*pair) for pair in zip(rows.parts, rows.starts, strict=True)]
+        blocks = [run(raw, start) for raw, start in zip(rows.parts, rows.starts, strict=True)]
         row_metadata = tuple(name for name in rows.cleaner.row_metadata if name != CLUSTER)
         cleaner = replace(rows.cleaner, row_metadata=row_metadata, counted_before={})
-        return Rows(parts, rows.d, None, cleaner, columns=rows.columns)
+        return Rows(blocks, rows.d, None, cleaner, columns=rows.columns)
 
-    def _pick_parts(self, cleaner: Cleaner, which: Collection[int], part: Any, start: Any) -> Block:
-        parts = self.parts(cleaner(part, start))
+    def _pick_parts(self, cleaner: Cleaner, which: Collection[int], raw: Any, start: Any) -> Block:
+        """Return the rows of one raw chunk of the data that fall in the parts in ``which``."""
+        parts = self.parts(cleaner(raw, start))
         return Block.joined([parts[k] for k in which])

@@ -23,15 +23,17 @@ from mmd_scale.types import Array
 #: Rows in the sample, which gives starts and checks: half a survey's subsample, to keep a stored
 #: summary small. Data of at most this many rows is kept whole, with no cells.
 KEPT = 2048
-# By the number of columns: the bound in MMD, and how many times smaller than the rows' own a
-# bandwidth may be. A cell has 8, 64 or 512 numbers, so room to spare is cheap only on a line.
-_TOLERANCES, _MARGINS = (1e-8, 1e-7, 1e-6), (8.0, 2.0, 1.0)
+# The bound on a summary's error in MMD, for one, two and three columns. A cell then has 8, 64 or
+# 512 numbers, so fine cells are cheap only for one column.
+_TOLERANCES = (1e-8, 1e-7, 1e-6)
+# Likewise, the cells meet that bound at a bandwidth this many times smaller than the rows' own.
+_MARGINS = (8.0, 2.0, 1.0)
 # Past this many points, added summaries are coarsened to the cells that their joint rows need.
 _LARGE = 2**16  # whose sums take 512 kB
 # A grid that is guessed from only some of the rows is made this much finer, as the guess may err.
 _CAUTION = 2.0
-# For a bandwidth's rule, cells are widened by the margin to this power. A power of 0 would give the
-# cells that a summary has, and 1 those that its bandwidth needs. Any power between would serve.
+# ``for_a_rule`` widens the cells by the margin to this power. A power of 0 would give the cells
+# that a summary has, and 1 those that its bandwidth needs. Any power between would serve.
 _MARGIN_GIVEN_UP = 0.7
 _FEW_TIES = 0.9  # a round share of distinct values, above which a column's ties are ignored
 
@@ -74,11 +76,20 @@ class Summarised:
             cells = settled(cells, rows, grid) if early else summarise(rows, grid)
         cells = _require_cells(cells) if rows.count > KEPT else None
         sample = rows.subsample[:KEPT]
-        # The least of n exponential draws, in order.
+        # The priorities are the least order statistics of n exponential draws, by Rényi's formula.
         gaps = np.random.default_rng(zlib.crc32(sample.tobytes())).exponential(size=len(sample))
         priorities = np.cumsum(gaps / (rows.count - np.arange(len(sample))))
-        facts = rows.count, rows.left_out, rows.columns, kernel, finest
-        return cls(*facts, cells, sample, priorities.astype(np.float32), order_effect(rows))
+        return cls(
+            n=rows.count,
+            left_out=rows.left_out,
+            columns=rows.columns,
+            kernel=kernel,
+            finest=finest,
+            cells=cells,
+            sample=sample,
+            priorities=priorities.astype(np.float32),
+            order_effect=order_effect(rows),
+        )
 
     @classmethod
     def total(cls, parts: Sequence[Summarised]) -> Self:
@@ -93,18 +104,17 @@ class Summarised:
         kept = np.argpartition(priorities, min(KEPT, n) - 1)[:KEPT]
         kept = kept[np.argsort(priorities[kept], kind="stable")]
         sample = np.concatenate([part.sample for part in parts])[kept]
-        cells = None
-        if n > KEPT:
-            summaries = [part.cells for part in parts if part.cells]
-            needs_new_grid = not summaries or sum(summary.size for summary in summaries) > _LARGE
-            grid = _grid(kernel, finest, sample, _CAUTION) if needs_new_grid else summaries[0].grid
-            raw_rows = [part.sample for part in parts if not part.cells]
-            raw_summaries = [grid.summarise(Block(np.concatenate(raw_rows)))] if raw_rows else []
-            cells = _require_cells(grid.merge([*summaries, *raw_summaries]))
-        effect = sum(part.n * part.order_effect for part in parts) / n
-        columns = next((part.columns for part in parts if _column_names(part)), parts[0].columns)
-        facts = n, sum(part.left_out for part in parts), columns, kernel, finest
-        return cls(*facts, cells, sample, priorities[kept], effect)
+        return cls(
+            n=n,
+            left_out=sum(part.left_out for part in parts),
+            columns=next((part.columns for part in parts if _column_names(part)), parts[0].columns),
+            kernel=kernel,
+            finest=finest,
+            cells=_total_cells(parts, finest, sample) if n > KEPT else None,
+            sample=sample,
+            priorities=priorities[kept],
+            order_effect=sum(part.n * part.order_effect for part in parts) / n,
+        )
 
     @property
     def d(self) -> int:
@@ -121,10 +131,12 @@ class Summarised:
             sample = _sort_and_shuffle(sample)
         elif (sample == sample[0]).all():
             x = np.vstack([self.cells.sparse.x, _cell_means(self.cells)])
-            apart = (np.abs(x - sample[0]) > self.cells.grid.widths).any(axis=1)
-            sample = np.vstack([x[apart][:DIFFERING_ROWS], sample])
-        facts = {"columns": self.columns, "left_out": self.left_out}
-        return Rows.of(sample, subsample=sample, totals=Totals(self.n, self.n), **facts)
+            differs = (np.abs(x - sample[0]) > self.cells.grid.widths).any(axis=1)
+            sample = np.vstack([x[differs][:DIFFERING_ROWS], sample])
+        totals = Totals(self.n, self.n)
+        return Rows.of(
+            sample, subsample=sample, totals=totals, columns=self.columns, left_out=self.left_out
+        )
 
     def for_a_rule(self) -> Array:
         """Return rows to choose a bandwidth from, the same however the summary was added up.
@@ -187,6 +199,18 @@ def check_kernel(kernel: Kernel, d: int) -> None:
         raise ValueError(f"{obstacle}: use the rows themselves")
 
 
+def _total_cells(parts: Sequence[Summarised], finest: Array | None, sample: Array) -> Summary:
+    """Return the cells of all the parts' rows. ``finest`` and ``sample`` are those of the total."""
+    summaries = [part.cells for part in parts if part.cells]
+    if not summaries or sum(summary.size for summary in summaries) > _LARGE:
+        grid = _grid(parts[0].kernel, finest, sample, _CAUTION)
+    else:
+        grid = summaries[0].grid
+    raw_rows = [part.sample for part in parts if not part.cells]
+    raw_summaries = [grid.summarise(Block(np.concatenate(raw_rows)))] if raw_rows else []
+    return _require_cells(grid.merge([*summaries, *raw_summaries]))
+
+
 def _grid(kernel: Kernel, finest: Array | None, sample: Array, finer: float = 1.0) -> Grid:
     """Return the grid for the bandwidth ``finest``, or else for one guessed from the sample."""
     d = sample.shape[1]
@@ -224,7 +248,7 @@ def _sort_and_shuffle(x: Array) -> Array:
 
 
 def _cell_means(cells: Summary) -> Array:
-    """Return each cell's mean, rounded so that a cell of equal rows gives their value."""
+    """Return each cell's mean, rounded to 11 digits, so that equal rows give their own value."""
     nodes = cells.nodes()
     shape = (len(cells.cells), cells.sums.shape[1], -1)
     weights = nodes.weights.reshape(shape)

@@ -32,16 +32,19 @@ FAR_CELL = 2.0**44
 NODES = np.round(128 * np.cos(np.pi * (np.arange(ORDER) + 0.5) / ORDER)) / 128
 #: Row j holds the coefficients, by power, of node j's Lagrange polynomial.
 LAGRANGE = np.linalg.inv(np.vander(NODES, increasing=True)).T
-# Two maxima over [-1, 1] for the bound. The factor 1.001 allows for peaks between the points.
+# For the bound: the largest size on [-1, 1] of the product of (t - node), and the nodes' Lebesgue
+# constant. Each is a maximum over the points _T, and the 1.001 allows for peaks between them.
 _T = np.linspace(-1, 1, 4097)
 _NODE_POLYNOMIAL = 1.001 * np.abs(np.prod(_T[:, None] - NODES, axis=1)).max()
 _LEBESGUE = 1.001 * np.abs(np.vander(_T, ORDER, increasing=True) @ LAGRANGE.T).sum(axis=1).max()
 _ROUNDING = 1e-13  # the bound's allowance for rounding errors in one column, in MMD
-# A variance in a cell, in squared half-widths, that is taken for the rounding of equal rows.
+# A cell's rows count as equal if their variance, in squared half-widths, is at most this. So small
+# a variance may be the rounding error of its power sums.
 _NO_VARIANCE = 1e-7
 # The sizes of the hash tables that are tried, as powers of two. The last is twice ``MOST_POINTS``.
-# With folds each entry has many sums to clear, so the steps are smaller.
-_TABLE_BITS, _TABLE_BITS_WITH_FOLDS = (11, 15, 18, 21), (8, 10, 12, 14, 16, 21)
+_TABLE_BITS = (11, 15, 18, 21)
+# With folds each entry has many sums to set to 0, so a table that is too large costs more.
+_TABLE_BITS_WITH_FOLDS = (8, 10, 12, 14, 16, 21)
 
 
 @dataclass(frozen=True)
@@ -84,20 +87,18 @@ class Grid:
         from mmd_scale.data.summary_loops import bin_loop
 
         loop = bin_loop(len(self.widths))
-        rows = (
-            _read_only(block.x),
-            _read_only(np.empty(0) if block.weight is None else block.weight),
-        )
+        x = _read_only(block.x)
+        weights = _read_only(np.empty(0) if block.weight is None else block.weight)
         folds = {FOLD: block.extra[FOLD]} if FOLD in block.extra else {}
         labels = folds.get(FOLD, np.empty(0, np.int16))
         # The smallest hash table that suffices stays in the cache.
         for bits in _TABLE_BITS_WITH_FOLDS if folds else _TABLE_BITS:
             if len(cells) < 2 ** (bits - 1):
                 sufficed, full_cells, full_sums, sparse_indices = loop(
-                    *rows, labels, 1 / self.widths, cells, sums, bits, MOST_POINTS, FAR_CELL
+                    x, weights, labels, 1 / self.widths, cells, sums, bits, MOST_POINTS, FAR_CELL
                 )
                 if sufficed:
-                    sparse_rows = Block(*block[:2], folds).cut(sparse_indices)
+                    sparse_rows = Block(block.x, block.weight, folds).cut(sparse_indices)
                     summary = Summary(self, full_cells, full_sums, sparse_rows, count)
                     return summary if summary.size <= MOST_POINTS else None
         return None
@@ -173,8 +174,9 @@ class Summary:
         if (grid.widths == self.grid.widths).all():
             return self
         nodes = self.nodes()
-        places = nodes.x / grid.widths
-        cells = _unique_rows(np.where(np.abs(places) < FAR_CELL, np.floor(places), places) + 0.0)[0]
+        in_widths = nodes.x / grid.widths
+        node_cells = np.where(np.abs(in_widths) < FAR_CELL, np.floor(in_widths), in_widths)
+        cells, _ = _unique_rows(node_cells + 0.0)  # which turns -0.0 into 0.0
         full = grid._add(cells, np.zeros((len(cells), self.sums.shape[1])), nodes, self.count)
         assert full is not None  # it has no more cells than this one
         return replace(full, sparse=self.sparse)
@@ -221,7 +223,7 @@ class Summary:
         """Return ``size`` rows that follow each cell's weight, mean and variance, repeatably."""
         d = self.cells.shape[1]
         weight = self.sums[:, :1]
-        strides = ORDER ** np.arange(d)[::-1]
+        strides = ORDER ** np.arange(d)[::-1]  # where each column's first power lies in the sums
         mean = self.sums[:, strides] / weight
         variance = self.sums[:, 2 * strides] / weight - mean**2
         # A cell's rows are spread uniformly, over the range that gives their variance.
@@ -230,6 +232,7 @@ class Summary:
         spans = np.vstack([spread * self.grid.widths, np.zeros_like(self.sparse.x)])
         order = np.lexsort(centres.T)
         weights = np.r_[weight[:, 0], self.sparse.weights][order]
+        # Systematic resampling picks the cells, and also the first column's place within each.
         levels = (np.arange(size) + 0.5) / size * weights.sum()
         ends = weights.cumsum()
         which = np.searchsorted(ends, levels)

@@ -11,9 +11,9 @@ from mmd_scale.data.summary import Summary
 from mmd_scale.errors import one_of
 from mmd_scale.kernels import Kernel
 
-# The rows from which a summary is quicker, by the number of columns. A fit scores its points
-# hundreds of times; one MMD squared scores them once, and needs far finer cells. These are
-# round numbers, which bear on the time and on nothing beyond the summary's bound.
+# The number of rows from which a summary is quicker, for one, two and three columns. A fit sums
+# over its points hundreds of times. A distance sums over them once, and needs far finer cells.
+# These are round numbers: they set the time, and move a result only within the summary's bound.
 FOR_A_FIT = (2_000, 100_000, 1_000_000)
 FOR_A_DISTANCE = (20_000, 200_000, 5_000_000)
 
@@ -42,7 +42,7 @@ class SummaryRule:
     def __post_init__(self) -> None:
         one_of("summary", self.asked, (None, True, False))
         if self.obstacle:
-            self.exact(self.obstacle)
+            self._refuse_if_demanded(self.obstacle)
 
     @classmethod
     def of(
@@ -81,6 +81,9 @@ class SummaryRule:
 
     def exact(self, why: str) -> Outcome:
         """Return the outcome that uses every row, or refuse if the user demanded a summary."""
+        self._refuse_if_demanded(why)
+        return Outcome(None, why)
+
+    def _refuse_if_demanded(self, why: str) -> None:
         if self.asked:
             raise ValueError(f"summary=True is impossible: {why}")
-        return Outcome(None, why)

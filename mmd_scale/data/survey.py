@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
@@ -16,15 +16,20 @@ from mmd_scale.types import Array
 
 #: Rows enough for a bandwidth and starts within a few per cent, and few enough to cost nothing.
 SUBSAMPLE = 4096
-# The most runs of neighbouring rows that are kept, and the limits on the rows in each. They hold at
-# most twice the rows of the subsample.
-_RUNS, _LONGEST_RUN, _SHORTEST_RUN = 128, 64, 4
-# A weighted subsample has at least so many different rows, and so many to a column. Half of it then
-# has four rows to a coefficient.
-_LEAST_DIFFERENT, _DIFFERENT_TO_A_COLUMN = 64, 8
-_GATHERED = 2**23  # numbers (64 MB), up to which rows of unknown length come back whole
+# Runs of neighbouring rows are kept, in which serial dependence shows.
+_MOST_RUNS = 128
+_LONGEST_RUN = 64  # rows, so that the runs hold at most twice the rows of the subsample
+_SHORTEST_RUN = 4  # rows, so that each run has a variance of its own
+# Before a subsample is resampled by its weights, they are capped so that none exceeds their sum
+# over some number of rows. That is the larger of these two.
+_LEAST_EFFECTIVE_ROWS = 64
+_EFFECTIVE_ROWS_TO_A_COLUMN = 8  # so that the half that a start fits has four to a coefficient
+_MOST_GATHERED = 2**23  # numbers (64 MB), up to which data of unknown length is brought into memory
 _NO_ROOM = -1  # as a limit on a part's numbers, it lets not even an empty part come back
 _MOST_COUNTED = 2**50  # rows in all, whose positions are then exact in a float, with bits to spare
+
+#: From the number of rows of the data to that of the pilot. None asks for no pilot.
+PilotSize = Callable[[int], int] | None
 
 
 class Empty(Refusal):
@@ -59,43 +64,63 @@ class _Findings(NamedTuple):
     summary: Any
 
 
-def survey(rows: Rows, summariser: Summariser | None = None, pilot: Any = None) -> tuple[Rows, Any]:
+def survey(
+    rows: Rows, summariser: Summariser | None = None, pilot_size: PilotSize = None
+) -> tuple[Rows, Any]:
     """Return the rows with their true lengths and their samples, and the summariser's result.
 
     The samples do not depend on the chunking. It takes one pass, or two for much data whose lengths
-    were unknown, whose rows have counts, or of which rows were left out. ``pilot`` is a function
-    that gives the size of the pilot from the number of rows, or None for no pilot.
+    were unknown, whose rows have counts, or of which rows were left out.
     """
-    unsurveyed = rows
-    has_counts = COUNT in rows.cleaner.row_metadata
-    lengths_known = rows.lengths is not None
-    places = _places(rows.size, pilot) if lengths_known and not has_counts else []
-    findings = _read(rows, places, {}, _room_for_a_part(rows), summariser)
+    can_pick = rows.lengths is not None and COUNT not in rows.cleaner.row_metadata
+    expected_places = _places(rows.size, pilot_size) if can_pick else []
+    findings = _read(rows, expected_places, {}, _room_for_a_part(rows), summariser)
     _check(rows, findings)
-    picks_are_right = findings.lengths == rows.lengths and not has_counts
+    counted = _counted(rows, findings)
     count = sum(findings.counts)
-    rows = replace(rows, lengths=findings.lengths, left_out=rows.left_out + findings.left_out)
-    if has_counts or WEIGHT in rows.cleaner.row_metadata:
-        rows = replace(rows, totals=Totals(count, findings.weight))
-    picked = findings.picked
-    places = _places(count, pilot)
+    places = _places(count, pilot_size)
     if findings.every_block is not None:
-        block = Block.joined(findings.every_block).placed(0)
-        in_memory = Rows.of(block)
-        copied = rows.copied or rows.lazy
-        rows = replace(rows, parts=in_memory.parts, lengths=in_memory.lengths, copied=copied)
-        picked = _picked(block, places, 0)
-    elif not picks_are_right:
-        before = dict(zip(rows.starts, np.cumsum([0, *findings.counts[:-1]]).tolist(), strict=True))
-        picked = _read(rows, places, before, _NO_ROOM, None).picked
-        rows = replace(rows, cleaner=replace(rows.cleaner, counted_before=before))
-    if rows.lightens_outliers and WEIGHT in picked[0].extra:
-        heavy = HeavyOutliers.of(picked[0].x, picked[0].extra[WEIGHT], findings.weight / count)
-        if heavy:
-            cleaner = replace(unsurveyed.cleaner, heavy_outliers=heavy)
-            lightened = replace(unsurveyed, cleaner=cleaner, lightens_outliers=False)
-            return survey(lightened, summariser, pilot)
-    return _with_samples(rows, count, *picked), findings.summary
+        counted, picked = _picked_in_memory(counted, findings.every_block, places)
+    elif can_pick and findings.lengths == rows.lengths:
+        picked = findings.picked
+    else:
+        counted, picked = _picked_by_a_second_pass(counted, findings.counts, places)
+    sample, runs, pilot = picked
+    if rows.lightens_outliers and WEIGHT in sample.extra:
+        heavy = HeavyOutliers.of(sample.x, sample.extra[WEIGHT], findings.weight / count)
+        if heavy:  # the weights change, so the survey starts again
+            cleaner = replace(rows.cleaner, heavy_outliers=heavy)
+            lightened = replace(rows, cleaner=cleaner, lightens_outliers=False)
+            return survey(lightened, summariser, pilot_size)
+    return _with_samples(counted, count, sample, runs, pilot), findings.summary
+
+
+def _counted(rows: Rows, findings: _Findings) -> Rows:
+    """Return the rows with the lengths, the omitted rows and the totals that a pass found."""
+    rows = replace(rows, lengths=findings.lengths, left_out=rows.left_out + findings.left_out)
+    if COUNT in rows.cleaner.row_metadata or WEIGHT in rows.cleaner.row_metadata:
+        return replace(rows, totals=Totals(sum(findings.counts), findings.weight))
+    return rows
+
+
+def _picked_in_memory(
+    rows: Rows, every_block: list[Block], places: list[Array]
+) -> tuple[Rows, list[Block]]:
+    """Return the rows with clean blocks as their parts, and those at each array of ``places``."""
+    block = Block.joined(every_block).placed(0)
+    in_memory = Rows.of(block)
+    copied = rows.copied or rows.lazy
+    gathered = replace(rows, parts=in_memory.parts, lengths=in_memory.lengths, copied=copied)
+    return gathered, _picked(block, places, 0)
+
+
+def _picked_by_a_second_pass(
+    rows: Rows, counts: list[int], places: list[Array]
+) -> tuple[Rows, list[Block]]:
+    """Return the rows with each part's true position, and those at each array of ``places``."""
+    before = dict(zip(rows.starts, np.cumsum([0, *counts[:-1]]).tolist(), strict=True))
+    picked = _read(rows, places, before, _NO_ROOM, None).picked
+    return replace(rows, cleaner=replace(rows.cleaner, counted_before=before)), picked
 
 
 def _room_for_a_part(rows: Rows) -> int:
@@ -104,7 +129,7 @@ def _room_for_a_part(rows: Rows) -> int:
     Data that proves small is then in memory, which spares it every later read.
     """
     if rows.lengths is None:
-        return _GATHERED // len(rows.parts)
+        return _MOST_GATHERED // len(rows.parts)
     return SMALL if len(rows.parts) == 1 else _NO_ROOM
 
 
@@ -113,7 +138,7 @@ def _with_samples(rows: Rows, count: int, sample: Block, runs: Block, pilot: Blo
     sample, runs = rows.cleaner.spread(sample), rows.cleaner.spread(runs)
     x, unrepeated = sample.x, None
     if WEIGHT in sample.extra:
-        x = sample.x[_in_proportion(_capped(sample.extra[WEIGHT], rows))]
+        x = sample.x[_systematic_resample(_capped(sample.extra[WEIGHT], rows))]
         unrepeated = sample.x[:, 0].copy()
     has_runs = len(runs.x) and COUNT not in rows.cleaner.row_metadata
     return replace(
@@ -162,7 +187,7 @@ def _check(rows: Rows, findings: _Findings) -> None:
         raise ValueError(f"{' and '.join(weight_names)} add up to more than can be counted")
 
 
-def _spread(n: int, size: int) -> Array:
+def _stratified_places(n: int, size: int) -> Array:
     """Return a random position in each of ``size`` equal stretches of n rows.
 
     This covers a sorted file evenly. If there are no more than ``size`` rows, all are taken.
@@ -175,13 +200,14 @@ def _spread(n: int, size: int) -> Array:
 
 def _run_shape(n: int) -> tuple[int, int]:
     """Return the number of runs that are taken from n rows, and the length of each."""
-    count = min(_RUNS, n // _SHORTEST_RUN)
+    count = min(_MOST_RUNS, n // _SHORTEST_RUN)
     return count, min(n // max(count, 1), _LONGEST_RUN)
 
 
-def _places(n: int, pilot: Any) -> list[Array]:
-    """Return the rising positions of the subsample, of the runs and of the pilot."""
-    return [_spread(n, SUBSAMPLE), run_places(n).ravel(), _spread(n, pilot(n) if pilot else 0)]
+def _places(n: int, pilot_size: PilotSize) -> list[Array]:
+    """Return the rising positions of the subsample, of the runs and of the pilot, among n rows."""
+    pilot_places = _stratified_places(n, pilot_size(n) if pilot_size else 0)
+    return [_stratified_places(n, SUBSAMPLE), run_places(n).ravel(), pilot_places]
 
 
 def _picked(block: Block, places: list[Array], before: int) -> list[Block]:
@@ -203,39 +229,44 @@ def _capped(weights: Array, rows: Rows) -> Array:
     A start fits half of the subsample, and would fit a few heavy rows exactly.
     """
     weights = np.minimum(weights, rows.heaviest * np.median(weights))
-    least_rows = min(max(_LEAST_DIFFERENT, _DIFFERENT_TO_A_COLUMN * rows.d), len(weights))
+    least_rows = min(max(_LEAST_EFFECTIVE_ROWS, _EFFECTIVE_ROWS_TO_A_COLUMN * rows.d), len(weights))
     # If the k largest are cut off, the others' sum stands for least_rows - k such weights.
     sums_of_the_rest = np.cumsum(np.sort(weights))[::-1][:least_rows]
     return np.minimum(weights, (sums_of_the_rest / np.arange(least_rows, 0, -1)).min())
 
 
-def _in_proportion(weights: Array) -> Array:
+def _systematic_resample(weights: Array) -> Array:
     """Return an index that resamples the rows systematically, in proportion to their weights."""
     levels = (np.arange(len(weights)) + 0.5) / len(weights)
     return np.searchsorted(np.cumsum(weights / weights.sum())[:-1], levels)
 
 
 def _read(
-    rows: Rows, places: list[Array], before: Mapping[Any, int], keep: int, by: Summariser | None
+    rows: Rows,
+    places: list[Array],
+    before: Mapping[Any, int],
+    room: int,
+    summariser: Summariser | None,
 ) -> _Findings:
     """Return what one pass over all the parts finds. ``_survey_part`` describes the arguments."""
-    survey_part = functools.partial(_survey_part, rows.cleaner, places, before, keep, by)
-    return rows.read(survey_part, "summarise" if by else "subsample", functools.partial(_join, by))
+    survey_part = functools.partial(_survey_part, rows.cleaner, places, before, room, summariser)
+    label = "summarise" if summariser else "subsample"
+    return rows.read(survey_part, label, functools.partial(_join, summariser))
 
 
 def _survey_part(
     cleaner: Cleaner,
     places: list[Array],
     before: Mapping[Any, int],
-    keep: int,
-    by: Summariser | None,
+    room: int,
+    summariser: Summariser | None,
     part: Any,
     start: int | None,
 ) -> _Findings:
-    """Return what one part holds: its size, its rows at ``places``, and its summary ``by``.
+    """Return what one part holds: its size, its rows at ``places``, and any summary.
 
     ``before`` maps a part's start to the number of rows of data that precede it. A block of at most
-    ``keep`` numbers is also returned whole.
+    ``room`` numbers is also returned whole.
     """
     block = cleaner(part, start)
     size = len(block.x)
@@ -248,12 +279,12 @@ def _survey_part(
         left_out=left_out,
         weight=size if block.weight is None else float(block.weight.sum()),
         picked=_picked(block, places, before.get(start, start or 0)),
-        every_block=[block] if block.x.size <= keep else None,
-        summary=by.summarise(block) if by else None,
+        every_block=[block] if block.x.size <= room else None,
+        summary=summariser.summarise(block) if summariser else None,
     )
 
 
-def _join(by: Summariser | None, group: list[_Findings]) -> _Findings:
+def _join(summariser: Summariser | None, group: list[_Findings]) -> _Findings:
     """Return the findings of consecutive parts as one."""
     complete = all(part.every_block is not None for part in group)
     by_sample = zip(*(part.picked for part in group), strict=True)
@@ -264,5 +295,5 @@ def _join(by: Summariser | None, group: list[_Findings]) -> _Findings:
         weight=sum(part.weight for part in group),
         picked=[Block.joined(blocks) for blocks in by_sample],
         every_block=[b for part in group for b in part.every_block or ()] if complete else None,
-        summary=by.merge([part.summary for part in group]) if by else None,
+        summary=summariser.merge([part.summary for part in group]) if summariser else None,
     )

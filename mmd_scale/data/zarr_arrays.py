@@ -22,9 +22,10 @@ def from_zarr(stored: Any) -> Any:
 
     if not stored.ndim or not stored.size:
         return stored[...]
-    chunk_rows = stored.chunks[0]
     coding = zarr_coding(stored)
-    chunk_rows *= max(1, CHUNK_BYTES // (chunk_rows * 8 * int(np.prod(stored.shape[1:]))))
+    stored_rows = stored.chunks[0]
+    row_bytes = 8 * int(np.prod(stored.shape[1:]))  # as float64
+    chunk_rows = stored_rows * max(1, CHUNK_BYTES // (stored_rows * row_bytes))
     lazy = da.from_array(stored, chunks=(chunk_rows, *stored.shape[1:]), name=False, asarray=True)
     warn_of_unwritten_chunks(stored)
     own_fill = _own_fill(stored)
@@ -58,7 +59,7 @@ def _own_fill(stored: Any) -> Any:
     NaN needs no mark, and 0 is zarr's default and a real count.
     """
     fill = stored.metadata.fill_value if stored.dtype.kind in "iuf" else None
-    return fill if fill and fill == fill else None
+    return fill if fill and not np.isnan(fill) else None
 
 
 def unwritten(stored: Any, chunks: Any) -> Any:
@@ -66,7 +67,7 @@ def unwritten(stored: Any, chunks: Any) -> Any:
     import dask.array as da
 
     fill = _own_fill(stored)
-    return fill and da.from_array(stored, chunks, name=False, asarray=True) == fill
+    return None if fill is None else da.from_array(stored, chunks, name=False, asarray=True) == fill
 
 
 def _number_in(text: str) -> float:
@@ -83,7 +84,7 @@ def warn_of_unwritten_chunks(stored: Any) -> None:
     so with that fill value the chunks count as data.
     """
     fill = stored.fill_value
-    if stored.dtype.kind not in "iuf" or fill is None or fill != fill:  # the last is NaN
+    if stored.dtype.kind not in "iuf" or fill is None or np.isnan(fill):
         return
     absent = stored.nchunks - stored.nchunks_initialized
     if absent > 0:

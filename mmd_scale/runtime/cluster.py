@@ -25,8 +25,7 @@ LOOPBACK = "127.0.0.1"
 _ANY_PORT = f"{LOOPBACK}:0"
 #: Seconds to wait for a running cluster's first worker, unless the user says otherwise.
 WORKER_WAIT = 20
-# Seconds for a scheduler and for Prefect's API to answer. All three are round numbers, short
-# enough that a wrong address is soon reported.
+# Seconds for a scheduler and for Prefect's API to answer: few, so a wrong address is soon reported.
 _CONNECT_WAIT, _API_WAIT = 5, 10
 _PROBED_FILES = 3  # a few files show whether their folder can be reached
 # Ctrl-C reaches every process of a terminal, and it is the parent that closes the cluster.

@@ -24,9 +24,9 @@ from mmd_scale.runtime.process import borrowed_settings, ignoring_warnings
 #: How many results one task combines. It fixes the tree's shape, and so the rounding of sums.
 #: It is Dask's own default for a bag's reductions.
 FAN_IN = 8
-# Rows that are kept between passes may take this share of a worker's memory, and so many bytes.
-# Both are round numbers, which leave most of the memory to the work itself.
-_KEPT_SHARE, _MOST_KEPT = 0.25, 1e9
+# Limits on the rows that a worker keeps between passes, which leave most memory to the work itself.
+_KEPT_SHARE = 0.25  # of the worker's memory
+_MOST_KEPT_BYTES = 1e9  # however much memory it has, or if it has no limit
 _HOUR = 3600  # seconds
 
 #: Called with a label, the tasks finished and the tasks in all. A total of 0 marks a plain remark.
@@ -76,7 +76,11 @@ def threads() -> int:
 
 
 def fits_in_memory(nbytes: float) -> bool:
-    """Return whether so many bytes may be kept between passes, over all the workers."""
+    """Return whether so many bytes of rows may be kept between passes, over all the workers.
+
+    Whatever the memory, none may within ``streaming``, nor within ``serial``, whose caller is one
+    of many tasks that share the memory.
+    """
     if _streaming.get() or _serial.get():
         return False
     cluster = client()
@@ -85,7 +89,7 @@ def fits_in_memory(nbytes: float) -> bool:
         limits = [worker["memory_limit"] or math.inf for worker in workers]
     else:
         limits = [psutil.virtual_memory().available]
-    return bool(nbytes <= sum(min(_KEPT_SHARE * limit, _MOST_KEPT) for limit in limits))
+    return bool(nbytes <= sum(min(_KEPT_SHARE * limit, _MOST_KEPT_BYTES) for limit in limits))
 
 
 def announce(core_seconds: float, work: str, advice: str) -> None:
@@ -122,11 +126,11 @@ def fold(label: str, items: Sequence[Any], combine: Callable[[Any], Any]) -> Any
     """
     lazy = isinstance(items[0], Delayed)
     while len(items) > 1:
-        groups = [list(items[i : i + FAN_IN]) for i in range(0, len(items), FAN_IN)]
-        items = [
-            task(f"{label}-combine", _combine_items, combine, *g) if lazy else combine(g)
-            for g in groups
-        ]
+        batches = [list(items[i : i + FAN_IN]) for i in range(0, len(items), FAN_IN)]
+        if lazy:
+            items = [task(f"{label}-combine", _combine_items, combine, *each) for each in batches]
+        else:
+            items = [combine(each) for each in batches]
     return items[0]
 
 

@@ -22,11 +22,12 @@ from fsspec.implementations.local import LocalFileSystem
 
 from mmd_scale.errors import require
 
-# A draft's name has its writer's host and process. Those of other hosts are stale after a day.
+# The name of a draft, which is a file that is still being written. It has a checksum of the
+# writer's host, the writer's process id, and a random part.
 _DRAFT = re.compile(r"\.(?:(\d+)-(\d+)-)?[0-9a-f]{32}\.partial")
 _HOST = zlib.crc32(socket.gethostname().encode())
 _DAY = 86_400  # seconds
-# A password before a host, a token before a web server's, or a query.
+# What may be a secret in a URL: user:password@, anything before an @ in http, or a ?key= query.
 _SECRET = re.compile(r"://[^/]*:[^/]*@|(?i:https?)://[^/]*@|\?[^/]*=")
 
 

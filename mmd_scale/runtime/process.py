@@ -21,7 +21,10 @@ _thread_pools = functools.cache(ThreadpoolController)
 
 
 class _Borrowers:
-    """The first call to enter records the settings, and the last to leave restores them."""
+    """Counts the calls within ``borrowed_settings``, in all threads.
+
+    The first to enter records the warning filters and limits BLAS. The last to leave restores both.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -45,7 +48,7 @@ class _Borrowers:
 
 
 class _IgnoredHere:
-    """A filter's pattern, which matches only in the thread that asked for it."""
+    """Stands in for a warning filter's regular expression, and matches only this thread's texts."""
 
     pattern = "(?!)"  # for libraries that copy the filters as text: it matches nothing
 
