@@ -7,12 +7,12 @@ import math
 import numpy as np
 
 from mmd_scale.kernels.simd import LANES, fma, jit, load, small_exp2, splat, split_exp2, store
+from mmd_scale.kernels.smoothing import LARGEST_GAP
 from mmd_scale.types import Array
 
-_TO_BASE_2 = -1 / math.log(2)
+_TO_BASE_2 = -1 / math.log(2)  # exp(-t) is 2 to the power of t times this
 #: The loop keeps this many derivatives in registers.
 MOST_PARAMETERS = 3
-_FURTHEST = 1e30  # rows are clipped here, where every bump is 0 and a squared distance is finite
 
 
 def bump_sums(x: Array, centres: Array, rates: Array, heights: Array) -> Array:
@@ -25,7 +25,7 @@ def bump_sums(x: Array, centres: Array, rates: Array, heights: Array) -> Array:
     width = centres.shape[1]
     rows = np.zeros((count, math.ceil(n / LANES) * LANES))
     out = np.empty((count, width, n))
-    np.clip(x, -_FURTHEST, _FURTHEST, out=rows[:, :n])
+    np.clip(x, -LARGEST_GAP, LARGEST_GAP, out=rows[:, :n])
     for first in range(1, max(width, 2), MOST_PARAMETERS):
         value_and_derivatives = [0, *range(first, min(first + MOST_PARAMETERS, width))]
         bumps = (

@@ -9,7 +9,8 @@ import numpy as np
 from mmd_scale.kernels.kernel import Kernel
 from mmd_scale.types import Array
 
-# The trapezoid rule in log s for the kernel's Laplace transform. Its step and ends give 1e-8.
+# The kernel is the mean of exp(-s u^2) over rates s with an exponential distribution. These are the
+# nodes and weights of the trapezoid rule in log s, whose step and ends give an error of 1e-8.
 _STEP = 0.45
 _RATES = np.exp(np.arange(-19, 3.3, _STEP))
 _SHARES = _STEP * _RATES * np.exp(-_RATES)

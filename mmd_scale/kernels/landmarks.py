@@ -9,8 +9,10 @@ import numpy as np
 from mmd_scale.kernels.kernel import Kernel
 from mmd_scale.types import Array
 
-# Limits on the cost: the most landmarks, and the most rows that they are chosen from.
-_MOST_LANDMARKS, _CANDIDATES = 100, 4096
+_MOST_LANDMARKS = (
+    100  # which limits the cost, since each takes one value of the kernel for each row
+)
+_CANDIDATES = 4096  # the most rows that they are chosen from, which limits the cost of choosing
 # A row is not chosen once the landmarks leave this little of k(x, x) = 1 unexplained. A smaller
 # limit would magnify errors in an embedding.
 _LEAST_RESIDUAL = 1e-4

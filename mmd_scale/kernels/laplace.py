@@ -9,7 +9,8 @@ import numpy as np
 from mmd_scale.kernels.kernel import Kernel, contiguous
 from mmd_scale.types import Array
 
-# The trapezoid rule in log s for the kernel's Laplace transform. Its step and ends give 1e-8.
+# The kernel is the mean of exp(-s u^2) over rates s with a Lévy distribution. These are the nodes
+# and weights of the trapezoid rule in log s, whose step and ends give an error of 1e-8.
 _STEP = 0.45
 _RATES = np.exp(np.arange(-4.5, 36, _STEP))
 _SHARES = _STEP * np.exp(-0.25 / _RATES) / np.sqrt(4 * np.pi * _RATES)
@@ -22,7 +23,7 @@ class Laplace(Kernel):
     name = "laplace"
     sixteenth_derivative = math.inf
     panel_ends = (2, 6, 18)
-    far = 4e4
+    far = 4e4  # a squared distance, at which the kernel is exp(-200)
     loop = 1
 
     def __call__(self, squared: Array) -> Array:
@@ -54,4 +55,4 @@ class Laplace(Kernel):
         laplace_line(
             contiguous(flat_queries), contiguous(sorted_x), contiguous(sorted_weights), out
         )
-        return out.reshape(*shape[:2], 2)[..., : 1 + gradient]
+        return out.reshape(*shape[:2], 2)[..., : 2 if gradient else 1]

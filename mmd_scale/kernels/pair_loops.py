@@ -1,7 +1,8 @@
 """The numba loops over pairs of points.
 
-Sources are packed, a tile at a time, into column-major strips of eight. Four queries meet one
-strip at once, in registers, and leave their squared distances in a buffer that stays in L1.
+The kernel is summed over the sources, at each of the queries. Sources are packed, a tile at a time,
+into column-major strips of eight. Four queries meet one strip at once, in registers, and leave
+their squared distances in a buffer that stays in the L1 cache.
 In the helpers, a, b, c and e are those four queries' running sums, since d counts the columns.
 """
 
@@ -39,24 +40,28 @@ STEP = 2 * LANES  # sources are padded to a multiple of this, as some loops take
 _TILE = 512  # the most sources in a tile: four queries' squared distances then take 16 KB
 # The offset of a buffer's second half. At a multiple of 4 KB, loads would wait on unrelated stores.
 _HALF = _TILE + 9 * LANES
+_TILE_NUMBERS = 16384  # the most in a tile of wide rows: 128 KB, which stays in a cache
 _LOG2E = math.log2(math.e)
+# Caps that keep infinity out of a product with 0, which would be NaN.
+_STEEPEST = 1e150  # on the Laplace kernel's slope at its cusp, where the difference is 0
+_LARGEST_SQUARE = 1e300  # on a squared distance, where the kernel's slope is 0
 
 
 @inline
-def _exponent(kind: int, r2: Any, rate: float) -> Any:
+def _exponent(kernel: int, r2: Any, rate: float) -> Any:
     """Return log2 of the Gaussian or the Laplace kernel at the squared distances ``r2``."""
-    if kind == GAUSSIAN:
+    if kernel == GAUSSIAN:
         return r2 * (-_LOG2E * rate)
     return sqrt(r2) * (-_LOG2E * math.sqrt(rate))
 
 
 @inline
-def _slope(kind: int, weighted: Any, k: Any, r2: Any, rate: float) -> Any:
+def _slope(kernel: int, weighted: Any, k: Any, r2: Any, rate: float) -> Any:
     """Return minus the weighted kernel's derivative in rate * r2. Only Cauchy's needs ``k``."""
-    if kind == GAUSSIAN:
+    if kernel == GAUSSIAN:
         return weighted
-    if kind == LAPLACE:  # finite at the cusp, where the difference that it multiplies is 0
-        return weighted * minimum(0.5 / sqrt(r2 * rate), 1e150)
+    if kernel == LAPLACE:
+        return weighted * minimum(0.5 / sqrt(r2 * rate), _STEEPEST)
     return weighted * k
 
 
@@ -217,12 +222,12 @@ def _aligned_buffer(size: int) -> Array:
 
 
 @functools.cache
-def pair_loop(kind: int, gradient: bool) -> Any:
+def pair_loop(kernel: int, gradient: bool) -> Any:
     """Return the compiled loop for one kernel. ``Kernel.field`` prepares its arguments."""
     wide = has_avx512()
     # With narrow registers the processor cannot overlap the turns of one long chain, so exp is
     # quicker in two loops. Both ways give the same bits.
-    staged = kind != CAUCHY and not wide
+    staged = kernel != CAUCHY and not wide
 
     def pairs(
         queries: Array,
@@ -242,8 +247,7 @@ def pair_loop(kind: int, gradient: bool) -> Any:
         """
         count, d = queries.shape[1:]
         n = sources.shape[1]
-        # A tile of wide rows is cut to 16,384 numbers, or 128 KB, so that it stays in a cache.
-        tile_rows = max(4 * STEP, min(_TILE, 16384 // d // STEP * STEP))
+        tile_rows = max(4 * STEP, min(_TILE, _TILE_NUMBERS // d // STEP * STEP))
         tile = _aligned_buffer(tile_rows * d)
         norms = _aligned_buffer(_TILE)
         squares = _aligned_buffer(4 * _TILE)
@@ -287,22 +291,23 @@ def pair_loop(kind: int, gradient: bool) -> Any:
                     value = rate_derivative = splat(0.0)
                     for j in range(0, strips * LANES if staged else 0, LANES):
                         r2 = _square(one_column, tile, query, squares, offset, j)
-                        f, power = split_exp2(_exponent(kind, r2, rate))
+                        f, power = split_exp2(_exponent(kernel, r2, rate))
                         store(exp_parts, j, f)
                         store(exp_parts, _HALF + j, power * load(weights, weight_offset + j))
                     for j in range(0, strips * LANES, LANES):
                         r2 = _square(one_column, tile, query, squares, offset, j)
-                        if kind == CAUCHY:
+                        if kernel == CAUCHY:
                             k, w = 1.0 / fma(r2, rate, 1.0), load(weights, weight_offset + j)
                         elif staged:
                             k, w = small_exp2(load(exp_parts, j)), load(exp_parts, _HALF + j)
                         else:
-                            f, power = split_exp2(_exponent(kind, r2, rate))
+                            f, power = split_exp2(_exponent(kernel, r2, rate))
                             k, w = small_exp2(f), power * load(weights, weight_offset + j)
                         value = fma(k, w, value)
                         if gradient:
-                            slope = _slope(kind, k * w, k, r2, rate)
-                            rate_derivative = fma(slope, minimum(r2, 1e300), rate_derivative)
+                            slope = _slope(kernel, k * w, k, r2, rate)
+                            capped = minimum(r2, _LARGEST_SQUARE)
+                            rate_derivative = fma(slope, capped, rate_derivative)
                             store(squares, offset + j, slope)
                     out[batch, i, 0] += total(value)
                     if gradient:
@@ -314,4 +319,4 @@ def pair_loop(kind: int, gradient: bool) -> Any:
                                 2 * rate * stretch[c] * stretch[c] * gradient_sum
                             )
 
-    return jit(pairs, f"{kind}{gradient:d}")
+    return jit(pairs, f"{kernel}{gradient:d}")

@@ -18,7 +18,7 @@ class Rescaled(Kernel):
 
     def __post_init__(self) -> None:
         base, factor = self.base, self.factor
-        vars(self).update(
+        vars(self).update(  # a frozen instance's own values of the attributes of ``Kernel``
             name=base.name,
             sixteenth_derivative=base.sixteenth_derivative * factor**-16.0,
             panel_ends=tuple(factor * end for end in base.panel_ends),
@@ -41,5 +41,5 @@ class Rescaled(Kernel):
     def field(self, *points: Any, rates: Array | float = 1.0, **options: Any) -> Array:
         """Return the sums of ``Kernel.field`` at the rescaled bandwidth."""
         out = self.base.field(*points, rates=self.rate * rates, **options)
-        out[..., 1:2] *= self.rate
+        out[..., 1:2] *= self.rate  # the chain rule, for any derivative in the rate
         return out

@@ -9,7 +9,10 @@ import numpy as np
 from mmd_scale.kernels.kernel import Kernel
 from mmd_scale.types import Array
 
-_NEGLIGIBLE = 300.0  # an exponent at which a Gaussian, 1e-130, is taken as 0
+#: The exponent at which a Gaussian, 1e-130, is as good as 0, and its square is not yet subnormal.
+LARGEST_EXPONENT = 300.0
+#: A gap in bandwidths at which every Gaussian is 0, and whose low powers are still finite.
+LARGEST_GAP = 1e30
 
 
 def smoothed_gaussians(kernel: Kernel, variance: Array, d: int = 1) -> tuple[Array, Array]:
@@ -23,7 +26,7 @@ def smoothed_gaussians(kernel: Kernel, variance: Array, d: int = 1) -> tuple[Arr
 
 
 class Radial(NamedTuple):
-    """E k(x, Y) for a round normal Y, and its derivatives in the mean and the log deviation phi.
+    """E k(x, Y) for Y ~ N(mean, sigma^2 I), and its derivatives in the mean and phi = log sigma.
 
     With u for x less the mean, the gradient in the mean is ``pull`` u, and the Hessian in it is
     ``curvature`` uu' - ``pull`` I. The derivative of that gradient in phi is ``pull_by_phi`` u.
@@ -48,9 +51,9 @@ def radial(kernel: Kernel, squares: Array, variance: Array, d: int, order: int) 
     for k in range(rates.shape[-1]):
         height, rate = heights[..., k], rates[..., k]
         # The limit keeps exp on its fast path, and the products clear of subnormal numbers.
-        exponent = np.minimum(squares * rate, _NEGLIGIBLE)
+        exponent = np.minimum(squares * rate, LARGEST_EXPONENT)
         value = np.exp(-exponent)
-        value *= exponent < _NEGLIGIBLE
+        value *= exponent < LARGEST_EXPONENT
         value *= height
         parts = [value]
         if order:
@@ -75,7 +78,7 @@ def normal_terms(
     with the value. Order 1 adds the derivatives in t and phi, and order 2 those in (t, t),
     (t, phi) and (phi, phi) too.
     """
-    gap = np.clip(gap, -1e30, 1e30)
+    gap = np.clip(gap, -LARGEST_GAP, LARGEST_GAP)
     squares = gap * gap
     a = radial(kernel, np.zeros_like(variance), 2 * variance, 1, order)
     g = radial(kernel, squares, variance, 1, order)

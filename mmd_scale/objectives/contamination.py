@@ -1,7 +1,7 @@
 """The mass w of the fitted law: 1, or one more parameter that leaves room for outliers.
 
-A criterion gives the terms A and B. These classes make them a loss, and they alone know where
-theta keeps the contamination, 1 - w.
+A criterion gives the terms A = E k(Y, Y') and B = E k(x, Y), for draws Y of the law and rows x.
+These classes make them a loss, and they alone know where theta keeps the contamination, 1 - w.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from mmd_scale.types import Array
 
 CONTAMINATION = "contamination"  # the name of the parameter 1 - w
 _LEAST_MASS = 0.05  # of a start, which at w = 0 would have no gradient
-# A normal law's estimate of the share has an error of 0.25 / sqrt(rows). This is 1.6 of those, as
-# in a one-sided test at about 5%.
+# A share of outliers is clearly above 0 from this over sqrt(rows). Under a normal law its standard
+# error is 0.25 / sqrt(rows), so that is 1.6 standard errors: a one-sided test at about 5%.
 _CLEAR_SHARE = 0.4
 
 
@@ -103,7 +103,8 @@ class Contaminated(Uncontaminated):
     def loss(self, thetas: Array, terms: Array) -> Array:
         a, b = terms
         w = 1 - thetas[..., -1:]
-        return np.concatenate([w * w * a - 2 * w * b, 2 * (b[..., :1] - w * a[..., :1])], axis=-1)
+        by_contamination = 2 * (b[..., :1] - w * a[..., :1])
+        return np.concatenate([w * w * a - 2 * w * b, by_contamination], axis=-1)
 
     def hessian(self, theta: Array, terms: Array, model_hessian: Array) -> Array:
         a, b = terms

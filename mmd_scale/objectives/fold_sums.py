@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from mmd_scale.data.folds import Folds
 from mmd_scale.kernels import Kernel
-from mmd_scale.kernels.kernel import pair_cost
+from mmd_scale.objectives.two_sample import announce_pairs
 from mmd_scale.runtime import execution
-from mmd_scale.types import Array
+from mmd_scale.types import SAFE_TO_SQUARE, Array
 
-_PANEL, _TILE = 4096, 256  # the most points in a panel of one fold's rows, and in a tile
+# The points are cut into spans, and each span is summed against itself and all later points. A span
+# is a panel, whose rows all lie in one fold, or a tile, whose points may have weight in any fold.
+_PANEL = 4096  # the most rows in a panel, so that a large fold is still shared out among tasks
+_TILE = 256  # the most points in a tile. The distances between two tiles then take 512 kB.
+_LEAST_PANEL = 8  # points in an average fold, up to which a panel for each fold would not pay
 _FEW = 2048  # points, whose sums take less time than tasks would
+_LEAST_TASKS = 8  # which keep a laptop's cores busy
 _NEGLIGIBLE = 1e-17  # a value of the kernel that is lost in rounding beside its peak of 1
 _CENTRE_POINTS = 64  # whose median is near enough to the bulk to keep its differences exact
-_FAR = 1e140  # bandwidths: as good as infinitely far, and its square is finite
-_LEAST_PANEL = 8  # points in an average fold, up to which a panel for each fold would not pay
-_LEAST_TASKS = 8  # which keep a laptop's cores busy
 
 
 def fold_sums(folds: Folds, kernel: Kernel, bandwidth: Array, factors: Array) -> Array:
@@ -29,14 +31,12 @@ def fold_sums(folds: Folds, kernel: Kernel, bandwidth: Array, factors: Array) ->
     """
     count, d = folds.points.shape
     with np.errstate(over="ignore"):
-        z = (
-            folds.points - np.median(folds.points[:: count // _CENTRE_POINTS + 1], axis=0)
-        ) / bandwidth
-    folds = folds._replace(points=np.clip(z, -_FAR, _FAR))
-    pairs = count**2 / 2 * len(factors)
+        centre = np.median(folds.points[:: count // _CENTRE_POINTS + 1], axis=0)
+        z = (folds.points - centre) / bandwidth
+    folds = folds._replace(points=np.clip(z, -SAFE_TO_SQUARE, SAFE_TO_SQUARE))
     advice = "One bandwidth, or fewer rows or columns, would be quicker."
-    execution.announce(pairs * pair_cost(d) / 1e9, f"Summing over {pairs:.1e} pairs", advice)
-    if folds.apart and count > _LEAST_PANEL * folds.weights.shape[1]:
+    announce_pairs(count**2 / 2 * len(factors), d, advice)
+    if folds.are_rows and count > _LEAST_PANEL * folds.weights.shape[1]:
         add_span = _add_panel
         edges = np.flatnonzero(np.diff(folds.weights.indices)) + 1
         edges = np.unique(np.r_[edges, np.arange(0, count, _PANEL), count])
@@ -55,12 +55,17 @@ def fold_sums(folds: Folds, kernel: Kernel, bandwidth: Array, factors: Array) ->
     return halves + halves.mT
 
 
-def _sum_spans(work: Any, kernel: Kernel, rates: Array, folds: Folds, spans: Array) -> Array:
-    """Return the sums that ``work`` adds for each span of points, of shape (rate, fold, fold)."""
+def _sum_spans(
+    add_span: Callable[..., None], kernel: Kernel, rates: Array, folds: Folds, spans: Array
+) -> Array:
+    """Return the total of ``add_span`` over some spans of points, of shape (rate, fold, fold).
+
+    Each rate multiplies the squared distances.
+    """
     size = folds.weights.shape[1]
     out = np.zeros((len(rates), size, size))
     for low, high in spans.tolist():
-        work(kernel, rates, folds, low, high, out)
+        add_span(kernel, rates, folds, low, high, out)
     return out
 
 
@@ -87,7 +92,7 @@ def _add_tile(kernel: Kernel, rates: Array, folds: Folds, low: int, high: int, o
     fields = np.zeros((len(rates), *weights.shape))
     for start in range(low, len(folds.points), _TILE):
         y = folds.points[start : start + _TILE]
-        gap = np.maximum(
+        gap = np.maximum(  # between the two tiles' bounding boxes, in each column
             np.maximum(y.min(axis=0) - x.max(axis=0), x.min(axis=0) - y.max(axis=0)), 0
         )
         near = kernel(gap @ gap * rates) > _NEGLIGIBLE
@@ -98,6 +103,6 @@ def _add_tile(kernel: Kernel, rates: Array, folds: Folds, low: int, high: int, o
                 others = others / 2
             for k in np.flatnonzero(near):
                 fields[k] += kernel(np.minimum(squares * rates[k], kernel.far)) @ others
-        elif not folds.apart and kernel(gap[:1] ** 2 * rates).max() <= _NEGLIGIBLE:
+        elif not folds.are_rows and kernel(gap[:1] ** 2 * rates).max() <= _NEGLIGIBLE:
             break  # they are sorted by the first column
     out += weights.T @ fields

@@ -1,7 +1,8 @@
 """One normal law with a full covariance under the Gaussian kernel, through one inverse.
 
-With M = I + 2V and r = x - mean, log g = -log det(M) / 2 - r' M^-1 r. Its Hessian, summed over
-rows with weights g, depends on them only through their first two moments.
+The terms a and g are those of ``criterion.py``. With V the covariance, M = I + 2V and r = x - mean,
+log g = -log det(M) / 2 - r' M^-1 r. Its Hessian, summed over rows with weights g, depends on them
+only through their first two moments. The height of g is its value at the mean.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import numpy as np
 
 from mmd_scale.arrays import TINY, cuts
 from mmd_scale.data.rows import Block
+from mmd_scale.kernels.smoothing import LARGEST_EXPONENT, LARGEST_GAP
 from mmd_scale.models.gaussian import MultivariateNormal
 from mmd_scale.models.mahalanobis import Mahalanobis
 from mmd_scale.objectives.criterion import Moments, term_width, total_weight, weights_of
@@ -17,8 +19,6 @@ from mmd_scale.objectives.gaussian import GaussianCriterion
 from mmd_scale.types import Array
 
 _TILE = 2**12  # rows handled at once, which bounds the temporary arrays
-_FAR = 1e30  # a gap that is as good as infinite, and whose products are finite
-_LARGEST_EXPONENT = 300.0  # at which g, 1e-130, is as good as 0, and its square is no subnormal
 _PLATEAU = 1e12  # a variance so large that both terms are as good as 0
 
 
@@ -30,7 +30,7 @@ class FullCovarianceCriterion(GaussianCriterion):
 
     def __init__(self, model: MultivariateNormal) -> None:
         super().__init__(model)
-        self.cost = 10.0 + model.d + model.d**2 / 16
+        self.cost = 10.0 + model.d + model.d**2 / 16  # a row's exp, its gap, and a matrix product
 
     def _mean_and_covariance(self, theta: Array) -> tuple[Array, Array]:
         values = self.model.space.decode(theta[None])
@@ -39,7 +39,7 @@ class FullCovarianceCriterion(GaussianCriterion):
     def _height_and_inverse(self, cov: Array, times: float) -> tuple[float, Array]:
         """Return det(I + times V)^(-1/2), and that matrix's inverse."""
         widened = np.eye(self.model.d) + times * cov
-        return np.exp(-np.linalg.slogdet(widened)[1] / 2), np.linalg.inv(widened)
+        return np.exp(-np.linalg.slogdet(widened).logabsdet / 2), np.linalg.inv(widened)
 
     def _embedding(self, cov: Array) -> tuple[float, Array]:
         """Return the height of g, and the inverse of M."""
@@ -58,9 +58,9 @@ class FullCovarianceCriterion(GaussianCriterion):
         self, mean: Array, height: float, inverse: Array, x: Array
     ) -> tuple[Array, Array]:
         """Return g and u = M^-1 r for each row."""
-        r = np.clip(x - mean, -_FAR, _FAR)
+        r = np.clip(x - mean, -LARGEST_GAP, LARGEST_GAP)
         u = r @ inverse
-        return height * np.exp(-np.minimum(np.vecdot(r, u), _LARGEST_EXPONENT)), u
+        return height * np.exp(-np.minimum(np.vecdot(r, u), LARGEST_EXPONENT)), u
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
         out = np.zeros((2, len(thetas), term_width(thetas, gradient)))
@@ -78,11 +78,10 @@ class FullCovarianceCriterion(GaussianCriterion):
                 sum_g += g.sum()
                 if gradient:
                     sum_u, sum_uu = sum_u + g @ u, sum_uu + (u.T * g) @ u
-            a = (
-                self._a_with_gradient(theta, cov)
-                if gradient
-                else self._height_and_inverse(cov, 4)[0]
-            )
+            if gradient:
+                a: Array | float = self._a_with_gradient(theta, cov)
+            else:
+                a, _ = self._height_and_inverse(cov, 4)
             out[0, k], out[1, k, 0] = row_weights.sum() * a, sum_g
             if gradient:
                 out[1, k, 1:] = self._pull_back(
@@ -135,9 +134,8 @@ class FullCovarianceCriterion(GaussianCriterion):
         products = _score_products(a, cross, squares, weight_sum, mass)
         hessian_g = outer + self._log_hessian(theta, inverse, 2, cross[0], sum_u, sum_uu)
         hessian_a = np.outer(a[1:], a[1:]) / a[0]
-        hessian_a += self._log_hessian(
-            theta, self._height_and_inverse(cov, 4)[1], 4, a[0], None, 0 * sum_uu
-        )
+        _, inverse_of_a = self._height_and_inverse(cov, 4)
+        hessian_a += self._log_hessian(theta, inverse_of_a, 4, a[0], None, 0 * sum_uu)
         hessian = self._weight_of_a(mass, weight_sum, cross[0]) * hessian_a - 2 * mass * hessian_g
         return Moments(np.array([weight_sum * a, cross]), products, hessian)
 
@@ -174,6 +172,7 @@ class FullCovarianceCriterion(GaussianCriterion):
                 left[cut], right[cut], hessian[cut, cut] = p.steps(theta[cut], slope)  # type: ignore[attr-defined]
 
         def traces(one: Array, other: Array) -> Array:
+            """Return tr(one dV_i other dV_j) for the changes of V in each two coordinates."""
             ll, lr, rr = left @ one @ left.T, left @ one @ right.T, right @ one @ right.T
             mixed = lr * (right @ other @ left.T)
             return ll * (right @ other @ right.T) + rr * (left @ other @ left.T) + mixed + mixed.T
@@ -189,16 +188,18 @@ class FullCovarianceCriterion(GaussianCriterion):
 class MahalanobisCriterion(FullCovarianceCriterion):
     """A multivariate normal's terms in a frozen metric, with its embedding scaled to length 1.
 
-    The first term is then 1. So far rows do not widen the law, whether or not their share is
-    estimated, and the minimum is that with the contamination.
+    The embedding is the function g, and its squared length is the term a, which is then always 1.
+    The loss has the same minimum as if the contamination were estimated. So distant rows do not
+    widen the law, whether or not it is.
     """
 
     model: Mahalanobis
 
     def _height_and_inverse(self, cov: Array, times: float) -> tuple[float, Array]:
         metric = self.model.matrix
-        logs = [np.linalg.slogdet(each)[1] for each in (metric, metric + times * cov)]
-        return np.exp((logs[0] - logs[1]) / 2), np.linalg.inv(metric + times * cov)
+        widened = metric + times * cov
+        log_ratio = np.linalg.slogdet(metric).logabsdet - np.linalg.slogdet(widened).logabsdet
+        return np.exp(log_ratio / 2), np.linalg.inv(widened)
 
     def _embedding(self, cov: Array) -> tuple[float, Array]:
         """Return the height of g, and the inverse of M.
@@ -212,21 +213,21 @@ class MahalanobisCriterion(FullCovarianceCriterion):
     def _a_with_gradient(self, theta: Array, cov: Array) -> Array:
         return np.r_[1, np.zeros(len(theta))]
 
-    def _shrinking(self, theta: Array) -> Array:
+    def _log_length_gradient(self, theta: Array) -> Array:
         """Return the gradient of the logarithm of the embedding's length."""
         cov = self._mean_and_covariance(theta)[1]
         inverse = self._height_and_inverse(cov, 4)[1]
         return self._pull_back(theta, np.zeros((1, len(cov))), -inverse[None])[0]
 
     def _log_slopes(self, theta: Array, inverse: Array, u: Array) -> Array:
-        return super()._log_slopes(theta, inverse, u) - self._shrinking(theta)
+        return super()._log_slopes(theta, inverse, u) - self._log_length_gradient(theta)
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
         out = super().sums(thetas, x, weights, gradient)
         out[0, :, :1] = total_weight(x, weights)
         if gradient:
             for k in np.flatnonzero(out[1, :, 0]):
-                out[1, k, 1:] -= out[1, k, 0] * self._shrinking(thetas[k])
+                out[1, k, 1:] -= out[1, k, 0] * self._log_length_gradient(thetas[k])
         return out
 
     def _weight_of_a(self, mass: float, weight: float, closeness: float) -> float:

@@ -19,12 +19,14 @@ from mmd_scale.types import Array
 
 #: A value and, if asked for, its gradients in the mean and in the variance.
 Smoothed = list[Array]
-_FULL_COVARIANCE_COST = 20  # roughly, beside round components, which have a compiled loop
+# Full covariances take roughly this many times as long as round ones, which have a compiled loop.
+_FULL_COVARIANCE_COST = 20
 
 
 class GaussianCriterion(Criterion):
-    """The terms for ``k`` normal components, which are round unless their covariances are ``full``.
+    """The terms of the loss for a mixture of ``k`` normal components.
 
+    Their covariances are ``full`` matrices, or else round: a variance times the identity.
     ``rates`` and ``shares`` give the kernel as a mixture of Gaussian kernels.
     """
 
@@ -36,12 +38,14 @@ class GaussianCriterion(Criterion):
         one_group = model.take(0)
         values = one_group.space.decode(np.zeros((1, model.space.size)))
         weight, _, variance = one_group.components(values)
-        self.k, self.full = weight.shape[1], variance.ndim > 2
+        self.k = weight.shape[1]
+        self.full = variance.ndim > 2
         slowness = _FULL_COVARIANCE_COST if self.full else 1
         self.cost = self.k * len(self.rates) * pair_cost(model.d) * slowness
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
-        numbers_per_theta = self.k**2 * len(self.rates) * (2 + self.model.d) ** (1 + self.full)
+        numbers_per_pair = (2 + self.model.d) ** (2 if self.full else 1)
+        numbers_per_theta = self.k**2 * len(self.rates) * numbers_per_pair
         parts = [
             self._sums(thetas[cut], x, weights_of(weights, cut), gradient)
             for cut in cuts(len(thetas), numbers_per_theta)
@@ -55,12 +59,12 @@ class GaussianCriterion(Criterion):
         # Where each theta has its own weights, a component's owner is the index of its theta.
         owners = None if weights is None or weights.ndim == 1 else np.arange(weight.size) // self.k
         over_rows = self._full_sums if self.full else self._round_sums
-        cross = [
+        with_rows = [
             a.reshape(*weight.shape, *a.shape[1:])
             for a in over_rows(*flat, x, weights, owners, gradient)
         ]
         between_draws = self._between_draws(weight, mean, variance, gradient)
-        terms = self._terms(thetas, values, weight, between_draws, cross)
+        terms = self._terms(thetas, values, weight, between_draws, with_rows)
         terms[0] *= total_weight(x, weights)
         return terms
 
@@ -68,12 +72,12 @@ class GaussianCriterion(Criterion):
         values = self.model.space.decode(theta[None])
         weight, mean, variance = self.model.components(values)
         between_draws = self._between_draws(weight, mean, variance, gradient)
-        numbers_per_row = self.k * (len(self.rates) + self.model.d ** (1 + self.full))
+        numbers_per_row = self.k * (len(self.rates) + self.model.d ** (2 if self.full else 1))
         parts = []
         for cut in cuts(len(x), numbers_per_row):
-            cross = self._expected_kernel(mean[0][:, None] - x[cut], variance[0], gradient)
-            cross = [np.swapaxes(a, 0, 1) for a in cross]
-            parts.append(self._terms(theta[None], values, weight, between_draws, cross))
+            with_rows = self._expected_kernel(mean[0][:, None] - x[cut], variance[0], gradient)
+            with_rows = [np.swapaxes(a, 0, 1) for a in with_rows]
+            parts.append(self._terms(theta[None], values, weight, between_draws, with_rows))
         return np.concatenate(parts, axis=1)
 
     def against(self, thetas: Array, other: GaussianModel) -> Array:
@@ -81,12 +85,9 @@ class GaussianCriterion(Criterion):
         other_weight, other_mean, other_variance = (array[0] for array in other_components)
         weight, mean, variance = self.model.components(self.model.space.decode(thetas))
         gaps = (mean[:, :, None] - other_mean).reshape(-1, 1, self.model.d)
-        summed_variance = (variance[:, :, None] + other_variance).reshape(
-            -1, *other_variance.shape[1:]
-        )
-        pairs = self._expected_kernel(gaps, summed_variance, False)[0].reshape(
-            len(thetas), self.k, -1
-        )
+        summed = (variance[:, :, None] + other_variance).reshape(-1, *other_variance.shape[1:])
+        (by_pair,) = self._expected_kernel(gaps, summed, False)
+        pairs = by_pair.reshape(len(thetas), self.k, -1)
         return np.einsum("bij,bi,j->b", pairs, weight, other_weight)
 
     def _between_draws(
@@ -94,12 +95,10 @@ class GaussianCriterion(Criterion):
     ) -> Smoothed:
         """Return E k(Y, Y') for Y from each component and Y' from the whole mixture."""
         gaps = (mean[:, :, None] - mean[:, None]).reshape(-1, 1, self.model.d)
-        summed_variance = (variance[:, :, None] + variance[:, None]).reshape(
-            -1, *variance.shape[2:]
-        )
+        summed = (variance[:, :, None] + variance[:, None]).reshape(-1, *variance.shape[2:])
         return [
             np.einsum("bij...,bj->bi...", a.reshape(-1, self.k, self.k, *a.shape[2:]), weight)
-            for a in self._expected_kernel(gaps, summed_variance, gradient)
+            for a in self._expected_kernel(gaps, summed, gradient)
         ]
 
     def _terms(
@@ -108,12 +107,14 @@ class GaussianCriterion(Criterion):
         values: dict[str, Array],
         weight: Array,
         between_draws: Smoothed,
-        cross: Smoothed,
+        with_rows: Smoothed,
     ) -> Array:
         """Return the two terms and any gradients in theta, from those of the components."""
-        out = np.empty((2, len(cross[0]), term_width(thetas, gradient=len(between_draws) > 1)))
+        out = np.empty((2, len(with_rows[0]), term_width(thetas, gradient=len(between_draws) > 1)))
         # Both draws of the first term move with theta, which doubles its gradient.
-        for term, (value, *slopes), factor in zip(out, (between_draws, cross), (2, 1), strict=True):
+        for term, (value, *slopes), factor in zip(
+            out, (between_draws, with_rows), (2, 1), strict=True
+        ):
             term[:, 0] = (weight * value).sum(axis=1)
             if slopes:
                 scaled = [a * weight.reshape(weight.shape + (1,) * (a.ndim - 2)) for a in slopes]
@@ -182,6 +183,7 @@ class GaussianCriterion(Criterion):
         weights = np.atleast_2d(np.ones(len(x)) if weights is None else weights)
         owners = np.zeros(len(mean), int) if owners is None else owners
         totals = [np.zeros(len(mean)), np.zeros(mean.shape), np.zeros(cov.shape)]
+        # A tile leaves room for four components at once, each with about four copies of its rows.
         for tile in cuts(len(x), 16 * self.model.d):
             for cut in cuts(len(mean), 4 * x[tile].size):
                 tile_weights = weights[owners[cut], tile]
@@ -210,6 +212,7 @@ class GaussianCriterion(Criterion):
         value = k.sum(axis=-1)
         if not gradient:
             return [value if weights is None else value.sum(axis=1)]
+        # The sums over the kernel's Gaussians, weighted by each axis's rate and by their products.
         first = k @ rate.mT
         by_mean = (-2 * first * r) @ basis.mT
         d = self.model.d

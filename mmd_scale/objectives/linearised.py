@@ -51,7 +51,8 @@ class LinearisedCriterion(Criterion):
         if not self.model.dependent:
             return None
         plane = self.plane
-        mean, *slopes = self._law_terms(theta[None], True)[1][0]
+        _, features = self._law_terms(theta[None], True)
+        mean, *slopes = features[0]
         to_scores = 2 * np.vstack([mass * np.array(slopes), -mean])
         # A far row's features are 0, so replacing rows at random adds this to their covariance.
         from_outliers = kept * (1 - kept) * plane.moments

@@ -1,7 +1,7 @@
 """The loss of one round normal law, whose Hessian has a closed form too.
 
-A round law has one deviation for all columns, whose logarithm is phi. The terms a and g are those
-of ``criterion.py``.
+A round law has one standard deviation for all columns, whose logarithm is phi. The terms a and g
+are those of ``criterion.py``.
 """
 
 from __future__ import annotations
@@ -24,16 +24,15 @@ class NormalCriterion(GaussianCriterion):
     """The terms of the loss for one round normal law, with their Hessian in closed form.
 
     Rows that many thetas share are summed by the pair loops, as for a mixture. Derivatives are
-    first taken in a free mean's columns, and in the log deviation, held or not.
+    taken in the mean, unless it is fixed, and in phi. That in phi is dropped later if phi is fixed.
     """
 
     closed = True
 
     def _smoothed(self, thetas: Array, x: Array, order: int) -> tuple[Radial, Radial, Array]:
-        """Return a and g to an ``order``, and the rows less the mean, (groups, columns, rows).
+        """Return a and g with their derivatives up to an ``order``, and the rows less the mean.
 
-        The ``order`` is that of the highest derivative. If the mean is held, the last array has no
-        columns.
+        The last has the shape (groups, columns, rows), with no columns if the mean is fixed.
         """
         space, kernel, d = self.model.space, self.model.units.kernel, self.model.d
         values = space.decode(thetas)
@@ -112,14 +111,14 @@ class NormalCriterion(GaussianCriterion):
         scores[:, d + 1] = 2 * (g.value - mass * a.value)  # in the contamination
         products = (scores * weights[..., None, :]) @ scores.mT
 
-        by_g = -2 * mass * weights
+        by_g = -2 * mass * weights  # the derivative of the loss in each row's g
         hessian = np.empty((count, d + 1, d + 1))
         hessian[:, :d, :d] = (gaps * (by_g * g.curvature)[:, None]) @ gaps.mT
         hessian[:, :d, :d] -= np.vecdot(by_g, g.pull)[:, None, None] * np.eye(d)
         hessian[:, d, :d] = hessian[:, :d, d] = times_vector(gaps, by_g * g.pull_by_phi)
         hessian[:, d, d] = np.vecdot(mass * (mass * a.by_phi_twice - 2 * g.by_phi_twice), weights)
 
-        scored = [*range(p), d + 1]
+        scored = [*range(p), d + 1]  # the free coordinates, and the contamination
         score_slopes = np.c_[slopes, np.ones(count)]
         return Moments(
             self._summed(a, g, gaps, weights, True).swapaxes(0, 1),

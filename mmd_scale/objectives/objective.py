@@ -54,7 +54,7 @@ class Objective:
 
     @property
     def cheap(self) -> bool:
-        """Whether passes can be spent freely.
+        """Whether a pass is so quick that their number hardly matters.
 
         The rows must be in memory, and be one part or a summary without weights or clusters.
         """
@@ -142,7 +142,7 @@ class Objective:
             return take_each(self.curvature(theta[None], steps[None]), 0)
         steps = steps * self.criterion.model.numerics.stride
         total = self.rows.total_weight
-        stencil = theta[:, None] + np.hstack([steps, -steps])
+        stencil = theta[:, None] + np.hstack([steps, -steps])  # the thetas of central differences
         block_sums = functools.partial(
             _curvature, self.criterion, self.contamination, theta, stencil
         )
@@ -186,7 +186,7 @@ def _curvature(
     if moments:
         return [moments.terms.swapaxes(0, 1), moments.products[:, :p, :p], moments.hessian, nothing]
     x, weights = block.x.reshape(count, *block.x.shape[-2:]), block.weights.reshape(count, 1, -1)
-    for cut in cuts(x.shape[1], 4 * (1 + p)):
+    for cut in cuts(x.shape[1], 4 * (1 + p)):  # a row's two terms, its scores, and their copy
         row_terms = criterion.rows_by_group(model_thetas, x[:, cut], True)
         scores = contamination.loss(thetas[:, None], row_terms)[..., 1:]
         terms += (weights[..., cut] @ row_terms)[:, :, 0]

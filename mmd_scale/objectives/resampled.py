@@ -18,9 +18,10 @@ from mmd_scale.runtime import execution
 from mmd_scale.types import Array, Function
 
 _STREAM = 0xB007  # an arbitrary tag that keeps these random numbers apart from the seed's others
-_HELD = 2**13  # rows, whose weights for a batch of draws then take 32 MB
-# For the warning of a long wait: roughly the seconds that one weight takes, and a descent's passes.
-_WEIGHT_SECONDS, _USUAL_PASSES = 1e-8, 8
+_MOST_HELD = 2**13  # rows whose weights are held in memory. For a batch of draws they take 32 MB.
+# Rough figures for the warning of a long wait.
+_WEIGHT_SECONDS = 1e-8  # to draw one row's weight
+_USUAL_PASSES = 8  # to minimise one draw's loss
 # The steps between two draws' streams: 2^128 over the golden ratio, made odd, as in NumPy's own
 # jumps. A power of two would leave the streams correlated.
 _JUMP = 0x9E3779B97F4A7C15F39CC0605CEDC835
@@ -33,9 +34,9 @@ class Resampled:
     A row's weight depends on the seed, the draw and the row's number, never on the chunks. The rows
     of a cluster, or of a stretch, share theirs.
 
-    On a summary, ``noisy`` holds further points whose weights are positive counts of rows. In each
-    draw such a point weighs a gamma variate less its count, which is 0 on average. So those points
-    add only the resampling's noise to the loss on the summary's own points.
+    A summary's weights are signed, and cannot be resampled. So ``noisy`` then holds further points,
+    whose weights are counts of rows. In each draw such a point weighs a gamma variate less its
+    count. That is 0 on average, and adds only the resampling's noise to the summary's loss.
     """
 
     objective: Objective
@@ -47,7 +48,7 @@ class Resampled:
     def local(self) -> bool:
         """Whether a batch of draws can hold its weights in memory, and so be one task."""
         rows = self.objective.rows
-        return self.noisy is not None or (self.objective.cheap and rows.size <= _HELD)
+        return self.noisy is not None or (self.objective.cheap and rows.size <= _MOST_HELD)
 
     def function(self, draws: Array) -> Function:
         """Return a function from thetas, and their places in ``draws``, to losses and gradients."""
@@ -104,7 +105,7 @@ def _block_sums(
     out = np.zeros((2, len(thetas), 2 + thetas.shape[1]))
     if not len(block.x):
         return out
-    for cut in cuts(len(draws), len(block.x) / 8):
+    for cut in cuts(len(draws), len(block.x) / 8):  # 8 times the usual budget, or 32 MB of weights
         weights = _row_weights(variance, seed, draws[cut], block)
         out[:, cut, :-1] = criterion.sums(thetas[cut], block.x, weights, True)
         out[:, cut, -1] = weights.sum(axis=1)

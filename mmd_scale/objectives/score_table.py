@@ -11,9 +11,10 @@ from mmd_scale.objectives.objective import Objective
 from mmd_scale.types import Array
 
 _PAYS_FROM = 200_000  # rows, about six for each point of the table
-# Points lie 1/64 of a bandwidth apart within _BEND of the centre, and ever wider beyond.
-# There are _POINTS on each side, _STEP apart in arcsinh(x / _BEND).
-_BEND, _STEP, _POINTS = 32.0, 2.0**-11, 2**14
+# The table's points are evenly spaced in arcsinh(x / _BEND), with x in bandwidths.
+_BEND = 32.0  # within so many bandwidths of the centre they are nearly even in x, then ever wider
+_STEP = 2.0**-11  # which puts them 1/64 of a bandwidth apart at the centre
+_POINTS = 2**14  # on each side, which then reach about 48,000 bandwidths
 
 
 def scorer(objective: Objective, theta: Array) -> Callable[[Array], Array]:
@@ -30,7 +31,8 @@ def scorer(objective: Objective, theta: Array) -> Callable[[Array], Array]:
         or not criterion.model.units.kernel.smooth
     ):
         return exact
-    table = exact(_BEND * np.sinh(_STEP * np.arange(-_POINTS, _POINTS + 2))[:, None]).T.copy()
+    points = _BEND * np.sinh(_STEP * np.arange(-_POINTS, _POINTS + 2))  # one more, for a last slope
+    table = exact(points[:, None]).T.copy()
     return functools.partial(_interpolate_scores, table, np.diff(table))
 
 

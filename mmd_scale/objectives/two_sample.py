@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,15 +20,28 @@ from mmd_scale.types import Array
 
 # Panels are cut from the rows without regard to their chunks. So the graph has at most 2,080
 # pairs however many chunks there are, and the result is the same, to the bit, for any chunking.
-# Up to _LEAST_ROWS rows are one panel. A panel meets itself in strips of _DIAGONAL rows.
-_MOST_PANELS, _LEAST_ROWS, _DIAGONAL = 32, 4096, 256
-# A few panels keep a laptop's cores busy. More pay only at a size at which a pair of them, a third
-# of a second, dwarfs a task's cost.
-_FEW_PANELS, _LARGE_PANEL = 8, 2**14
+_MOST_PANELS = 32  # of each sample
+_LEAST_ROWS = 4096  # up to so many rows are one panel, since tasks would cost more than they save
+_FEW_PANELS = 8  # which keep a laptop's cores busy
+# There are more panels only if each has this many rows. A pair then takes a third of a second,
+# which dwarfs a task's cost.
+_LARGE_PANEL = 2**14
+# A panel is summed against itself in strips of this many rows. Only the pairs within a strip are
+# then computed in both orders.
+_STRIP = 256
+_FURTHEST = 1e300  # scaled rows are clipped to this size, so that their differences are finite
 XX, YY, XY = range(3)  # the places of the three sums in a result
+_SUMMARY_ADVICE = "With up to 3 columns and a smooth kernel, summary=True takes one pass."
 
-#: Rows divided by the metric's unit, and their weights if they have any.
-Panel = tuple[Array, Array | None]
+
+class Panel(NamedTuple):
+    """Rows divided by the metric's unit, and their weights if they have any."""
+
+    x: Array
+    weights: Array | None
+
+    def cut(self, rows: slice) -> Panel:
+        return Panel(self.x[rows], None if self.weights is None else self.weights[rows])
 
 
 @dataclass(frozen=True)
@@ -50,13 +63,13 @@ class _Metric:
         """Return the kernel's weighted sum over the sources at each query, and any gradient."""
         remainder = self.unit / self.bandwidth
         scaling = {"rates": remainder[0] ** 2, "stretch": remainder / remainder[0]}
-        return self.kernel.field(queries, *sources, gradient=gradient, **scaling)
+        return self.kernel.field(queries, sources.x, sources.weights, gradient=gradient, **scaling)
 
 
 def kernel_sums(x: Rows, y: Rows, kernel: Kernel, bandwidth: Array) -> Array:
     """Return the sums of k over all ordered pairs x-x, y-y and x-y, of shape (3,)."""
     metric = _Metric(kernel, bandwidth)
-    _announce(x.size**2 / 2 + y.size**2 / 2 + x.size * y.size, x.d)
+    announce_pairs(x.size**2 / 2 + y.size**2 / 2 + x.size * y.size, x.d, _SUMMARY_ADVICE)
     xs, ys = _split_into_panels(x, metric), _split_into_panels(y, metric)
     jobs = [*_pairs_within(XX, xs), *_pairs_within(YY, ys), *((XY, a, b) for a in xs for b in ys)]
     return _sum_pairs(metric, jobs, x, y)
@@ -71,7 +84,7 @@ def sums_and_gradient(
     point, are those of the kernel's sum over y and of its sum over x.
     """
     metric = _Metric(kernel, bandwidth)
-    _announce(x.size**2 / 2 + 2 * points.size * (x.size + y.size), x.d)
+    announce_pairs(x.size**2 / 2 + 2 * points.size * (x.size + y.size), x.d, _SUMMARY_ADVICE)
     xs, ys, queries = (_split_into_panels(rows, metric) for rows in (x, y, points))
     sums = _sum_pairs(metric, _pairs_within(XX, xs), x, x)
     jobs = [
@@ -86,13 +99,13 @@ def sums_and_gradient(
     both = np.array(
         [np.concatenate([fields[term, i] for i in range(len(queries))]) for term in (YY, XY)]
     )
+    # The last axis is that of ``Kernel.field``: the sum, its slope in the rate, and its gradient.
     sums[[YY, XY]] = both[:, :, 0].sum(axis=1)
     return sums, both[:, :, 2:] / metric.unit
 
 
-def _announce(pairs: float, d: int) -> None:
-    """Tell the user beforehand if summing over so many pairs of rows will take long."""
-    advice = "With up to 3 columns and a smooth kernel, summary=True takes one pass."
+def announce_pairs(pairs: float, d: int, advice: str) -> None:
+    """Warn beforehand if summing over so many pairs of rows of d columns will take long."""
     execution.announce(pairs * pair_cost(d) / 1e9, f"Summing over {pairs:.1e} pairs", advice)
 
 
@@ -151,9 +164,9 @@ def _cut_panel(
         cleaner(part, start).cut(slice(max(low - start, 0), high - start))
         for part, start in zip(parts, starts, strict=True)
     ]
-    x, weights = Block.joined(pieces)[:2]
+    block = Block.joined(pieces)
     with np.errstate(over="ignore"):
-        return np.clip(x / metric.unit, -1e300, 1e300), weights
+        return Panel(np.clip(block.x / metric.unit, -_FURTHEST, _FURTHEST), block.weight)
 
 
 def _pair_sum(metric: _Metric, term: int, a: Panel, b: Panel | None) -> Array:
@@ -165,26 +178,21 @@ def _pair_sum(metric: _Metric, term: int, a: Panel, b: Panel | None) -> Array:
     if b is not None:
         out[term] = _weighted_sum(metric, a, b) * (1 if term == XY else 2)
         return out
-    for i in range(0, len(a[0]), _DIAGONAL):
-        head = _slice_panel(a, slice(i, i + _DIAGONAL))
-        rest = _slice_panel(a, slice(i + _DIAGONAL, None))
-        out[term] += _weighted_sum(metric, head, head) + 2 * _weighted_sum(metric, head, rest)
+    for i in range(0, len(a.x), _STRIP):
+        strip, rest = a.cut(slice(i, i + _STRIP)), a.cut(slice(i + _STRIP, None))
+        out[term] += _weighted_sum(metric, strip, strip) + 2 * _weighted_sum(metric, strip, rest)
     return out
-
-
-def _slice_panel(panel: Panel, cut: slice) -> Panel:
-    return panel[0][cut], None if panel[1] is None else panel[1][cut]
 
 
 def _weighted_sum(metric: _Metric, a: Panel, b: Panel) -> float:
     """Return the kernel's weighted sum over every pair of a row of ``a`` and a row of ``b``."""
-    sums = metric.field(a[0], b)[:, 0]
-    return float(sums.sum() if a[1] is None else (sums * a[1]).sum())
+    sums = metric.field(a.x, b)[:, 0]
+    return float(sums.sum() if a.weights is None else (sums * a.weights).sum())
 
 
 def _pair_field(metric: _Metric, term: int, index: int, a: Panel, b: Panel) -> dict[Any, Array]:
     """Return the kernel's sum over ``b`` and its gradient at ``a``, keyed by (term, index)."""
-    return {(term, index): metric.field(a[0], b, gradient=True)}
+    return {(term, index): metric.field(a.x, b, gradient=True)}
 
 
 def _add_fields(group: list[dict[Any, Array]]) -> dict[Any, Array]:

@@ -1,7 +1,8 @@
 """J, the covariance of the rows' scores, for rows that are weighted, clustered or in time order.
 
 A row's score is the gradient of its loss. The estimate needs no change for such rows. Only J
-does, and one pass at the estimate adds up the scores by group.
+does, which is the meat of the sandwich. One pass at the estimate adds up the scores by cluster, or
+by stretch of a series, as in batch means. In this file a group is either of those.
 """
 
 from __future__ import annotations
@@ -19,8 +20,10 @@ from mmd_scale.data.rows import CLUSTER, CLUSTERS, SECOND_CLUSTER, WEIGHT, Block
 from mmd_scale.few_rows import t_widening
 from mmd_scale.types import Array
 
-# Past so many clusters, or numbers, they are dealt into folds. That adds 1% of noise to an error.
-MOST_CLUSTERS, _MOST_NUMBERS, _FOLDS = 2**17, 2**23, 4096
+# To bound the memory, clusters are pooled at random into folds if they pass either of two limits.
+MOST_CLUSTERS = 2**17
+_MOST_NUMBERS = 2**23  # in all the clusters' sums, which then take 64 MB
+_FOLDS = 4096  # so many folds add about 1% of noise to a standard error
 _MOST_STRETCHES = 256  # runs of neighbouring rows, into which a series is cut
 # A series of n rows has this times n^(1/3) stretches. The cube root balances the bias from a
 # stretch's ends against the noise of few stretches, and the factor is a rule of thumb.
@@ -62,8 +65,15 @@ class Groups(NamedTuple):
         """Return the sums by key over several parts of the rows, as folds if any part has them."""
         folded = any(each.folded for each in groups)
         groups = [each.as_folds() for each in groups] if folded else groups
-        keys, sums = (np.concatenate(each) for each in list(zip(*groups, strict=True))[:2])
-        return cls.of(keys, sums, folded)
+        keys = np.concatenate([each.keys for each in groups])
+        return cls.of(keys, np.concatenate([each.sums for each in groups]), folded)
+
+    def centred(self, mean_score: Array) -> Groups:
+        """Return the groups sorted by key, with the mean taken from each row's score."""
+        order = np.argsort(self.keys)
+        sums = self.sums[order]
+        sums[:, 2:] -= np.outer(sums[:, 0], mean_score)
+        return Groups(self.keys[order], sums, self.folded)
 
 
 class ScoreCovariance(NamedTuple):
@@ -140,16 +150,16 @@ class Variance:
         return self.clustered or bool(self.stretches)
 
     def keys(self, block: Block) -> list[Array]:
-        """Return each row's key in each grouping: its clusters, its stretch, and any pair.
+        """Return each row's key in each grouping: by each factor of clusters, and by stretch.
 
-        The pair's key is there only when there are exactly two other groupings.
+        Two groupings are followed by a third, their intersection, whose key is a hash of the pair.
         """
         keys = [block.extra[name] for name in CLUSTERS if name in block.extra]
         if self.stretches:
             keys.append((block.places * self.stretches // self.size).astype(float))
         if len(keys) == 2:
             pairs = hash_numbers(hash_numbers(keys[0]) + np.uint64(3) * hash_numbers(keys[1]))
-            keys.append((pairs >> np.uint64(11)).astype(float))
+            keys.append((pairs >> np.uint64(11)).astype(float))  # the 53 bits that a float holds
         return keys
 
     def measured(
@@ -162,34 +172,24 @@ class Variance:
         """
         n, size = rows.count, len(inverse)
         block_sums = functools.partial(self._sums, scores, rows.total_weight / n, size)
-        moments, groups = rows.reduce(block_sums, "scores", _add, packed=True)
-        mean = moments[-2, 1:] / n
+        moments, groupings = rows.reduce(block_sums, "scores", _add, packed=True)
+        products, mean_score = moments[:-2], moments[-2, 1:] / n
         squared_weights, fourth_powers = moments[-2:, 0]
-        centring = np.vstack([-mean, np.eye(size)])
-        independent = centring.T @ moments[:-2] @ centring / n
-        # A few heavy rows make J noisy, as few clusters do.
-        effective_rows = squared_weights**2 / fourth_powers
-        freedom = max(effective_rows, 2.0) if effective_rows < n / 2 else np.inf
-        covariance = 0 * independent if groups else independent
-        kept = list[Groups]()
-        # Two groupings both count the rows that share a pair of keys, so the pairs are subtracted.
-        for sign, (keys, sums, folded) in zip((1, 1, -1), groups, strict=False):
-            order = np.argsort(keys)
-            keys, sums = keys[order], sums[order]
-            sums[:, 2:] -= np.outer(sums[:, 0], mean)
-            if len(keys) < 2:
-                raise ValueError("clusters has a single label, and errors need several clusters")
-            products = sums[:, 2:].T @ sums[:, 2:] / n
-            factor, degrees = _unbiased(sums, ratios(products, independent, inverse).max())
-            covariance = covariance + sign * factor * products
-            freedom = degrees if not kept else min(freedom, degrees)
-            kept.append(Groups(keys, sums, folded))
+        centring = np.vstack([-mean_score, np.eye(size)])
+        independent = centring.T @ products @ centring / n
+        centred = [groups.centred(mean_score) for groups in groupings]
+        if centred:
+            covariance, freedom = _cluster_robust(centred, independent, inverse, n)
+        else:  # a few heavy rows make J noisy, as few clusters do
+            covariance = independent
+            effective_rows = squared_weights**2 / fourth_powers
+            freedom = max(effective_rows, 2.0) if effective_rows < n / 2 else np.inf
         eigenvalues, axes = np.linalg.eigh(covariance)  # a difference can have negative directions
         covariance = (axes * np.abs(eigenvalues)) @ axes.T
-        return ScoreCovariance(covariance, independent, n * n / squared_weights, freedom, kept)
+        return ScoreCovariance(covariance, independent, n * n / squared_weights, freedom, centred)
 
     def _sums(
-        self, scores: Callable[[Block], Array], unit: float, size: int, block: Block
+        self, scores: Callable[[Block], Array], mean_weight: float, size: int, block: Block
     ) -> tuple[Array, list[Groups]]:
         """Return a block's weighted moments of the scores, and its sums in each grouping.
 
@@ -200,7 +200,8 @@ class Variance:
         parts = []
         for cut in [*cuts(len(block.x), 4 + size)] or [slice(0, 0)]:
             piece = block.cut(cut)._replace(start=block.start + cut.start)
-            w, counts = piece.weights / unit, piece.counts
+            w, counts = piece.weights / mean_weight, piece.counts
+            # Two lines of ones, and then the scores. Later it is reused for the sums of ``Groups``.
             columns = np.ones((2 + size, len(w)))
             columns[2:] = scores(piece).T if len(w) else 0
             weighted, squares = columns[1:] * w, w * w / counts
@@ -211,6 +212,28 @@ class Variance:
             columns[0], columns[1], columns[2:] = w, squares, weighted[1:]
             parts.append((moments, [Groups.of(keys, columns.T) for keys in self.keys(piece)]))
         return _add(parts)
+
+
+def _cluster_robust(
+    groupings: Sequence[Groups], independent: Array, inverse: Array, n: int
+) -> tuple[Array, float]:
+    """Return J from the centred scores of n rows by group, and its least degrees of freedom.
+
+    Two groupings both count the rows that share a pair of keys, so their intersection is
+    subtracted. That is the two-way estimator of Cameron, Gelbach and Miller.
+    """
+    covariance = 0 * independent
+    freedoms = []
+    for sign, groups in zip((1, 1, -1), groupings, strict=False):
+        if len(groups.keys) < 2:
+            raise ValueError("clusters has a single label, and errors need several clusters")
+        group_scores = groups.sums[:, 2:]
+        products = group_scores.T @ group_scores / n
+        design_effect = ratios(products, independent, inverse).max()
+        factor, freedom = _few_groups_correction(groups.sums, design_effect)
+        covariance = covariance + sign * factor * products
+        freedoms.append(freedom)
+    return covariance, min(freedoms)
 
 
 def by_values(scores: Callable[[Array], Array]) -> Callable[[Block], Array]:
@@ -234,7 +257,7 @@ def ratios(covariance: Array, independent: Array, inverse: Array) -> Array:
     return np.where(plain > 0, dependent / np.maximum(plain, TINY), 1.0)
 
 
-def _unbiased(sums: Array, effect: float) -> tuple[float, float]:
+def _few_groups_correction(sums: Array, effect: float) -> tuple[float, float]:
     """Return the factor that undoes the bias of centring, and Satterthwaite's degrees of freedom.
 
     ``sums`` are those of ``Groups``. Both results take the rows of a group as equally correlated,
