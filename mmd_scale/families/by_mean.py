@@ -1,6 +1,7 @@
 """The families whose regressions are for the mean or the median, as in a generalised linear model.
 
-Where SciPy's distribution function is a thin wrapper, its special function is called directly.
+Where ``scipy.stats`` only wraps a function of ``scipy.special``, that is called directly.
+``Family`` says what each attribute and method means. ``values`` are in the order of ``parts``.
 """
 
 from __future__ import annotations
@@ -18,15 +19,17 @@ from mmd_scale.families.links import IDENTITY, LOG, LOGIT
 from mmd_scale.types import Array
 
 _ROOT_TWO_PI = (2 * np.pi) ** 0.5
-_STIRLING = 1e3  # a gamma shape, from which two terms of Stirling's series are exact to 1e-12
+_STIRLING_FROM = 1e3  # the gamma shape from which two terms of Stirling's series are exact to 1e-12
 _LARGEST_RATE = 1e18  # NumPy refuses to draw Poisson counts with a mean past about 9e18
 
 
 class Normal(Family):
     """The normal law, by its mean and its standard deviation."""
 
-    name, parts = "normal", (Part("loc", IDENTITY), Part("scale", LOG))
-    moves, symmetric = "loc", True
+    name = "normal"
+    parts = Part("loc", IDENTITY), Part("scale", LOG)
+    moves = "loc"
+    symmetric = True
 
     @cached_property
     def distribution(self) -> Any:
@@ -50,13 +53,14 @@ class Normal(Family):
 
 
 class NormalWithErrors(Normal):
-    """Each row has a known standard error, and ``scale`` is the spread beyond that.
+    """The model of a meta-analysis: a row's variance is scale^2 plus its known squared error.
 
-    The errors take the place of the trials. A row without one is a true value.
+    ``trials`` holds those standard errors. With None, the law is that of the true effects.
     """
 
     vanishing = "scale"
-    symmetric = False  # a kernel's errors are too rough for the few rows of a meta-analysis
+    # The law is symmetric, but a kernel's standard errors are too rough for so few rows.
+    symmetric = False
 
     def spread(self, values: PartValues, trials: Any) -> Any:
         return values[1] if trials is None else np.hypot(values[1], trials)
@@ -67,7 +71,7 @@ class NormalWithErrors(Normal):
     def derivatives(self, y: Array, values: PartValues, trials: Any) -> Derivatives:
         """Return the derivatives, with the expected curvature, which is positive near scale 0."""
         z = self.score(y, values, trials)
-        share = (values[1] / self.spread(values, trials)) ** 2
+        share = (values[1] / self.spread(values, trials)) ** 2  # scale's share of the variance
         return Derivatives([z, share * (z * z - 1)], [[1.0, 0.0], [0.0, 2 * share**2]])
 
     def mean(self, values: PartValues, trials: Any) -> Array:
@@ -77,7 +81,9 @@ class NormalWithErrors(Normal):
 class Student(Family):
     """Student's t law, with a location, a scale and degrees of freedom."""
 
-    name, parts, moves = "t", (*Normal.parts, Part("df", LOG)), "loc"
+    name = "t"
+    parts = *Normal.parts, Part("df", LOG)
+    moves = "loc"
     unbounded = "df"
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
@@ -87,49 +93,61 @@ class Student(Family):
 
 
 class LogNormal(Family):
-    """The log-normal law, whose first parameter is the median."""
+    """The log-normal law, by its median and the standard deviation of its logarithm."""
 
-    name, parts, support = "lognorm", (Part("scale", LOG), Part("s", LOG)), "positive"
-    moves, symmetric = "scale", True
+    name = "lognorm"
+    parts = Part("scale", LOG), Part("s", LOG)
+    support = "positive"
+    moves = "scale"
+    symmetric = True
 
     def score(self, y: Array, values: PartValues, trials: Any) -> Array:
-        return np.log(np.maximum(y, 0) / values[0]) / values[1]
+        median, sigma = values
+        return np.log(np.maximum(y, 0) / median) / sigma
 
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
-        return values[0] * np.exp(values[1] * scores)
+        median, sigma = values
+        return median * np.exp(sigma * scores)
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
-        logs = (
-            -(self.score(y, values, trials) ** 2) / 2 - np.log(y) - np.log(values[1] * _ROOT_TWO_PI)
-        )
+        _, sigma = values
+        logs = -(self.score(y, values, trials) ** 2) / 2 - np.log(y) - np.log(sigma * _ROOT_TWO_PI)
         return np.where(y > 0, logs, -np.inf)
 
     def mean(self, values: PartValues, trials: Any) -> Array:
-        return values[0] * np.exp(values[1] ** 2 / 2)
+        median, sigma = values
+        return median * np.exp(sigma**2 / 2)
 
 
 class Gamma(Family):
     """The gamma law, by its mean and its shape."""
 
-    name, parts, support, moves = "gamma", (Part("mean", LOG), Part("a", LOG)), "positive", "scale"
+    name = "gamma"
+    parts = Part("mean", LOG), Part("a", LOG)
+    support = "positive"
+    moves = "scale"
 
     def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
-        return {"a": values[1], "scale": values[0] / values[1]}
+        mean, shape = values
+        return {"a": shape, "scale": mean / shape}
 
     def below(self, y: Array, values: PartValues, trials: Any) -> Array:
-        return special.gammainc(values[1], np.maximum(y, 0) * (values[1] / values[0]))
+        mean, shape = values
+        return special.gammainc(shape, np.maximum(y, 0) * (shape / mean))
 
     def above(self, y: Array, values: PartValues, trials: Any) -> Array:
-        return special.gammaincc(values[1], y * (values[1] / values[0]))
+        mean, shape = values
+        return special.gammaincc(shape, y * (shape / mean))
 
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
-        return special.gammaincinv(values[1], special.ndtr(scores)) * (values[0] / values[1])
+        mean, shape = values
+        return special.gammaincinv(shape, special.ndtr(scores)) * (mean / shape)
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
         """Return the log density, in which no large terms cancel, however large the shape."""
         mean, shape = values
         constant = np.where(
-            shape < _STIRLING,
+            shape < _STIRLING_FROM,
             shape * (np.log(shape) - 1) - special.gammaln(shape),
             np.log(shape**0.5 / _ROOT_TWO_PI) - 1 / (12 * shape),
         )
@@ -137,12 +155,13 @@ class Gamma(Family):
         return np.where(y > 0, shape * (np.log(ratio) + 1 - ratio) - np.log(y) + constant, -np.inf)
 
     def deviation(self, values: PartValues, trials: Any) -> Array:
-        return values[0] / np.sqrt(values[1])
+        mean, shape = values
+        return mean / np.sqrt(shape)
 
     def derivatives(self, y: Array, values: PartValues, trials: Any) -> Derivatives:
-        ratio = y / values[0]
-        shape = values[1]
-        large = shape > _STIRLING
+        mean, shape = values
+        ratio = y / mean
+        large = shape > _STIRLING_FROM
         digamma_term = np.where(
             large, 0.5 + 1 / (12 * shape), shape * (np.log(shape) - special.digamma(shape))
         )
@@ -156,12 +175,13 @@ class Gamma(Family):
         )
 
     def score_bound(self, y: Array, values: PartValues, trials: Any) -> Array:
-        """Return a bound on each score's size.
+        """Return an upper bound on each absolute normal score.
 
-        The score lies between the deviance's signed root, and about 1 / (3 sqrt(a)) more. That
-        is an expansion for large shapes, so it gets a margin, and a shape under 0.1 gets no bound.
+        The score exceeds the deviance residual by about 1 / (3 sqrt(shape)). That holds for large
+        shapes, so 1/2 replaces 1/3 as a margin, and a shape up to 0.1 gets an infinite bound.
         """
-        ratio, shape = y / values[0], values[1]
+        mean, shape = values
+        ratio = y / mean
         deviance_root = np.sqrt(2 * shape * (ratio - 1 - np.log(ratio)))
         return deviance_root + 0.5 / np.sqrt(np.where(shape > 0.1, shape, 0.0))
 
@@ -169,17 +189,22 @@ class Gamma(Family):
 class Exponential(Family):
     """The exponential law, whose scale is its mean."""
 
-    name, parts, support, moves = "expon", (Part("scale", LOG),), "positive", "scale"
+    name = "expon"
+    parts = (Part("scale", LOG),)
+    support = "positive"
+    moves = "scale"
 
 
 class Beta(Family):
     """The beta law, by its mean and its precision, which is the sum of the two shapes."""
 
-    name, support = "beta", "strictly between 0 and 1"
+    name = "beta"
     parts = Part("mean", LOGIT), Part("precision", LOG)
+    support = "strictly between 0 and 1"
 
     def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
-        return {"a": values[0] * values[1] + TINY, "b": (1 - values[0]) * values[1] + TINY}
+        mean, precision = values
+        return {"a": mean * precision + TINY, "b": (1 - mean) * precision + TINY}
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
         a, b = self.arguments(values, trials).values()
@@ -187,14 +212,18 @@ class Beta(Family):
         return np.where((y > 0) & (y < 1), logs, -np.inf)
 
     def deviation(self, values: PartValues, trials: Any) -> Array:
-        return np.sqrt(values[0] * (1 - values[0]) / (1 + values[1]))
+        mean, precision = values
+        return np.sqrt(mean * (1 - mean) / (1 + precision))
 
 
 class Poisson(Family):
     """The Poisson law, by its mean."""
 
-    name, support, discrete, atoms = "poisson", "0 or positive", True, (0.0,)
+    name = "poisson"
     parts: tuple[Part, ...] = (Part("mu", LOG),)
+    support = "0 or positive"
+    discrete = True
+    atoms = (0.0,)
     canonical = True
 
     def inside(self, y: Array, trials: Any = None) -> Array:
@@ -210,7 +239,8 @@ class Poisson(Family):
         In their own unit they would all lie between the counts 0 and 1, and none could stand apart.
         """
         positive = y[y > 0]
-        if 2 * np.count_nonzero(positive % 1) <= len(positive):
+        mostly_whole = 2 * np.count_nonzero(positive % 1) <= len(positive)
+        if mostly_whole:
             return 1.0
         without_outliers = np.clip(y, 0, np.quantile(positive, 0.75))
         return min(float(without_outliers.var() / without_outliers.mean()), 1.0) or 1.0
@@ -245,47 +275,60 @@ class Poisson(Family):
 class NegativeBinomial(Family):
     """The negative binomial law, whose variance is mean + dispersion * mean^2."""
 
-    name, support, discrete, atoms = "nbinom", "counts", True, (0.0,)
+    name = "nbinom"
     parts = Part("mean", LOG), Part("dispersion", LOG)
+    support = "counts"
+    discrete = True
+    atoms = (0.0,)
     vanishing = "dispersion"
 
     def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
-        return {"n": 1 / values[1], "p": 1 / (1 + values[0] * values[1])}
+        mean, dispersion = values
+        return {"n": 1 / dispersion, "p": 1 / (1 + mean * dispersion)}
 
     def below(self, y: Array, values: PartValues, trials: Any) -> Array:
-        chance = special.betainc(1 / values[1], y + 1, 1 / (1 + values[0] * values[1]))
+        mean, dispersion = values
+        chance = special.betainc(1 / dispersion, y + 1, 1 / (1 + mean * dispersion))
         return np.where(y < 0, 0.0, chance)
 
     def above(self, y: Array, values: PartValues, trials: Any) -> Array:
-        return special.betainc(y + 1, 1 / values[1], 1 / (1 + 1 / (values[0] * values[1])))
+        mean, dispersion = values
+        return special.betainc(y + 1, 1 / dispersion, 1 / (1 + 1 / (mean * dispersion)))
 
     def deviation(self, values: PartValues, trials: Any) -> Array:
-        return np.sqrt(values[0] * (1 + values[0] * values[1]))
+        mean, dispersion = values
+        return np.sqrt(mean * (1 + mean * dispersion))
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
-        size, odds = 1 / values[1], values[0] * values[1]
-        log_ways = -np.log(y + size) - special.betaln(size, y + 1)
-        return log_ways + y * np.log(odds + TINY) - (y + size) * np.log1p(odds)
+        mean, dispersion = values
+        size, odds = 1 / dispersion, mean * dispersion
+        log_combinations = -np.log(y + size) - special.betaln(size, y + 1)
+        return log_combinations + y * np.log(odds + TINY) - (y + size) * np.log1p(odds)
 
     def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
-        return rng.poisson(
-            np.minimum(rng.gamma(1 / values[1], values[0] * values[1]), _LARGEST_RATE)
-        )
+        mean, dispersion = values
+        rates = rng.gamma(1 / dispersion, mean * dispersion)
+        return rng.poisson(np.minimum(rates, _LARGEST_RATE))
 
 
 class Binomial(Family):
     """The binomial law, by the chance of a success in each of a row's trials."""
 
-    name, support = "binom", "counts up to the trials"
+    name = "binom"
     parts: tuple[Part, ...] = (Part("p", LOGIT),)
-    discrete, atoms, takes_trials = True, (0.0,), True
+    support = "counts up to the trials"
+    discrete = True
+    atoms = (0.0,)
+    takes_trials = True
 
     def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
         return {"n": np.asarray(trials).astype(int), "p": values[0]}
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
-        log_ways = -np.log1p(trials) - special.betaln(y + 1, trials - y + 1)
-        return log_ways + special.xlogy(y, values[0]) + special.xlog1py(trials - y, -values[0])
+        log_combinations = -np.log1p(trials) - special.betaln(y + 1, trials - y + 1)
+        return (
+            log_combinations + special.xlogy(y, values[0]) + special.xlog1py(trials - y, -values[0])
+        )
 
     def deviation(self, values: PartValues, trials: Any) -> Array:
         return np.sqrt(trials * values[0] * (1 - values[0]))
@@ -300,8 +343,9 @@ class BetaBinomial(Enumerated, Binomial):
         return {"n": np.asarray(trials).astype(int), **Beta().arguments(values, trials)}
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
-        return Family.log_density(self, y, values, trials)
+        return Family.log_density(self, y, values, trials)  # SciPy's, and not the binomial's
 
     def deviation(self, values: PartValues, trials: Any) -> Array:
-        widening = (values[1] + trials) / (values[1] + 1)
-        return super().deviation(values, trials) * np.sqrt(widening)
+        _, precision = values
+        overdispersion = (precision + trials) / (precision + 1)
+        return super().deviation(values, trials) * np.sqrt(overdispersion)

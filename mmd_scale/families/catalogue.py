@@ -36,7 +36,7 @@ class Entry(NamedTuple):
 
 #: Any other name is looked up in ``scipy.stats``.
 FAMILIES: dict[str, Entry] = {
-    "normal": Entry(None, Normal, by_mean.Normal()),
+    "normal": Entry(model=Normal, family=by_mean.Normal()),
     "mvnormal": Entry(model=MultivariateNormal),
     "normal_mixture": Entry(model=NormalMixture),
     "dirac": Entry(model=Dirac),
@@ -100,7 +100,7 @@ def usual_name(model: Any) -> Any:
 def as_seen(
     family: Family, labels: Sequence[Any], link: str | None, mislabelled: bool, errors: bool
 ) -> Family:
-    """Return the form of a family that suits what the data and the options turned out to be.
+    """Return the family with what only the data and the options can tell it, such as its classes.
 
     With ``errors``, each row has a known standard error, which only the normal family takes. A
     family of classes gets their ``labels``, an ordinal one the ``link`` of that name or the logit,
@@ -135,12 +135,12 @@ def family_state(family: Family) -> dict[str, Any]:
     if not isinstance(family, classes.Classes):
         return {}
     clean = getattr(family, "clean", family)
-    labels = [_plain(each) for each in clean.labels]
+    labels = [_for_json(each) for each in clean.labels]
     link = clean.link.name if isinstance(clean, classes.Ordinal) else None
     return {"classes": {"labels": labels, "link": link, "mislabelled": clean is not family}}
 
 
-def _plain(label: Any) -> Any:
+def _for_json(label: Any) -> Any:
     """Return a label as a Python number or a string, which can be saved."""
     label = label.item() if isinstance(label, np.generic) else label
     return label if isinstance(label, int | float) else str(label)
@@ -158,7 +158,7 @@ def resolve(model: Any, fixed: Any, d: int) -> Law:
         return Scored(model, fixed, d)
     if isinstance(model, str) and model in ONLY_REGRESSIONS:
         raise ValueError(f"the {model} model needs covariates, or a formula such as 'y ~ 1'")
-    entry = _listed(model)
+    entry = _entry_of(model)
     if entry.model:
         return entry.model(fixed, d)
 
@@ -178,9 +178,12 @@ def resolve(model: Any, fixed: Any, d: int) -> Law:
 
 
 def family_for(model: Any, fixed: Mapping[str, Any], plain: bool = False) -> Family:
-    """Return the family of a regression, or of a ``plain`` law that is fitted on normal scores."""
+    """Return the ``Family`` that ``model`` names, for a fit on normal scores.
+
+    ``plain`` says that there are no covariates, so that SciPy's own parameters are kept.
+    """
     model = usual_name(model)
-    entry = _listed(model)
+    entry = _entry_of(model)
     if entry.family and not (plain and entry.family.name in _BY_MEAN_IN_REGRESSIONS):
         return entry.family
     if entry.model or isinstance(model, Simulator | ScoreModel | type):
@@ -196,7 +199,7 @@ def family_for(model: Any, fixed: Mapping[str, Any], plain: bool = False) -> Fam
     return as_response(ScipyFamily(_distribution(model)), fixed)
 
 
-def _listed(model: Any) -> Entry:
+def _entry_of(model: Any) -> Entry:
     """Return the entry of a name, or of one of SciPy's own families. Others have an empty one."""
     if not isinstance(model, str):
         from scipy import stats
@@ -211,9 +214,9 @@ def _distribution(model: Any) -> Any:
     from scipy import stats
 
     if isinstance(model, str):
-        others = tuple(name for name, each in FAMILIES.items() if each.model or each.distribution)
-        others += ONLY_REGRESSIONS
-        return _listed(model).distribution or scipy_family(model, "model", others)
+        ours = tuple(name for name, each in FAMILIES.items() if each.model or each.distribution)
+        ours += ONLY_REGRESSIONS
+        return _entry_of(model).distribution or scipy_family(model, "model", ours)
     if isinstance(model, stats.rv_continuous | stats.rv_discrete):
         return model
     frozen = hasattr(model, "dist") or hasattr(model, "icdf")
@@ -234,12 +237,13 @@ def as_fixed(fixed: Any) -> Mapping[str, Any]:
 def scipy_family(name: str, role: str, others: tuple[str, ...]) -> Any:
     """Return SciPy's univariate distribution of a name, or refuse it with a suggestion.
 
-    The message calls the name a ``role``, and offers the ``others`` too.
+    For the message, ``role`` is the argument that held the name, such as "model", and ``others``
+    are the names that it takes beside SciPy's.
     """
     from scipy import stats
 
-    kinds = (stats.rv_continuous, stats.rv_discrete)
-    known = {key: law for key, law in vars(stats).items() if isinstance(law, kinds)}
+    univariate = (stats.rv_continuous, stats.rv_discrete)
+    known = {key: law for key, law in vars(stats).items() if isinstance(law, univariate)}
     if name not in known:
         close = difflib.get_close_matches(name.lower(), [*others, *known], 1)
         suggestion = f" (did you mean {close[0]!r}?)" if close else ""

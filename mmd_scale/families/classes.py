@@ -17,21 +17,24 @@ from mmd_scale.families.family import Derivatives, Family, Part, PartValues
 from mmd_scale.families.links import IDENTITY, LOGIT, Link, natural_link
 from mmd_scale.types import Array
 
-#: Every class has a row of parameters, and costs its square in each row's information.
+#: A limit on the classes, since each row's information matrix grows with their number squared.
 MOST_CLASSES = 30
 _FIRST_SHARE = 0.03  # of wrong labels, at which a fit starts: a guess that is small but not 0
 # Were most labels wrong, two classes could swap, and every coefficient change its sign.
 _UNDER_A_HALF = natural_link(0.0, 0.5)
-_STEP = 1e-5  # for a link's slope: about the cube root of rounding, as suits an exact function
-# A number is a code, and not a grade, if its gap from the grades is over both the first number
-# times their range and the second number. So 99 and -9 are codes beside grades 1 to 5.
+_STEP = 1e-5  # of the central difference for a link's slope: about the cube root of rounding
+_LEAST_CHANCE = 1e-150  # a floor under a divisor, whose reciprocal can be squared without overflow
+# An ordinal label is a code for "missing", and not a grade, if its gap from the grades is over both
+# _CODE_GAP times their range and _LEAST_CODE_GAP. So 99 and -9 are codes beside grades 1 to 5.
 _CODE_GAP, _LEAST_CODE_GAP = 1.5, 5
 
 
 class Classes(Family):
     """A family of classes, which follows from a subclass's ``chances`` and their ``slopes``."""
 
-    discrete, categorical, central = True, True, False
+    discrete = True
+    categorical = True
+    central = False
     support = "one of its classes"
     labels: tuple[Any, ...] = ()
 
@@ -53,7 +56,7 @@ class Classes(Family):
         return self.chances(values)
 
     def doubt(self, y: Array, values: PartValues) -> Array:
-        """Return 1 less the ratio of the chance of each row's label to that of its likeliest."""
+        """Return 1 - P(its label) / P(the likeliest label) for each row: 0 if they are the same."""
         chances = self.chances(values)
         return 1 - _of_the_label(chances, y) / chances.max(axis=0)
 
@@ -67,7 +70,7 @@ class Classes(Family):
         """Return the derivatives, with the expected curvature, which is never negative."""
         chances = self.chances(values)
         slopes = self.slopes(values, chances)
-        scores = slopes / np.maximum(chances, 1e-150)
+        scores = slopes / np.maximum(chances, _LEAST_CHANCE)  # of the likelihood, for each label
         gradient = [_of_the_label(each, y) for each in scores]
         return Derivatives(gradient, np.einsum("ak...,bk...->ab...", scores, slopes))  # type: ignore[arg-type]
 
@@ -95,7 +98,7 @@ class Classes(Family):
 
 
 def _of_the_label(by_label: Array, y: Array) -> Array:
-    """Return each row's entry of an array whose first axis is the labels."""
+    """Return ``by_label[y]`` for each row, or 0 where y is the place of no label."""
     return np.asarray(sum(np.where(y == k, each, 0.0) for k, each in enumerate(by_label)))
 
 
@@ -106,8 +109,11 @@ def _is_binary(y: Array) -> Array:
 class Bernoulli(Classes):
     """Two classes, whose parameter is the chance of the second label."""
 
-    name, parts, support = "bernoulli", (Part("p", LOGIT),), "0 or 1"
-    central, atoms = True, (0.0, 1.0)
+    name = "bernoulli"
+    parts = (Part("p", LOGIT),)
+    support = "0 or 1"
+    central = True
+    atoms = (0.0, 1.0)
     requirement = ResponseRequirement(
         _is_binary, "a response other than 0 or 1", "recode it for bernoulli"
     )
@@ -142,7 +148,7 @@ class Bernoulli(Classes):
 
 
 class Ordinal(Classes):
-    """Ordered classes: the link of the chance of at most class k is cut k less the predictor."""
+    """The cumulative link model of ordered classes: link(P(class k or lower)) = cut_k - loc."""
 
     name = "ordinal"
     further_parts_shift = True
@@ -195,10 +201,12 @@ def _without_codes(labels: Sequence[Any]) -> range:
         return range(len(labels))
     runs = np.split(np.arange(len(numbers)), np.flatnonzero(steps > 1) + 1)
     grades = max(runs, key=len)
-    gaps = np.r_[steps[: grades[0]][-1:], steps[grades[-1] :][:1]]
-    apart = (gaps > max(_CODE_GAP * (len(grades) - 1), _LEAST_CODE_GAP)).all()
-    outnumber = len(grades) > len(runs) - 1
-    return range(grades[0], grades[-1] + 1) if apart and outnumber else range(len(labels))
+    first, last = grades[0], grades[-1]
+    gap_below, gap_above = steps[:first][-1:], steps[last:][:1]  # empty if no label is there
+    least_gap = max(_CODE_GAP * (len(grades) - 1), _LEAST_CODE_GAP)
+    others_are_far = (np.r_[gap_below, gap_above] > least_gap).all()
+    others_are_few = len(runs) - 1 < len(grades)
+    return range(first, last + 1) if others_are_far and others_are_few else range(len(labels))
 
 
 class Multinomial(Classes):
@@ -254,7 +262,8 @@ class Mislabelled(Classes):
         true = self.true_chances(values)
         share = values[-1]
         attenuation = 1 - share * len(self.places) / (len(self.places) - 1)
-        by_share = (self._if_wrong(true) - true) * share * (1 - 2 * share)  # times the link's slope
+        # The share's derivative in its own coordinate is share * (1 - 2 * share).
+        by_share = (self._if_wrong(true) - true) * share * (1 - 2 * share)
         clean_slopes = self.clean.slopes(np.broadcast_arrays(*values)[:-1], true)
         return np.concatenate([attenuation * clean_slopes, by_share[None]])
 

@@ -38,47 +38,50 @@ def _nodes_up_to(end: float) -> Array:
 
 
 class _Masses(NamedTuple):
-    """Each law's ``counts`` and their ``masses``, of shape (laws, nodes)."""
+    """The ``counts`` at each law's nodes, and their ``masses``, both of shape (laws, nodes)."""
 
     counts: Array
     masses: Array
 
     @property
-    def steps(self) -> Array:
-        """The mass of each node's count and of those since the node before."""
+    def jumps(self) -> Array:
+        """The rise of the distribution function to each node from the node before."""
         before = np.pad(self.masses[:, :-1], [(0, 0), (1, 0)])
         widths = np.diff(self.counts, prepend=-1)
         return (widths * (self.masses + before) + self.masses - before) / 2
 
     def _from_last_node(self, y: Array) -> tuple[Array, Array]:
-        """Return the place of the last node up to each y, and the mass from there to y."""
+        """Return the index of the last node up to y, and the mass of the counts after it to y."""
         place = np.clip((self.counts <= y[:, None]).sum(axis=1) - 1, 0, self.counts.shape[1] - 2)
-        low, high = (pick(self.counts, place + k) for k in (0, 1))
-        first, second = (pick(self.masses, place + k) for k in (0, 1))
-        steps = np.clip(y, low, high) - low
-        slope = (second - first) / np.maximum(high - low, 1)
-        return place, steps * first + slope * steps * (steps + 1) / 2
+        low, high = pick(self.counts, place), pick(self.counts, place + 1)
+        low_mass, high_mass = pick(self.masses, place), pick(self.masses, place + 1)
+        distance = np.clip(y, low, high) - low
+        slope = (high_mass - low_mass) / np.maximum(high - low, 1)
+        return place, distance * low_mass + slope * distance * (distance + 1) / 2
 
     def below(self, y: Array) -> Array:
         """Return each law's chance of a count of at most its y."""
-        place, part = self._from_last_node(y)
-        return pick(self.steps.cumsum(axis=1), place) + part
+        place, past_the_node = self._from_last_node(y)
+        return pick(self.jumps.cumsum(axis=1), place) + past_the_node
 
     def above(self, y: Array) -> Array:
         """Return each law's chance of a count over its y."""
-        place, part = self._from_last_node(y)
-        return pick(self.steps[:, ::-1].cumsum(axis=1)[:, ::-1], place + 1) - part
+        place, past_the_node = self._from_last_node(y)
+        return pick(self.jumps[:, ::-1].cumsum(axis=1)[:, ::-1], place + 1) - past_the_node
 
     def quantile(self, chances: Array) -> Array:
         """Return the least count with each chance, or NaN where the nodes do not reach it."""
-        steps = self.steps
+        jumps = self.jumps
         chances = chances - ROUNDING
-        totals = steps.cumsum(axis=1)
+        totals = jumps.cumsum(axis=1)
         place = np.minimum((totals < chances[:, None]).sum(axis=1), totals.shape[1] - 1)
         width = pick(np.diff(self.counts, prepend=-1), place)
+        # The first node to reach the chance may overshoot it. Its jump is taken as evenly spread.
         excess = pick(totals, place) - chances
-        back = np.floor(width * excess / np.maximum(pick(steps, place), TINY))
-        return np.where(excess >= 0, pick(self.counts, place) - np.minimum(back, width - 1), np.nan)
+        counts_back = np.floor(width * excess / np.maximum(pick(jumps, place), TINY))
+        return np.where(
+            excess >= 0, pick(self.counts, place) - np.minimum(counts_back, width - 1), np.nan
+        )
 
 
 class Enumerated(Family):
@@ -94,20 +97,23 @@ class Enumerated(Family):
         return np.where(y < 0, 1.0, np.clip(chances, 0.0, 1.0))
 
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
-        """Return the counts that have some normal scores.
+        """Return the least count whose distribution function reaches Φ(score).
 
         Most quantiles are small, so the masses are added up further only where they must be.
         """
-        chances, limits, *values = np.broadcast_arrays(
+        chances, largest_counts, *values = np.broadcast_arrays(
             ndtr(scores), LARGEST_COUNT if trials is None else trials, *values
         )
         quantiles = np.full(chances.shape, np.nan)
         finite = np.isfinite(chances + sum(values))
         for end in _SEARCH_ENDS:
             unsolved = finite & np.isnan(quantiles)
-            laws = [each[unsolved] for each in values], None if trials is None else limits[unsolved]
-            quantiles[unsolved] = self._by_row(_Masses.quantile, chances[unsolved], end, *laws)
-        return np.where(finite & np.isnan(quantiles), limits, quantiles)
+            their_values = [each[unsolved] for each in values]
+            their_trials = None if trials is None else largest_counts[unsolved]
+            quantiles[unsolved] = self._by_row(
+                _Masses.quantile, chances[unsolved], end, their_values, their_trials
+            )
+        return np.where(finite & np.isnan(quantiles), largest_counts, quantiles)
 
     def _by_row(
         self, method: Callable[..., Array], at: Array, ends: Any, values: PartValues, trials: Any
@@ -117,21 +123,25 @@ class Enumerated(Family):
         A row's masses are computed for the counts from 0 to at least its entry of ``ends``.
         """
         given = np.broadcast_arrays(at, ends, LARGEST_COUNT if trials is None else trials, *values)
-        at, ends, limits, *values = map(np.ravel, given)
-        # Rows whose ends have as many binary digits are added up together.
-        ends = 2 ** np.ceil(np.log2(np.clip(np.nan_to_num(ends), 1, np.maximum(limits, 1))))
+        at, ends, largest_counts, *values = map(np.ravel, given)
+        # Ends are rounded up to a power of two, so that many rows share their nodes.
+        ends = 2 ** np.ceil(np.log2(np.clip(np.nan_to_num(ends), 1, np.maximum(largest_counts, 1))))
         results = np.empty(len(at))
         for end in np.unique(ends):
             rows = np.flatnonzero(ends == end)
-            for cut in cuts(len(rows), 2 * len(_nodes_up_to(end))):
-                some = rows[cut]
-                their_trials = None if trials is None else limits[some, None]
-                masses = self._masses(end, [each[some, None] for each in values], their_trials)
-                results[some] = method(masses, at[some])
+            for cut in cuts(len(rows), 2 * len(_nodes_up_to(end))):  # trials may double the nodes
+                piece = rows[cut]
+                their_trials = None if trials is None else largest_counts[piece, None]
+                masses = self._masses(end, [each[piece, None] for each in values], their_trials)
+                results[piece] = method(masses, at[piece])
         return results.reshape(given[0].shape)
 
     def _masses(self, end: float, values: PartValues, trials: Any) -> _Masses:
-        """Return the masses up to an end. Nodes are as close near the trials as near 0."""
+        """Return each law's masses at the nodes from 0 to ``end``.
+
+        With many trials the mass may pile up at either end, so the nodes of the upper half mirror
+        those of the lower half.
+        """
         counts = _nodes_up_to(end)[None]
         if trials is not None and counts[0, -1] > 2 * _FINENESS:
             ends = np.minimum(trials, end)

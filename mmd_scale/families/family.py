@@ -14,13 +14,13 @@ from mmd_scale.families.links import IDENTITY, LOG, Link
 from mmd_scale.runtime.process import ignoring_warnings
 from mmd_scale.types import Array
 
-#: A value for each of a family's parameters. Each is a number, or has one for each row.
+#: The values of a family's ``parts``, in their order. Each is a number, or has one for each row.
 PartValues = Sequence[Any]
 # Above this, the chance of a larger value is computed directly, since 1 - F has lost digits.
 _UPPER_TAIL = 0.9999
-#: A count near which floats stop being whole numbers apart.
+#: The limit of any search for a count. It is a little under 2^53, past which floats skip integers.
 LARGEST_COUNT = 2.0**50
-#: A count's chance may fall short of a level by this much, which is rounding, and still reach it.
+#: A count is a quantile if its distribution function falls short of the level by at most this.
 ROUNDING = 1e-12
 
 
@@ -45,7 +45,8 @@ class Derivatives(NamedTuple):
 class Family:
     """A family of laws for a response, by default through a SciPy distribution.
 
-    Its first parameter is the one that a regression's first formula is for.
+    ``parts`` are its parameters, of which the first is the one that a regression's first formula is
+    for. A parameter on its link's scale is called a *coordinate*.
 
     ``trials`` is each row's number of trials or its known standard error, where the family
     takes either, and otherwise None.
@@ -101,7 +102,7 @@ class Family:
         return self.parts[0].link if self.central else IDENTITY
 
     def spread(self, values: PartValues, trials: Any) -> Any:
-        """Return a change of a location that moves the law by about its spread."""
+        """Return the scale of a location family, in the units of the response."""
         return values[1]
 
     def zero_logit(self, values: PartValues) -> Array:
@@ -116,7 +117,7 @@ class Family:
         return []
 
     def unit_of(self, y: Array) -> float:
-        """Return the unit in which some responses are best fitted, if the family lets it vary."""
+        """Return the number by which the responses are divided before a fit. It is usually 1."""
         return 1.0
 
     def inside(self, y: Array, trials: Any = None) -> Array:
@@ -126,7 +127,7 @@ class Family:
         return (y > self.response_link.lower) & (y < self.response_link.upper)
 
     def linked(self, y: Array, trials: Any = None) -> Array:
-        """Return responses on the scale of the ``response_link``. A count is moved off its ends."""
+        """Return responses on the ``response_link``'s scale. Counts gain 0.5, to avoid log 0."""
         if self.takes_trials:
             return np.log((y + 0.5) / (trials - y + 0.5))
         if self.discrete and self.response_link == LOG:  # a count may be 0
@@ -152,10 +153,10 @@ class Family:
         return scores
 
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
-        """Return the responses that have some normal scores."""
+        """Return each law's quantile at the level Φ(score), which inverts ``score``."""
         if not self.discrete:
             return self._call("ppf", ndtr(scores), values, trials)
-        # SciPy's search for a count can end the process, at values that a step of a fit may try.
+        # SciPy's own search for a count can crash Python, at parameters that a fit may try.
         with np.errstate(all="ignore"):
             guess = self.mean(values, trials) + scores * self.deviation(values, trials)
             finite = np.isfinite(sum(values) + scores)
@@ -163,14 +164,15 @@ class Family:
             def reaches(y: Array) -> Array:
                 return ~(self.below(y, values, trials) < ndtr(scores) * (1 - ROUNDING))
 
-            return np.where(finite, _least_count(reaches, guess + 0 * finite), np.nan)
+            guesses = guess + 0 * finite  # one for each result
+            return np.where(finite, _least_count(reaches, guesses), np.nan)
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
         """Return the logarithm of each response's density, or of a count's mass."""
         return self._call("logpmf" if self.discrete else "logpdf", y, values, trials)
 
     def derivatives(self, y: Array, values: PartValues, trials: Any) -> Derivatives | None:
-        """Return the log density's derivatives, or None if differences must serve."""
+        """Return the log density's derivatives, or None if finite differences must serve."""
         return None
 
     def score_bound(self, y: Array, values: PartValues, trials: Any) -> Array | None:
@@ -200,7 +202,10 @@ class Family:
 
 
 def _least_count(reaches: Callable[[Array], Array], guess: Array) -> Array:
-    """Return the least whole numbers that pass a test, by a search outwards from a guess."""
+    """Return the least whole number at which ``reaches`` is true, for each entry of ``guess``.
+
+    ``reaches`` must be false up to some number, and true from there on.
+    """
     high = np.round(
         np.clip(np.nan_to_num(guess, posinf=0, neginf=0), -LARGEST_COUNT, LARGEST_COUNT)
     )

@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit, logit, ndtr, ndtri
 
-_LARGEST_EXPONENT = 700.0  # a float overflows past exp(709)
+LARGEST_EXPONENT = 700.0  # a float overflows past exp(709)
+#: A logarithm or a logit that stands for an infinite one. Its exponential cannot overflow, even
+#: when squared, and the chance of such a logit is 1 to the last digit.
+NEARLY_INFINITE = 300
 
 
 class Link(NamedTuple):
@@ -32,7 +35,7 @@ def _same(x: Any) -> Any:
 
 def _exp(eta: Any) -> Any:
     """Return the exponential, capped so that it never overflows."""
-    return np.exp(np.minimum(eta, _LARGEST_EXPONENT))
+    return np.exp(np.minimum(eta, LARGEST_EXPONENT))
 
 
 def _log_of_hazard(chance: Any) -> Any:
@@ -53,7 +56,11 @@ LINKS = {link.name: link for link in (IDENTITY, LOG, LOGIT, PROBIT, CLOGLOG)}
 
 
 def natural_link(lower: float, upper: float) -> Link:
-    """Return the usual link of a parameter between two bounds, either of which may be infinite."""
+    """Return the usual link of a parameter between two bounds, either of which may be infinite.
+
+    With two finite bounds it is a logit, with one the log of the distance from it, and with none
+    the identity. It always rises with the parameter.
+    """
     for link in (IDENTITY, LOG, LOGIT):
         if (link.lower, link.upper) == (lower, upper):
             return link

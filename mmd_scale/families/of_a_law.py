@@ -9,6 +9,7 @@ import numpy as np
 
 from mmd_scale.families.catalogue import family_for
 from mmd_scale.families.family import Family
+from mmd_scale.families.links import NEARLY_INFINITE
 
 #: For the families whose parameters are not SciPy's: those parameters, from SciPy's arguments.
 _BY_MEAN: dict[str, Callable[..., tuple[Any, ...]]] = {
@@ -19,20 +20,18 @@ _BY_MEAN: dict[str, Callable[..., tuple[Any, ...]]] = {
 }
 # SciPy's values of the two arguments that a law may leave out.
 _DEFAULTS = {"loc": 0.0, "scale": 1.0}
-_JUST_INSIDE = 300  # a logarithm or a logit that stands for an infinite one, and cannot overflow
 
 
 def family_of(distribution: Any, arguments: Mapping[str, Any]) -> Family:
     """Return the family of a law, or refuse one that is shifted or scaled where it cannot be."""
     from scipy import stats
 
-    # A frozen law has a copy of its distribution.
-    standard = getattr(stats, distribution.name, None)
-    family = family_for(
-        standard if type(standard) is type(distribution) else distribution, arguments
-    )
-    free = {part.name for part in family.parts} | {family.moves}
-    for name in _DEFAULTS.keys() - free:
+    # A frozen law has a copy of its distribution, and the catalogue knows only SciPy's original.
+    original = getattr(stats, distribution.name, None)
+    is_a_copy = type(original) is type(distribution)
+    family = family_for(original if is_a_copy else distribution, arguments)
+    may_vary = {part.name for part in family.parts} | {family.moves}
+    for name in _DEFAULTS.keys() - may_vary:
         if np.any(np.not_equal(arguments.get(name, _DEFAULTS[name]), _DEFAULTS[name])):
             raise ValueError(
                 f"the {name} of a {family.name} law must stay {_DEFAULTS[name]:g}, since it moves "
@@ -53,5 +52,5 @@ def coordinates_of(family: Family, arguments: Mapping[str, Any]) -> list[Any]:
         values = tuple(given[part.name] for part in family.parts)
     coordinates = [part.link.apply(value) for part, value in zip(family.parts, values, strict=True)]
     if family.discrete:
-        coordinates[0] = np.clip(coordinates[0], -_JUST_INSIDE, _JUST_INSIDE)
+        coordinates[0] = np.clip(coordinates[0], -NEARLY_INFINITE, NEARLY_INFINITE)
     return coordinates

@@ -13,11 +13,11 @@ from scipy.special import expit, log_ndtr, ndtr, ndtri
 from mmd_scale.arrays import TINY
 from mmd_scale.families.classes import Classes
 from mmd_scale.families.family import Family
+from mmd_scale.families.links import NEARLY_INFINITE
 from mmd_scale.types import Array
 
-#: A limit this far out stands for none. Rows hold no infinite numbers.
+#: A truncation limit this large in size stands for no limit, since rows may not hold infinity.
 NO_LIMIT = 1e100
-_LARGEST_LOGIT = 300  # whose chance is 1 to the last digit, and whose odds cannot overflow
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class RowLaws:
 
     @cached_property
     def values(self) -> list[Any]:
-        """The family's own parameters."""
+        """The family's parameters, off their links, in the order of its ``parts``."""
         pairs = zip(self.family.parts, self.coordinates, strict=False)
         return [part.link.inverse(coordinate) for part, coordinate in pairs]
 
@@ -65,7 +65,7 @@ class RowLaws:
 
     @cached_property
     def nonzero(self) -> RowLaws:
-        """The laws of the responses that are not exact zeros."""
+        """The laws given that the response is not 0. For counts, that is a truncation at 0."""
         if not self.zeros:
             return self
         low = 0.0 if self.family.discrete else None
@@ -79,8 +79,10 @@ class RowLaws:
         logit = np.asarray(self.coordinates[-1])
         if self.zeros == "hurdle" or not self.family.discrete:
             return logit
-        score = self._plain_score(np.zeros(1))
-        return np.log((np.exp(np.minimum(logit, _LARGEST_LOGIT)) + ndtr(score)) / ndtr(-score))
+        # If the family's own chance of a zero is p, the whole odds are (added odds + p) / (1 - p).
+        added_odds = np.exp(np.minimum(logit, NEARLY_INFINITE))
+        score_at_zero = self._plain_score(np.zeros(1))
+        return np.log((added_odds + ndtr(score_at_zero)) / ndtr(-score_at_zero))
 
     def _plain_score(self, y: Any) -> Array:
         """Return the normal score under the family's law, without truncation or added zeros."""
@@ -102,7 +104,8 @@ class RowLaws:
         if self.zeros:
             nonzero_score = self.nonzero.score(y)
             zero_chance = expit(self.zero_logit)
-            below, above = ((1 - zero_chance) * ndtr(side * nonzero_score) for side in (1, -1))
+            below = (1 - zero_chance) * ndtr(nonzero_score)
+            above = (1 - zero_chance) * ndtr(-nonzero_score)
             return score_of(below + zero_chance * (y >= 0), above + zero_chance * (y < 0))
         scores = self._plain_score(y)
         if self.low is None and self.high is None:
@@ -113,16 +116,9 @@ class RowLaws:
         return score_of(below / (below + above), above / (below + above))
 
     def quantile(self, scores: Any) -> Array:
-        """Return the responses that have some normal scores."""
+        """Return each law's quantile at the level Φ(score), which inverts ``score``."""
         if self.zeros:
-            level = ndtr(scores)
-            zero_chance = expit(self.zero_logit)
-            below_zero = (1 - zero_chance) * ndtr(self.nonzero.score(np.zeros(1)))
-            less_zeros = np.where(level < below_zero, level, level - zero_chance)
-            nonzero_level = less_zeros / (1 - zero_chance)
-            is_zero = (level >= below_zero) & (level <= below_zero + zero_chance)
-            nonzero_scores = ndtri(np.where(is_zero, 0.5, nonzero_level))
-            return np.where(is_zero, 0.0, self.nonzero.quantile(nonzero_scores))
+            return self._quantile_with_zeros(ndtr(scores))
         if self.low is not None or self.high is not None:
             low, high = self.limit_scores
             mass = normal_mass(low, high)
@@ -131,6 +127,16 @@ class RowLaws:
         if self.family.discrete and self.low is not None:
             return np.maximum(quantiles, self.low + 1)
         return quantiles
+
+    def _quantile_with_zeros(self, level: Array) -> Array:
+        """Return each law's quantile at a level from 0 to 1, where it has a point mass at 0."""
+        zero_chance = expit(self.zero_logit)
+        negative_chance = (1 - zero_chance) * ndtr(self.nonzero.score(np.zeros(1)))
+        is_zero = (level >= negative_chance) & (level <= negative_chance + zero_chance)
+        level_less_zeros = np.where(level < negative_chance, level, level - zero_chance)
+        nonzero_level = level_less_zeros / (1 - zero_chance)
+        nonzero_scores = ndtri(np.where(is_zero, 0.5, nonzero_level))  # any valid level will do
+        return np.where(is_zero, 0.0, self.nonzero.quantile(nonzero_scores))
 
     def mean(self) -> Array:
         """Return the expected response, without any truncation."""
@@ -147,7 +153,7 @@ class RowLaws:
         return np.asarray(self.mean())[None]
 
     def draw(self, rng: np.random.Generator, size: Any) -> Array:
-        """Return a response for each of so many rows, or for each place of a shape."""
+        """Return random responses of the shape ``size``, which may be just the number of rows."""
         if self.zeros or self.low is not None or self.high is not None:
             return self.quantile(rng.standard_normal(size))
         values = [
@@ -163,7 +169,7 @@ class RowLaws:
 
 
 def normal_mass(low: Array, high: Array) -> Array:
-    """Return a standard normal law's mass between two scores, from the nearer tail."""
+    """Return Φ(high) - Φ(low). Above 0 it is taken from the upper tail, so as to keep digits."""
     side = np.where(low > 0, -1.0, 1.0)
     return side * (ndtr(side * high) - ndtr(side * low))
 
@@ -177,5 +183,8 @@ def log_normal_mass(low: Array, high: Array) -> Array:
 
 
 def score_of(below: Array, above: Array) -> Array:
-    """Return a normal score from the masses on its two sides, of which the lesser is exact."""
+    """Return the normal score that has the chance ``below`` under it and ``above`` over it.
+
+    They add up to 1. The lesser is used, since a chance near 1 has lost digits.
+    """
     return np.where(below < above, 1, -1) * ndtri(np.minimum(below, above))

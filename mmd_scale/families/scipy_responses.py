@@ -15,8 +15,8 @@ from mmd_scale.families.from_scipy import ScipyFamily
 from mmd_scale.families.links import IDENTITY, LOG, LOGIT, Link
 from mmd_scale.types import Array
 
-# An end of each of these moves with the parameters, which SciPy's own ends do not show.
-_WITH_AN_EDGE = (
+# The support of each of these moves with its parameters, which ``ScipyFamily.ends`` need not show.
+_WITH_A_MOVING_SUPPORT = (
     "truncnorm",
     "loguniform",
     "reciprocal",
@@ -47,7 +47,7 @@ def _check_suits_normal_scores(family: ScipyFamily, fixed: Mapping[str, Any]) ->
     )
     is_unbounded = family.ends in ((0, math.inf), (-math.inf, math.inf))
     has_a_usual_support = is_unbounded or family.discrete or family.name == "beta"
-    if family.name in _WITH_AN_EDGE or not has_a_usual_support:
+    if family.name in _WITH_A_MOVING_SUPPORT or not has_a_usual_support:
         raise ValueError(
             f"{refusal}: its information sits at an end of its support, which moves with its "
             "parameters. Use a family on the whole line or on the positive numbers, with "

@@ -11,15 +11,17 @@ from mmd_scale.families.family import Family, Part, PartValues
 from mmd_scale.families.links import LOG, natural_link
 from mmd_scale.types import Array
 
-# A sum over the number of amounts reaches so many deviations each way, where a normal law has 4e-11
-# left, and so many amounts further up for a small rate's skew. Past so many terms it takes strides.
-_REACH, _FURTHER_UP, _MOST_TERMS = 6.5, 5, 40
-_LARGEST_RATE = 1e12  # under which whole numbers of amounts are far from being rounded
-_LEAST_MASS = 1e-14  # of a number of amounts, under which its term is rounding
-# A quantile's logarithm is looked for from so far under the mean's to so far over it. That range is
-# halved so many times, which leaves it right to 1e-9.
-_UNDER_THE_MEAN, _OVER_THE_MEAN, _HALVINGS = 60, 10, 36
-# A start's largest log(mean / median) of the positive amounts. One exponential amount has 0.37.
+# The density and the distribution function are sums over the number of amounts. A sum reaches this
+# many standard deviations each way from its largest term, where a normal law has 4e-11 left.
+_REACH = 6.5
+_FURTHER_UP = 5  # more terms at the upper end, since a small rate's Poisson law is skewed
+_MOST_TERMS = 40  # a longer sum takes evenly spaced terms, which bounds its cost
+_LARGEST_RATE = 1e12  # the cap on a number of amounts, so that floats still hold it exactly
+_LEAST_MASS = 1e-14  # a number of amounts whose chance is under this adds only rounding
+# The bisection for a quantile's logarithm starts this far under and over the mean's logarithm.
+_UNDER_THE_MEAN, _OVER_THE_MEAN = 60, 10
+_HALVINGS = 36  # of that range, which leave the logarithm right to 1e-9
+# The cap on log(mean / median) of the positive responses in a start. An exponential law has 0.37.
 _LARGEST_SHIFT = 0.35
 _FIRST_POWER = 1.5  # at which a fit starts: the middle of its range, whose coordinate is 0
 
@@ -27,46 +29,50 @@ _FIRST_POWER = 1.5  # at which a fit starts: the middle of its range, whose coor
 class Tweedie(Family):
     """Tweedie's law, whose variance is dispersion * mean^power.
 
-    The methods are those of its positive part.
+    The methods are for the law given that the response is positive, and ``zero_logit`` gives the
+    chance of a zero.
     """
 
     name, support, implies_zeros = "tweedie", "0 or positive", True
     parts = Part("mean", LOG), Part("dispersion", LOG), Part("power", natural_link(1.0, 2.0))
 
     def zero_logit(self, values: PartValues) -> Array:
-        rate = _compound(values)[0]
+        rate, _, _ = _compound(values)
         return -rate - np.log(-np.expm1(-rate))
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
+        """Return the log density, by the series over the number of amounts."""
         rate, shape, scale = _compound(values)
         x = np.where(y > 0, y, np.nan) / scale
-        slope = np.log(rate) + shape * np.log(x)
-        likeliest = np.exp((slope - shape * np.log(shape)) / (1 + shape))
+        log_factor = np.log(rate) + shape * np.log(x)  # which each further amount contributes
+        # The number of amounts with the largest term, by Stirling's formula.
+        likeliest = np.exp((log_factor - shape * np.log(shape)) / (1 + shape))
         counts, stride = _counts(likeliest, likeliest / (1 + shape))
-        terms = counts * slope - special.gammaln(counts + 1) - special.gammaln(counts * shape)
-        total = special.logsumexp(terms, axis=0) + np.log(stride)
-        logs = total - x - np.log(y) - rate - np.log(-np.expm1(-rate))
+        terms = counts * log_factor - special.gammaln(counts + 1) - special.gammaln(counts * shape)
+        log_series = special.logsumexp(terms, axis=0) + np.log(stride)
+        logs = log_series - x - np.log(y) - rate - np.log(-np.expm1(-rate))
         return np.where(y > 0, logs, -np.inf)
 
     def below(self, y: Array, values: PartValues, trials: Any) -> Array:
-        return _mixed(special.gammainc, y, values)
+        return _mixture_tail(special.gammainc, y, values)
 
     def above(self, y: Array, values: PartValues, trials: Any) -> Array:
-        return _mixed(special.gammaincc, y, values)
+        return _mixture_tail(special.gammaincc, y, values)
 
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
         level = special.ndtr(scores)
         log_mean = np.log(self.mean(values, trials))
-        low = log_mean - _UNDER_THE_MEAN + 0 * level
+        low = log_mean - _UNDER_THE_MEAN + 0 * level  # 0 * level broadcasts, and keeps a NaN
         high = log_mean + _OVER_THE_MEAN + 0 * level
         for _ in range(_HALVINGS):
             middle = (low + high) / 2
-            short = self.below(np.exp(middle), values, trials) < level
-            low, high = np.where(short, middle, low), np.where(short, high, middle)
+            too_low = self.below(np.exp(middle), values, trials) < level
+            low, high = np.where(too_low, middle, low), np.where(too_low, high, middle)
         return np.exp(high)
 
     def mean(self, values: PartValues, trials: Any) -> Array:
-        return values[0] / -np.expm1(-_compound(values)[0])
+        rate, _, _ = _compound(values)
+        return values[0] / -np.expm1(-rate)  # the whole mean, over the chance of a positive value
 
     def deviation(self, values: PartValues, trials: Any) -> Array:
         mean, dispersion, power = values
@@ -81,24 +87,28 @@ class Tweedie(Family):
         """
         zero_share = np.mean(y == 0)
         logs = np.log(y[y > 0])
-        low, middle, high = np.quantile(logs, [0.16, 0.5, 0.84])
-        # At the first power an amount is exponential, so a sum has a relative variance of 2 / rate.
-        # Without zeros, the variance of the logarithms stands for that.
+        low, median, high = np.quantile(logs, [0.16, 0.5, 0.84])  # 1 sd apart, if they are normal
+        # At _FIRST_POWER an amount is exponential, so a sum has a relative variance of 2 / rate.
+        # Without zeros to give the rate, the variance of the logarithms stands for that.
         rate = -np.log(zero_share) if zero_share else 8 / (high - low + 1e-6) ** 2
+        # A gamma law of shape a has a log(mean / median) of about 1 / (3 a).
         shift = np.log1p(-zero_share) + min(_LARGEST_SHIFT, 1 / (3 * rate))
-        log_dispersion = (2 - _FIRST_POWER) * (middle + shift) - np.log(rate * (2 - _FIRST_POWER))
+        log_dispersion = (2 - _FIRST_POWER) * (median + shift) - np.log(rate * (2 - _FIRST_POWER))
         return [shift, log_dispersion, 0.0]
 
 
 def _compound(values: PartValues) -> tuple[Array, Array, Array]:
-    """Return the mean number of amounts, and the shape and the scale of each."""
+    """Return the Poisson rate of the number of amounts, and each amount's gamma shape and scale."""
     mean, dispersion, power = values
     rate = mean ** (2 - power) / (dispersion * (2 - power))
     return rate, (2 - power) / (power - 1), dispersion * (power - 1) * mean ** (power - 1)
 
 
 def _counts(middle: Array, variance: Array) -> tuple[Array, Array]:
-    """Return the numbers of amounts that matter in a sum, on a first axis, and their spacing."""
+    """Return the numbers of amounts that matter in a sum, on a first axis, and their spacing.
+
+    The terms are about a normal curve in that number, with this ``middle`` and ``variance``.
+    """
     middle, variance = (
         np.nan_to_num(np.minimum(each, _LARGEST_RATE)) for each in (middle, variance)
     )
@@ -109,16 +119,16 @@ def _counts(middle: Array, variance: Array) -> tuple[Array, Array]:
     return low + np.multiply.outer(steps, stride), stride
 
 
-def _mixed(tail: Any, y: Array, values: PartValues) -> Array:
+def _mixture_tail(tail: Any, y: Array, values: PartValues) -> Array:
     """Return a tail of the gamma law, averaged over the positive numbers of amounts.
 
     ``tail`` is ``gammainc`` for the chance of y or less, and ``gammaincc`` for that of more.
     """
     y, rate, shape, scale = np.broadcast_arrays(y, *_compound(values))
-    chances = np.full(y.shape, tail(1.0, 0.0))
+    chances = np.full(y.shape, tail(1.0, 0.0))  # 0 or 1, which is right where y is not positive
     positive = y > 0
     y, rate, shape, scale = (each[positive] for each in (y, rate, shape, scale))
-    counts = _counts(rate, rate)[0]
+    counts, _ = _counts(rate, rate)
     masses = special.softmax(counts * np.log(rate) - special.gammaln(counts + 1), axis=0)
     tails, used = np.zeros(masses.shape), masses > _LEAST_MASS
     tails[used] = tail((counts * shape)[used], np.broadcast_to(y / scale, used.shape)[used])
