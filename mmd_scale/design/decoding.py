@@ -14,9 +14,13 @@ from mmd_scale.design.design import Design
 from mmd_scale.runtime.process import ignoring_warnings
 from mmd_scale.types import Array
 
-_FEW = 64  # the rows that ``first_rows`` returns, few enough to try a user's function on cheaply
-# They are the most complete among this round number of rows, from at most so many partitions.
-_CANDIDATES, _MOST_PARTITIONS = 16 * _FEW, 8
+_TRIAL_ROWS = (
+    64  # the rows that ``first_rows`` returns, few enough to try a user's function on cheaply
+)
+_CANDIDATES = (
+    16 * _TRIAL_ROWS
+)  # the rows that they are chosen from, so that most can be free of gaps
+_MOST_PARTITIONS = 8  # of a Dask table, that are read for those, since the first may be short
 _MICROSECONDS_A_DAY = 86_400e6
 
 
@@ -37,15 +41,14 @@ class Decoder:
     def of(cls, design: Design, head: Any) -> Decoder:
         """Return the decoder for covariates whose first rows are ``head``."""
         if isinstance(head, np.ndarray):
-            return cls(design, {"": _kind(head.dtype)}, head.ndim == 1)
-        return cls(design, {name: _kind(each) for name, each in head.dtypes.items()}, False)
+            return cls(design, {"": _column_type(head.dtype)}, head.ndim == 1)
+        return cls(design, {name: _column_type(each) for name, each in head.dtypes.items()}, False)
 
     def __call__(self, x: Array) -> Any:
         """Return a copy of some rows, as the user gave them."""
         encoder = self.design.encoder
-        if not encoder or (
-            "" in self.types and not any(v.levels for v in encoder.variables.values())
-        ):
+        was_an_array = "" in self.types
+        if not encoder or (was_an_array and not any(v.levels for v in encoder.variables.values())):
             return _typed(x[:, 0] if self.flat else x, self.types[""])
         import pandas as pd
 
@@ -62,7 +65,7 @@ class Decoder:
         return table.iloc[:, 0].to_numpy() if self.flat else table
 
 
-def _kind(dtype: Any) -> Any:
+def _column_type(dtype: Any) -> Any:
     """Return the type in which a column is handed back, in a form that JSON can hold."""
     if str(dtype) == "category":
         labels = dtype.categories
@@ -72,61 +75,67 @@ def _kind(dtype: Any) -> Any:
         import pandas as pd
         import pyarrow as pa
 
-        times = pa.array(pd.Series(dtype=dtype)).type  # whose zone is a name, for any library's
+        # Arrow gives the time zone as a name, whichever library's object the dtype holds.
+        times = pa.array(pd.Series(dtype=dtype)).type
         unit, zone = getattr(times, "unit", "us"), getattr(times, "tz", None)
         return {"times": dtype.kind, "unit": unit, "zone": zone}
     return {"b": "bool", "i": "int64", "u": "int64"}.get(dtype.kind, "float64")
 
 
-def _labels(levels: Sequence[Any], kind: Any) -> Any:
+def _labels(levels: Sequence[Any], column_type: Any) -> Any:
     """Return a factor's levels as a pandas array, with its column's categories if it had any."""
     import pandas as pd
 
-    if not (isinstance(kind, dict) and "categories" in kind):
+    if not (isinstance(column_type, dict) and "categories" in column_type):
         return pd.Index(list(levels)).array
-    by_text = {str(each): each for each in kind["categories"]}
-    for each in levels:  # which are texts in a saved fit
-        if not isinstance(each, str) or each not in by_text:
-            by_text[str(each)] = each
-    labels = [by_text[str(each)] for each in levels]
-    return pd.Categorical(labels, list(by_text.values()), kind["ordered"])
+    by_text = {str(each): each for each in column_type["categories"]}
+    # A level replaces its category, unless it is only that category's text, as in a saved fit.
+    for level in levels:
+        if not isinstance(level, str) or level not in by_text:
+            by_text[str(level)] = level
+    labels = [by_text[str(level)] for level in levels]
+    return pd.Categorical(labels, list(by_text.values()), column_type["ordered"])
 
 
-def _times(days: Array, kind: Mapping[str, Any]) -> Any:
+def _times(days: Array, column_type: Mapping[str, Any]) -> Any:
     """Return numbers of days as durations, or as dates in their column's zone."""
     import pandas as pd
 
     durations = pd.TimedeltaIndex(np.round(days * _MICROSECONDS_A_DAY).astype("timedelta64[us]"))
-    durations = durations.as_unit(kind.get("unit", "us"))
-    if kind["times"] == "m":
+    durations = durations.as_unit(column_type.get("unit", "us"))
+    if column_type["times"] == "m":  # NumPy's letter for durations, where dates have "M"
         return durations.array
-    return (pd.Timestamp(0, tz="UTC").as_unit("s") + durations).tz_convert(kind["zone"]).array
+    epoch = pd.Timestamp(0, tz="UTC").as_unit("s")
+    return (epoch + durations).tz_convert(column_type["zone"]).array
 
 
-def _typed(values: Array, kind: Any) -> Any:
+def _typed(values: Array, column_type: Any) -> Any:
     """Return numbers as their column had them: as times, as whole numbers, or as floats.
 
     Whole numbers may serve as indices. New rows may have fractions, which stay.
     """
-    if isinstance(kind, dict):
-        return _times(values, kind)
-    all_integers = kind != "float64" and (values == np.round(values)).all()
-    return values.astype(kind if all_integers else float)
+    if isinstance(column_type, dict):
+        return _times(values, column_type)
+    all_integers = column_type != "float64" and (values == np.round(values)).all()
+    return values.astype(column_type if all_integers else float)
 
 
 def first_rows(covariates: Any) -> Any:
     """Return a few rows of a table or an array, in memory, and with few gaps."""
     if isinstance(covariates, Labelled):
-        few = np.asarray(covariates.values[:_FEW])
+        few = np.asarray(covariates.values[:_TRIAL_ROWS])
         return few[:, 0] if few.shape[1] == 1 else few
     if not is_frame(covariates) or covariates.ndim == 1:
-        return np.asarray(covariates.head(_FEW) if is_frame(covariates) else covariates[:_FEW])
+        return np.asarray(
+            covariates.head(_TRIAL_ROWS) if is_frame(covariates) else covariates[:_TRIAL_ROWS]
+        )
     head_options = {}
     if hasattr(covariates, "npartitions"):
         head_options["npartitions"] = min(covariates.npartitions, _MOST_PARTITIONS)
     with ignoring_warnings():
         head = with_numbers(covariates.head(_CANDIDATES, **head_options)).rename(columns=str)
-    head = head.iloc[np.argsort(head.isna().sum(axis=1).to_numpy(), kind="stable")[:_FEW]]
+    gap_counts = head.isna().sum(axis=1).to_numpy()
+    head = head.iloc[np.argsort(gap_counts, kind="stable")[:_TRIAL_ROWS]]
     texts = [name for name, each in head.dtypes.items() if each.kind == "O" and each != "category"]
     return head.astype(dict.fromkeys(texts, object)).infer_objects().reset_index(drop=True)
 

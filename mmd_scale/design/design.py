@@ -37,7 +37,7 @@ from mmd_scale.types import Array
 
 @dataclass(frozen=True, kw_only=True)
 class Design:
-    """The ``width`` columns of covariates, beside any intercept, and their ``names``.
+    """How covariates become a design matrix, which has ``width`` columns beside any intercept.
 
     Covariates that are an array have no ``encoder``. With a ``formula``, one table holds them and
     the response, which ``response_encoder`` makes. ``packing`` is the layout of rows whose wide
@@ -75,16 +75,14 @@ class Design:
         return {name: np.array(columns) for name, columns in columns_by_term.items() if columns}
 
     def columns_of_terms_with(self, name: str) -> list[int]:
-        """Return the columns of the interactions that contain a term."""
+        """Return the indices of the columns of every interaction that contains a term."""
         factors: dict[str, set[str]] = {}
         for product in self.encoder.products if self.encoder else ():
             factors.setdefault(product.term, set()).update(part.variable for part in product.parts)
-        wider = (
-            term
-            for term, term_factors in factors.items()
-            if name in factors and term_factors > factors[name]
-        )
-        return [k for term in wider for k in self.terms.get(term, ())]
+        if name not in factors:
+            return []
+        interactions = (term for term in factors if factors[term] > factors[name])
+        return [k for term in interactions for k in self.terms.get(term, ())]
 
     @cached_property
     def smooths(self) -> list[Smooth]:
@@ -97,7 +95,8 @@ class Design:
     ) -> Design:
         """Return the design of an array, or of a table whose columns of text are factors.
 
-        A level counts only if it has a row with no missing value, in the ``others`` too.
+        ``others`` are the fit's other columns, such as the response and the weights. A level counts
+        only if it has a row with no missing value, in those too.
         """
         covariates = as_pandas(covariates)
         if not is_frame(covariates):
@@ -144,10 +143,10 @@ class Design:
         columns = dict.fromkeys(name for each in expressions.values() for name in each.columns)
         table = with_numbers(table[list(columns)])
         left = _factors_of(parsed.response)
-        responses = [text for text in left if not expressions[text].factor_call]
+        responses = [factor for factor in left if not expressions[factor].factor_call]
         known = dict(earlier.variables) if earlier else {}
-        for factor in left if ordered_response else ():
-            known.pop(factor, None)
+        if ordered_response:
+            known = {factor: variable for factor, variable in known.items() if factor not in left}
         learnt, examples, reads = _learn(table, expressions, others, known, responses=responses)
         _check_booleans(parsed.terms, learnt, examples)
         return replace(cls.of_terms(as_in_r(text), parsed, learnt, examples), reads=reads)
@@ -161,19 +160,10 @@ class Design:
         ``text`` is the formula after R's rules, and ``learnt`` has each variable by its text.
         ``examples`` is a pandas table of the columns that they read, which may have no rows.
         """
-        left, right = (
-            {factor: learnt[factor] for factor in _factors_of(side)}
-            for side in (parsed.response, parsed.terms)
-        )
-        one_term = len(parsed.response) == 1 and left
-        numbers = (each.numbers(examples) for each in left.values() if not each.levels)
-        if not one_term or any(each.shape[1] > 1 for each in numbers):
-            raise ValueError("the left of formula must be one column of numbers")
+        response_encoder = _response_encoder(parsed.response, learnt, examples)
         if not parsed.terms:
             raise ValueError("formula has neither a covariate nor an intercept")
-        level_codings = {k: np.arange(len(v.levels))[:, None] for k, v in left.items() if v.levels}
-        parts = tuple(Part(name, 1, level_codings.get(name)) for name in left)
-        product = Product(parts, parsed.response[0].multiplier)
+        right = {factor: learnt[factor] for factor in _factors_of(parsed.terms)}
         encoder, names = lay_out(parsed.terms, right, examples)
         return cls(
             width=encoder.width,
@@ -182,7 +172,7 @@ class Design:
             encoder=encoder,
             packing=encoder.packing(),
             formula=text,
-            response_encoder=Encoder(left, [product]),
+            response_encoder=response_encoder,
         )
 
     @property
@@ -200,7 +190,7 @@ class Design:
     def columns(self, data: Any, covariates: Any, labels: Sequence[Any] = ()) -> list[Columns]:
         """Return the response and the covariates, from the arguments of a fit.
 
-        A response without a formula may be one of some ``labels``.
+        ``labels`` are the classes of a response that has no formula, if it is one of classes.
         """
         if self.response_encoder is None:
             if covariates is None:
@@ -214,7 +204,10 @@ class Design:
         return [Columns("data", table, encode, 1, [label]), self.covariates(data)]
 
     def covariates(self, source: Any) -> Columns:
-        """Return the covariates, packed if there is a packing. A table's go by their names."""
+        """Return the covariates of an array or a table, as Columns that encode and pack them.
+
+        A table's columns are found by their names.
+        """
         name = "the formula" if self.formula else "covariates"
         source = table_of(source, "covariates") if self.formula else as_pandas(source)
         labels = [f"column {each!r} of {name}" for each in self.names or range(self.width)]
@@ -223,7 +216,7 @@ class Design:
             source = _columns_read_by(_with_text_names(source, name), self.encoder, holder)
             numeric = all(dtype.kind in "biuf" for dtype in source.dtypes)
             if self.formula or not numeric or any(each.levels for each in self.variables.values()):
-                if self.packing:
+                if self.packing:  # each span takes two columns: an index and a value
                     labels = [labels[k] for k in self.packing.plain]
                     labels += [f"a factor of {name}"] * 2 * len(self.packing.spans)
                 encode = functools.partial(self.encoder.matrix, self.packing, self.lenient)
@@ -269,10 +262,25 @@ class Design:
                     _check_same_contrasts(self.variables[text], earlier.variables[text], coding)
 
 
+def _response_encoder(
+    terms: Sequence[Term], learnt: Mapping[str, Variable], examples: Any
+) -> Encoder:
+    """Return the encoder of a formula's left side, which gives a class as its index from 0."""
+    left = {factor: learnt[factor] for factor in _factors_of(terms)}
+    one_term = len(terms) == 1 and left
+    numbers = (each.numbers(examples) for each in left.values() if not each.levels)
+    if not one_term or any(each.shape[1] > 1 for each in numbers):
+        raise ValueError("the left of formula must be one column of numbers")
+    level_codings = {k: np.arange(len(v.levels))[:, None] for k, v in left.items() if v.levels}
+    parts = tuple(Part(name, 1, level_codings.get(name)) for name in left)
+    return Encoder(left, [Product(parts, terms[0].multiplier)])
+
+
 def _check_same_contrasts(now: Variable, before: Variable, coding: Array) -> None:
     """Refuse a factor whose levels have changed so that its columns mean something else.
 
-    Indicators keep their meaning as long as their baseline stays. Other contrasts need every level.
+    ``coding`` is its contrast matrix now, of shape (levels, columns). Indicators keep their meaning
+    as long as their baseline stays. Other contrasts need every level.
     """
     old_levels = list(map(str, before.levels or ()))
     new_levels = list(map(str, now.levels or ()))
@@ -310,7 +318,8 @@ def _learn(
             to_learn.append(each)
     learnt = {text: Variable(each) for text, each in expressions.items()}
     if not to_learn:
-        return learnt, getattr(table, "_meta", table)[:0], 0
+        no_rows = getattr(table, "_meta", table)[:0]  # a Dask table's _meta is an empty pandas one
+        return learnt, no_rows, 0
     gathered, reads = evidence.gather(table, to_learn, others)
     if not gathered.complete:
         raise ValueError("data is empty: every row has a missing value")
@@ -325,10 +334,10 @@ def _learn(
 
 
 def _check_booleans(terms: Sequence[Term], learnt: Mapping[str, Variable], examples: Any) -> None:
-    """Refuse a boolean that R, to which it is a factor, would give a column for each value.
+    """Refuse a term in which a boolean would get one column here, and two in R.
 
-    That is so where the formula lacks the term that would be left without the boolean, as y ~
-    x:flag lacks x, and y ~ 0 + flag lacks the intercept.
+    R takes a boolean for a factor. It gives each value a column if the formula lacks the same term
+    without the boolean, as y ~ x:flag lacks x, and y ~ 0 + flag lacks the intercept.
     """
     present = {frozenset(term.factors) for term in terms}
     if any(len(term.factors) == 1 and learnt[term.factors[0]].levels for term in terms):

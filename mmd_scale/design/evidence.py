@@ -49,20 +49,23 @@ class Moments(NamedTuple):
 
 @dataclass
 class Evidence:
-    """What some rows say about a design. A row is *complete* if no value of it is missing.
+    """The levels, moments and sample of some rows, from which a design is learnt.
 
-    ``complete`` is the number of complete rows, each as often as its count says. ``examples`` are a
-    few of them. ``levels`` has each factor's values, and whether a complete row has each.
-    ``orders`` has the lists of categories that it came with. Both go by the factor's text.
-    ``sample`` holds the columns that stateful functions read, and the column ``TIMES``. ``moments``
-    are those of each stateful call's first argument over all complete rows, by the call's text.
+    A row is *complete* if no value of it is missing. A *stateful* call, such as scale(x), is one
+    that learns from the whole column.
     """
 
+    #: The number of complete rows, each as often as its count says.
     complete: float
+    #: A few complete rows, as a pandas table.
     examples: Any
+    #: Rows of the columns that stateful calls read, with the column ``TIMES``.
     sample: Any = None
+    #: By each factor's text: its values, and whether each occurs in a complete row.
     levels: dict[str, dict[Any, bool]] = field(default_factory=dict)
+    #: By each factor's text: the lists of pandas categories that it came with.
     orders: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)
+    #: By each stateful call's text: the moments of its first argument over all complete rows.
     moments: dict[str, Moments] = field(default_factory=dict)
 
     @classmethod
@@ -126,30 +129,36 @@ def _evidence_of(
 
     ``unordered`` names the categorical columns whose categories are in no chosen order.
     """
-    # How many rows each stands for: its count, or 0 if it is incomplete or has no weight.
-    times = table.notna().all(axis=1).to_numpy(float)
+    counts = _row_counts(table, others, pieces)
+    complete = table if counts.all() else table[counts > 0]
+    has_callers_names = any(each.context for each in expressions)
+    evidence = Evidence(counts.sum(), _examples(complete) if has_callers_names else complete[:1])
+    for expression in expressions:
+        if may_be_factor(expression, table):
+            _note_levels(evidence, expression, table, counts > 0, unordered)
+    if len(complete):
+        _note_numbers(evidence, expressions, complete, counts[counts > 0])
+    return evidence
+
+
+def _row_counts(table: Any, others: Sequence[Columns], pieces: Sequence[Any]) -> Array:
+    """Return how many rows each row stands for, which is 0 if it is incomplete or has no weight."""
+    counts = table.notna().all(axis=1).to_numpy(float)
     for each, piece in zip(others, pieces, strict=True):
         if len(table) == len(piece) > 0:
             values = each.encode(piece)[:, 0]
-            times = times * (values > 0 if each.name in (WEIGHT, COUNT) else ~np.isnan(values))
+            counts = counts * (values > 0 if each.name in (WEIGHT, COUNT) else ~np.isnan(values))
             if each.name == COUNT:
-                times = times * np.nan_to_num(values, posinf=1)
-    complete = table if times.all() else table[times > 0]
-    has_callers_names = any(each.context for each in expressions)
-    evidence = Evidence(times.sum(), _examples(complete) if has_callers_names else complete[:1])
-    for expression in expressions:
-        if may_be_factor(expression, table):
-            _note_levels(evidence, expression, table, times > 0, unordered)
-    if len(complete):
-        _note_numbers(evidence, expressions, complete, times[times > 0])
-    return evidence
+                counts = counts * np.nan_to_num(values, posinf=1)
+    return counts
 
 
 def may_be_factor(expression: Expression, table: Any) -> bool:
     """Return whether an expression's values can be levels, as far as the columns' types show."""
     if expression.factor_call or expression.learning_calls:
         return bool(expression.factor_call)
-    has_text = any(isinstance(getattr(n, "value", 0), str) for n in ast.walk(expression.tree))
+    constants = (node for node in ast.walk(expression.tree) if isinstance(node, ast.Constant))
+    has_text = any(isinstance(constant.value, str) for constant in constants)
     has_labels = any(holds_labels(table[name].dtype) for name in expression.columns)
     return has_labels or (not expression.column and (has_text or bool(expression.context)))
 
@@ -161,7 +170,10 @@ def _note_levels(
     complete: Array,
     unordered: Collection[str],
 ) -> None:
-    """Record an expression's levels, and any order of them, in the evidence if it is a factor."""
+    """Record an expression's levels, and any order of them, in the evidence if it is a factor.
+
+    ``complete`` is the mask of the table's complete rows.
+    """
     import pandas as pd
 
     present = table[list(expression.columns)].notna().all(axis=1).to_numpy()
@@ -190,7 +202,10 @@ def _few_enough(levels: dict[Any, bool]) -> dict[Any, bool]:
 def _note_numbers(
     evidence: Evidence, expressions: Sequence[Expression], table: Any, times: Array
 ) -> None:
-    """Record the moments of stateful calls' arguments, and a sample of the rows that they read."""
+    """Record the moments of stateful calls' arguments, and a sample of the rows that they read.
+
+    ``table`` has only complete rows, and ``times`` says how many rows each stands for.
+    """
     import pandas as pd
 
     learning = [each for each in expressions if each.learning_calls]
@@ -200,7 +215,7 @@ def _note_numbers(
     extreme_rows = []
     for expression in learning:
         for call in expression.learning_calls:
-            if calls_in(call.args[0], STATEFUL):
+            if calls_in(call.args[0], STATEFUL):  # its value is unknown until that call has learnt
                 continue
             x = expression.evaluate(table, {}, call.args[0])
             if np.shape(x) != times.shape:
@@ -217,19 +232,20 @@ def _note_numbers(
 
 
 def _thinned(rows: Any) -> Any:
-    """Return each different row once, up to the limit; and the extremes, which stand for none.
+    """Return at most ``MOST_SAMPLED`` distinct rows with their total ``TIMES``, and the extremes.
 
-    The rows kept are those of least hash, so the choice does not depend on where a row lies.
+    The rows kept are those of least hash, so the choice does not depend on where a row lies. The
+    extremes have a ``TIMES`` of 0: they show a column's range, and count for nothing else.
     """
     import pandas as pd
 
-    counted = rows[TIMES].to_numpy() > 0
-    extremes, rows = rows[~counted].drop_duplicates(), rows[counted]
-    hashes = hash_rows(rows.drop(columns=TIMES))
-    _, first, where = np.unique(hashes, return_index=True, return_inverse=True)
-    times = np.bincount(where, rows[TIMES].to_numpy())[:MOST_SAMPLED]
-    least = rows.iloc[first[:MOST_SAMPLED]].assign(**{TIMES: times})
-    return pd.concat([least, extremes], ignore_index=True)
+    is_counted = rows[TIMES].to_numpy() > 0
+    extremes, counted = rows[~is_counted].drop_duplicates(), rows[is_counted]
+    hashes = hash_rows(counted.drop(columns=TIMES))
+    _, first_rows, hash_ranks = np.unique(hashes, return_index=True, return_inverse=True)
+    times = np.bincount(hash_ranks, counted[TIMES].to_numpy())[:MOST_SAMPLED]
+    sampled = counted.iloc[first_rows[:MOST_SAMPLED]].assign(**{TIMES: times})
+    return pd.concat([sampled, extremes], ignore_index=True)
 
 
 def _examples(rows: Any) -> Any:

@@ -49,8 +49,9 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-# A string, which stays; a name in backticks; a name beyond ASCII, which Python would respell; or ^.
-_PIECE = re.compile(
+# Matches what must be respelt before Python parses it: a name in backticks, a name beyond ASCII,
+# which Python would normalise, and ^. Strings are matched too, so that their contents are skipped.
+_TO_RESPELL = re.compile(
     r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|`([^`]*)`|(\b\w*[^\W\x00-\x7f]\w*)|\^"""
 )
 
@@ -73,11 +74,11 @@ def syntax_tree(text: str, argument: str) -> ast.expr:
         return f" {prefix}{len(names) - 1} "
 
     try:
-        tree = ast.parse(_PIECE.sub(as_python, text).strip(), mode="eval").body
+        tree = ast.parse(_TO_RESPELL.sub(as_python, text).strip(), mode="eval").body
         for node in ast.walk(tree):
             if isinstance(node, ast.Name) and node.id.startswith(prefix):
                 node.id = spelt(names[int(node.id.removeprefix(prefix))])
-        ast.unparse(tree)  # which fails, as later walks would, where the nesting is too deep
+        ast.unparse(tree)  # to raise RecursionError here, and not later, if the tree is too deep
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise ValueError(
             f"{argument} holds {text!r}, which is not allowed, as it is no expression"
@@ -212,7 +213,10 @@ class Expression:
 
 
 class _Check:
-    """Refuses all that ``_Evaluation`` would, and what would depend on how rows are chunked."""
+    """Walks a syntax tree, and gathers the ``columns`` and the ``callers_names`` that it uses.
+
+    It refuses what ``_Evaluation`` cannot compute, and what would depend on how rows are chunked.
+    """
 
     def __init__(self, argument: str, available: Collection[str], context: Mapping[str, Any]):
         self.argument, self.available, self.context = argument, available, context
@@ -220,7 +224,7 @@ class _Check:
         self.callers_names: dict[str, Any] = {}
 
     def visit(self, node: ast.AST, top: bool = False, may_be_list: bool = False) -> None:
-        """Check a node and its children, noting the columns and the caller's names they use."""
+        """Check a node and its children. ``top`` says that it is the root of the tree."""
         name = name_of(node)
         if name is not None:
             return self._name(node, name)
@@ -276,7 +280,9 @@ class _Check:
         bare_name = name.removeprefix("np.")
         if None in keywords or name == "Q" or (name == "C" and not top):
             raise self._refusal(call)
-        if bare_name in ELEMENTWISE and not functions.takes(bare_name, len(call.args), keywords):
+        if bare_name in ELEMENTWISE and not functions.has_only_inputs(
+            bare_name, len(call.args), keywords
+        ):
             raise self._refusal(call)
         if name in ("C", *STATEFUL):
             self._check_learning_call(call, name, keywords)
@@ -340,13 +346,14 @@ class _Evaluation:
         return self.value(node) if self.expression.factor_call else in_days(self.value(node))
 
     def _comparable(self, left: ast.AST, right: ast.AST) -> tuple[Any, Any]:
-        """Return two values, of which a date's text is in days if the other is a number.
+        """Return the two sides of a comparison, with dates and durations in days.
 
-        A constant is read as the other side holds its values: in its time zone, or its precision.
+        A constant takes the other side's precision. A text such as '2020-01-31' is read as a date,
+        in the other side's time zone, if that side holds dates or floats.
         """
         import pandas as pd
 
-        first, second = self._beside(left, right), self._beside(right, left)
+        first, second = self._at_precision_of(left, right), self._at_precision_of(right, left)
         if isinstance(first, str) == isinstance(second, str):
             return in_days(first), in_days(second)
         text, other = (first, second) if isinstance(first, str) else (second, first)
@@ -357,8 +364,8 @@ class _Evaluation:
             text, other = in_days(time).item(), in_days(other)
         return (text, other) if isinstance(first, str) else (other, text)
 
-    def _beside(self, node: ast.AST, other: ast.AST) -> Any:
-        """Return a node's value. A float is rounded as the ``other`` is, if that is a column."""
+    def _at_precision_of(self, node: ast.AST, other: ast.AST) -> Any:
+        """Return a node's value. A float is rounded to float32 if ``other`` is such a column."""
         value, name = self.value(node), name_of(other)
         if isinstance(value, float) and name in self.expression.columns:
             dtype = self.table[name].dtype
@@ -367,7 +374,7 @@ class _Evaluation:
         return value
 
     def _column(self, name: str) -> Any:
-        """Return numbers in double precision, since integers overflow without a word."""
+        """Return a column of the table, with integers as floats, since they overflow silently."""
         column = self.table[name]
         if column.dtype.kind in "biuf":
             return column.astype(bool if column.dtype.kind == "b" else float)
@@ -376,7 +383,7 @@ class _Evaluation:
     def _lookup(self, name: str) -> Any:
         """Return the listed function or constant of this name, or else the caller's own."""
         if functions.is_listed(name):
-            return functions.listed(name)
+            return functions.look_up(name)
         root, *attributes = name.split(".")
         return reduce(getattr, attributes, self.expression.context[root])
 
@@ -394,18 +401,20 @@ class _Evaluation:
 def _arithmetic(op: ast.AST, *operands: Any) -> Any:
     """Return an operator applied to its operands. Refuse what would mislead or never end."""
     function = _OPERATORS[type(op)]
-    kinds = {each.dtype.kind if hasattr(each, "dtype") else type(each) for each in operands}
-    if kinds <= {"b", bool} and isinstance(op, ast.Add | ast.Sub | ast.USub):
+    operand_types = {each.dtype.kind if hasattr(each, "dtype") else type(each) for each in operands}
+    if operand_types <= {"b", bool} and isinstance(op, ast.Add | ast.Sub | ast.USub):
         raise ValueError(
             "Python takes arithmetic on true and false for logic. Make numbers of them first, as "
             "in 1 * (x > 0)"
         )
-    if kinds & {"O", "U", "S", "T", str, bytes, list} and not isinstance(op, ast.Add):
+    if operand_types & {"O", "U", "S", "T", str, bytes, list} and not isinstance(op, ast.Add):
         raise ValueError("arithmetic on text is not allowed")
-    if not kinds <= {int, float} or isinstance(op, ast.BitAnd | ast.BitOr | ast.Invert):
+    if not operand_types <= {int, float} or isinstance(op, ast.BitAnd | ast.BitOr | ast.Invert):
         return function(*operands)
-    # In double precision first, since Python's own 9 ** 9 ** 9 would never end.
-    result = function(*map(np.float64, operands))
-    if not np.isfinite(result):
+    # These are constants. They are tried as floats first, since 9 ** 9 ** 9 in integers never ends.
+    as_float = function(*map(np.float64, operands))
+    if not np.isfinite(as_float):
         raise ValueError("a constant that is not finite is not allowed")
-    return function(*operands) if abs(result) >= 1 or not result else float(result)
+    if 0 < abs(as_float) < 1:
+        return float(as_float)
+    return function(*operands)  # in which integers stay integers, as df=2 + 3 needs

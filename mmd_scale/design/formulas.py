@@ -53,7 +53,7 @@ def _dots(text: str) -> list[int]:
 
     try:
         return [token.source_start or 0 for token in tokenize(text) if token.token == "."]
-    except FormulaicError:  # which the parser explains
+    except FormulaicError:  # the parser reports it later
         return []
 
 
@@ -76,7 +76,10 @@ def with_dot_as(text: str, columns: Sequence[str]) -> str:
 
 
 def spelt_out(formula: Any, columns: Sequence[str], aside: Collection[str]) -> list[Formula]:
-    """Return the formulas, with every column but the response's and those ``aside`` for a '.'."""
+    """Return the formulas with each '.' replaced by a sum of the table's ``columns``.
+
+    The sum leaves out the response, the factors after a bar, and the columns in ``aside``.
+    """
     formulas = listed(formula)
     first = parse(with_dot_as(formulas[0].text, []))
     used = {*first.response_names, *aside, *(name for bar in first.bars for name in bar.columns)}
@@ -142,8 +145,9 @@ def with_callers_names(formula: Any) -> Any:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("mmd_scale"):
         frame = frame.f_back
     visible = {**frame.f_globals, **frame.f_locals}
-    mentioned = _roots(parse(with_dot_as(formula, [])))
-    # An array of the caller's would not follow the table's rows into its chunks.
+    mentioned = _bare_names(parse(with_dot_as(formula, [])))
+    # An array of the caller's would not follow the table's rows into its chunks. The module np has
+    # a function called shape, and an array's class has a shape too, but neither is an array.
     usable = {}
     for name in mentioned & (visible.keys() - {*functions.ALLOWED, "contr"}):
         value = visible[name]
@@ -153,7 +157,7 @@ def with_callers_names(formula: Any) -> Any:
     return Formula(formula, usable)
 
 
-def _roots(parsed: Parsed) -> set[str]:
+def _bare_names(parsed: Parsed) -> set[str]:
     """Return every bare name in a formula, such as np for np.log, even on the left of a bar."""
     sides = [parsed, *(parse(f"y ~ {bar.left}") for bar in parsed.bars)]
     nodes = (node for side in sides for tree in side.trees.values() for node in ast.walk(tree))

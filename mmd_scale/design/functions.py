@@ -32,7 +32,7 @@ CONSTANTS = ("np.pi", *CONTRASTS)
 
 _LISTED = {*ALLOWED, *CONSTANTS, *(f"np.{name}" for name in ELEMENTWISE)}
 # The names of each function's arguments after the first, in the order of their positions.
-_SPLINE_OPTIONS = {
+_POSITIONAL_OPTIONS = {
     "bs": ("df", "knots", "degree", "include_intercept", "lower_bound", "upper_bound"),
     "cr": ("df", "knots"),
     "cc": ("df", "knots"),
@@ -45,7 +45,7 @@ def is_listed(name: str) -> bool:
     return name in _LISTED
 
 
-def listed(name: str) -> Any:
+def look_up(name: str) -> Any:
     """Return the function or constant of a listed name."""
     if name.removeprefix("np.") in (*ELEMENTWISE, "pi"):
         return getattr(np, name.removeprefix("np."))
@@ -57,7 +57,7 @@ def listed(name: str) -> Any:
     return reduce(getattr, attributes, TRANSFORMS[root])
 
 
-def takes(name: str, count: int, keywords: Collection[Any]) -> bool:
+def has_only_inputs(name: str, count: int, keywords: Collection[Any]) -> bool:
     """Return whether an elementwise function gets only inputs, and no array to write into.
 
     ``count`` is the number of its positional arguments, and ``keywords`` names the others.
@@ -68,19 +68,25 @@ def takes(name: str, count: int, keywords: Collection[Any]) -> bool:
 
 
 def transform(name: str, state: dict[str, Any], /, *arguments: Any, **options: Any) -> Any:
-    """Return a stateful function's value. It fills an empty ``state``, and obeys a full one.
+    """Return a stateful function's value, using the means or knots that are in ``state``.
+
+    An empty ``state`` is filled in place, with what the function learns from these arguments.
 
     If the state of bs() has "extend", as in a refit, the spline goes on beyond its ends, unless the
     call chooses its own extrapolation.
     """
-    if name == "bs" and state.get("extend") and len(arguments) <= len(_SPLINE_OPTIONS["bs"]) + 1:
+    if (
+        name == "bs"
+        and state.get("extend")
+        and len(arguments) <= len(_POSITIONAL_OPTIONS["bs"]) + 1
+    ):
         options.setdefault("extrapolation", "extend")
-    return listed(name)(*arguments, **options, _state=state)
+    return look_up(name)(*arguments, **options, _state=state)
 
 
 def least_width(name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -> int:
     """Return how many columns a stateful function makes at least, from its later arguments."""
-    given = dict(zip(_SPLINE_OPTIONS.get(name, ()), arguments, strict=False)) | dict(options)
+    given = dict(zip(_POSITIONAL_OPTIONS.get(name, ()), arguments, strict=False)) | dict(options)
     sizes: list[Any] = [given.get("df"), given.get("degree"), np.size(given.get("knots", 1))]
     largest = max(size for size in sizes if isinstance(size, int | float))
     return int(min(largest, sys.maxsize))  # since it may be infinite

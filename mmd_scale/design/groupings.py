@@ -26,7 +26,7 @@ from mmd_scale.types import Array
 
 #: The number of a level that the fit never saw.
 NEW = -1
-_MOST_EFFECTS = 12  # of one level, whose covariance then has 78 numbers
+_MOST_EFFECTS = 12  # the limit for one level, whose covariance matrix then has 78 parameters
 
 
 class Side(NamedTuple):
@@ -47,8 +47,9 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Grouping:
-    """The ``levels`` of one column, or of the combinations of several, as a pandas index.
+    """A grouping factor, such as g in (1 + x | g), and the effects that each of its levels has.
 
+    ``levels`` is a pandas index of the values of one column, or of the combinations of several.
     An absorbed factor has no ``sides``. If it is ``lenient``, its new levels count as missing. The
     fit left out every row of the levels whose numbers are ``without_rows``. They count as new, or
     for an absorbed factor as missing.
@@ -80,7 +81,7 @@ class Grouping:
 
     @property
     def blocks(self) -> list[Array]:
-        """The sets of one level's effects that may be correlated."""
+        """The indices among ``terms`` of each diagonal block of the effects' covariance matrix."""
         blocks, start = list[Array](), 0
         for side in self.sides:
             side_effects = start + np.arange(len(side.names))
@@ -90,7 +91,8 @@ class Grouping:
 
     def encoded(self, table: Any) -> list[Columns]:
         """Return a table's rows as Columns: the level's number, then the slopes' covariates."""
-        table = _with_columns(table_of(table, "the factor's table"), self.columns, "the table")
+        table = table_of(table, "the factor's table")
+        _check_has_columns(table, self.columns, None)
         label = f"the factor {self.name!r}"
         numbers = Columns(label, table[list(self.columns)], self.numbers, 1, [label])
         return [numbers, *(s.design.covariates(table) for s in self.sides if s.design.width)]
@@ -151,12 +153,17 @@ class Grouping:
         import pandas as pd
 
         levels = _labels(pd.DataFrame(dict(zip(state["columns"], state["levels"], strict=True))))
-        sides = tuple(Side(restore_design(design), flag) for design, flag in state["sides"])
+        sides = tuple(
+            Side(restore_design(design), independent) for design, independent in state["sides"]
+        )
         return cls(tuple(state["columns"]), levels, sides)
 
     def for_new_rows(self, lenient: bool, without_rows: Array) -> Grouping:
         """Return a copy for new rows. If ``lenient``, it does not refuse an unseen level."""
-        sides = (Side(replace(design, lenient=lenient), flag) for design, flag in self.sides)
+        sides = (
+            Side(replace(design, lenient=lenient), independent)
+            for design, independent in self.sides
+        )
         return replace(self, sides=tuple(sides), lenient=lenient, without_rows=without_rows)
 
 
@@ -167,8 +174,9 @@ def learn(
 
     ``design_of`` gives the design of the text on the left of a bar.
     """
-    sides: dict[tuple[str, ...], list[Side]] = {}
+    sides: dict[tuple[str, ...], list[Side]] = {}  # by the factor's columns
     for bar in bars:
+        # a:b and b:a are one factor.
         columns = next((key for key in sides if set(key) == set(bar.columns)), bar.columns)
         sides.setdefault(columns, []).append(Side(design_of(bar.left), bar.independent))
     for name in absorbed:
@@ -177,30 +185,31 @@ def learn(
             raise ValueError(f"the factor {name!r} is absorbed, and named once more: give it once")
         sides[columns] = []
     for columns, factor_sides in sides.items():
-        _with_columns(table, columns, "formula" if factor_sides else "absorb")
-    table = table[list(dict.fromkeys(name for columns in sides for name in columns))]
-    distinct_labels = functools.partial(_distinct, list(sides))
-    if dask.is_dask_collection(table):
-        parts = [(part,) for part in alignment.map_partitions(distinct_labels, table)]
-        levels = execution.map_reduce("levels", list, parts, _merged)
-    else:
-        levels = distinct_labels(table)
-    pairs = zip(sides.items(), levels, strict=True)
+        _check_has_columns(table, columns, "formula" if factor_sides else "absorb")
+    factors = list(sides)
     return tuple(
-        _checked(Grouping(key, _in_order(factor_levels), tuple(each)))
-        for (key, each), factor_levels in pairs
+        _checked(Grouping(columns, _in_order(levels), tuple(sides[columns])))
+        for columns, levels in zip(factors, _levels_of(factors, table), strict=True)
     )
 
 
-def _with_columns(table: Any, names: Sequence[str], argument: str) -> Any:
-    """Return the table, or refuse it if it lacks one of the named columns."""
+def _levels_of(factors: Sequence[Sequence[str]], table: Any) -> list[Any]:
+    """Return a pandas index of the levels of each factor, which is given by its columns."""
+    table = table[list(dict.fromkeys(name for columns in factors for name in columns))]
+    if not dask.is_dask_collection(table):
+        return _distinct(factors, table)
+    parts = alignment.map_partitions(functools.partial(_distinct, factors), table)
+    return execution.map_reduce("levels", list, [(part,) for part in parts], _merged)
+
+
+def _check_has_columns(table: Any, names: Sequence[str], argument: str | None) -> None:
+    """Refuse a table that lacks a column. ``argument`` named them, and is None for new rows."""
     for name in names:
         if name not in table.columns:
             hint = nearest(name, list(table.columns))
-            if argument == "the table":
+            if argument is None:
                 raise ValueError(f"the table lacks the column {name!r}, which the fit had{hint}")
             raise ValueError(f"{argument} names the column {name!r}, which the table lacks{hint}")
-    return table
 
 
 def _checked(grouping: Grouping) -> Grouping:
@@ -226,21 +235,21 @@ def _checked(grouping: Grouping) -> Grouping:
 
 
 def _labels(table: Any) -> Any:
-    """Return the rows' labels as an index, with the values of any categories."""
+    """Return a table's rows as a pandas Index or MultiIndex, with categories as plain values."""
     import pandas as pd
 
-    indexes = [pd.Index(column) for _, column in table.items()]
-    indexes = [
-        column_labels.astype(column_labels.categories.dtype)
-        if column_labels.dtype == "category"
-        else column_labels
-        for column_labels in indexes
-    ]
+    indexes = []
+    for _, column in table.items():
+        index = pd.Index(column)
+        indexes.append(index.astype(index.categories.dtype) if index.dtype == "category" else index)
     return indexes[0] if len(indexes) == 1 else pd.MultiIndex.from_arrays(indexes)
 
 
 def _in_type_of(labels: Any, levels: Any) -> Any:
-    """Return labels in the levels' own type, where the two differ, or None for a new one."""
+    """Return labels in a form that ``levels.get_indexer`` can match, as 2 for the text "2".
+
+    Where they need converting, each becomes the level that means the same, or None if none does.
+    """
     import pandas as pd
 
     if levels.nlevels > 1:
@@ -250,10 +259,10 @@ def _in_type_of(labels: Any, levels: Any) -> Any:
     has_spellings = isinstance(levels[0], str) and level_rules.has_spellings(levels[0])
     if same_type and not (has_spellings and -1 in levels.get_indexer(labels)):
         return labels
-    where, distinct = pd.factorize(labels)
+    codes, distinct = pd.factorize(labels)
     places = level_rules.places(_texts(distinct), _texts(levels), of_text=same_type)
-    known = np.array([*levels.tolist(), None], object)[places]
-    return pd.Index(known[where], dtype=object)
+    matches = np.array([*levels.tolist(), None], object)[places]  # the place -1 picks the None
+    return pd.Index(matches[codes], dtype=object)
 
 
 def _type_of(labels: Any) -> str:
@@ -275,9 +284,9 @@ def _for_json(labels: Any) -> list[Any]:
     return labels.tolist() if labels.dtype.kind in "biu" else _texts(labels)  # type: ignore[no-any-return]
 
 
-def _distinct(keys: Sequence[Sequence[str]], table: Any) -> list[Any]:
-    """Return, for each set of columns in ``keys``, the distinct labels of a table's rows."""
-    return [_labels(table[list(columns)].dropna().drop_duplicates()) for columns in keys]
+def _distinct(factors: Sequence[Sequence[str]], table: Any) -> list[Any]:
+    """Return what ``_levels_of`` does, for a pandas table."""
+    return [_labels(table[list(columns)].dropna().drop_duplicates()) for columns in factors]
 
 
 def _merged(parts: Sequence[list[Any]]) -> list[Any]:

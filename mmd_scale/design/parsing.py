@@ -14,14 +14,17 @@ from mmd_scale.design import smooths
 from mmd_scale.design.expressions import Expression, calls_in, name_of, names_in, syntax_tree
 from mmd_scale.design.r_rules import as_in_r, signs_and_depths
 
-#: The Hessian of so many parameters takes 32 MB, and seconds to decompose.
+#: The limit on a design's free parameters. Their Hessian takes 32 MB, and seconds to decompose.
 MOST_PARAMETERS = 2_000
-#: So many products of terms take a few tenths of a second.
+#: The limit on the pairs of terms that one * or : multiplies, which take a few tenths of a second.
 _MOST_PRODUCTS = 30_000
 
 
 class Term(NamedTuple):
-    """A product of factors, given by their texts, and of a number. The intercept has no factor."""
+    """A product of factors, given by their texts, and of a number. The intercept has no factor.
+
+    A *factor* here is any operand of the product, numeric or not: x:log(z) has two.
+    """
 
     factors: tuple[str, ...]
     multiplier: float = 1.0
@@ -120,33 +123,39 @@ def _without_bars(text: str) -> tuple[str, tuple[Bar, ...]]:
     bar = next((k for k, sign in enumerate(signs) if sign in ("|", "||")), None)
     if bar is None:
         return text, ()
-    # These tokens are the sign before the bar's opening bracket, and its closing bracket.
-    first = max((k for k in range(bar) if not depths[k]), default=0)
-    last = next((k for k in range(bar, len(signs)) if not depths[k]), bar)
-    after = signs[last + 1] if last + 1 < len(signs) else "+"
-    if depths[bar] != 1 or signs[first] not in ("+", "~") or after not in ("+", "-"):
+    # The indices of the tokens + and ) in "+ (left | right)".
+    joiner = max((k for k in range(bar) if not depths[k]), default=0)
+    closing = next((k for k in range(bar, len(signs)) if not depths[k]), bar)
+    next_sign = signs[closing + 1] if closing + 1 < len(signs) else "+"
+    if depths[bar] != 1 or signs[joiner] not in ("+", "~") or next_sign not in ("+", "-"):
         raise ValueError(
             "formula: random effects stand in brackets and are added to the other terms, as in "
             f"'y ~ x + (1 | g)', and not as in {text!r}"
         )
-    # These are places in the text.
-    before, opening, middle, closing = (
-        tokens[k].source_start or 0 for k in (first, first + 1, bar, last)
+    joiner_at, opening_at, bar_at, closing_at = (
+        tokens[k].source_start or 0 for k in (joiner, joiner + 1, bar, closing)
     )
-    left, right = text[opening + 1 : middle].strip(), text[middle:closing].lstrip("|")
+    left, right = text[opening_at + 1 : bar_at].strip(), text[bar_at:closing_at].lstrip("|")
     if not (left and right.strip()):
-        raise ValueError(f"formula: {text[opening : closing + 1]} needs both sides, as (1 | g) has")
-    factors = parse_as_stored(f"y ~ 0 + {right}")
-    bars = [
-        Bar(left, tuple(_column_of(factors.trees[f]) for f in term.factors), signs[bar] == "||")
-        for term in factors.terms
-    ]
-    if factors.bars or not bars or not all(each.columns for each in bars):
-        raise ValueError(f"formula: {right.strip()!r} after a bar must be columns, as g or a/b are")
-    rest, others = _without_bars(
-        text[:before] + ("~ 1" if signs[first] == "~" else "") + text[closing + 1 :]
+        term = text[opening_at : closing_at + 1]
+        raise ValueError(f"formula: {term} needs both sides, as (1 | g) has")
+    bars = _bars_of(left, right, independent=signs[bar] == "||")
+    rest, later_bars = _without_bars(
+        text[:joiner_at] + ("~ 1" if signs[joiner] == "~" else "") + text[closing_at + 1 :]
     )
-    return rest, (*bars, *others)
+    return rest, (*bars, *later_bars)
+
+
+def _bars_of(left: str, right: str, independent: bool) -> list[Bar]:
+    """Return a Bar for each grouping factor of (left | right): a/b gives both a and a:b."""
+    parsed = parse_as_stored(f"y ~ 0 + {right}")
+    bars = [
+        Bar(left, tuple(_column_of(parsed.trees[factor]) for factor in term.factors), independent)
+        for term in parsed.terms
+    ]
+    if parsed.bars or not bars or not all(each.columns for each in bars):
+        raise ValueError(f"formula: {right.strip()!r} after a bar must be columns, as g or a/b are")
+    return bars
 
 
 def _column_of(tree: ast.expr) -> str:
@@ -167,7 +176,6 @@ def _tokens(text: str, trees: dict[str, ast.expr]) -> Iterable[Any]:
 
     formulaic's own parser is not used, since it evaluates parts of the left side as it reads.
     """
-    from formulaic.parser import utils
     from formulaic.parser.algos.tokenize import tokenize
     from formulaic.parser.types import Token
 
@@ -197,7 +205,15 @@ def _tokens(text: str, trees: dict[str, ast.expr]) -> Iterable[Any]:
             tokens += [opening, factor(by), plus, factor(tree), colon, factor(by), closing]
         else:
             tokens.append(factor(tree))
-    # An intercept is added after the ~, and a 0 becomes -1, which takes it away again.
+    return _with_intercept(tokens)
+
+
+def _with_intercept(tokens: list[Any]) -> Iterable[Any]:
+    """Return the tokens with a 1 after the ~, and with -1, which takes it away, for each 0."""
+    from formulaic.parser import utils
+    from formulaic.parser.types import Token
+
+    kinds = Token.Kind
     one, minus = Token("1", kind=kinds.VALUE), Token("-", kind=kinds.OPERATOR)
     with_one = utils.insert_tokens_after(
         utils.replace_tokens(tokens, "0", [minus, one], kind=kinds.VALUE),
@@ -259,15 +275,15 @@ def _power(base: Any, exponent: Any) -> Any:
         raise ValueError(f"formula: a power of terms must be a positive whole number, not {text}")
     terms = base
     for _ in range(min(int(text), len(base) + 1) - 1):
-        terms = OrderedSet(_distinct(left * right for left in terms for right in base))
+        terms = OrderedSet(_limited(left * right for left in terms for right in base))
     return terms
 
 
-def _distinct(terms: Iterable[Any]) -> Iterator[Any]:
+def _limited(terms: Iterable[Any]) -> Iterator[Any]:
     """Yield the terms, and refuse them as soon as too many different ones have come."""
-    earlier = set()
+    seen = set()
     for term in terms:
-        earlier.add(term)
-        if len(earlier) > MOST_PARAMETERS:
+        seen.add(term)
+        if len(seen) > MOST_PARAMETERS:
             raise too_large(f"over {MOST_PARAMETERS:,} terms")
         yield term

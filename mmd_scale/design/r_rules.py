@@ -23,7 +23,7 @@ def as_in_r(text: str) -> str:
 
     try:
         tokens = list(tokenize(text))
-    except FormulaicError:  # which the parser explains
+    except FormulaicError:  # the parser reports it later
         return text
     tildes = [k for k, each in enumerate(tokens) if _is_operator(each) and "~" in each.token]
     if len(tildes) != 1:
@@ -41,17 +41,21 @@ def as_in_r(text: str) -> str:
             rest = f"{rest[: start - tilde_at]}:{rest[end - tilde_at :]}"  # a %in% b is a:b
     if any(map(_is_operator, left)):  # on the left, R's operators are arithmetic
         response = f"I({response.strip()}) "
-    text = response + rest
+    rewritten = response + rest
     for token in tokens:
         if token.kind is token.Kind.PYTHON:
-            text = text.replace(token.token, _with_logic_last(token.token))
-        elif token.kind is token.Kind.NAME and token.token == "1":  # or it is the intercept
-            text = text.replace("`1`", "Q('1')")
-    return text
+            rewritten = rewritten.replace(token.token, _with_logic_last(token.token))
+        elif token.kind is token.Kind.NAME and token.token == "1":
+            # formulaic would take a column of this name for the intercept.
+            rewritten = rewritten.replace("`1`", "Q('1')")
+    return rewritten
 
 
 def _with_logic_last(expression: str) -> str:
-    """Return an expression with brackets where Python would take & or | before a comparison."""
+    """Return an expression in which & and | bind more loosely than comparisons, as they do in R.
+
+    So x > 0 & z > 0 becomes (x > 0) & (z > 0).
+    """
     in_words = _QUOTED_OR_LOGICAL.sub(lambda each: _AS_WORDS.get(each[0], each[0]), expression)
     if in_words == expression:
         return expression
@@ -80,19 +84,21 @@ def _is_operator(token: Any) -> bool:
 
 
 def _check_numbers(tokens: list[Any], text: str) -> None:
-    """Refuse a 0 or a 1 that formulaic would drop without a word."""
+    """Refuse a 0 or a 1 that formulaic would silently drop, as in 1 / x or in (x + 0)."""
     signs, depths = signs_and_depths(tokens)
     for k, sign in enumerate(signs):
         if sign not in ("0", "1") or signs[k - 1] in ("^", "**"):
             continue
-        if {signs[k - 1], *signs[k + 1 : k + 2]} & {"/", "*", ":"}:
+        neighbours = {signs[k - 1], *signs[k + 1 : k + 2]}
+        if neighbours & {"/", "*", ":"}:
             raise ValueError(
                 f"formula: a {sign} cannot be multiplied or divided in {text!r}. For arithmetic, "
                 "use I(), as in I(1 / x)"
             )
-        end = next((j for j in range(k, len(signs)) if depths[j] < depths[k]), len(signs))
-        before_a_bar = depths[k] == 1 and {"|", "||"} & set(signs[k:end])
-        if depths[k] and not before_a_bar and (sign == "0" or signs[k - 1].endswith("-")):
+        closing = next((j for j in range(k, len(signs)) if depths[j] < depths[k]), len(signs))
+        before_a_bar = depths[k] == 1 and {"|", "||"} & set(signs[k:closing])
+        removes_intercept = sign == "0" or signs[k - 1].endswith("-")
+        if removes_intercept and depths[k] and not before_a_bar:
             raise ValueError(
                 f"formula: remove the intercept outside any brackets, and not as in {text!r}"
             )

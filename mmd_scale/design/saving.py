@@ -20,7 +20,10 @@ from mmd_scale.design.variables import Variable
 
 
 def design_state(design: Design) -> dict[str, Any]:
-    """Return the plain values from which ``restore_design`` makes a design again."""
+    """Return the plain values from which ``restore_design`` makes a design again.
+
+    For a formula, "uses", "transforms" and "factors" are pairs, for its left and its right side.
+    """
     if not (design.encoder and design.response_encoder):
         variables = design.variables.items()
         levels = {name: each.levels and list(map(str, each.levels)) for name, each in variables}
@@ -32,11 +35,11 @@ def design_state(design: Design) -> dict[str, Any]:
         "columns": (["Intercept"] if design.intercept else []) + list(design.names or ()),
         "spans": design.packing.spans if design.packing else [],
         "transforms": [
-            _plain({k: v for each in side.variables.values() for k, v in each.learnt.items()})
+            _for_json({k: v for each in side.variables.values() for k, v in each.learnt.items()})
             for side in sides
         ],
         "factors": [
-            {k: ["categorical", _plain(v.levels)] for k, v in side.variables.items() if v.levels}
+            {k: ["categorical", _for_json(v.levels)] for k, v in side.variables.items() if v.levels}
             for side in sides
         ],
     }
@@ -64,9 +67,9 @@ def _restore_formula(state: Mapping[str, Any]) -> Design:
     columns = {name for side in state["uses"] for name in side}
     expressions = parsed.expressions(columns, {})
     check_size(parsed.terms, {text: each.least_width() for text, each in expressions.items()}, {})
-    learnt = {k: v for side in state["transforms"] for k, v in _restored(side).items()}
+    learnt = {k: v for side in state["transforms"] for k, v in _from_json(side).items()}
     levels = {
-        text: _restored(saved_levels)
+        text: _from_json(saved_levels)
         for side in state["factors"]
         for text, (_, saved_levels) in side.items()
     }
@@ -76,7 +79,7 @@ def _restore_formula(state: Mapping[str, Any]) -> Design:
     }
     no_rows = pd.DataFrame({name: np.empty(0) for name in columns})
     design = Design.of_terms(state["formula"], parsed, variables, no_rows)
-    names = tuple(state["columns"][design.intercept :])
+    names = tuple(state["columns"][1:] if design.intercept else state["columns"])
     spans = tuple(map(tuple, state["spans"]))
     if len(names) != design.width:
         raise ValueError("the saved fit is damaged: its formula does not give its columns")
@@ -104,26 +107,26 @@ def _version_1_spelling(call: ast.Call) -> str:
     return ast.unparse(call)
 
 
-def _plain(value: Any) -> Any:
+def _for_json(value: Any) -> Any:
     """Return a value for JSON, which has no arrays, no times and no keys but text."""
     if isinstance(value, dict):
-        return {"pairs": [[key, _plain(each)] for key, each in value.items()]}
+        return {"pairs": [[key, _for_json(each)] for key, each in value.items()]}
     if isinstance(value, np.ndarray):
         return {"array": value.tolist()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(_for_json, value))
     value = value.item() if isinstance(value, np.generic) else value
     return value if isinstance(value, bool | int | float | None) else str(value)
 
 
-def _restored(value: Any) -> Any:
-    """Return the value that ``_plain`` wrote for JSON."""
+def _from_json(value: Any) -> Any:
+    """Return the value that ``_for_json`` wrote for JSON."""
     if isinstance(value, list):
-        return list(map(_restored, value))
+        return list(map(_from_json, value))
     if not isinstance(value, dict):
         return value
     if "pairs" in value:
-        return {key: _restored(each) for key, each in value["pairs"]}
+        return {key: _from_json(each) for key, each in value["pairs"]}
     if "array" in value:
         return np.array(value["array"])
     import pandas as pd

@@ -1,8 +1,8 @@
 """The columns of a penalised smooth, s(x): a cubic spline whose roughness is a sum of squares.
 
 The first column is x itself, unless the smooth is cyclic. The others have no straight part, and
-are scaled so that the squares of their coefficients add up to the integral of the squared second
-derivative. A smooth is then a set of random effects with one variance.
+are scaled so that the sum of their squared coefficients is proportional to the integral of the
+squared second derivative. A smooth is then a set of random effects with one variance.
 """
 
 from __future__ import annotations
@@ -16,11 +16,13 @@ from mmd_scale.types import Array
 
 #: The default size of a basis, which can follow about five waves.
 SIZE = 20
-_LARGEST = 200  # the largest basis that ``k`` may ask for
-#: Counts of whole numbers that are one turn of a calendar or a dial, whose last is not its first.
-_TURNS = (7, 12, 24, 52, 53, 60, 360, 365, 366)
-_GRID_TO_A_KNOT = 50  # a round number of quantiles, which stand for the covariate's values
-_PHASE_DIGITS = 12  # of a place in a cycle, so that the same place in two cycles is one value
+_LARGEST_SIZE = 200  # the largest basis that ``k`` may ask for
+#: The periods of calendars and dials. Whole numbers that run through one, as the months 1 to 12 do,
+#: have a period of 1 more than their range, since the last is not the same point as the first.
+_CALENDAR_PERIODS = (7, 12, 24, 52, 53, 60, 360, 365, 366)
+# The basis is made orthogonal on a grid of the covariate's quantiles, with this many for each knot.
+_GRID_POINTS_PER_KNOT = 50
+_PHASE_DIGITS = 12  # a phase is rounded to these, so that it is one value in every cycle
 _OPTIONS = ("k", "bs", "cyclic", "period", "by")  # the keywords that s() takes
 _CYCLIC, _OPEN = ("cc", "cp"), ("cr", "tp", "ps", "bs")  # mgcv's names for values of ``bs``
 
@@ -86,8 +88,8 @@ def _learnt(
     ``cyclic`` or ``bs`` says so, or if it has a ``period``, which is in the units of x. The keys of
     the result are "knots", "coefficients" for the values, and "cyclic".
     """
-    if not isinstance(k, int) or not 3 <= k <= _LARGEST:
-        raise ValueError(f"k must be a whole number from 3 to {_LARGEST}")
+    if not isinstance(k, int) or not 3 <= k <= _LARGEST_SIZE:
+        raise ValueError(f"k must be a whole number from 3 to {_LARGEST_SIZE}")
     if bs not in (*_CYCLIC, *_OPEN):
         raise ValueError(f"bs must be one of {', '.join((*_OPEN, *_CYCLIC))}")
     if len(x) < 3:
@@ -100,7 +102,7 @@ def _learnt(
         phases = np.round((x - x[0]) / period, _PHASE_DIGITS) % 1
         x = np.r_[np.unique(x[0] + phases * period), x[0] + period]
     knots = np.quantile(x, np.linspace(0, 1, min(k, len(x))))
-    grid = np.quantile(x, np.linspace(0, 1, _GRID_TO_A_KNOT * len(knots)))
+    grid = np.quantile(x, np.linspace(0, 1, _GRID_POINTS_PER_KNOT * len(knots)))
     return {"knots": knots, "coefficients": _values_at_knots(knots, grid, cyclic), "cyclic": cyclic}
 
 
@@ -124,6 +126,7 @@ def _values_at_knots(knots: Array, grid: Array, cyclic: bool) -> Array:
     gaps = np.diff(knots)
     points = (knots[:-1] + gaps * (0.5 + np.array([[-1], [1]]) / 12**0.5)).ravel()
     penalty_root = _spline(knots, identity, cyclic, points, 2) * np.sqrt(np.tile(gaps, 2))[:, None]
+    # The singular values, from the largest, are the roots of those integrals, up to a constant.
     _, roughness, axes = np.linalg.svd(penalty_root @ orthonormal, full_matrices=False)
     curves = (orthonormal @ axes.T * (roughness[-1] / roughness))[:, ::-1]
     largest = curves[np.abs(curves).argmax(axis=0), np.arange(curves.shape[1])]
@@ -132,7 +135,7 @@ def _values_at_knots(knots: Array, grid: Array, cyclic: bool) -> Array:
 
 
 def _period(x: Array) -> float:
-    """Return the default period of sorted values: their range, or 1 more for one of ``_TURNS``."""
+    """Return the default period of sorted values: their range, or 1 more for a calendar's."""
     span = x[-1] - x[0]
-    is_a_turn = (x == np.round(x)).all() and span + 1 in _TURNS
-    return float(span + 1 if is_a_turn else span)
+    is_a_calendar = (x == np.round(x)).all() and span + 1 in _CALENDAR_PERIODS
+    return float(span + 1 if is_a_calendar else span)
