@@ -29,9 +29,11 @@ from mmd_scale.store.grid import Batch, Grid
 _QUEUE_WAIT = 600  # seconds to wait by default for the first worker from SLURM's queue
 # A few batches are under way for each thread, so that none idles and the scheduler stays small.
 _BATCHES_TO_A_THREAD = 4
-_GLANCE = 0.2  # seconds between looks for Ctrl-C, which is about the delay that a user notices
+_POLL_SECONDS = (
+    0.2  # seconds between looks for Ctrl-C, which is about the delay that a user notices
+)
 _DASK_SETTINGS = {
-    # Its sampling thread competes with cells for the GIL.
+    # The profiler's thread would compete with the cells for the GIL.
     "distributed.worker.profile.enabled": False,
     # Dask keeps recent messages for its developers, and each holds a whole Prefect context.
     "distributed.admin.low-level-log-length": 10,
@@ -67,8 +69,9 @@ def _connected(table: Cluster, scheduler: str | None) -> Iterator[Any]:
 def _batch(label: str, work: bytes) -> int:
     """Run the pickled function and batch in ``work``, and return how many of its cells failed."""
     # The call travels as bytes, because Prefect would walk through every object in it.
-    function, batch = pickle.loads(work)
-    return int(pickle.loads(function)(batch))
+    pickled_function, batch = pickle.loads(work)
+    function = pickle.loads(pickled_function)
+    return int(function(batch))
 
 
 @dataclass
@@ -110,11 +113,11 @@ class _Dispatcher:
         while True:
             raise_if_interrupted()
             with contextlib.suppress(Empty):
-                return self.ended.get(timeout=_GLANCE)
+                return self.ended.get(timeout=_POLL_SECONDS)
 
-    def _collect(self, key: Any) -> None:
+    def _collect(self, dask_future: Any) -> None:
         """Count the cells of a batch that has ended, and submit whatever must follow it."""
-        future, (batch, *following) = self.in_flight.pop(key)
+        future, (batch, *following) = self.in_flight.pop(dask_future)
         try:
             future.result()  # waiting alone would swallow a failure
             self.finished += len(batch.last)
@@ -124,7 +127,7 @@ class _Dispatcher:
             self._submit(following)
 
     def _submit(self, queue: list[Batch]) -> None:
-        """Submit the first of some batches that must run one after another."""
+        """Submit the first batch of a queue. ``_collect`` submits the rest when that has ended."""
         work = pickle.dumps((self.pickled_function, queue[0]))
         label = _task_name(self.grid, queue[0])
         future = self.runner.submit(_batch, {"label": label, "work": work})

@@ -51,7 +51,8 @@ def sweep(config: str, out: str, scheduler: str | None = None, overwrite: bool =
             runner = batches.OnACluster(plan.config.cluster, scheduler)
             running.warn_of_mixed_revisions(runner, lease.store)
             data = plan.config.data
-            paths = [data.path] if data and locations.exists(data.path) else []  # no glob
+            # A pattern such as *.csv does not exist as a path, so workers cannot be checked for it.
+            paths = [data.path] if data and locations.exists(data.path) else []
             needs = {"put the data where every worker can read it": paths}
             work = functools.partial(cells.run_batch, plan, grid)
             with contextlib.ExitStack() as stack:
@@ -71,9 +72,11 @@ def _conclude(store: str, failed_cells: int) -> None:
     rows = main.where(main.notna(), None).to_dict("records")
     create_table_artifact(rows, "mmd-scale-rmse", "Root-mean-square error of each estimator")
     if failed_cells:
-        failures = tables.failures().reset_index().head(1).itertuples(index=False)
-        first = "".join(f" At epsilon {e}, n {n}, seed {s}: {why}" for e, n, s, why in failures)
-        raise CellsFailed(f"{failed_cells:,} cells failed, and the rest are stored.{first}")
+        message = f"{failed_cells:,} cells failed, and the rest are stored."
+        first_failure = tables.failures().reset_index().head(1)  # empty if none has a reason
+        for epsilon, n, seed, reason in first_failure.itertuples(index=False):
+            message += f" At epsilon {epsilon}, n {n}, seed {seed}: {reason}"
+        raise CellsFailed(message)
 
 
 @_flow

@@ -16,9 +16,10 @@ from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_se
 
 from mmd_scale.runtime.cluster import Api
 
-# Round numbers of seconds: for the server to start, which is ample for a new database's migrations
-# on a busy machine, for one answer, between two tries, and for Prefect to send what it has queued.
-_START_WAIT, _ANSWER_WAIT, _PAUSE, _FLUSH_WAIT = 300, 2, 0.2, 5
+_START_WAIT = 300  # seconds: ample for a new database's migrations on a busy machine
+_ANSWER_WAIT = 2  # seconds for one check of the server's health, which is then tried again
+_PAUSE = 0.2  # seconds between those checks, short enough to add little to the start
+_FLUSH_WAIT = 5  # seconds for Prefect to send what it has queued, which bounds the delay at exit
 _LOG_TAIL = 500  # characters of the server's log in a message, which hold its last error
 # The server ends when its standard input closes, which the death of its parent also does.
 _SERVE = """
@@ -55,8 +56,18 @@ def api() -> Iterator[None]:
             ) from None
         yield
         return
+    with _temporary_server() as temporary_url, temporary_settings({PREFECT_API_URL: temporary_url}):
+        try:
+            yield
+        finally:
+            _flush()
+
+
+@contextlib.contextmanager
+def _temporary_server() -> Iterator[str]:
+    """Yield the API's URL of a new local Prefect server, which stops when the context ends."""
     home = tempfile.mkdtemp(prefix="mmd-scale-prefect-")
-    # The user's own database is no place for a passing server's migrations.
+    # The server must not migrate the user's own database, so it is not told of that.
     environment = {
         k: v for k, v in os.environ.items() if not (k.startswith("PREFECT") and "DATABASE" in k)
     }
@@ -76,13 +87,10 @@ def api() -> Iterator[None]:
         )
     with server:
         assert server.stdout
-        url = f"http://127.0.0.1:{int(server.stdout.readline() or 0)}/api"
+        port = int(server.stdout.readline() or 0)  # 0 if the server died before it printed one
+        url = f"http://127.0.0.1:{port}/api"
         _wait_until_healthy(url, server, log)
-        with temporary_settings({PREFECT_API_URL: url}):
-            try:
-                yield
-            finally:
-                _flush()
+        yield url
 
 
 def api_at(url: str) -> Api:

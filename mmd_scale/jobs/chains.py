@@ -24,24 +24,25 @@ from mmd_scale.store import format
 from mmd_scale.store.grid import Batch, Grid, Layout, Variable
 from mmd_scale.types import Array
 
-# The most chains and drawn numbers (32 MB) of one task. Larger tasks cost less to schedule, and
-# lose more work to a kill.
-_CHAINS_TO_A_BATCH, _NUMBERS_TO_A_BATCH = 16, 2**22
-# The pilot has the four chains that R-hat customarily takes, at half their default length.
-_PILOT_CHAINS, _PILOT_DRAWS = 4, 500
-# How far a stored estimate of the same rows may be from today's: by rounding, relative to its size,
-# and by a round share of a standard error if an earlier revision made it.
-_ROUNDING, _REVISED = 1e-9, 0.25
-# The draws that are diagnosed: a tenth of the limit leaves room for the diagnostics' copies.
+# The most chains of one task. Larger tasks cost less to schedule, and lose more work to a kill.
+_CHAINS_TO_A_BATCH = 16
+_NUMBERS_TO_A_BATCH = 2**22  # the most that one task's draws may hold, which take 32 MB
+_R_HAT_CHAINS = 4  # the number of chains that R-hat customarily takes
+_TUNING_DRAWS = 500  # of each chain of the tuning run: half the default length
+# A stored estimate is of the same rows if it is within this relative error, which is rounding.
+_ROUNDING = 1e-9
+# If an earlier revision made it, it may differ by this many standard errors more: a rule of thumb.
+_REVISION_TOLERANCE = 0.25
+# The most drawn numbers that are diagnosed. A tenth of the limit leaves room for working copies.
 _MOST_DIAGNOSED = MOST_DRAWS // 10
 
 
-def pilot(job: DataJob, source: Source) -> Draws:
+def tuning_run(job: DataJob, source: Source) -> Draws:
     """Return a few short chains that tune the sampler, so that any worker can run any chain."""
     with borrowed_settings(), execution.streaming():
         settings = job.settings(job.seed, source)
-        posterior = job.sampling(_PILOT_CHAINS).posterior(source.data, settings)
-        return Draws.of(posterior, _PILOT_CHAINS, min(job.draws, _PILOT_DRAWS))
+        posterior = job.sampling(_R_HAT_CHAINS).posterior(source.data, settings)
+        return Draws.of(posterior, _R_HAT_CHAINS, min(job.draws, _TUNING_DRAWS))
 
 
 def _outdated_attributes(location: str) -> dict[str, Any] | None:
@@ -53,7 +54,7 @@ def _outdated_attributes(location: str) -> dict[str, Any] | None:
 
 
 def resumed(job: DataJob, location: str) -> DataJob:
-    """Return the job, with the rules of any earlier revision that began the store.
+    """Return the job, with the defaults of any earlier ``format.REVISION`` that began the store.
 
     All the chains of a store must be of one posterior, even where the defaults have changed.
     """
@@ -61,7 +62,7 @@ def resumed(job: DataJob, location: str) -> DataJob:
     if not facts:
         return job
     rules = {"estimate_contamination": bool(job.estimate_contamination), "tails": "trim"}
-    if facts.get("metric", "response") == "response":  # whose posterior was that of the loss
+    if facts.get("metric", "response") == "response":  # its chains are of the MMD loss's posterior
         rules["metric"] = "response"
     if facts.get("revision", 1) < 3:  # such a store keeps the bandwidth that it was begun with
         rules["bandwidth"] = facts["bandwidth"]
@@ -101,15 +102,15 @@ def stored_settings(job: DataJob, drawn: Draws) -> dict[str, Any]:
 
 
 def chains_layout(job: DataJob, drawn: Draws, source: Source) -> Layout:
-    """Return the layout of a store of chains, whose variables follow those of the pilot draws."""
+    """Return the layout of a store of chains, with the variables of the tuning run ``drawn``."""
     variables, coordinates = parameter_variables(drawn, ())
     variables |= {
         f"sample_stats/{name}": Variable(("chain", "draw")) for name in drawn.chains.stats
     }
     problem, settings = drawn.posterior.estimate.problem, stored_settings(job, drawn)
     settings["data"]["rows"] = problem.data.count
-    pilot_only = ("r_hat", "ess_bulk", "notes", "note_codes", "passes")
-    facts = {key: value for key, value in attributes(drawn).items() if key not in pilot_only}
+    of_the_tuning_run = ("r_hat", "ess_bulk", "notes", "note_codes", "passes")
+    facts = {key: value for key, value in attributes(drawn).items() if key not in of_the_tuning_run}
     chains_that_fit = max(1, _NUMBERS_TO_A_BATCH // (job.draws * problem.space.size))
     batch_size = min(_CHAINS_TO_A_BATCH, chains_that_fit)
     coordinates["draw"] = np.arange(job.draws)
@@ -133,10 +134,11 @@ def _had_this_estimate(drawn: Draws, location: str, attributes: dict[str, Any]) 
     model = estimate.problem.model
     current = np.r_[estimate.theta, model.units.centre, model.units.bandwidth]
     tolerance = _ROUNDING * (1 + np.abs(current))
-    if _outdated_attributes(location):  # its numerics differ a little, and a regression's units too
-        tolerance[: len(estimate.theta)] += _REVISED * np.sqrt(np.diag(estimate.covariance))
-        if model.coefficients:
-            tolerance[: len(estimate.theta)] += np.abs(estimate.theta)
+    if _outdated_attributes(location):
+        of_theta = slice(len(estimate.theta))
+        tolerance[of_theta] += _REVISION_TOLERANCE * np.sqrt(np.diag(estimate.covariance))
+        if model.coefficients:  # a regression's theta was in other units then
+            tolerance[of_theta] += np.abs(estimate.theta)
     return len(stored) == len(current) and bool((np.abs(stored - current) <= tolerance).all())
 
 
@@ -144,7 +146,8 @@ def run_chains(posterior: Posterior, draws: int, grid: Grid, batch: Batch) -> in
     """Run one batch of chains and store it. Return the number that failed, which is always 0."""
     with execution.serial():
         chains = posterior.run(batch.last_values, draws)
-    values = Draws(posterior, chains, Mixing(np.nan, np.nan, 0)).values()
+    not_diagnosed = Mixing(np.nan, np.nan, 0)  # ``stored_mixing`` judges the batches together
+    values = Draws(posterior, chains, not_diagnosed).values()
     by_path = {f"posterior/{name}": value for name, value in values.items()}
     by_path |= {f"sample_stats/{name}": value for name, value in chains.stats.items()}
     grid.write(batch, by_path, [""] * len(batch.last))
@@ -158,13 +161,12 @@ def stored_mixing(tree: Any) -> tuple[Any, dict[str, float]]:
     """
     posterior = tree["posterior"].to_dataset()
     values_per_chain = sum(variable[0].size for variable in posterior.values())
-    chain_count = max(_MOST_DIAGNOSED // values_per_chain, _PILOT_CHAINS)
+    chain_count = max(_MOST_DIAGNOSED // values_per_chain, _R_HAT_CHAINS)
     posterior = posterior.isel(chain=slice(chain_count)).compute()
     if "acceptance_rate" not in tree.get("sample_stats", ()):
         return posterior, {}
-    diagnostics = mixing(
-        np.dstack([v.values.reshape(*v.shape[:2], -1) for v in posterior.values()])
-    )
+    by_chain_and_draw = [v.values.reshape(*v.shape[:2], -1) for v in posterior.values()]
+    diagnostics = mixing(np.dstack(by_chain_and_draw))
     if diagnostics.poor:
         warn_of([note("poor-mixing", r_hat=diagnostics.r_hat, ess=diagnostics.ess_bulk)])
     return posterior, {"r_hat": diagnostics.r_hat, "ess_bulk": diagnostics.ess_bulk}

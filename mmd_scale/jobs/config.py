@@ -38,11 +38,13 @@ from mmd_scale.results.verdict import DRIFT_LEVEL, MIN_EFFECT
 from mmd_scale.runtime import locations
 
 MOST_CELLS = 10_000_000  # a round limit on a sweep's epsilon x n x seeds
-MOST_TABLE_ROWS = 10_000_000  # of a regression's cell, which one worker holds
-#: Values of epsilon that agree to so many decimals are one, in a sweep's axis and in its seeds.
+MOST_TABLE_ROWS = 10_000_000  # the limit on n in a regression's sweep: one worker holds them all
+#: Epsilon is rounded to this many decimals, so that 0.1 + 0.2 and 0.3 give the same cells.
 EPSILON_DIGITS = 12
-# Round limits on a sweep's columns and rows, and on a job's chains, so that a slip is refused.
-_MOST_DIMENSIONS, _MOST_ROWS, _MOST_CHAINS = 2000, 10**10, 1_000_000
+# These three limits are beyond any likely job. They are there to catch a slip of the keyboard.
+_MOST_DIMENSIONS = 2000  # columns of a sweep's rows
+_MOST_ROWS = 10**10  # of a sweep's data set
+_MOST_CHAINS = 1_000_000  # of a sampling job
 _LEAST_DRIFT_LEVEL = 0.001  # the least p-value of a test with the default 999 permutations
 _MOST_FAULTS = 5  # that one message lists
 #: The estimators of a sweep that give no draws.
@@ -101,8 +103,9 @@ class Job(Table):
     def load(cls, path: Any, out: str | None = None) -> Self:
         """Return the job in a TOML file. Refuse a store ``out`` that overlaps what it reads."""
         job = cls._read(path)
-        data, *others = (getattr(job, key, None) for key in ("data", "reference", "residuals"))
-        check_apart({"--out": out}, [path, data and data.path, *others])
+        data = getattr(job, "data", None)
+        other_inputs = [getattr(job, key, None) for key in ("reference", "residuals")]
+        check_apart({"--out": out}, [path, data and data.path, *other_inputs])
         return job
 
     @classmethod
@@ -118,6 +121,7 @@ class Job(Table):
             _make_paths_absolute(table, folder)
             return cls.model_validate(table)
         except ValidationError as error:
+            # Unknown keys come first, since a misspelt key also shows up as a missing one.
             faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
             phrases = map(cls._explain_fault, faults[:_MOST_FAULTS])
             raise ValueError(f"{path}: {'; '.join(phrases)}") from None
@@ -172,8 +176,8 @@ class Sweep(Job):
     """A contamination sweep, which runs each estimator for every epsilon, n and seed.
 
     ``epsilon`` lists the shares of outliers and ``n`` the numbers of rows, and ``seeds`` is the
-    number of data sets for each pair. ``truth`` has the true parameters by name, and without it
-    they are the fit to all of ``data``.
+    number of data sets for each pair. One data set with its results is a *cell*. ``truth`` has the
+    true parameters by name, and without it they are the fit to all of ``data``.
 
     A law's simulated rows have ``dimension`` columns, and ``autocorrelation`` is the coefficient
     of an AR(1) series behind them. With a ``formula``, the covariates come from ``design`` or from
@@ -402,7 +406,8 @@ class RefitJob(DataJob):
             raise ValueError(f"{drift_keys[0]} is for drift = true")
         if not (self.posterior or self.drift):
             raise ValueError("posterior = false leaves nothing to do without drift = true")
-        fit_keys = given & DataJob.model_fields.keys() - {"data", "seed", "serial", "cluster"}
+        for_the_test_too = {"data", "seed", "serial", "cluster"}
+        fit_keys = given & (DataJob.model_fields.keys() - for_the_test_too)
         fit_keys |= {key for key in ("covariates", "censored_cells") if getattr(self.data, key)}
         if fit_keys and not self.posterior:
             raise ValueError(f"{min(fit_keys)} is for a fit, and there is posterior = false")

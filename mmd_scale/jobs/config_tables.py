@@ -130,9 +130,9 @@ class Data(Table, ReadingOptions):  # type: ignore[misc]  # mypy misses that a T
 
     path: str
     skip: Annotated[int, Field(ge=0)] | None = None
-    #: Unlike a flag, a key may give a code as a number.
+    #: The codes for a missing value. Here, unlike on the command line, they may be numbers.
     missing: list[str | float] = []
-    #: It is None unless it is given, and is then left out of what a store records.
+    #: The default is None, and not False, so that a store records the key only if it is given.
     censored_cells: bool | None = None
 
     @property

@@ -21,7 +21,7 @@ from mmd_scale.store import grid as grids
 from mmd_scale.store.grid import Batch, Grid
 from mmd_scale.store.lease import Lease, writing
 
-#: The paths that workers must reach, under the advice to give if they cannot.
+#: From a piece of advice to the paths that workers must reach. It is given if they cannot.
 Needs = Mapping[str, Sequence[str]]
 
 
@@ -59,7 +59,7 @@ class Runner:
 def leased(out: str, overwrite: bool = False) -> Iterator[Lease]:
     """Yield the writer's lease on a store, or with ``overwrite`` on the one that replaces it."""
     location = locations.absolute(out)
-    format.root(location)
+    format.root(location)  # to refuse a location that is no store before a lease is taken
     try:
         with writing(location) as held, held.anew(overwrite) as lease:
             yield lease
@@ -73,7 +73,10 @@ def leased(out: str, overwrite: bool = False) -> Iterator[Lease]:
 
 
 def warn_of_mixed_revisions(runner: Runner, store: str, once: bool = False) -> None:
-    """Warn if the store has cells of an earlier revision; with ``once``, only if all are."""
+    """Warn if the store has cells that were computed under an earlier ``format.REVISION``.
+
+    With ``once`` there is no warning after the first cell of the current revision is stored.
+    """
     earlier, current = grids.revisions(store)
     if earlier and not (once and current):
         mixed = [note("mixed-revisions", count=earlier)]
@@ -90,14 +93,14 @@ def chains(runner: Runner, job: DataJob, out: str, overwrite: bool) -> str:
         lease = stack.enter_context(leased(out, overwrite))
         source = stack.enter_context(opened(job.data.path, job.request))
         runner.connect(stack, source.needs)
-        pilot = chain_store.pilot(chain_store.resumed(job, lease.store), source)
-        warn_of(pilot.notes)
-        layout = chain_store.chains_layout(job, pilot, source)
+        tuning_draws = chain_store.tuning_run(chain_store.resumed(job, lease.store), source)
+        warn_of(tuning_draws.notes)
+        layout = chain_store.chains_layout(job, tuning_draws, source)
         missing_chains = grids.remaining(lease.store, layout)
         grid = Grid.prepared(lease, layout)
         if missing_chains:
             warn_of_mixed_revisions(runner, lease.store)
-        posterior = chain_store.portable(pilot.posterior)
+        posterior = chain_store.portable(tuning_draws.posterior)
         work = functools.partial(chain_store.run_chains, posterior, job.draws, grid)
         runner.run(work, grid, grids.pending(lease.store, layout), missing_chains, source.needs)
         failed_chains = grids.remaining(lease.store, layout)
