@@ -1,4 +1,4 @@
-"""One batch of a sweep's cells, as a plain function."""
+"""Runs a batch of a sweep's cells. A cell is one data set, with every estimator's results."""
 
 from __future__ import annotations
 
@@ -21,19 +21,21 @@ from mmd_scale.models.parameters import Values
 from mmd_scale.notes import Note, doubts
 from mmd_scale.objectives.variance import Variance
 from mmd_scale.posterior.draws import Draws
+from mmd_scale.problems.settings import Settings
 from mmd_scale.results.fit import as_fit
 from mmd_scale.runtime import execution
 from mmd_scale.runtime.process import ignoring_warnings
 from mmd_scale.store.grid import Batch, Grid
 from mmd_scale.sweeps import regression_estimators
 from mmd_scale.sweeps.distances import DistanceFromP0
-from mmd_scale.sweeps.plan import CELL, Plan, variances_of
+from mmd_scale.sweeps.plan import CELL, Plan, variance_components
 from mmd_scale.sweeps.population import FIT, cell_key
 from mmd_scale.types import Array
 
 _TRIES = 2  # a failed cell is tried again, since the fault may have been the machine's
 _ENDS = np.array([0.025, 0.975])  # the quantiles that end a posterior's 95% interval
-_MEASURED_DRAWS = 32  # of a posterior, whose mean distance is then averaged over many cells
+# The most draws of a posterior whose MMD from P0 is measured. Few serve, since cells are averaged.
+_MEASURED_DRAWS = 32
 
 
 def run_batch(plan: Plan, grid: Grid, batch: Batch) -> int:
@@ -50,11 +52,11 @@ def compute(
 
     The variables are by their paths in the store. A cell that succeeded has the reason "".
     """
-    plan.population.file()  # a file that is gone or changed is no fault of a cell's
+    plan.population.file()  # so that a lost or changed file stops the run, and fails no cell
     finite_grid = plan.config.grid if {"yatracos", "rho"} & set(plan.config.estimators) else None
     skeleton = Skeleton(plan.model, finite_grid.values) if finite_grid else None
     results, errors = [], []
-    with execution.serial(), ignoring_warnings():  # a cell records its own
+    with execution.serial(), ignoring_warnings():  # each cell stores its warnings as text
         for seed in seeds:
             for _ in range(_TRIES):
                 try:
@@ -90,15 +92,22 @@ class _Cell:
         self.plan, self.config, self.skeleton, self.epsilon = plan, plan.config, skeleton, epsilon
         entropy = np.random.SeedSequence([*cell_key(epsilon, n, seed), FIT])
         self.seed = int(entropy.generate_state(1)[0])
-        settings = replace(self.config.settings(self.seed), fixed=plan.model.given)
-        if self.config.formula:
-            settings = plan.population.settings(self.seed)
-        elif not (self.config.autocorrelation or getattr(self.config.outliers, "burst", None)):
-            settings = replace(settings, serial=bool(settings.serial))  # no order needs checking
+        settings = self._settings()
         self.data = plan.population.rows(epsilon, n, seed)
         self.problem = build_problem(self.data, settings, self.config.alpha)
         self.variables = _blank(plan)
         self.warnings: list[str] = []
+
+    def _settings(self) -> Settings:
+        """Return the settings of the cell's fits."""
+        config = self.config
+        if config.formula:
+            return self.plan.population.settings(self.seed)
+        settings = replace(config.settings(self.seed), fixed=self.plan.model.given)
+        if config.autocorrelation or getattr(config.outliers, "burst", None):
+            return settings
+        # The rows are independent, so False replaces None, which would test them for dependence.
+        return replace(settings, serial=bool(settings.serial))
 
     @functools.cached_property
     def fitted(self) -> Estimate:
@@ -115,10 +124,10 @@ class _Cell:
     def run(self) -> dict[str, Array]:
         """Run every estimator, and return the cell's variables by their paths in the store."""
         variables = self.variables
-        points, thinned_draws = [], {}
+        estimates, thinned_draws = [], {}
         for i, name in enumerate(self.config.estimators):
             began = time.perf_counter()
-            if name in self.plan.groups:
+            if name in self.plan.posterior_groups:
                 values, ends, thinned_draws[i] = self._run_posterior(name)
             else:
                 values, ends = map(self._aligned, self._run_point_estimator(name))
@@ -126,9 +135,11 @@ class _Cell:
             for key in self.plan.dims:
                 variables[f"estimates/{key}"][i] = values.get(key, np.nan)
                 variables[f"intervals/{key}"][i] = ends.get(key, np.nan)
-            points.append({key: variables[f"estimates/{key}"][i : i + 1] for key in self.plan.dims})
+            estimates.append(
+                {key: variables[f"estimates/{key}"][i : i + 1] for key in self.plan.dims}
+            )
         if not self.config.formula:
-            self._record_distances(points, thinned_draws)
+            self._record_distances(estimates, thinned_draws)
         elif "fitted" in vars(self):  # only if some estimator has needed that fit
             self._set_statistic("bandwidth", self.fitted.problem.model.bandwidth[0])
         self._set_statistic("warnings", "\n".join(self.warnings))
@@ -139,7 +150,7 @@ class _Cell:
         """Keep a posterior's draws, and return their means, 95% intervals and a thinned few."""
         means, ends, thinned = {}, {}, {}
         for key, draws in self._aligned(self._draws(name)).items():
-            self.variables[f"{self.plan.groups[name]}/{key}"] = draws.astype(float)
+            self.variables[f"{self.plan.posterior_groups[name]}/{key}"] = draws.astype(float)
             pooled = draws.reshape(draws.shape[0] * draws.shape[1], *draws.shape[2:])
             means[key] = pooled.mean(axis=0)
             ends[key] = np.quantile(pooled, _ENDS, axis=0, method="weibull")
@@ -150,17 +161,17 @@ class _Cell:
         """Return values under the labels of the sweep's coefficients, which a cell may lack."""
         return regression_estimators.aligned(values, self.problem.model, self.plan.model)
 
-    def _record_distances(self, points: list[Values], thinned_draws: dict[int, Values]) -> None:
+    def _record_distances(self, estimates: list[Values], thinned_draws: dict[int, Values]) -> None:
         """Record the bandwidth, and the MMD from P0 of the truth, the estimates and some draws.
 
-        ``points`` has each estimator's estimate, and ``thinned_draws`` are by its place there.
+        ``estimates`` has each estimator's estimate, and ``thinned_draws`` are by its place there.
         """
         model = self.problem.model
         if model.metric != "response":  # distances compare cells, so they need one kind of kernel
             model = self.plan.model.bound(model.units)
         assert isinstance(model, Law)
         distance = DistanceFromP0(self.plan.population, self.epsilon, model.units)
-        for i, point in enumerate(points):
+        for i, point in enumerate(estimates):
             self._set_statistic("distance", distance.of_values(model, point)[0], i)
         for i, draws in thinned_draws.items():
             self._set_statistic("posterior_distance", distance.of_values(model, draws).mean(), i)
@@ -169,7 +180,7 @@ class _Cell:
         self._set_statistic("truth_distance", distance.of_truth())
 
     def _run_point_estimator(self, name: str) -> tuple[Values, Values]:
-        """Return a point estimator's values, and its 95% intervals if it has any."""
+        """Return a point estimator's values, and any 95% intervals with their ends on axis 0."""
         model, rows = self.problem.model, self.problem.data
         if name in ("mmd", "mmd_serial"):
             serial_problem = replace(
@@ -177,10 +188,8 @@ class _Cell:
             )
             fit = as_fit(self.fitted if name == "mmd" else estimate(serial_problem))
             self._record_warnings(name, fit._notes)
-            components = variances_of(fit)
-            values = {**fit.params, **{key: component[0] for key, component in components.items()}}
-            ends = {key: component[1:] for key, component in components.items()}
-            return values, fit._intervals(0.95) | ends
+            components, component_ends = variance_components(fit)
+            return {**fit.params, **components}, fit._intervals(0.95) | component_ends
         if self.config.formula:
             return regression_estimators.baseline(name, self.problem, self.data, self._model_theta)
         if name in ("yatracos", "rho"):

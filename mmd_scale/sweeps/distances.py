@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mmd_scale.data.rows import Cleaner
+from mmd_scale.families.links import LARGEST_EXPONENT
 from mmd_scale.models.base import Law
 from mmd_scale.models.parameters import Values
 from mmd_scale.models.units import Standardization
@@ -12,8 +13,6 @@ from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.objectives.criterion import NO_THETA
 from mmd_scale.sweeps.population import Population
 from mmd_scale.types import Array
-
-_LARGEST_THETA = 700.0  # whose exponential is still a float, since they end at exp(709.8)
 
 
 class DistanceFromP0:
@@ -26,14 +25,16 @@ class DistanceFromP0:
 
     def __init__(self, population: Population, epsilon: float, units: Standardization) -> None:
         self.truth = population.truth.bound(units).tuned(NO_THETA, 0)
-        parts = [(population.outlier_points, epsilon)]
+        points_and_shares = [(population.outlier_points, epsilon)]
         self.truth_share = 1 - epsilon
         if population.file_points is not None:  # the clean rows are then points too
-            parts.append((population.file_points, 1 - epsilon))
+            points_and_shares.append((population.file_points, 1 - epsilon))
             self.truth_share = 0.0
         cleaner = Cleaner(centre=units.centre, scale=units.bandwidth)
-        self.x = cleaner.standardise(np.concatenate([x for x, _ in parts]))
-        self.weights = np.concatenate([np.full(len(x), share / len(x)) for x, share in parts])
+        self.x = cleaner.standardise(np.concatenate([x for x, _ in points_and_shares]))
+        self.weights = np.concatenate(
+            [np.full(len(x), share / len(x)) for x, share in points_and_shares]
+        )
         _, with_points, with_truth = self._products(self.truth, NO_THETA)
         self.squared_norm = float(
             self.weights @ units.kernel.field(self.x, self.x, self.weights)[:, 0]
@@ -41,11 +42,12 @@ class DistanceFromP0:
         self.squared_norm += self.truth_share * float(2 * with_points[0] + with_truth[0])
 
     def _products(self, model: Law, thetas: Array) -> tuple[Array, Array, Array]:
-        """Return the kernel's inner products of each P_theta with three measures.
+        """Return the kernel's inner products of P_theta with three measures, for each theta.
 
-        They are itself, P0's points, and P0's share of the truth.
+        They are P_theta itself, P0's weighted points, and P0's share of the true law.
         """
         criterion = criterion_for(model)
+        # Of the loss's two terms, the first does not depend on the rows, so any one row gives it.
         between_draws = criterion.sums(thetas, self.x[:1], None, False)[0, :, 0]
         with_points = criterion.sums(thetas, self.x, self.weights, False)[1, :, 0]
         return between_draws, with_points, self.truth_share * criterion.against(thetas, self.truth)
@@ -67,7 +69,7 @@ class DistanceFromP0:
             if np.isnan(thetas).any():
                 return np.full(1, np.nan)
             # A value on its bound, such as a scale of 0, has an infinite theta.
-            thetas = np.nan_to_num(thetas, posinf=_LARGEST_THETA, neginf=-_LARGEST_THETA)
+            thetas = np.nan_to_num(thetas, posinf=LARGEST_EXPONENT, neginf=-LARGEST_EXPONENT)
             return self._distances(model.tuned(thetas[:2], 0), thetas)
 
     def _distances(self, model: Law, thetas: Array) -> Array:

@@ -39,12 +39,11 @@ from mmd_scale.sweeps.regression_rows import RegressionRows, declaring_table
 
 #: The axes of a sweep's grid, on which each cell has one place.
 CELL = ("epsilon", "n", "seed")
-# Limits on a batch: the bytes of its draws, which are one chunk (32 MiB), and the numbers in its
-# data sets, which then take seconds to make.
-_CHUNK_BYTES, _BATCH_NUMBERS = 2**25, 2 * 10**8
-# A batch has the most of these seeds, which divide the usual round numbers of them, that still
-# leaves so many batches to share among workers.
-_BATCH_SIZES, _LEAST_BATCHES = (10, 20, 25, 50, 100), 48
+_CHUNK_BYTES = 2**25  # the limit on a batch's draws, which are one chunk of the store: 32 MiB
+_BATCH_NUMBERS = 2 * 10**8  # the limit on the numbers in its data sets, which take seconds to make
+_BATCH_SIZES = (10, 20, 25, 50, 100)  # seeds in a batch: these divide the usual round totals
+# The largest size is used that leaves at least this many batches to share among the workers.
+_LEAST_BATCHES = 48
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class Plan:
         bandwidth.given(config.bandwidth, d)
         SummaryRule.of(config.summary, kernel_named(config.kernel), d)
         priors.check(config.laws, [*self.dims, *self.model.labels(self.columns)])
-        if self.groups:
+        if self.posterior_groups:
             Sampling(chains=config.chains, draws=config.draws).check_size(self.space.size)
         for key, value in config.outliers.arguments.items() if config.outliers else ():
             if np.shape(value) not in ((), (d,)):
@@ -109,8 +108,8 @@ class Plan:
         return drawn_layout(self.space, self.model, self.columns)[0]
 
     @property
-    def groups(self) -> dict[str, str]:
-        """Return the store's group for each posterior estimator's draws, by estimator."""
+    def posterior_groups(self) -> dict[str, str]:
+        """Return the name of the zarr group of each posterior estimator's draws, by estimator."""
         names = [name for name in self.config.estimators if name not in POINT_ESTIMATORS]
         return {name: f"posterior_{name}" if i else "posterior" for i, name in enumerate(names)}
 
@@ -134,7 +133,7 @@ class Plan:
             attributes={
                 "truth": json.dumps(truth),
                 "dimension": self.model.d,
-                "posteriors": self.groups,
+                "posteriors": self.posterior_groups,
             },
             fingerprint=self.population.digest or None,
             had_this_data=functools.partial(_had_rows, self.population) if config.data else None,
@@ -148,7 +147,7 @@ class Plan:
             "end": np.array(["lower", "upper"]),
             "column": np.array(self.columns, object) if self.columns else np.arange(self.model.d),
         }
-        if self.groups:
+        if self.posterior_groups:
             coordinates |= {"chain": np.arange(config.chains), "draw": np.arange(config.draws)}
         return coordinates
 
@@ -159,7 +158,7 @@ class Plan:
         for name, dims in self.dims.items():
             variables[f"estimates/{name}"] = Variable((*per_estimator, *dims))
             variables[f"intervals/{name}"] = Variable((*per_estimator, "end", *dims))
-            for group in self.groups.values():
+            for group in self.posterior_groups.values():
                 variables[f"{group}/{name}"] = Variable((*CELL, "chain", "draw", *dims))
         for name in ("alpha", "r_hat", "ess_bulk", "seconds", "truth_distance"):
             variables[f"sample_stats/{name}"] = Variable(CELL)
@@ -176,7 +175,9 @@ class Plan:
         cells = len(config.epsilon) * len(config.n) * config.seeds
         small_enough = [size for size in _BATCH_SIZES if size <= cells / _LEAST_BATCHES]
         preferred = max(small_enough, default=_BATCH_SIZES[0])
-        draw_bytes = 8 * config.chains * config.draws * self.space.size if self.groups else 1
+        draw_bytes = (
+            8 * config.chains * config.draws * self.space.size if self.posterior_groups else 1
+        )
         limit = min(_CHUNK_BYTES // draw_bytes, _BATCH_NUMBERS // (max(config.n) * self.model.d))
         return max(1, min(preferred, limit))
 
@@ -189,7 +190,8 @@ def _had_rows(population: Population, location: str, attributes: dict[str, Any])
 def _plan_from_truth(config: Sweep) -> Plan:
     """Return the plan of a sweep that simulates its rows from the configured truth."""
     truth = config.truth or {}
-    d, fixed = (FAMILIES.get(config.model, Entry()).model or Law).shaped_like(truth, config.held)
+    model_class = FAMILIES.get(config.model, Entry()).model or Law
+    d, fixed = model_class.shaped_like(truth, config.held)
     d = config.dimension or d
     model = resolve(config.model, fixed, d)
     check_model(model)
@@ -224,7 +226,7 @@ def _plan_from_file(config: Sweep) -> Plan:
 
 
 def _plan_from_formula(config: Sweep) -> Plan:
-    """Return the plan of a regression's sweep. Without a truth, the fit to its file is that."""
+    """Return the plan of a regression's sweep. If no truth is given, it is the fit to the file."""
     table = declaring_table(config)
     source = RegressionRows.of(config, table)
     if config.truth:
@@ -232,7 +234,8 @@ def _plan_from_formula(config: Sweep) -> Plan:
     else:
         full_fit = _fit_to_the_file(table, source.settings(0))
         truth = {name: value for name, value in full_fit.params.items() if name != "contamination"}
-        truth |= {name: estimates for name, (estimates, _, _) in variances_of(full_fit).items()}
+        components, _ = variance_components(full_fit)
+        truth |= components
     values = _true_values(truth, source.model, is_simulated=bool(config.truth))
     return Plan(config, source.model, replace(source, values=values), source.model.design.names)
 
@@ -256,12 +259,16 @@ def _true_values(truth: dict[str, Any], model: Regression, is_simulated: bool) -
             f"truth names {name!r}{nearest(name, list(dims))}; the model has {', '.join(dims)}"
         )
     values = model.space.values_at(np.zeros(model.space.size))
-    if is_simulated and "correlation" in dims and np.any(truth.setdefault("correlation", 0.0)):
-        raise ValueError("a sweep's random effects are independent: leave out truth.correlation")
+    if is_simulated and "correlation" in dims:
+        truth = {"correlation": 0.0} | truth
+        if np.any(truth["correlation"]):
+            raise ValueError(
+                "a sweep's random effects are independent: leave out truth.correlation"
+            )
     for name, further_dims in dims.items():
         labels = axes[further_dims[0]].tolist() if further_dims else None
         values[name] = _true_value(name, truth.get(name), labels)
-    for name in truth.keys() & model.fixed.keys() - dims.keys():
+    for name in truth.keys() & (model.fixed.keys() - dims.keys()):
         values[name] = _true_value(name, truth[name], None)
     for p, _ in model.space.free:
         fault = p.fault(values[p.name])
@@ -270,20 +277,25 @@ def _true_values(truth: dict[str, Any], model: Regression, is_simulated: bool) -
     return values
 
 
-def variances_of(fit: Fit) -> dict[str, Any]:
-    """Return the "sd" and the "correlation" of a fit's random effects, where it has them.
+def variance_components(fit: Fit) -> tuple[Values, Values]:
+    """Return the "sd" and the "correlation" of any random effects, and their intervals.
 
-    Each is an array of three rows: the estimates, and their intervals' lower and upper ends.
+    An interval has its lower and upper ends on a first axis.
     """
-    tables = {"sd": fit.variance_components, "correlation": fit.correlations}
-    return {
-        name: tables[name]()[["estimate", "lower", "upper"]].to_numpy().T
-        for name in variances.labels(fit._model)
-    }
+    table_makers = {"sd": fit.variance_components, "correlation": fit.correlations}
+    estimates, ends = {}, {}
+    for name in variances.labels(fit._model):
+        columns = table_makers[name]()[["estimate", "lower", "upper"]].to_numpy().T
+        estimates[name], ends[name] = columns[0], columns[1:]
+    return estimates, ends
 
 
 def _true_value(name: str, given: Any, labels: list[str] | None) -> Any:
-    """Return a parameter's true value, from a number, a list in order, or a table by label."""
+    """Return a parameter's true value, from a number, a list in order, or a table by label.
+
+    ``labels`` name the entries of a vector, and are None for a scalar. A vector without entries
+    need not be given.
+    """
     if isinstance(given, dict) and labels is not None and set(given) == set(labels):
         given = [given[label] for label in labels]
     with contextlib.suppress(ValueError, TypeError):

@@ -22,9 +22,9 @@ from mmd_scale.types import Array
 
 MOST_NUMBERS = 200_000_000  # the most in a file, since every worker holds them all: 1.6 GB
 _BLOCK = 2**21  # numbers that are generated at a time, which take 16 MB
-#: How many points stand for the outliers' law, and for a file's rows, in a distance. They are round
-#: numbers, whose pairs take milliseconds.
-_STAND_INS, _FILE_STAND_INS = 512, 2048
+# How many points stand for the outliers' law, and for a file's rows, in an MMD from P0. They are
+# few enough for the kernel's sum over all pairs to take milliseconds.
+_OUTLIER_POINTS, _FILE_POINTS = 512, 2048
 #: The streams of a cell's random numbers: for the choice among a file's rows, for a block of rows,
 #: for the fit, and for a regression's table. Stores resume with the same numbers, so these stay.
 PICKS, BLOCK, FIT, TABLE = range(4)
@@ -103,19 +103,19 @@ class Population:
     def rows(self, epsilon: float, n: int, seed: int) -> Rows:
         """Return a cell's rows, which are a function of the arguments alone.
 
-        Many rows are lazy, and made anew by each pass.
+        If they take more than one block, they are not held in memory, but made anew by each pass.
         """
-        step = max(1, _BLOCK // self.truth.d)
+        block_rows = max(1, _BLOCK // self.truth.d)
         file = self.file()
         key = cell_key(epsilon, n, seed)
-        spans = [(start, min(start + step, n)) for start in range(0, n, step)]
+        spans = [(start, min(start + block_rows, n)) for start in range(0, n, block_rows)]
         picks = None
         if file is not None:
             picks = np.random.default_rng([*key, PICKS]).choice(len(file), n, replace=False)
-        make = functools.partial(self._block, key, epsilon, picks)
+        make_block = functools.partial(self._block, key, epsilon, picks)
         if len(spans) == 1:
-            return Rows.of(make(0, n))
-        parts = [execution.task("generate", functools.partial(make, *span)) for span in spans]
+            return Rows.of(make_block(0, n))
+        parts = [execution.task("generate", functools.partial(make_block, *span)) for span in spans]
         return Rows(parts, self.truth.d, [end - start for start, end in spans])
 
     def _block(self, key: list[int], epsilon: float, picks: Any, start: int, end: int) -> Array:
@@ -137,7 +137,10 @@ class Population:
         return x
 
     def _clean(self, size: int, rng: np.random.Generator) -> Array:
-        """Return rows of the true law. Dependent ones are its quantiles at an AR(1) series."""
+        """Return rows of the true law, of shape (size, d).
+
+        With autocorrelation, their normal scores are a stationary AR(1) series.
+        """
         rho = self.autocorrelation
         if not rho:
             return self.truth.draw(self.values, size, rng)
@@ -147,7 +150,7 @@ class Population:
         noise = rng.standard_normal((size, self.truth.d))
         noise[1:] *= np.sqrt(1 - rho**2)
         z = lfilter([1.0], [1.0, -rho], noise, axis=0)
-        if self.truth.d > 1:
+        if self.truth.d > 1:  # the plan allows that only for the normal model
             return self.values["loc"] + self.values["scale"] * z
         return self.truth.quantile(NO_THETA[0], ndtr(z[:, 0]))[:, None].astype(float)
 
@@ -161,19 +164,21 @@ class Population:
         if self.outliers is None:
             return np.zeros((1, self.truth.d))
         if self._outlier_law is not None and self.truth.d == 1:
-            return self._outlier_law.ppf((np.arange(_STAND_INS)[:, None] + 0.5) / _STAND_INS)
-        return self._outlying(_STAND_INS if self._outlier_law else 1, np.random.default_rng(0))
+            return self._outlier_law.ppf(
+                (np.arange(_OUTLIER_POINTS)[:, None] + 0.5) / _OUTLIER_POINTS
+            )
+        return self._outlying(_OUTLIER_POINTS if self._outlier_law else 1, np.random.default_rng(0))
 
     @functools.cached_property
     def file_points(self) -> Array | None:
         """Equally weighted points that stand for the file's rows, or None without a file."""
         x = self.file()
-        if x is None or len(x) <= _FILE_STAND_INS:
+        if x is None or len(x) <= _FILE_POINTS:
             return x
         if x.shape[1] == 1:
-            levels = (np.arange(_FILE_STAND_INS) + 0.5) / _FILE_STAND_INS
+            levels = (np.arange(_FILE_POINTS) + 0.5) / _FILE_POINTS
             return np.quantile(x, levels, axis=0, method="inverted_cdf")
-        return np.random.default_rng(0).choice(x, _FILE_STAND_INS, replace=False)
+        return np.random.default_rng(0).choice(x, _FILE_POINTS, replace=False)
 
 
 def outlying_places(size: int, count: int, burst: int, rng: np.random.Generator) -> Array:

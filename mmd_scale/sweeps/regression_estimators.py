@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,9 @@ def obstacle(name: str, model: Regression) -> str | None:
     return None
 
 
-def baseline(name: str, problem: Problem, table: pd.DataFrame, start: Any) -> tuple[Values, Values]:
+def baseline(
+    name: str, problem: Problem, table: pd.DataFrame, start: Callable[[], Array]
+) -> tuple[Values, Values]:
     """Return the estimate of one of the ``BASELINES``, and its 95% intervals, which only "mle" has.
 
     ``start`` is a function that returns the theta from which the likelihood is maximised. With
@@ -52,28 +55,28 @@ def baseline(name: str, problem: Problem, table: pd.DataFrame, start: Any) -> tu
     assert isinstance(model, Regression)
     if name == "mle" and not model.groupings:
         return _maximum_likelihood(problem, model, start())
-    rows = without_effects(model, table)[1]
+    _, rows = without_effects(model, table)
     intercepts = int(model.design.intercept)
     covariates = rows.x.toarray() if sparse.issparse(rows.x) else rows.x
     x = np.c_[np.ones((len(table), intercepts)), covariates]
 
     def named(values: Array) -> Values:
+        """Return coefficients, which are on a last axis, as the intercept and the slopes."""
         intercept = values[..., 0] if intercepts else np.zeros(values.shape[:-1])
         return {"intercept": intercept, "coef": values[..., intercepts:]}
 
     if name != "mle":
+        fit_line = getattr(baselines, name)
         inside = model.family.inside(rows.y)
-        coefficients, spread = getattr(baselines, name)(
-            x[inside], model.family.linked(rows.y[inside])
-        )
+        coefficients, spread = fit_line(x[inside], model.family.linked(rows.y[inside]))
         normal_scale = np.array(spread if model.name == "normal" else np.nan)
         return named(coefficients) | {"scale": normal_scale}, {}
     factors = [levels_and_columns(each, table) for each in model.groupings]
-    coefficients, errors, scale, spreads = baselines.restricted_maximum_likelihood(
+    coefficients, standard_errors, scale, effect_sds = baselines.restricted_maximum_likelihood(
         x, rows.y, factors
     )
-    ends = coefficients + np.outer([-_Z, _Z], errors)
-    return named(coefficients) | {"scale": np.array(scale), "sd": spreads}, named(ends)
+    ends = coefficients + np.outer([-_Z, _Z], standard_errors)
+    return named(coefficients) | {"scale": np.array(scale), "sd": effect_sds}, named(ends)
 
 
 def _maximum_likelihood(problem: Problem, model: Regression, start: Array) -> tuple[Values, Values]:
@@ -82,12 +85,16 @@ def _maximum_likelihood(problem: Problem, model: Regression, start: Array) -> tu
     theta, covariance = baselines.maximum_likelihood(model, model.split(x), start)
     entries = Entries(model, contamination(False), theta, covariance, covariance, np.inf, None)
     values = entries.values(theta[None])[0]
+    # Here ``ends`` takes the errors from the covariance. Finite ones only say that they exist.
     ends = entries.ends(values, np.zeros(len(values)), 0.95)
     return entries.by_name(values), entries.by_name(ends)
 
 
 def aligned(values: Values, cell_model: Any, wanted_model: Any) -> Values:
-    """Return a cell's values under the wanted model's coefficients, with NaN for an absent one."""
+    """Return a cell's values with the coefficients in the order of ``wanted_model``'s labels.
+
+    A coefficient is NaN if the cell's rows lack its level. A law's values are returned as they are.
+    """
     by_name = dict(values)
     for cell_predictor, wanted_predictor in zip(
         getattr(cell_model, "predictors", ()), getattr(wanted_model, "predictors", ()), strict=True

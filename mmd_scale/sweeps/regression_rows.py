@@ -36,15 +36,16 @@ from mmd_scale.types import Array
 
 SIDE = "censored on"  # the column that says on which side each row is censored
 _WORD = re.compile(r"`([^`]*)`|([\w.]+)")  # a name in a formula, with or without backticks
-_PILOT = 2000  # rows of a simulated design, which settle its levels, means and knots
+# The rows that are simulated to declare a model: enough to settle its levels, means and knots.
+_DECLARING_ROWS = 2000
 
 
 @dataclass(frozen=True)
 class RegressionRows:
     """The source of a regression's tables in a sweep, whose true parameters are ``values``.
 
-    The ``model`` is declared on the whole file or on a pilot design. A file has a ``digest``, and
-    its responses stay unless the configuration has a truth.
+    The ``model`` is declared on the ``declaring_table``. ``digest`` is the fingerprint of any file.
+    A file's own responses are used, unless the configuration has a truth to simulate them from.
     """
 
     config: Sweep
@@ -55,13 +56,14 @@ class RegressionRows:
     @classmethod
     def of(cls, config: Sweep, table: pd.DataFrame) -> RegressionRows:
         """Return the source for the sweep's ``declaring_table``. Its values are still to be set."""
-        with_a_response = table.assign(**{response_of(config): 1.0} if config.truth else {})
+        placeholder = {response_of(config): 1.0} if config.truth else {}  # for simulated responses
+        with_a_response = table.assign(**placeholder)
         model = declare(with_a_response, settings_of(config, 0))[2]
         assert isinstance(model, Regression)
         if "a smooth" in model.specification.penalties:
             raise ValueError("a sweep cannot take a smooth, whose coefficients have no truth")
         source = cls(config, model, {}, fingerprint(table) if config.data else "")
-        source._spoilt_columns(table)  # which refuses outliers that have no column to go in
+        source._outlier_columns(table)  # which refuses outliers that have no column to go in
         return source
 
     def file(self) -> pd.DataFrame | None:
@@ -97,37 +99,38 @@ class RegressionRows:
                 y = y + shifts
         y, sides = _censored(y, config.censoring, rng)
         if outliers and where in ("response", "covariates"):
-            bad = self._places(n, epsilon, rng)
+            bad = self._outlier_indices(n, epsilon, rng)
             if where == "response":
                 y[bad] = outliers.draw(len(bad), rng)
                 sides[bad] = "none"
-            for name in self._spoilt_columns(table):
+            for name in self._outlier_columns(table):
                 table[name] = table[name].astype(float)
                 table.loc[bad, name] = outliers.draw(len(bad), rng)
-        return table.assign(**{response: y}, **{SIDE: sides} if config.censoring else {})
+        side_column = {SIDE: sides} if config.censoring else {}
+        return table.assign(**{response: y}, **side_column)
 
     def _group_shifts(self, table: pd.DataFrame, epsilon: float, rng: np.random.Generator) -> Array:
         """Return each row's shift, which is one draw for all rows of an outlying group, or 0."""
         assert self.config.outliers
-        codes = table.groupby(self._spoilt_columns(table), sort=False).ngroup().to_numpy()
+        codes = table.groupby(self._outlier_columns(table), sort=False).ngroup().to_numpy()
         by_level = np.zeros(codes.max() + 1)
-        bad = self._places(len(by_level), epsilon, rng)
+        bad = self._outlier_indices(len(by_level), epsilon, rng)
         by_level[bad] = self.config.outliers.draw(len(bad), rng)
         return by_level[codes]
 
-    def _places(self, size: int, epsilon: float, rng: np.random.Generator) -> Array:
+    def _outlier_indices(self, size: int, epsilon: float, rng: np.random.Generator) -> Array:
         """Return the indices of the outliers among so many rows or levels."""
         outliers = self.config.outliers
         assert outliers
         count = round(epsilon * size) if outliers.count == "exact" else rng.binomial(size, epsilon)
         return outlying_places(size, count, outliers.burst or 1, rng)
 
-    def _spoilt_columns(self, table: pd.DataFrame) -> list[str]:
+    def _outlier_columns(self, table: pd.DataFrame) -> list[str]:
         """Return the covariates that outliers replace, or the columns of their groups.
 
         The list is empty if there are no outliers, or if they are in the response.
         """
-        outliers, design = self.config.outliers, self.model.design
+        outliers = self.config.outliers
         if not outliers or outliers.where in (None, "response"):
             if outliers and outliers.columns:
                 raise ValueError("outliers.columns needs where = 'covariates' or 'group'")
@@ -136,14 +139,7 @@ class RegressionRows:
             default_columns = [name for each in self.model.groupings[:1] for name in each.columns]
             possible = list(table)
         else:
-            numeric = (
-                variable for variable in design.variables.values() if variable.levels is None
-            )
-            names = [name for variable in numeric for name in variable.expression.columns]
-            names = [name for name in names if name != response_of(self.config)]
-            default_columns = possible = [
-                n for n in dict.fromkeys(names) if table[n].dtype.kind in "fi"
-            ]
+            default_columns = possible = self._numeric_covariates(table)
         impossible = set(outliers.columns or ()) - set(possible)
         if impossible:
             name = min(impossible)
@@ -159,39 +155,44 @@ class RegressionRows:
             )
         return columns
 
+    def _numeric_covariates(self, table: pd.DataFrame) -> list[str]:
+        """Return the columns of numbers that the covariates read, other than as factors."""
+        numeric = (each for each in self.model.design.variables.values() if each.levels is None)
+        names = dict.fromkeys(name for each in numeric for name in each.expression.columns)
+        response = response_of(self.config)
+        return [name for name in names if name != response and table[name].dtype.kind in "fi"]
+
     def _responses(self, table: pd.DataFrame, shifts: Array, rng: np.random.Generator) -> Array:
         """Return a response for each row, drawn at the truth, with ``shifts`` on the link's scale.
 
         The effects of a level are normal, and independent of each other.
         """
         model = self.model
-        spreads = iter(self.values.get("sd", ()))
+        sds = iter(self.values.get("sd", ()))  # one for each term of each grouping, in order
         for grouping in model.groupings:
             codes, columns = levels_and_columns(grouping, table)
-            effects = rng.normal(size=(codes.max() + 1, columns.shape[1]))
-            shifts = shifts + np.vecdot(
-                effects[codes], columns * [next(spreads) for _ in grouping.terms]
-            )
-        offset = formulas.without_offsets(self.config.formula)[1]
+            standard_effects = rng.normal(size=(codes.max() + 1, columns.shape[1]))
+            term_sds = [next(sds) for _ in grouping.terms]
+            shifts = shifts + np.vecdot(standard_effects[codes], columns * term_sds)
+        _, offset = formulas.without_offsets(self.config.formula)
         if offset:
             column = offset_column(parse_offset(offset, list(table)), table)
             shifts = shifts + side_by_side([column])[0][:, 0]
-        bare, rows = without_effects(model, table.assign(**{response_of(self.config): 1.0}))
-        first, *others = bare.etas_from(self.values, rows)
-        return np.array(
-            bare.laws_at([first + shifts, *others], rows).draw(rng, len(table)), float
-        ).ravel()
+        fixed_part, rows = without_effects(model, table.assign(**{response_of(self.config): 1.0}))
+        predictor, *further_predictors = fixed_part.etas_from(self.values, rows)
+        laws = fixed_part.laws_at([predictor + shifts, *further_predictors], rows)
+        return np.array(laws.draw(rng, len(table)), float).ravel()
 
 
 def declaring_table(config: Sweep) -> pd.DataFrame:
-    """Return the table on which a sweep's model is declared: its file's, or a pilot design."""
+    """Return the table on which a sweep's model is declared: its file's, or a simulated one."""
     if config.data:
         table = _File.of(config).read()
         check_enough_rows(config, len(table))
         return table
     factors = [each for each in (config.design or {}).values() if isinstance(each, Factor)]
     level_counts = [factor.levels for factor in factors if isinstance(factor.levels, int)]
-    table = _simulated(config, max([_PILOT, *level_counts]), np.random.default_rng(0))
+    table = _simulated(config, max([_DECLARING_ROWS, *level_counts]), np.random.default_rng(0))
     return table.assign(**{SIDE: "none"}) if config.censoring else table
 
 
@@ -215,7 +216,7 @@ def without_effects(model: Regression, table: pd.DataFrame) -> tuple[Regression,
 
 
 def levels_and_columns(grouping: Any, table: pd.DataFrame) -> tuple[Array, Array]:
-    """Return each row's level of a factor, and what the level's effects multiply."""
+    """Return each row's level number, and the covariates of its level's effects, (row, effect)."""
     columns = []
     for side in grouping.sides:
         if side.design.intercept:
@@ -258,12 +259,11 @@ def _simulated(config: Sweep, n: int, rng: np.random.Generator) -> pd.DataFrame:
         elif isinstance(column.levels, list):
             columns[name] = np.array(column.levels)[rng.permutation(n) % len(column.levels)]
         else:
-            codes = (
-                np.arange(n) // column.size
-                if column.size
-                else rng.permutation(n) % (column.levels or 1)
-            )
-            columns[name] = np.char.add(name, codes.astype(str))
+            if column.size:
+                codes = np.arange(n) // column.size
+            else:
+                codes = rng.permutation(n) % (column.levels or 1)
+            columns[name] = np.char.add(name, codes.astype(str))  # the factor g has g0, g1, ...
     return pd.DataFrame(columns, pd.RangeIndex(n))
 
 
@@ -302,7 +302,8 @@ class _File(NamedTuple):
             if self.simulated:  # a formula's names match loosely, as they do in any file
                 spellings = {name: word for word in words for name in matching(word, list(table))}
                 table = table.rename(columns=spellings)
-            used = [name for name in table.columns if not self.simulated or words & {name, "."}]
+            takes_all = not self.simulated or "." in words
+            used = [name for name in table.columns if takes_all or name in words]
             (table,) = dask.compute(table[used], scheduler="synchronous")
         table = table.dropna().reset_index(drop=True)
         return table.assign(**{SIDE: "none"}) if self.censored else table

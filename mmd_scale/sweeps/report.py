@@ -13,7 +13,7 @@ from mmd_scale.pages import rendered
 from mmd_scale.results.figure import Figure
 from mmd_scale.sweeps.tables import Tables
 
-#: Each estimator's colour, which is the same in every figure.
+#: Each estimator's colour in every figure. "moments" and "huber" are never in the same sweep.
 _COLOURS = {
     "mle": "#d55e00",
     "moments": "#e69f00",
@@ -30,7 +30,7 @@ _COLOURS = {
 }
 _MARKERS, _LINE_STYLES = "osD^v", ("-", "--")  # which tell curves apart without their colours
 _AXIS_LABELS = {"epsilon": "share of outliers, ε", "n": "rows, n"}
-# A band reaches down to this share of its value at most, since a logarithmic axis has no 0.
+# An error band's lower end is at least this share of the RMSE, since a logarithmic axis has no 0.
 _LOWEST_BAND = 0.25
 _MOST_PANELS = 4  # side by side in a figure; of more values, evenly spaced ones are shown
 
@@ -67,8 +67,9 @@ class Report(Tables):
         levels = self._done[other].values
         shown = np.linspace(0, len(levels) - 1, _MOST_PANELS).round().astype(int)
         levels = levels[np.unique(shown)]
-        size = 2 + 3.2 * max(len(levels), 1.5), 0.4 + 3 * len(self.parameters)
-        figure = Figure(size)
+        # In inches: a margin for the legend or the labels, and so much for each panel.
+        width, height = 2 + 3.2 * max(len(levels), 1.5), 0.4 + 3 * len(self.parameters)
+        figure = Figure((width, height))
         panels = figure.subplots(len(self.parameters), len(levels), sharey="row", squeeze=False)
         table = table.reset_index().dropna(subset=value)
         lines: dict[str, Any] = {}
@@ -85,7 +86,7 @@ class Report(Tables):
                 f"n = {levels[j]:,}" if other == "n" else f"ε = {levels[j]:g}", fontsize=10
             )
             axes.set_xscale("log" if against == "n" and len(rows) else "linear")
-            if not j:
+            if j == 0:
                 axes.set_ylabel(f"{'RMSE' if value == 'rmse' else value} of {self.parameters[i]}")
             axes.spines[["top", "right"]].set_visible(False)
             axes.grid(alpha=0.2)

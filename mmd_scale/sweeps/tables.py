@@ -58,7 +58,8 @@ class Errors:
             mse, mse_error = _mean_and_error(squared)
             mae, mae_error = _mean_and_error(np.sqrt(squared))
             columns = {"cells": squared.count("seed"), "mae": mae, "mae_error": mae_error}
-            columns |= {"rmse": mse**0.5, "rmse_error": mse_error / 2 / mse.where(mse > 0) ** 0.5}
+            rmse_error = mse_error / 2 / mse.where(mse > 0) ** 0.5  # by the delta method
+            columns |= {"rmse": mse**0.5, "rmse_error": rmse_error}
             tables[name] = _to_dataframe(columns)
         return pd.concat(tables, names=["parameter"])
 
@@ -92,13 +93,12 @@ class Tables(Errors):
             low, high = (
                 self._intervals[name].sel(end=end, drop=True) for end in ("lower", "upper")
             )
-            hit = (
-                ((low <= true) & (true <= high)).where(low.notnull()).mean(true.dims, skipna=False)
-            )
-            share, error = _mean_and_error(hit)
-            width = _mean_and_error((high - low).mean(true.dims, skipna=False))[0]
+            covers = ((low <= true) & (true <= high)).where(low.notnull())
+            share_by_cell = covers.mean(true.dims, skipna=False)
+            share, error = _mean_and_error(share_by_cell)
+            width = _mean((high - low).mean(true.dims, skipna=False))
             columns = {
-                "cells": hit.count("seed"),
+                "cells": share_by_cell.count("seed"),
                 "coverage": share,
                 "error": error,
                 "width": width,
@@ -108,7 +108,7 @@ class Tables(Errors):
         return pd.concat(tables, names=["parameter"])
 
     def bounds(self) -> pd.DataFrame:
-        """Return the measured risks beside the theory's bounds. A bound is NaN where it is void.
+        """Return the measured risks beside the theory's bounds, which are NaN where none holds.
 
         In a risk's name, P0 is the law of the rows with their outliers, D is the MMD from P0, and E
         is the mean over seeds. The truth's own D stands for the infimum over the model. The table
@@ -132,7 +132,7 @@ class Tables(Errors):
         """
         stats, config = self._stats, self.configuration
         epsilon, n = stats["epsilon"], stats["n"]
-        truth_distance = _mean_and_error(stats["truth_distance"])[0]
+        truth_distance = _mean(stats["truth_distance"])
         risks: dict[str, tuple[Any, Any]] = {}
         if "mmd" in config["estimators"]:
             distance = stats["distance"].sel(estimator="mmd")
@@ -160,10 +160,12 @@ class Tables(Errors):
         variance = self._truth["scale"] ** 2
         squared_error = self._squared_error("loc").sel(estimator="mmd")
         rate = 1 / stats["n"] + stats["epsilon"] ** 2
-        bandwidth = _mean_and_error(stats["bandwidth"])[0]
-        width = 4 * variance + bandwidth**2
-        bracket = 1 - 4 * rate * (width / bandwidth**2) ** (d / 2)
-        bound = -width * np.log(bracket.where(bracket > 0))
+        bandwidth = _mean(stats["bandwidth"])
+        # Two such laws whose means are r apart have a squared MMD that is proportional to
+        # 1 - exp(-r^2 / squared_width). The bound is the bound on that MMD, solved for r^2.
+        squared_width = 4 * variance + bandwidth**2
+        least_overlap = 1 - 4 * rate * (squared_width / bandwidth**2) ** (d / 2)
+        bound = -squared_width * np.log(least_overlap.where(least_overlap > 0))
         return {
             "normal mean: E squared error": (squared_error, bound),
             "normal mean: order, up to a constant": (squared_error, d * variance * rate),
@@ -173,7 +175,8 @@ class Tables(Errors):
         """Return the cells' states, the worst mixing and the cost, for each (epsilon, n)."""
         stats, done = self._stats, self._done
         failed = (self._status["error"] != "") & ~done
-        bandwidth = stats["bandwidth"].mean(stats["bandwidth"].dims[3:], skipna=False)
+        column_dims = stats["bandwidth"].dims[3:]  # any after epsilon, n and seed
+        bandwidth = stats["bandwidth"].mean(column_dims, skipna=False)
         return _to_dataframe(
             {
                 "done": done.sum("seed"),
@@ -182,8 +185,8 @@ class Tables(Errors):
                 "warned": ((stats["warnings"] != "") & done).sum("seed"),
                 "worst_r_hat": stats["r_hat"].reduce(np.fmax.reduce, "seed"),
                 "least_ess": stats["ess_bulk"].reduce(np.fmin.reduce, "seed"),
-                "alpha": _mean_and_error(stats["alpha"])[0],
-                "bandwidth": _mean_and_error(bandwidth)[0],
+                "alpha": _mean(stats["alpha"]),
+                "bandwidth": _mean(bandwidth),
                 "seconds": stats["seconds"].sum("seed"),
             }
         )
@@ -202,17 +205,22 @@ class Tables(Errors):
         texts = self._stats["warnings"].to_series()[self._done.to_series()]
         lines = pd.Series([line for text in texts for line in text.splitlines()], dtype=str)
         parts = lines.str.extract(r"(?P<estimator>\w+): (?:\[(?P<code>\S+)\] )?(?P<example>.*)")
-        # A store of format 1 has no codes. There the wording, less its numbers, is the kind.
+        # A store of format 1 has no codes. There the wording, less its numbers, stands for one.
         uncoded = parts["example"].str.replace(r"\d[\d.,]*\d|\d", "…", regex=True)
-        kinds = (parts["estimator"] + ": " + parts["code"].fillna(uncoded)).rename("warning")
-        table = parts["example"].groupby(kinds).agg(cells="size", example="first")
+        labels = (parts["estimator"] + ": " + parts["code"].fillna(uncoded)).rename("warning")
+        table = parts["example"].groupby(labels).agg(cells="size", example="first")
         return table.sort_values("cells", ascending=False, kind="stable")
 
 
-def _mean_and_error(values: Any) -> tuple[Any, Any]:
-    """Return the mean over the seeds that have a value, and its Monte Carlo error."""
+def _mean(values: Any) -> Any:
+    """Return the mean over the seeds that have a value, or NaN if none has."""
     count = values.count("seed")
-    mean = values.sum("seed") / count.where(count > 0)
+    return values.sum("seed") / count.where(count > 0)
+
+
+def _mean_and_error(values: Any) -> tuple[Any, Any]:
+    """Return the mean over the seeds that have a value, and its Monte Carlo standard error."""
+    count, mean = values.count("seed"), _mean(values)
     squares = ((values - mean) ** 2).sum("seed")
     return mean, (squares / (count * (count - 1)).where(count > 1)) ** 0.5
 

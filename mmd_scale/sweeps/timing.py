@@ -10,9 +10,9 @@ import numpy as np
 from mmd_scale.sweeps.cells import compute
 from mmd_scale.sweeps.plan import Plan
 
-# Round sizes that keep the trials to seconds. The largest has a million numbers, or 100 rows if
-# that is more. One of under _QUICK_ROWS is run _REPEATS times, since a single time is noisy.
-_TRIAL_NUMBERS, _LEAST_TRIAL_ROWS = 10**6, 100
+_TRIAL_NUMBERS = 10**6  # the numbers in the largest trial cell, which keep it to seconds
+_LEAST_TRIAL_ROWS = 100  # the rows that it has at least, however many columns there are
+# A trial of fewer than _QUICK_ROWS rows is run _REPEATS times, since a single short time is noisy.
 _QUICK_ROWS, _REPEATS = 10**5, 3
 
 
@@ -23,7 +23,8 @@ def seconds_per_cell(plan: Plan) -> float:
     """
     epsilon = max(plan.config.epsilon)
     largest = max(_TRIAL_NUMBERS // plan.model.d, _LEAST_TRIAL_ROWS)
-    compute(plan, epsilon, min(*plan.config.n, largest), [0])  # compiles and imports
+    # A first cell is not timed, since it pays for the imports and the compiling.
+    compute(plan, epsilon, min(*plan.config.n, largest), [0])
 
     @functools.cache
     def timed(n: int) -> float:
