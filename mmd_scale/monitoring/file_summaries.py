@@ -1,7 +1,12 @@
 """A summary of each of a folder's files, kept beside a history.
 
-A summary's name is a digest of its file's name, size and times, and of how it was read. That only
-says whether to read the file again: whether its rows have changed is for their fingerprint to say.
+Three hashes describe a file:
+
+- Its *key* hashes its name, size and times, and how it is read. It costs no read. It names the
+  file's summary, so a file is read again when its key changes.
+- Its *fingerprint* hashes the rows that are fitted, and says whether those have really changed.
+- Its *digest* hashes all its bytes, for a test of drift, which may see further columns.
+
 Totals are never stored, so no kill can count a file twice, and a lost summary costs only time.
 """
 
@@ -41,11 +46,10 @@ _KEY_VERSION = 2
 class FileSummaries:
     """The summaries of a job's files, and the folder in which they are kept.
 
-    ``keys`` has each file's key, in the files' order. ``held`` has its summary or, for a file
-    with no usable rows, the number of rows left out. ``read`` are the files that this refit has had
-    to read. ``fingerprints`` has a digest of each summarised file's rows. A job that tests for
-    drift sees further columns, so it also has ``digests`` of the whole files. For a job that fits
-    no summaries, ``folder`` is "".
+    Each dict is by the file's path, and ``keys`` is in the files' order. ``held`` has a file's
+    summary or, if it has no usable rows, the number of rows left out. ``read`` are the files that
+    this refit has had to read. Only summarised files have ``fingerprints``, and only a job that
+    tests for drift has ``digests``. For a job that fits no summaries, ``folder`` is "".
     """
 
     job: RefitJob
@@ -59,9 +63,9 @@ class FileSummaries:
     @property
     def identities(self) -> dict[str, str]:
         """What each file is known by in the history: any fingerprint and digest, or its key."""
-        marks = self.fingerprints, self.digests
+        content_hashes = self.fingerprints, self.digests
         return {
-            file: " ".join(each[file] for each in marks if file in each) or key
+            file: " ".join(each[file] for each in content_hashes if file in each) or key
             for file, key in self.keys.items()
         }
 
@@ -105,7 +109,7 @@ class FileSummaries:
         """
         summary: Summarised | int = 0
         system, path = locations.filesystem(file)
-        self.fingerprints[file] = fingerprint()
+        self.fingerprints[file] = fingerprint()  # that of no rows, in case the file has none
         try:
             if system.size(path):
                 with opened(file, self.job.request) as source:
@@ -127,14 +131,17 @@ class FileSummaries:
     def changes(self, before: Mapping[str, str]) -> tuple[list[str], int, int]:
         """Return the files with new rows, how many of those were rewritten, and how many are gone.
 
-        ``before`` has the last entry's ``identities``. A file that was only
-        touched or renamed has not changed.
+        ``before`` has the ``identities`` of the history's last entry. A file that was only touched
+        or renamed has not changed. Elsewhere the files with new rows are called *fresh*.
         """
-        gone = [known for file, known in before.items() if file not in self.keys]
+        gone = [each for file, each in before.items() if file not in self.keys]
         fresh = []
         for file, identity in self.identities.items():
             if file not in before:
-                renamed = next((known for known in gone if same_file(known, identity)), None)
+                renamed = next(
+                    (each for each in gone if same_file(each, identity)),
+                    None,
+                )
                 if renamed:
                     gone.remove(renamed)
                 else:
@@ -145,17 +152,16 @@ class FileSummaries:
 
     def total(self, files: list[str] | None = None) -> Summarised | None:
         """Return the summary of some files together, or of all. None if they have no rows."""
-        entries = [self.held[file] for file in (self.keys if files is None else files)]
-        parts = [entry for entry in entries if not isinstance(entry, int)]
+        held = [self.held[file] for file in (self.keys if files is None else files)]
+        parts = [each for each in held if not isinstance(each, int)]
         if not parts:
             return None
         total = Summarised.total(parts)
-        return replace(
-            total, left_out=total.left_out + sum(n for n in entries if isinstance(n, int))
-        )
+        rows_of_unusable_files = sum(each for each in held if isinstance(each, int))
+        return replace(total, left_out=total.left_out + rows_of_unusable_files)
 
     def refine(self, bandwidth: Array) -> bool:
-        """Reread the files whose cells are too wide for a bandwidth. Return whether any were."""
+        """Reread the files whose summaries are too coarse for a bandwidth. Return if any were."""
         finest = bandwidth / 2  # so that a slightly smaller one next time needs no further read
         any_read = False
         for file, summary in list(self.held.items()):
@@ -187,7 +193,7 @@ def is_one_array(job: RefitJob) -> bool:
 
 
 def file_keys(job: RefitJob) -> dict[str, str]:
-    """Return the digest of each file in the job's window, in the files' order."""
+    """Return the key of each file in the job's window, by its path, in the files' order."""
     path = job.data.path
     if is_one_array(job):
         raise ValueError("incremental and drift need CSV, Parquet or .xlsx files, not one array")
@@ -198,9 +204,8 @@ def file_keys(job: RefitJob) -> dict[str, str]:
 
 
 def _file_key(file: str, job: RefitJob) -> str:
-    """Return a digest of a file's name, its metadata, and how the job reads and summarises it."""
+    """Return a hash of a file's name, its metadata, and how the job reads and summarises it."""
     system, path = locations.filesystem(file)
     options = job.data.reading, job.kernel, job.bandwidth, _KEY_VERSION
-    return hashlib.sha256(repr((file, system.ukey(path), options)).encode()).hexdigest()[
-        :_KEY_LENGTH
-    ]
+    description = repr((file, system.ukey(path), options))
+    return hashlib.sha256(description.encode()).hexdigest()[:_KEY_LENGTH]

@@ -1,4 +1,8 @@
-"""One entry of a history of refits: a posterior, the files behind it, and any drift."""
+"""One entry of a history of refits: a posterior, the files behind it, and any drift.
+
+A file is *fresh* if it is new or rewritten since the last entry. One that has drifted is *marked*,
+and is left out of the fit and of the reference until it passes a test or the user accepts it.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +48,7 @@ _TEXTS_OF_DRIFT = ("drift_in", "drift_by_column", "drifted_files", "drift_notes"
 _TEXTS = ("notes", "files", "design", "inputs", *_TEXTS_OF_DRIFT)
 # What an entry says of its posterior, which holds again if the same inputs come again.
 _OF_THE_POSTERIOR = ("n", "left_out", "alpha", "r_hat", "ess_bulk", "design")
-#: What stands among the columns for the dependence between them.
+#: The name of the row of "drift_by_column" that tests the dependence between the columns.
 DEPENDENCE = "(dependence)"
 
 
@@ -83,7 +87,10 @@ class Entry:
         return self.facts.get("inputs") == _last_text(store, "inputs")
 
     def with_posterior(self, source: Source, store: str | None = None) -> Entry:
-        """Return the entry with a posterior of some data. A regression reuses a store's design."""
+        """Return the entry with the posterior of a source's data.
+
+        A regression keeps the last entry's design, so that its coefficients keep their meaning.
+        """
         job = self.job
         settings = job.settings(job.seed, source)
         earlier = _last_text(store, "design") if store and settings.regression else ""
@@ -147,7 +154,7 @@ class Entry:
     def _with_drift(
         self, store: str, files: FileSummaries, fresh: list[str], accept_drift: bool
     ) -> Entry:
-        """Return the entry with the test of the ``fresh`` files, and any drift that stands.
+        """Return the entry with the test of the ``fresh`` files, and the files that are marked.
 
         A file that has drifted is tested again if it is fresh, and stays marked unless it passes.
         """
@@ -157,29 +164,10 @@ class Entry:
         ends_a_drift = accept_drift and drifted_before
         if ends_a_drift or not _last_text(store, "files"):
             locations.remove(location_beside(store))  # whose rows are of files that no longer count
-        earlier = {} if is_accepted else drifted_before
-        marked = [
-            file
-            for file in files.keys
-            if file in earlier
-            or any(same_file(each, identities[file]) for each in earlier.values())
-        ]
-        unmarked = [file for file in fresh if file not in marked]
-        retried = [file for file in fresh if file in marked]
-
-        def verdict_on(group: list[str], left_out: list[str]) -> tuple[Verdict | None, list[str]]:
-            keys = {f: key for f, key in files.keys.items() if f in group or f not in left_out}
-            with borrowed_settings():
-                return drift_of(job, store, keys, group)
-
-        verdict, newly_drifted = verdict_on(unmarked, marked)
-        drifted = marked + newly_drifted
-        second_verdict, failed = verdict_on(retried, drifted) if retried else (None, [])
-        if second_verdict:
-            drifted = [file for file in drifted if file not in retried] + failed
-            if not verdict or (failed and not newly_drifted):
-                verdict = second_verdict
-        if not (is_accepted or verdict) and (marked or not fresh):  # a retry clears no alert
+        marked = [] if is_accepted else _still_marked(identities, drifted_before)
+        verdict, drifted = _test_for_drift(job, store, files.keys, fresh, marked)
+        # Without a new verdict the last alert stands, so that running again does not clear it.
+        if not (is_accepted or verdict) and (marked or not fresh):
             facts["drift_in"] = _last_text(store, "drift_in")
         facts |= _drift_facts(job, verdict)
         facts["drifted_files"] = json.dumps({file: identities[file] for file in drifted})
@@ -198,7 +186,7 @@ class Entry:
         """Return the layout and the values that store this entry at a time since the epoch."""
         facts = (attributes(self.drawn) if self.drawn else {}) | dict(self.facts)
         notes = [note.text for note in self.notes]
-        if self.job.posterior and not self.drawn:
+        if self.job.posterior and not self.drawn:  # the inputs are the same as last time
             layout, values, earlier = _last_posterior(store)
             notes = [*_notes_of_the_last_posterior(store), *notes]
             facts |= earlier
@@ -210,11 +198,12 @@ class Entry:
         facts.setdefault("drifted_files", _last_text(store, "drifted_files"))
         facts["notes"] = "\n".join(notes)
         facts["drift_notes"] = "\n".join(note.text for note in self.drift_notes)
-        for names, kind, absent in ((_NUMBERS, float, np.nan), (_TEXTS, str, "")):
-            for name in names:
-                layout.variables[f"sample_stats/{name}"] = Variable(("time",), kind)
-                value = [facts.get(name, absent)]
-                values[f"sample_stats/{name}"] = np.array(value, float if kind is float else object)
+        for name in _NUMBERS:
+            layout.variables[f"sample_stats/{name}"] = Variable(("time",), float)
+            values[f"sample_stats/{name}"] = np.array([facts.get(name, np.nan)], float)
+        for name in _TEXTS:
+            layout.variables[f"sample_stats/{name}"] = Variable(("time",), str)
+            values[f"sample_stats/{name}"] = np.array([facts.get(name, "")], object)
         time, units = encode_axis("time", np.array([microseconds], "datetime64[us]"))
         return replace(layout, axes={"time": time}, axis_attributes={"time": units}), values
 
@@ -233,11 +222,50 @@ class Entry:
         settings = stored_settings(job, drawn)
         recorded = _recorded_data(store)
         if "covariate" in coordinates and _last_text(store, "design"):
-            _keep_coefficients(store, coordinates, values)
+            _align_coefficients(store, coordinates, values)
             settings["data"] = recorded
         elif _folded_columns(recorded) == _folded_columns(settings["data"]):
             settings["data"] = recorded  # a header may change its case
         return _layout(variables, coordinates, settings), values
+
+
+def _still_marked(identities: Mapping[str, str], drifted_before: Mapping[str, str]) -> list[str]:
+    """Return the files with the path or the content of one that drifted before.
+
+    Both arguments map a file's path to its identity.
+    """
+    return [
+        file
+        for file, identity in identities.items()
+        if file in drifted_before
+        or any(same_file(each, identity) for each in drifted_before.values())
+    ]
+
+
+def _test_for_drift(
+    job: RefitJob, store: str, keys: Mapping[str, str], fresh: list[str], marked: list[str]
+) -> tuple[Verdict | None, list[str]]:
+    """Return the verdict to report on the ``fresh`` files, and all the files that are now marked.
+
+    Fresh files that were marked already get a second test of their own. Its verdict is reported if
+    it is the only one, or if it alone finds drift.
+    """
+
+    def verdict_on(tested: list[str], left_out: list[str]) -> tuple[Verdict | None, list[str]]:
+        used = {file: key for file, key in keys.items() if file in tested or file not in left_out}
+        with borrowed_settings():
+            return drift_of(job, store, used, tested)
+
+    unmarked = [file for file in fresh if file not in marked]
+    retested = [file for file in fresh if file in marked]
+    verdict, newly_drifted = verdict_on(unmarked, marked)
+    drifted = marked + newly_drifted
+    second_verdict, drifted_again = verdict_on(retested, drifted) if retested else (None, [])
+    if second_verdict:
+        drifted = [file for file in drifted if file not in retested] + drifted_again
+        if not verdict or (drifted_again and not newly_drifted):
+            verdict = second_verdict
+    return verdict, drifted
 
 
 def _layout(
@@ -258,7 +286,7 @@ def _last_posterior(store: str) -> tuple[Layout, dict[str, Array], dict[str, Any
     variables, values, coordinates = {}, {}, {}
     for path in [*paths, "sample_stats/bandwidth"]:
         dims = group[path].metadata.dimension_names
-        if len(dims) > 1:
+        if len(dims) > 1:  # an array of one dimension holds only that dimension's labels
             variables[path], values[path] = Variable(dims), group[path][last]
             for dim in dims[1:]:
                 labels = group[f"{path.partition('/')[0]}/{dim}"][:]
@@ -274,15 +302,16 @@ def _notes_of_the_last_posterior(store: str) -> list[str]:
     return [line for line in _last_text(store, "notes").splitlines() if line not in of_drift]
 
 
-def _keep_coefficients(store: str, axes: dict[str, Array], values: dict[str, Array]) -> None:
+def _align_coefficients(store: str, axes: dict[str, Array], values: dict[str, Array]) -> None:
     """Put an entry's coefficients under the store's labels, and any new labels after those.
 
-    A level that the entry lacks is NaN.
+    ``axes`` and ``values`` are changed in place. A level that the entry lacks is NaN.
     """
     group = format.group(store)
-    for axis in [
+    stored_axes = [
         name for name in axes if name.endswith("covariate") and f"posterior/{name}" in group
-    ]:
+    ]
+    for axis in stored_axes:
         path = f"posterior/{axis.removesuffix('covariate')}coef"
         entry_labels = axes[axis].tolist()
         labels = list(dict.fromkeys([*group[f"posterior/{axis}"][:].tolist(), *entry_labels]))
@@ -328,10 +357,11 @@ def _drift_facts(job: RefitJob, verdict: Verdict | None) -> dict[str, Any]:
         [] if verdict.by_column is None else verdict.by_column.reset_index().to_dict("records")
     )
     rows = [row | {"drift": row["column"] in drifted} for row in by_column]
-    pair = verdict.dependence
-    if pair:
+    dependence = verdict.dependence
+    if dependence:
+        # It has drifted if ``drifted`` names more than the single columns.
         dependence_drifted = len(drifted) > sum(row["drift"] for row in rows)
-        facts = {"statistic": None, "p_value": pair.p_value, "effect_size": pair.effect_size}
-        rows.append({"column": DEPENDENCE, **facts, "drift": dependence_drifted})
+        test = {"p_value": dependence.p_value, "effect_size": dependence.effect_size}
+        rows.append({"column": DEPENDENCE, "statistic": None, **test, "drift": dependence_drifted})
     numbers = dict(zip(DRIFT, (verdict.statistic, verdict.pvalue, verdict.n[1]), strict=True))
     return numbers | {"drift_in": ", ".join(drifted), "drift_by_column": json.dumps(rows)}

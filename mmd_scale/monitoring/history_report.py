@@ -14,15 +14,18 @@ from mmd_scale.monitoring.history import FILES
 from mmd_scale.pages import rendered
 from mmd_scale.results.figure import BLUE, ORANGE, panels
 
-# The most parameter entries shown, and the customary level under which a p-value is highlighted.
-_MOST_PANELS, _LEVEL = 12, 0.05
-# Round limits that keep the map of drift, its labels and its table readable.
-_MOST_COLUMNS, _MOST_TESTS, _LONGEST_LABEL, _MOST_LISTED = 40, 120, 40, 200
+_LEVEL = 0.05  # the customary level, under which a p-value is highlighted
+# Round limits that keep the page readable.
+_MOST_PANELS = 12  # entries of the parameters, each with a panel over time
+_MOST_COLUMNS = 40  # of the data, each a row of the heat map of drift
+_MOST_TESTS = 120  # the latest, each a column of that map
+_LONGEST_LABEL = 40  # characters of a column's name on that map
+_MOST_LISTED = 200  # rows of the table of drift
+_TIME_TICKS = 6  # labelled times under the map
 _P_VALUE_AXIS = (6e-4, 1.5)  # a little beyond the least p-value, 0.001, and the greatest
-# The map's colours go up to a multiple of the largest effect, or of this one if all are smaller.
-# So small effects look pale, and a black cross shows on the darkest cell.
-_PALE_EFFECT, _HEADROOM = 0.2, 1.3
-_TIME = "%Y-%m-%d %H:%M:%S"
+_PALE_EFFECT = 0.2  # the map's colours span at least this effect size, so that small ones look pale
+_HEADROOM = 1.3  # they span this multiple of the largest, so that a black cross shows on its cell
+_TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
 _DRIFT_COLUMNS = ("drift_pvalue", "drift_rows", "drift_in", "drift_statistic")
 
 
@@ -69,13 +72,14 @@ class HistoryReport:
         means = {label: values[0] for label, values in self.parameters().items()}
         names = [name for name in (*_DRIFT_COLUMNS, *FILES, "notes") if name in self.stats]
         columns = {"n": self.stats["n"], **means, **{name: self.stats[name] for name in names}}
-        times = self.stats.indexes["time"].strftime(_TIME).rename("time")
+        times = self.stats.indexes["time"].strftime(_TIME_FORMAT).rename("time")
         table = pd.DataFrame({name: np.asarray(x) for name, x in columns.items()}, times)
         return table.dropna(axis=1, how="all")
 
     def by_column(self) -> pd.DataFrame:
         """Return a row for each test and column: its p-value, its effect size and if it drifted."""
-        texts = self.stats.get("drift_by_column", self.stats["time"][:0])
+        no_tests = self.stats["time"][:0]
+        texts = self.stats.get("drift_by_column", no_tests)
         rows = [
             {"time": time, **row}
             for time, text in zip(texts["time"].values, texts.values, strict=True)
@@ -90,11 +94,11 @@ class HistoryReport:
             .query("drift == True")
             .sort_values("time", ascending=False, kind="stable")
         )
-        times = pd.DatetimeIndex(drifted.pop("time")).strftime(_TIME)
+        times = pd.DatetimeIndex(drifted.pop("time")).strftime(_TIME_FORMAT)
         return drifted.set_index(times).drop(columns="drift").head(_MOST_LISTED)
 
     def plot_columns(self) -> Any:
-        """Return a map of the effect sizes by column and test, in which drift has a cross."""
+        """Return a heat map of the effect sizes by column and test, in which drift has a cross."""
         table = self.by_column().astype({"drift": float})
         effects, drift = (
             table.pivot(index="column", columns="time", values=name).iloc[:, -_MOST_TESTS:]
@@ -106,10 +110,11 @@ class HistoryReport:
         figure, ((axes,),) = panels(None, (1, 1), (9, 1.6 + 0.26 * len(order)))
         darkest = _HEADROOM * max(float(effects.max(axis=None)), _PALE_EFFECT)
         image = axes.imshow(effects, cmap="Oranges", vmin=0, vmax=darkest, aspect="auto")
-        axes.scatter(*np.nonzero(drift.to_numpy() == 1)[::-1], s=24, c="black", marker="x")
+        cross_y, cross_x = np.nonzero(drift.to_numpy() == 1)
+        axes.scatter(cross_x, cross_y, s=24, c="black", marker="x")
         labels = [name[:_LONGEST_LABEL] for name in effects.index]
         axes.set_yticks(range(len(order)), labels, parse_math=False)
-        ticks = np.unique(np.linspace(0, effects.shape[1] - 1, 6).round().astype(int))
+        ticks = np.unique(np.linspace(0, effects.shape[1] - 1, _TIME_TICKS).round().astype(int))
         axes.set_xticks(
             ticks, pd.DatetimeIndex(effects.columns[ticks]).strftime("%Y-%m-%d\n%H:%M:%S")
         )

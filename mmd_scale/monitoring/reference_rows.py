@@ -1,7 +1,8 @@
 """A small, even sample of a folder's rows, which is kept beside a history as its reference.
 
 Each row has a fixed number between 0 and 1, and the sample is the rows whose number is under a
-``share``. So files can join and leave it, and a lost one costs only time.
+``share``. So files can join and leave it, and a lost sample costs only time. Files are known by
+their keys, as ``file_summaries.py`` defines them.
 """
 
 from __future__ import annotations
@@ -22,15 +23,15 @@ from mmd_scale.arrays import spread_evenly
 from mmd_scale.hypothesis_tests.tables import Table
 from mmd_scale.runtime import locations
 
-#: The most rows of the sample. Its shares are then right to 0.007, which is a third of the least
-#: effect that counts as drift.
+#: The most rows of the sample. A proportion in it is then right to 0.007, which is a third of the
+#: least effect that counts as drift.
 MOST_ROWS = 20_000
-#: The sample's own two columns: the digest of each row's file, and the row's fixed number.
+#: The sample's own two columns: the key of each row's file, and the row's fixed number.
 _FILE, _NUMBER = "mmd_scale: file", "mmd_scale: number"
 # So many neighbouring rows share a number, so that the sample still shows any serial dependence.
-_RUN = 4
-# A thinned sample is drawn again once it has lost all but this share of its rows, and so has twice
-# its usual error.
+_RUN_LENGTH = 4
+# As files leave, a sample is drawn anew once it is down to this share of MOST_ROWS, at which its
+# standard errors have doubled. One that holds every row of its files is kept.
 _LEAST_LEFT = 0.25
 _KEY_BYTES = 12  # which base 64 writes as the 16 characters that a key of pandas' hash must have
 
@@ -44,7 +45,7 @@ def location_beside(store: str) -> str:
 class ReferenceRows:
     """The sampled ``rows`` of some files, against which new files are tested.
 
-    ``files`` are those files' digests, and ``recipe`` is a digest of how they were read. Labels are
+    ``files`` are those files' keys, and ``recipe`` is a digest of how they were read. Labels are
     held as hashes under a ``hash_key`` of its own, so that no name is copied.
     """
 
@@ -57,9 +58,9 @@ class ReferenceRows:
 
     @classmethod
     def of(cls, store: str, recipe: str, keys: Mapping[str, str]) -> ReferenceRows:
-        """Return the stored sample, cut down to the files whose digests are the values of ``keys``.
+        """Return the stored sample, cut down to the files in ``keys``, which maps paths to keys.
 
-        If no earlier file is left it stays whole, since new files have nothing else to be tested
+        If ``keys`` is empty it stays whole, since new files have nothing else to be tested
         against. The result is empty if none can be read, if it has another recipe, or if too
         little is left.
         """
@@ -67,11 +68,11 @@ class ReferenceRows:
         system, path = locations.filesystem(empty.location)
         with contextlib.suppress(OSError, ValueError, KeyError):  # absent, damaged or older
             rows = pd.read_parquet(io.BytesIO(system.cat_file(path)))
-            made_by, files, share, hash_key = json.loads(rows.attrs.pop("mmd_scale"))
+            stored_recipe, files, share, hash_key = json.loads(rows.attrs.pop("mmd_scale"))
             if keys:
                 files = sorted(set(files) & set(keys.values()))
             rows = rows[rows[_FILE].isin(files)]
-            if made_by == recipe and (share == 1 or len(rows) > _LEAST_LEFT * MOST_ROWS):
+            if stored_recipe == recipe and (share == 1 or len(rows) > _LEAST_LEFT * MOST_ROWS):
                 return cls(empty.location, recipe, rows, files, share, hash_key)
         return empty
 
@@ -86,7 +87,7 @@ class ReferenceRows:
         return [rows for _, rows in self.rows.groupby(_FILE)]
 
     def add(self, key: str, table: Any) -> None:
-        """Take in the ``table`` of the file whose digest is ``key``, or None if it has no rows."""
+        """Take in the ``table`` of the file with this ``key``. It is None if there are no rows."""
         self.files.append(key)
         if table is None:
             return
@@ -108,10 +109,12 @@ class ReferenceRows:
 def _thinned(key: str, share: float, part: pd.DataFrame, start: int) -> pd.DataFrame:
     """Return the rows of a part whose fixed number is under ``share``, with file and number.
 
-    ``key`` is the file's digest, and ``start`` is the place in the file of the part's first row.
+    ``key`` is the file's key, and ``start`` is the place in the file of the part's first row.
     """
-    runs = (start + np.arange(len(part))) // _RUN - start // _RUN
-    first_run = int(key[:6], 16) + start // _RUN  # each file starts elsewhere in the sequence
-    most_runs = len(part) // _RUN + 2  # with a broken one at each end
+    runs = (start + np.arange(len(part))) // _RUN_LENGTH - start // _RUN_LENGTH
+    first_run = (
+        int(key[:6], 16) + start // _RUN_LENGTH
+    )  # each file starts elsewhere in the sequence
+    most_runs = len(part) // _RUN_LENGTH + 2  # with a broken one at each end
     numbers = spread_evenly(first_run, most_runs)[runs]
     return part.assign(**{_FILE: key, _NUMBER: numbers})[numbers < share]

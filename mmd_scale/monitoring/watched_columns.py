@@ -32,7 +32,7 @@ from mmd_scale.runtime import locations
 
 #: The name of the watched column that holds a saved regression's normal scores.
 RESIDUAL = "(residual)"
-# How a column is held. The gaps of dates are numbers, with 1 wherever there is a date.
+# How a column is held. For "gaps of dates" it is numbers: 1 where there is a date, and else NaN.
 _Watched = Kind | Literal["gaps of dates"]
 _TEXTS = ("labels", "dates")  # the kinds that are held as text
 
@@ -71,10 +71,17 @@ class Reader:
     def _request(self) -> Request:
         """The request that reads the watched columns, and those that the residuals need."""
         wanted = self._scorer.for_scores | self._scorer.needed if self._scorer else {}
-        chosen: dict[str, Any] = {"columns": self._named or [], "whole_table": self._named is None}
-        unused: dict[str, Any] = {"covariates": [], "factors": [], "all_columns": False}
-        chosen["ignored"] = self.job.ignore
-        return replace(self.job.data.request, mixed=True, wanted=wanted, **chosen, **unused)
+        return replace(
+            self.job.data.request,
+            mixed=True,
+            wanted=wanted,
+            columns=self._named or [],
+            whole_table=self._named is None,
+            ignored=self.job.ignore,
+            covariates=[],
+            factors=[],
+            all_columns=False,
+        )
 
     @property
     def recipe(self) -> str:
@@ -82,7 +89,7 @@ class Reader:
         fit = self._scorer and json.dumps(self._scorer.fit.to_dict())
         return fingerprint([self._named, self.job.ignore, fit, self.job.data.reading])
 
-    def read_like(
+    def read_with_columns_of(
         self, stack: contextlib.ExitStack, reference: Any, files: list[str]
     ) -> dict[str, Any]:
         """Return the table of each of the job's ``files``, with the columns of a reference."""
@@ -131,9 +138,9 @@ class Reader:
         return table.map_partitions(tidy, meta=types)
 
     def _open(self, stack: contextlib.ExitStack, path: str, file: str) -> tuple[Source, list[str]]:
-        """Return a source, and its columns of numbers that were read as text for a stray word.
+        """Return a source, and the names of its columns of numbers that hold a stray word.
 
-        Such a word becomes a gap later, since it must not stop the watch.
+        Those are read as text, and the word later becomes a gap, since it must not stop the watch.
         """
         request, with_stray_words = self._request, list[str]()
         while True:
@@ -169,7 +176,7 @@ class Reader:
 
 
 def at_coarsest_precision(reference: Any, tables: Sequence[Any]) -> Any:
-    """Return a reference with float32 for each column of floats that any of the tables had so.
+    """Return the reference, with float32 for each column that had that precision in any table.
 
     A test then rounds both its sides alike, though each may join files of both precisions.
     """
@@ -199,7 +206,7 @@ def _is_date(column: pd.Series) -> pd.Series:
 
 
 def _spellings(names: list[str], known: list[str]) -> dict[str, str]:
-    """Return the ``known`` name for each of a file's names that is only spelt in another way."""
+    """Return a map from a file's ``names`` to the ``known`` names that differ only in spelling."""
     unknown = [name for name in names if name not in known]
     absent = [name for name in known if name not in names]
     return {match: name for name in absent for match in matching(name, unknown)[:1]}
@@ -228,7 +235,7 @@ def _head(table: Any) -> pd.DataFrame:
 
 
 def _number_type(column: Any) -> str:
-    """Return the type in which numbers are watched. Integers stay, as floats merge long ones."""
+    """Return the dtype for a column of numbers. Integers stay so, since floats round long ones."""
     kind = "f" if column is None else column.dtype.kind
     return {"i": "Int64", "u": "UInt64"}.get(kind, "float64")
 

@@ -36,7 +36,7 @@ def drift_of(
     """Return the verdict on the ``fresh`` files, and those of them that have drifted.
 
     There is no verdict without both new rows and a reference. ``keys`` maps each file's path to its
-    digest. It holds the fresh files, and the earlier ones that are not marked as drifted.
+    key. It holds the fresh files, and the earlier ones that are not marked as drifted.
     """
     if job.reference and summaries.is_summary(job.reference):
         return _judged(job, fresh, functools.partial(_against_a_summary, job))
@@ -56,7 +56,7 @@ def _drift_from_a_table(
         reference = reader.read(stack, path)
         if reference is None:
             return None, []
-        tables = reader.read_like(stack, reference, fresh)
+        tables = reader.read_with_columns_of(stack, reference, fresh)
         return _judged(job, fresh, functools.partial(_verdict, job, reference, tables))
 
 
@@ -78,10 +78,10 @@ def _drift_from_earlier_files(
         return None, []
     with contextlib.ExitStack() as stack:
         reference = at_coarsest_precision(sample.table, sample.by_file)
-        tables = reader.read_like(stack, reference, fresh)
+        tables = reader.read_with_columns_of(stack, reference, fresh)
         verdict, drifted = _judged(job, fresh, functools.partial(_verdict, job, reference, tables))
         for file in fresh:
-            # A bad day would make the good ones after it look odd.
+            # With a drifted file in the reference, good files would later seem to drift.
             if file not in drifted and keys[file] not in sample.files:
                 sample.add(keys[file], tables[file])
     sample.save()
@@ -142,6 +142,7 @@ def _verdict(
     x, y = about_one_origin(matched(reference, concat(new)))
     test = TwoSampleTest(serial=job.serial, seed=job.seed)
     outcome = compared(test, x, y, job.nan_policy)
+    # Each side that looks dependent gets this note. The new rows are called y.
     on_new_rows = note("dependent-sample", name="y")
     reference_is_dependent = any(
         each.code == on_new_rows.code and each != on_new_rows for each in outcome.notes
@@ -157,9 +158,11 @@ def _against_a_summary(job: RefitJob, fresh: list[str]) -> Verdict | None:
     A summary holds the fitted columns alone, and no gaps. As against a table, it is the reference
     that says whether the rows are tested as a series.
     """
-    asked = sorted({"watch", "ignore", "residuals", "nan_policy"} & job.model_fields_set)
-    if asked:
-        raise ValueError(f"{asked[0]} needs a table as the reference, and that is a summary")
+    keys_for_tables = sorted({"watch", "ignore", "residuals", "nan_policy"} & job.model_fields_set)
+    if keys_for_tables:
+        raise ValueError(
+            f"{keys_for_tables[0]} needs a table as the reference, and that is a summary"
+        )
     reference = summaries.read(job.reference, Summarised)
     if not fresh:
         return None
