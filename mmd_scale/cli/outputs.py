@@ -96,10 +96,11 @@ def write_by_row(fit: Any, source: Any, scores: str | None, distances: str | Non
     if not (scores or distances):
         return
     from mmd_scale.cli.tables import write_column
+    from mmd_scale.data.rows import WEIGHT
     from mmd_scale.regression.model import GIVEN_OPTIONS
 
     arguments = source.data, source.covariates
-    options = {name: value for name, value in source.row_options.items() if name in GIVEN_OPTIONS}
+    options = {k: v for k, v in source.row_options.items() if k in (*GIVEN_OPTIONS, WEIGHT)}
     if scores:
         write_column(fit.outlier_scores(*arguments, **options), "outlier_score", scores)
         note(f"Wrote the outlier scores to {scores}.")

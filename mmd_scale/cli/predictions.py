@@ -55,7 +55,9 @@ def predict(
     flags["wanted"] = kept | (scorer.for_scores if column else {}) | scorer.needed
     with sources_of(flags, file) as (source,):
         if effects and scorer.regression and not scorer.can_score(source.data.columns):
-            note("Note: there are no outlier scores, since the file lacks the response.")
+            lacking = [repr(name) for name in scorer.for_scores if name not in source.data.columns]
+            what = " and ".join(lacking) or "the response"
+            note(f"Note: there are no outlier scores, since the file lacks {what}.")
         tally, table = _Tally(ids), source.data
         if "censored" in source.options:
             table = table.assign(**{SIDES: source.options["censored"]})

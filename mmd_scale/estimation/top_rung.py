@@ -58,6 +58,7 @@ def attached(equations: Equations, start: Array, refit: Refit) -> tuple[Equation
     """
     theta = start.copy()
     groups = np.arange(len(start))
+    equations = attachment.with_noise_by_weight(equations, theta)
     kept_rows = _KeptRows(equations, theta)
     for round_number in range(_MOST_ROUNDS):
         at = equations.take(groups).at(theta[groups])

@@ -16,7 +16,7 @@ import numpy as np
 
 from mmd_scale import diagnostics
 from mmd_scale.data import bandwidth
-from mmd_scale.errors import REFUSALS, Refusal
+from mmd_scale.errors import REFUSALS, Refusal, abridged
 from mmd_scale.estimation.building import (
     build_problem,
     build_stacked,
@@ -284,4 +284,4 @@ class Fitter:
         """Return a list with one note if a group lacks some entries, or else an empty list."""
         present = self._entry_places(entries)
         names = [entry.label for entry in self.entries if entry.label not in present]
-        return [note("absent-levels", names=", ".join(names[:_MOST_NAMED]))] if names else []
+        return [note("absent-levels", names=abridged(names, _MOST_NAMED))] if names else []

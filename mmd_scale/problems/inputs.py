@@ -99,14 +99,17 @@ class Inputs:
         tables: tuple[Any, Any],
         given: Mapping[str, Any],
         needed: Collection[str],
+        optional: Collection[str] = (),
     ) -> Inputs:
         """Return the inputs of new rows for a fitted model, with only the ``needed`` options.
 
+        Any ``optional`` ones are read too, if they are at hand.
         ``tables`` are the new data and covariates, and ``given`` the user's other arguments.
         Columns that the fit's options ``named`` are looked up again in those tables.
         """
         if CENSORED in needed or EVENT in needed:  # which are two names of one option
             needed = {*needed, CENSORED, EVENT}
+            named = _under_the_given_name(named, given)
         data, covariates = tables
         arguments = {name: value for name, value in given.items() if name != "truncated"}
         arguments |= truncation_ends(given.get("truncated"))
@@ -116,7 +119,8 @@ class Inputs:
         options = _completed_options(by_row, named, needed, data, covariates)
         keep_columns = isinstance(model, Regression) and model.design.formula is not None
         inputs = cls.of(data, covariates, options, keep_columns=keep_columns)
-        return replace(inputs, options={k: v for k, v in inputs.options.items() if k in needed})
+        wanted = {*needed, *optional}
+        return replace(inputs, options={k: v for k, v in inputs.options.items() if k in wanted})
 
     def columns(self, model: Model, names: tuple[str, ...] | None) -> list[Columns]:
         """Return the columns that a fitted model reads, checked against it and its ``names``.
@@ -188,6 +192,16 @@ def column_names(value: Any) -> list[str]:
     return list(names) if all(isinstance(name, str) for name in names) else []
 
 
+def _under_the_given_name(
+    named: Mapping[str, str | None], given: Mapping[str, Any]
+) -> Mapping[str, str | None]:
+    """Return a fit's ``named`` options, with censored for event, or the reverse, if so given."""
+    for fitted, other in ((CENSORED, EVENT), (EVENT, CENSORED)):
+        if fitted in named and given.get(fitted) is None and given.get(other) is not None:
+            return {other if name == fitted else name: text for name, text in named.items()}
+    return named
+
+
 def _options_by_row(
     model: Model | None, named: Mapping[str, str | None], given: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -252,9 +266,10 @@ def _several_columns(value: Any, tables: list[Any]) -> bool:
 
 
 def _constant(name: str, value: float, table: Any) -> Columns:
-    """Return a column that has the same number for every row of a table."""
+    """Return a column that has the same value for every row of a table, read as a column's is."""
     source = table if is_frame(table) else as_matrix(table, name)[0]
-    return Columns(name, source, lambda piece: np.full((len(piece), 1), float(value)), 1, [name])
+    (number,) = _READERS.get(name, _one_column)(name, np.array([value])).encode(np.array([[value]]))
+    return Columns(name, source, lambda piece: np.full((len(piece), 1), number), 1, [name])
 
 
 def _one_column(name: str, value: Any) -> Columns:

@@ -19,6 +19,7 @@ from mmd_scale.arrays import TINY, times_vector, weighted_quantile, without_nan
 from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.regression import basis, bulk, neighbours, tails
 from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.noise_by_weight import NoiseByWeight
 from mmd_scale.regression.observations import FURTHEST, Scores, cut_off, seen_exactly
 from mmd_scale.regression.row_terms import Comparison, RowTerms
 from mmd_scale.regression.scores_metric import NARROW, WIDEST, Attachment
@@ -53,9 +54,7 @@ _DISAGREEMENT_LEVEL = 0.05
 # and by at least this many normal scores in root mean square. No model is exactly right, so with
 # enough rows they always differ a little.
 _LARGE_DISAGREEMENT = 1.5
-_MOST_LEVERAGE = (
-    0.9  # caps the mean leverage, which leaves a tenth of the noise to estimate a scale
-)
+_MOST_LEVERAGE = 0.9  # on average, which leaves a tenth of the noise to estimate a scale
 _LEAST_LEVERAGE = 1e-12  # is added to each, so that rows count alike if none has any leverage
 _LEAST_INFORMATION = 1e-16  # stands for that of a class whose probability rounds to 0 or 1
 # Where the law sets the spread, as for counts, ties may raise the scores' spread from 1 up to this.
@@ -137,6 +136,18 @@ def tail_widening(freedom: Array | float) -> Array:
     return stdtrit(np.maximum(freedom, 2), _MATCHED_TAIL) / ndtri(_MATCHED_TAIL)
 
 
+def with_noise_by_weight(equations: Equations, theta: Array) -> Equations:
+    """Return the equations whose model knows how the noise about a robust fit follows the weights.
+
+    Groups with weights are never stacked.
+    """
+    if not equations.unequally_weighted:
+        return equations
+    sizes = np.abs(equations.at(theta).compared(theta).plain_scores.nearest)
+    rule = NoiseByWeight.of(sizes[0], equations.own_weights[0], equations.counts[0])
+    return equations.with_same_rows(model=equations.model.changed(noise_by_weight=rule))
+
+
 def first_kept(equations: Equations, theta: Array, eligible: Array) -> Array:
     """Return the ``eligible`` rows that lie near a robust fit."""
     sizes = np.abs(equations.compared(theta).plain_scores.nearest)
@@ -148,15 +159,17 @@ def lies_at_random(equations: Equations, scores: Scores, used: Array) -> Array:
     """Return for each group whether the sizes of the ``used`` rows' scores follow no covariate.
 
     It is a score test for heteroscedasticity, as Breusch and Pagan's is, but on the closeness.
+    Every row counts alike, whatever its weight.
     """
     high = None if scores.high is None else cut_off(scores.high)
     closeness = basis.over_intervals(cut_off(scores.low), high, NARROW, 0, False).values[0]
-    weights = equations.weights * used
-    total = np.maximum(weights.sum(axis=1, keepdims=True), TINY)
-    deviations = (closeness - np.vecdot(closeness, weights)[:, None] / total) * used
-    variance = np.vecdot(deviations**2, weights) / total[:, 0]
-    pull = equations.first_totals(deviations)
-    gram = equations.first_gram(used)
+    counts = equations.counts * used
+    total = np.maximum(counts.sum(axis=1, keepdims=True), TINY)
+    deviations = (closeness - np.vecdot(closeness, counts)[:, None] / total) * used
+    variance = np.vecdot(deviations**2, counts) / total[:, 0]
+    gradients = equations.gradients[0]
+    pull = gradients.total(deviations * counts)
+    gram = gradients.gram(gradients, counts)
     statistic = np.vecdot(pull, times_vector(inverse_of_positive(gram), pull))
     return statistic <= variance * chdtri(max(equations.model.slopes, 1), _TEST_LEVEL)
 
@@ -216,17 +229,17 @@ class Scoring:
         variances = sum(members.variance(effects.variances) for members, effects in pairs)
         return without_nan(variances * self._row_information[0, 0])
 
-    def _information(self, rows: Array) -> Array:
-        """Return the information in theta of the rows in a mask, as (groups, p, p)."""
-        entries = np.where(rows, self._row_information, 0.0)
-        return self.equations.matrix(entries * self.equations.weights)
+    def _information(self, rows: Array, weights: Array) -> Array:
+        """Return the weighted information in theta of the rows in a mask, as (groups, p, p)."""
+        return self.equations.matrix(np.where(rows, self._row_information, 0.0) * weights)
 
     @cached_property
     def _fit_information(self) -> Array:
         """The information behind the fit: that of the kept rows, and of any smooths' penalty."""
         model = self.equations.model
         penalty = model.penalty * np.eye(model.space.size)
-        return self._information(self.kept) + penalty * self.equations.mean_weight[..., None]
+        of_the_rows = self._information(self.kept, self.equations.weights)
+        return of_the_rows + penalty * self.equations.mean_weight[..., None]
 
     @cached_property
     def _leverages(self) -> Array:
@@ -317,6 +330,7 @@ class Scoring:
         with np.errstate(all="ignore"):
             half = self.ties.step[:, None] / 2
             below, above = (self.compared.laws.nonzero.score(rows.y + h) for h in (-half, half))
+        below, above = below / self.compared.noise, above / self.compared.noise
         high = low if high is None else high
         rounded = seen_exactly(rows) & (low == high) & np.isfinite(below) & np.isfinite(above)
         return Scores(np.where(rounded, below, low), np.where(rounded, above, high))
@@ -332,7 +346,7 @@ class Scoring:
         units = np.minimum(
             np.sqrt(self._residual_variances), self._studentising_divisors / self._widening
         )
-        scores = Scores(low / units, None if high is None else high / units)
+        scores = self._unrounded_scores.over(units)
         p_value = tails.bulk_likeness(scores, self.equations.counts * self.eligible)
         if high is not None:
             counts = self.equations.counts
@@ -414,19 +428,21 @@ class Scoring:
         low, high = self.compared.scores
         means = basis.over_intervals(low, high, WIDEST, 1, False).values[1]
         means = np.clip(means, low, low if high is None else high)  # far out, they underflow to 0
-        nearest = self._scores.nearest
+        noise = self.compared.noise
+        nearest = self._scores.nearest * noise
         units = self.spread * np.sqrt(1 + self._effects_leverages)
-        scores = cut_off(np.where(np.abs(nearest) < FURTHEST, means, nearest) / units)
-        remote_information = self._information(remote)
+        scores = np.where(np.abs(nearest) < FURTHEST, means, nearest) / units
+        scores = cut_off(scores / noise) * noise
+        # In this test a row counts by its precision, whatever its weight in the fit is.
+        precisions = equations.counts / noise**2
+        remote_information = self._information(remote, precisions)
 
         def squared_pull(pulls: Array, variance: Array) -> Array:
             """Return the chi-squared statistic of the sum of the remote rows' ``pulls``."""
             total = np.zeros(remote_information.shape[:2])
-            total[:, equations.gradients[0].places] = equations.first_totals(
-                np.where(remote, pulls, 0)
-            )
-            square = np.vecdot(total, times_vector(inverse_of_positive(variance), total))
-            return square / equations.mean_weight[:, 0]
+            gradients = equations.gradients[0]
+            total[:, gradients.places] = gradients.total(np.where(remote, pulls, 0) * precisions)
+            return np.vecdot(total, times_vector(inverse_of_positive(variance), total))
 
         pulls = scores * np.sqrt(self._row_information[0, 0])
         squared_shift = squared_pull(pulls, remote_information)
@@ -440,9 +456,9 @@ class Scoring:
         if slight.all():
             return ~slight
         # The pull varies with the remote rows' own noise, and with the error of the fit.
-        from_the_fit = (
-            remote_information @ inverse_of_positive(self._fit_information) @ remote_information
-        )
+        unit_weight = equations.weights.sum(axis=1) / precisions.sum(axis=1)
+        of_theta = inverse_of_positive(self._fit_information) * unit_weight[:, None, None]
+        from_the_fit = remote_information @ of_theta @ remote_information
         # Under a large mean a score levels off, so the gap in the predictor may show more.
         gap_pulls = self.compared.gaps_in_predictor() * self._row_information[0, 0] / units
         variance = remote_information + from_the_fit

@@ -91,6 +91,13 @@ class Equations:
         return self.block.weight is not None and bool(np.ptp(self.own_weights) > 0)
 
     @cached_property
+    def noise(self) -> Any:
+        """Each row's noise over its law's, as its weight implies. It is usually 1 for all."""
+        return self.model.noise_by_weight.at(
+            None if self.block.weight is None else self.own_weights
+        )
+
+    @cached_property
     def mean_weight(self) -> Array:
         """The mean weight of a row of data, of shape (groups, 1)."""
         return self.weights.sum(axis=1, keepdims=True) / self.counts.sum(axis=1, keepdims=True)
@@ -179,6 +186,7 @@ class Equations:
             self.model.etas(theta, self.rows),
             self.model.stretch,
             self.memory,
+            noise=self.noise,
         )
 
     def row_counts(self) -> Array:
@@ -348,10 +356,6 @@ class Equations:
     def variances(self, information: Array) -> Array:
         """Return the ``variance`` of every moving predictor, as (predictors, groups, rows)."""
         return np.array([self.variance(k, information) for k in range(len(self.gradients))])
-
-    def first_totals(self, values: Array) -> Array:
-        """Return the weighted sum of some values times the first predictor's gradients."""
-        return self.gradients[0].total(self._weighted(values))
 
     def first_gram(self, used: Array) -> Array:
         """Return the sum of the products of the first predictor's gradients, over the rows used."""

@@ -26,6 +26,7 @@ from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Coefficients, Parameter, Values
 from mmd_scale.models.units import Standardization
 from mmd_scale.regression.effects import OUTLYING, Effects, Membership, memberships
+from mmd_scale.regression.noise_by_weight import NoiseByWeight
 from mmd_scale.types import Array
 
 #: The names of the options that give each row a value: about its law, or how its response was seen.
@@ -154,6 +155,7 @@ class Regression(Model):
     steps: Array
     #: Those of each grouping, once they are fitted. They are then part of every row's offset.
     effects: Sequence[Effects] = ()
+    noise_by_weight = NoiseByWeight()
 
     def __init__(self, specification: Specification, fixed: Mapping[str, Any]) -> None:
         self.specification, self.family = specification, specification.family

@@ -42,6 +42,10 @@ class Scores(NamedTuple):
         """The score in each row's interval that is nearest to 0."""
         return self.low if self.high is None else np.clip(0, self.low, self.high)
 
+    def over(self, divisors: Any) -> Scores:
+        """Return the scores with both ends divided by some positive numbers."""
+        return Scores(self.low / divisors, None if self.high is None else self.high / divisors)
+
 
 def seen_exactly(rows: Split) -> Any:
     """Return which rows are not censored."""

@@ -76,6 +76,8 @@ class Comparison:
     memory: dict[Any, Directions]
     #: A location that has been taken out of the rows and of the first predictor.
     origin: Any = 0.0
+    #: Each row's noise over its law's, which its weight implies. ``plain_scores`` allow for it.
+    noise: Any = 1.0
     #: The screened scores so far, each with the limit that it was screened for.
     _screenings: list[tuple[Array, Array]] = field(default_factory=list, init=False)
 
@@ -153,7 +155,7 @@ class Comparison:
             inside = self.model.family.inside(self.rows.y)
             return Scores(np.where(inside, -anywhere, anywhere), anywhere)
         with np.errstate(all="ignore"):
-            low, high = row_scores(self.laws, self.rows)
+            low, high = row_scores(self.laws, self.rows).over(self.noise)
         if not self.laws.zeros:
             return Scores(low, high)
         zero = (self.rows.y == 0) & seen_exactly(self.rows)
@@ -199,14 +201,15 @@ class Comparison:
                 return self.plain_scores.nearest
             inside = laws.family.inside(rows.y, rows.trials)
             far = inside & (bounds > _FAR_BOUND) & (bounds < np.inf)
-            unsure = np.nonzero(~(far | (inside & (bounds < unless_under[:, None]))))
+            near = inside & (bounds < unless_under[:, None] * self.noise)
+            unsure = np.nonzero(~(far | near))
             y, *coordinates = (
                 np.broadcast_to(each, far.shape)[unsure] for each in (rows.y, *laws.coordinates)
             )
             sides = rows.y - laws.family.mean(laws.values, rows.trials)
             scores = np.where(far, np.copysign(bounds, sides), 0.0)
             scores[unsure] = row_scores(RowLaws(laws.family, coordinates), Split(y, [], {})).nearest
-        return scores
+        return scores / self.noise
 
     def terms(self, width: float, derivatives: bool = True, slopes: bool = True) -> RowTerms:
         """Return the rows' terms under a kernel of some width.

@@ -15,6 +15,7 @@ from mmd_scale.regression import bulk
 from mmd_scale.regression.bulk import Bulk
 from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.model import Regression, Specification
+from mmd_scale.regression.noise_by_weight import NoiseByWeight
 from mmd_scale.types import Array
 
 #: The narrowest kernel, in normal scores. Outliers are judged under it, whatever the fit's is.
@@ -211,6 +212,7 @@ class ScoresRegression(Regression):
             "doubts": self.factor_shares,
             "smoothness": self.smoothness,
             "attachment": self.attachment,
+            "noise_by_weight": list(self.noise_by_weight),
             "bulk": list(self.bulk),
             "fixed_point": list(self.fixed_point),
         }
@@ -231,6 +233,7 @@ class ScoresRegression(Regression):
             effects=[Effects.restored(each) for each in state.get("effects", ())],
             fitted_rung=Rung(*state["kernel"]) if state["kernel"][0] else TOP,
             attachment=state.get("attachment") and Attachment.restored(state["attachment"]),
+            noise_by_weight=NoiseByWeight(*state.get("noise_by_weight", ())),
         )
 
 

@@ -22,12 +22,12 @@ def few_rows(rows: Rows, model: Regression) -> list[Note]:
     coefficient_count = model.coefficients
     if rows.count >= FEW * coefficient_count or not model.slopes:
         return []
-    # The second parameter with a free intercept, if there is one, is the law's spread.
+    # The first free parameter after the law's centre, if there is one, is its spread.
     spread = [
         each.intercept
-        for each, moving in zip(model.predictors, model.moving, strict=True)
+        for each, moving in zip(model.predictors[1:], model.moving[1:], strict=True)
         if moving[0]
-    ][1:2]
+    ][:1]
     more = "".join(f", and {name} shows too little noise" for name in spread)
     return [note("few-rows", count=rows.count, what=f"{coefficient_count} coefficients", more=more)]
 

@@ -30,8 +30,9 @@ from mmd_scale.regression.observations import (
 from mmd_scale.regression.scores_metric import NARROW
 from mmd_scale.types import Array
 
-#: A function of a model, its theta and standardised rows, which returns a number for each row.
-ByRow = Callable[[Model, Array, Array], Array]
+#: A function of a model, its theta, standardised rows and their weights or None, which returns a
+#: number for each row. The weights matter only to a regression whose noise follows them.
+ByRow = Callable[[Model, Array, Array, Array | None], Array]
 # The share of a law's own rows whose distance is over the cut-off, as ``Fit`` documents it.
 _SHARE_BEYOND_CUTOFF = 1e-3
 
@@ -50,35 +51,46 @@ def inputs_as_fitted(
     return Inputs.like(model, named, tables, options, named.keys() - set(CLUSTERS))
 
 
-def for_each_row(function: ByRow, model: Model, theta: Array, x: Any) -> Any:
-    """Return a function's value for each row in the user's units, or NaN for an incomplete row."""
-    work = functools.partial(of_block, function, model, theta)
+def follows_weights(model: Model) -> bool:
+    """Return whether a model judges a row by a noise that depends on the row's weight."""
+    return isinstance(model, Regression) and model.noise_by_weight.power > 0
+
+
+def for_each_row(function: ByRow, model: Model, theta: Array, x: Any, weighted: bool) -> Any:
+    """Return a function's value for each row in the user's units, or NaN for an incomplete row.
+
+    If the rows are ``weighted``, their last column is the weight.
+    """
+    work = functools.partial(of_block, function, model, theta, weighted)
     if isinstance(x, np.ndarray):
         return work(x)
     token = function.__name__.replace("_", "-")
     return x.map_blocks(work, drop_axis=1, meta=np.empty(0), token=token)
 
 
-def of_block(function: ByRow, model: Model, theta: Array, part: Any) -> Array:
+def of_block(function: ByRow, model: Model, theta: Array, weighted: bool, part: Any) -> Array:
     """Return a function's value at each row of one block, or NaN for an incomplete row.
 
     Packed rows (see ``data.packing``) hold a large factor compactly, without its indicator columns.
     The model standardises those itself, and any others are standardised here.
     """
     x = np.asarray(part, float)
+    complete = np.flatnonzero(~np.isnan(x).any(axis=1))
+    x, weights = (x[:, :-1], x[:, -1]) if weighted else (x, None)
     packed = x.shape[1] != model.d
     cleaner = (
         Cleaner() if packed else Cleaner(centre=model.units.centre, scale=model.units.bandwidth)
     )
     values = np.full(len(x), np.nan)
-    complete = np.flatnonzero(~np.isnan(x).any(axis=1))
     for cut in cuts(len(complete), 4 * x.shape[1]):  # with room for a few copies of the rows
+        places = complete[cut]
+        row_weights = None if weights is None else weights[places]
         with np.errstate(all="ignore"):
-            values[complete[cut]] = function(model, theta, cleaner.standardise(x[complete[cut]]))
+            values[places] = function(model, theta, cleaner.standardise(x[places]), row_weights)
     return values
 
 
-def outlier_scores(model: Model, theta: Array, x: Array) -> Array:
+def outlier_scores(model: Model, theta: Array, x: Array, weights: Array | None) -> Array:
     """Return 1 less each row's closeness to its law, from 0 to 1, of shape (rows,).
 
     On normal scores the closeness is under the narrowest kernel, whichever the fit used.
@@ -87,7 +99,7 @@ def outlier_scores(model: Model, theta: Array, x: Array) -> Array:
     if isinstance(model, Regression) and isinstance(model.family, Multinomial | Mislabelled):
         return np.ravel(model.family.doubt(x[:, 0], model.laws(theta, x).values))
     if model.metric == "scores":
-        low, high = map(cut_off, score_intervals(model, theta, x))
+        low, high = map(cut_off, score_intervals(model, theta, x, weights))
         closeness = basis.over_intervals(low, high, NARROW, 0, False).values[0]
     else:
         self_kernel, row_kernel = criterion_for(model).rows(theta, x, False)[..., 0]
@@ -95,18 +107,18 @@ def outlier_scores(model: Model, theta: Array, x: Array) -> Array:
     return 1 - np.clip(closeness, 0, 1)
 
 
-def residuals(model: Model, theta: Array, x: Array) -> Array:
+def residuals(model: Model, theta: Array, x: Array, weights: Array | None) -> Array:
     """Return each row's normal score. A count or a censored row has its interval's median."""
-    low, high = score_intervals(model, theta, x)
+    low, high = score_intervals(model, theta, x, weights)
     half = normal_mass(low, high) / 2
     middle = score_of(ndtr(low) + half, ndtr(-high) + half)
     return np.where((high > low) & np.isfinite(middle), middle, Scores(low, high).nearest)
 
 
-def distances(model: Model, theta: Array, x: Array) -> Array:
+def distances(model: Model, theta: Array, x: Array, weights: Array | None) -> Array:
     """Return how many deviations each row lies from its law, or from its nearest component."""
     if not isinstance(model, GaussianModel):
-        return np.abs(Scores(*score_intervals(model, theta, x)).nearest)
+        return np.abs(Scores(*score_intervals(model, theta, x, weights)).nearest)
     _, (means,), (variances,) = model.components(model.space.decode(theta[None]))
     if variances.ndim == 1:
         variances = variances[:, None, None] * np.eye(model.d)
@@ -133,10 +145,14 @@ def check_distribution(model: Model, what: str) -> None:
         )
 
 
-def score_intervals(model: Model, theta: Array, x: Array) -> tuple[Array, Array]:
+def score_intervals(
+    model: Model, theta: Array, x: Array, weights: Array | None
+) -> tuple[Array, Array]:
     """Return the two ends of each row's normal score, which are infinite outside the support."""
     if isinstance(model, Regression):
-        return _regression_scores(model, theta, x)
+        low, high = _regression_scores(model, theta, x)
+        noise = model.noise_by_weight.at(weights)
+        return low / noise, high / noise
     y = model.units.centre + model.units.bandwidth * x[:, 0]
     law = model.law(**model.space.values_at(theta))
     just_below = y if model.continuous else y - 1

@@ -13,6 +13,7 @@ from mmd_scale import diagnostics
 from mmd_scale.arrays import TINY
 from mmd_scale.data.assembly import side_by_side
 from mmd_scale.data.bandwidth import reported
+from mmd_scale.data.rows import WEIGHT
 from mmd_scale.errors import one_of
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.estimation.solving import bounded, estimate
@@ -336,7 +337,8 @@ class Fit:
         The score of a row x is 1 - min(1, E k(x, Y) / E k(Y, Y')), for Y and Y' of the fitted law.
         A row with a missing value scores NaN. Dask or zarr input gives a lazy Dask array.
         ``options`` are any ``offset``, ``trials``, censoring or truncation that the fit had for
-        each row, unless they named a column of the table.
+        each row, unless they named a column of the table. The same goes for ``weights`` that act
+        as inverse variances. Without them, every row is taken to have an average weight.
         """
         return self._for_each_row(by_row.outlier_scores, data, covariates, options)
 
@@ -378,12 +380,15 @@ class Fit:
         self, function: by_row.ByRow, data: Any, covariates: Any, given: Mapping[str, Any]
     ) -> Any:
         """Return a function's value at each of the user's rows, read as the fit read its own."""
-        unknown = given.keys() - {*GIVEN_OPTIONS, "truncated"}
+        unknown = given.keys() - {*GIVEN_OPTIONS, "truncated", WEIGHT}
         if unknown:
             raise TypeError(f"{function.__name__}() has no argument {min(unknown)!r}")
-        inputs = Inputs.like(self._model, self._named, (data, covariates), given, GIVEN)
-        x = side_by_side(inputs.columns(self._model, self.columns))[0]
-        return by_row.for_each_row(function, self._model, self._theta, x)
+        model = self._model
+        optional = [WEIGHT] if by_row.follows_weights(model) else []
+        inputs = Inputs.like(model, self._named, (data, covariates), given, GIVEN, optional)
+        weights = inputs.some(optional)
+        x = side_by_side([*inputs.columns(model, self.columns), *weights])[0]
+        return by_row.for_each_row(function, model, self._theta, x, bool(weights))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as plain lists and numbers for JSON, with None for NaN or infinity."""

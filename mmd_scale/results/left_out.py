@@ -20,15 +20,15 @@ from mmd_scale.types import Array
 _WIDE_GAP = 4.0
 
 
-def apart(model: Model, theta: Array, x: Array) -> Array:
+def apart(model: Model, theta: Array, x: Array, weights: Array | None = None) -> Array:
     """Return a mask of the standardised rows that the fit leaves out.
 
     On the top rung they are the rows that are not attached, and under a kernel those of next to no
     weight. So are all the rows of a factor's level that is itself an outlier.
     """
     if not isinstance(model, ScoresRegression):
-        return by_row.outlier_scores(model, theta, x) > OUTLYING
-    equations = Equations(model, Block(x)).at(theta[None])
+        return by_row.outlier_scores(model, theta, x, weights) > OUTLYING
+    equations = Equations(model, Block(x, weights)).at(theta[None])
     if on_the_top_rung(model):
         assert model.attachment
         compared = equations.compared(theta[None])
@@ -37,7 +37,7 @@ def apart(model: Model, theta: Array, x: Array) -> Array:
         kept = equations.attached(compared)[0] & (model.binary | ~past_a_gap)
     else:
         kept = equations.leverage_weights(model.fitted_rung)[0] == 1
-        kept &= model.binary | (by_row.outlier_scores(model, theta, x) <= OUTLYING)
+        kept &= model.binary | (by_row.outlier_scores(model, theta, x, weights) <= OUTLYING)
     return ~(kept & model.heeded(equations.rows))
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mmd_scale.errors import abridged
 from mmd_scale.models.base import Model
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.scores_metric import on_the_top_rung
@@ -92,9 +93,7 @@ def _headings(fit: Fit) -> list[str]:
     """Return the lines above the table: the model, kernel and convergence, and any formula."""
     model = fit._model
     widths = np.ravel(fit.bandwidth)
-    width = ", ".join(f"{g:.6g}" for g in widths[:MOST_WIDTHS])
-    if len(widths) > MOST_WIDTHS:
-        width += ", ..."
+    width = abridged((f"{g:.6g}" for g in widths), MOST_WIDTHS)
     kernel = f"{fit.kernel} kernel, bandwidth {width}"
     if on_the_top_rung(model):
         kernel = "the likelihood of the rows that are attached to the bulk"

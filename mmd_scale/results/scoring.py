@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mmd_scale.data.rows import WEIGHT
 from mmd_scale.design import encoding
 from mmd_scale.design.design import Design
 from mmd_scale.design.expressions import names_in, syntax_tree
@@ -16,7 +17,7 @@ from mmd_scale.design.groupings import NEW, Grouping
 from mmd_scale.design.offsets import is_expression
 from mmd_scale.design.variables import Variable
 from mmd_scale.regression.model import CENSORED, EVENT, GIVEN_OPTIONS, OFFSET, TRIALS, Regression
-from mmd_scale.results import regressions
+from mmd_scale.results import by_row, regressions
 from mmd_scale.results.fit import Fit
 from mmd_scale.types import Array
 
@@ -104,6 +105,8 @@ class Scorer:
         responses = encoder.columns if encoder else self.responses
         roles = dict.fromkeys(responses, "key" if has_labels else "number")
         given = set(GIVEN_OPTIONS)
+        if by_row.follows_weights(self.fit._model) and self.fit._named[WEIGHT]:
+            given.add(WEIGHT)
         if self.fit._named.get(CENSORED) == SIDES and len(roles) == 1:
             roles = dict.fromkeys(roles, "censored")
             given = given - {CENSORED}

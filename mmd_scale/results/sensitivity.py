@@ -32,7 +32,7 @@ def widened(entries: Entries, frame: Any, rows: Rows, epsilon: float, level: flo
     """Return a fit's ``frame`` with each end moved as far as dropping the worst rows moves it."""
     model = entries.model
     critical_value = critical_t(level, entries.freedom)
-    rows, _ = survey(rows, pilot=functools.partial(min, sensitivity.ROWS))
+    rows, _ = survey(rows, pilot_size=functools.partial(min, sensitivity.ROWS))
     if rows.count != model.units.n:
         raise ValueError(
             f"data has {rows.count:,} rows, and the fit had {model.units.n:,}: give its own"

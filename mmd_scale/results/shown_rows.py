@@ -45,7 +45,8 @@ def shown_rows(
     columns = inputs.columns(model, None)
     width = sum(each.width for each in columns)  # after which come any weights and counts
     x = side_by_side([*columns, *inputs.some((WEIGHT, COUNT))])[0]
-    measure = functools.partial(_distances_apart, model, fit._theta, width)
+    weighted = WEIGHT in inputs.options
+    measure = functools.partial(_distances_apart, model, fit._theta, width, weighted)
     if isinstance(x, np.ndarray):
         blocks, distances_by_block = [x], [measure(x)]
     else:
@@ -72,14 +73,16 @@ def shown_rows(
         rows = model.design.packing.dense(rows)
     with np.errstate(all="ignore"):
         rows = model.units.standardise(rows)
-        scores = _jittered_scores(model, fit._theta, rows, rng)
+        intervals = by_row.score_intervals(
+            model, fit._theta, rows, row_weights[:, 0] if weighted else None
+        )
+        scores = _jittered_scores(*intervals, rng)
     caption = _caption(len(shown_outliers), len(outliers), len(shown_ordinary), len(ordinary))
     return Shown(places, rows, scores, outlying, weight, caption)
 
 
-def _jittered_scores(model: Regression, theta: Array, x: Array, rng: np.random.Generator) -> Array:
+def _jittered_scores(low: Array, high: Array, rng: np.random.Generator) -> Array:
     """Return randomised quantile residuals: normal scores, each drawn within its row's interval."""
-    low, high = by_row.score_intervals(model, theta, x)
     jittered = ndtri(ndtr(low) + rng.random(len(low)) * (ndtr(high) - ndtr(low)))
     return np.clip(np.where(np.isfinite(jittered), jittered, 0), low, high)
 
@@ -96,14 +99,17 @@ def _caption(shown_outliers: int, outliers: int, shown_others: int, others: int)
     )
 
 
-def _distances_apart(model: Regression, theta: Array, width: int, x: Array) -> Array:
+def _distances_apart(
+    model: Regression, theta: Array, width: int, weighted: bool, x: Array
+) -> Array:
     """Return the distance of each row that stands apart, and -1 for one that is kept.
 
     A row that has a missing value or no weight gets NaN. The first ``width`` columns of ``x`` are
-    the model's, and any others are weights and counts.
+    the model's, and are followed by the weights if the rows are ``weighted``, and by any counts.
     """
-    distances = by_row.of_block(by_row.distances, model, theta, x[:, :width])
-    apart = by_row.of_block(left_out.apart, model, theta, x[:, :width])
+    without_counts = x[:, : width + 1] if weighted else x[:, :width]
+    distances = by_row.of_block(by_row.distances, model, theta, weighted, without_counts)
+    apart = by_row.of_block(left_out.apart, model, theta, weighted, without_counts)
     distances = np.where(apart == 0, -1.0, distances)
     return np.where(x[:, width:].prod(axis=1) > 0, distances, np.nan).astype(np.float32)
 

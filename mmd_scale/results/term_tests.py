@@ -42,7 +42,7 @@ def term_tests(entries: Entries, errors: Array) -> pd.DataFrame:
     tests = dict(_coefficient_tests(entries, errors))
     for grouping, effects in regressions.factors(model):
         for term, spread in zip(grouping.terms, effects.spreads, strict=False):
-            name = f"({term.replace('intercept', '1')} | {grouping.name})"
+            name = f"({1 if term == 'intercept' else term} | {grouping.name})"
             tests[name] = _variance_test(Spread(*spread))
     return pd.DataFrame(tests.values(), list(tests), list(Test._fields)).rename_axis("term")
 

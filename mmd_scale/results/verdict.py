@@ -10,6 +10,7 @@ import numpy as np
 
 from mmd_scale.data.bandwidth import reported
 from mmd_scale.data.convert import as_matrix
+from mmd_scale.errors import abridged
 from mmd_scale.hypothesis_tests.two_sample_test import Outcome
 from mmd_scale.notes import Note
 from mmd_scale.objectives.witness import Witness
@@ -220,7 +221,7 @@ class Verdict:
 
     def __repr__(self) -> str:
         rows = " against ".join(f"{n:,}" for n in self.n)
-        width = ", ".join(f"{g:.4g}" for g in np.ravel(self.bandwidth)[:MOST_WIDTHS])
+        width = abridged((f"{g:.4g}" for g in np.ravel(self.bandwidth)), MOST_WIDTHS)
         kernel = f"{self.kernel} kernel, bandwidth {width}"
         replicate_kind = "permutations"
         details = []

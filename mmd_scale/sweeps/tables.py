@@ -10,6 +10,7 @@ import pandas as pd
 import xarray as xr
 from scipy.special import ndtri
 
+from mmd_scale.families.catalogue import usual_name
 from mmd_scale.store.reading import open_draws
 
 
@@ -153,7 +154,9 @@ class Tables(Errors):
         There are none for another model, or unless the kernel is Gaussian with one bandwidth.
         """
         stats, config = self._stats, self.configuration
-        is_normal = config["model"] in ("normal", "norm") and config["kernel"] == "gaussian"
+        is_normal = (
+            usual_name(config["model"]) in ("normal", "norm") and config["kernel"] == "gaussian"
+        )
         if not is_normal or self.parameters != ["loc"] or "column" in stats["bandwidth"].dims:
             return {}
         d = self.tree.attrs["dimension"]

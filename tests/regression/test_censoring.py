@@ -320,6 +320,16 @@ def test_each_event_counts_once_where_the_rows_near_the_limits_are_gathered(rng)
     assert fit.events == (times < ends).sum()
 
 
+def test_new_rows_take_event_or_censored_as_a_column_or_as_one_value(rng):
+    x, seen = rng.normal(size=200), rng.random(200) < 0.7
+    table = pd.DataFrame({"x": x, "days": rng.weibull(2, 200) * np.exp(x), "seen": seen})
+    fit = ms.fit(table, "weibull", formula="days ~ x", event="seen")
+    all_seen = fit.residuals(table.assign(seen=True))
+    np.testing.assert_array_equal(fit.residuals(table, event=1), all_seen)
+    np.testing.assert_array_equal(fit.residuals(table, censored=False), all_seen)
+    np.testing.assert_array_equal(fit.residuals(table, censored=~seen), fit.residuals(table))
+
+
 def test_one_inspection_sets_no_scale_and_two_do(rng):
     times = np.exp(1 + 0.7 * X + 0.5 * rng.normal(size=N))
 

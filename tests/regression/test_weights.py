@@ -55,6 +55,61 @@ def test_a_calibration_line_weighted_by_inverse_squares(rng, repeats):
     assert 0.75 < np.median(ratios) < 2
 
 
+def precise_and_rough_rows(rng, model, count):
+    """Return a table whose weights are inverse variances, with bad rows among the precise ones."""
+    x, weights = rng.normal(size=count), np.ceil(np.exp(rng.normal(3, 1.5, count)))
+    means = np.exp(2 + 0.3 * x) if model != "normal" else 1 + x
+    y, deviations = {
+        "normal": (rng.normal(means, weights**-0.5), weights**-0.5),
+        "poisson": (
+            rng.poisson(np.abs(means) * weights) / weights,
+            np.sqrt(np.abs(means) / weights),
+        ),
+    }[model]
+    bad = (rng.random(count) < 0.1) & (weights > 20)
+    sites = np.arange(count) % 10
+    return pd.DataFrame({"x": x, "y": y + 15 * deviations * bad, "w": weights, "site": sites}), bad
+
+
+@pytest.mark.parametrize(
+    ("model", "count", "options"),
+    [
+        ("normal", 300, {}),
+        ("normal", 40_000, {}),
+        ("normal", 300, {"absorb": "site"}),
+        ("poisson", 300, {}),
+    ],
+)
+def test_inverse_variances_judge_each_row_by_its_own_noise(rng, model, count, options, tmp_path):
+    table, bad = precise_and_rough_rows(rng, model, count)
+    fit = ms.fit(table, model, formula="y ~ x", weights="w", **options)
+    family = sm.families.Poisson() if model == "poisson" else sm.families.Gaussian()
+    formula = "y ~ x + C(site)" if options else "y ~ x"
+    peer = sm.GLM.from_formula(formula, table[~bad], family=family, var_weights=table.w[~bad])
+    peer = peer.fit(cov_type="HC0")
+    assert abs(fit.params["coef"][0] - peer.params["x"]) < 0.1 * peer.bse["x"]
+    assert fit.contamination == pytest.approx(bad.mean(), abs=1e-3)
+
+    fit.save(tmp_path / "fit.json")
+    saved = ms.open_fit(tmp_path / "fit.json")
+    np.testing.assert_array_equal(saved.apart(table), bad)
+    np.testing.assert_array_equal(fit.apart(table.drop(columns="w"), weights=table.w), bad)
+    residuals, is_heavy = fit.residuals(table), table.w > 20
+    ratio = residuals[is_heavy & ~bad].std() / residuals[~is_heavy].std()
+    assert 0.7 < ratio < 1.4  # four errors, from over a hundred rows of each kind
+
+
+def test_the_command_line_scores_rows_by_their_weights(rng, cli, tmp_path):
+    table, bad = precise_and_rough_rows(rng, "normal", 300)
+    file, saved, scores, out = (tmp_path / n for n in ("t.csv", "fit.json", "s.csv", "out.csv"))
+    table.to_csv(file, index=False)
+    written = "--save", saved, "--scores", scores, "--plot", tmp_path / "fit.png"
+    assert not cli("fit", file, "--formula", "y ~ x", "--weights", "w", *written).status
+    assert not cli("predict", saved, file, "--out", out).status
+    for each in (scores, out):
+        np.testing.assert_array_equal(pd.read_csv(each)["outlier_score"] > 0.9999, bad)
+
+
 def line_with_weights(rng, count):
     x = rng.normal(size=count)
     return pd.DataFrame({"x": x, "y": rng.normal(1 + x), "w": rng.uniform(0.5, 1.5, count)})

@@ -97,7 +97,7 @@ def test_distance_from_p0_equals_the_closed_form(tmp_path, d):
         ("randint", {"low": 2, "high": 9}, ["mle"]),
         ("mvnormal", {"mean": [1.0, 2.0], "cov": [[2.0, 1.0], [1.0, 3.0]]}, ["mle", "moments"]),
         (
-            "normal_mixture",
+            "Normal_Mixture",
             {"weights": [0.4, 0.6], "loc": [-3.0, 3.0], "scale": [1.0, 0.5]},
             ["mle"],
         ),

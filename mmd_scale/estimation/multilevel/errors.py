@@ -50,7 +50,8 @@ def estimate_from(
     assert point.rung
     model = point.with_effects()
     if point.judged:
-        model = model.changed(attachment=point.judged.model.attachment)
+        judged = point.judged.model
+        model = model.changed(attachment=judged.attachment, noise_by_weight=judged.noise_by_weight)
     equations = Followed(model, pilot, point=point, loadings=system.loadings)
     solution, row_counts = _solution(problem, equations, system, converged)
     judgements = _judgements(system, profiles)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -64,11 +65,13 @@ class Tangent(Equations):
         """
         rows = self.rows
         etas = self._etas if theta is self.theta else self.model.etas(theta, self.rows)
+        origin: Any = 0.0
         if self.model.family.moves == "loc":
-            rows = less_location(rows, etas[0])
-            centred = [np.zeros(etas[0].shape), *etas[1:]]
-            return Comparison(self.model, rows, centred, self.model.stretch, self.memory, etas[0])
-        return Comparison(self.model, rows, etas, self.model.stretch, self.memory)
+            origin = etas[0]
+            rows = less_location(rows, origin)
+            etas = [np.zeros(origin.shape), *etas[1:]]
+        stretch = self.model.stretch
+        return Comparison(self.model, rows, etas, stretch, self.memory, origin, self.noise)
 
     def terms(self, compared: Comparison, rung: Rung, derivatives: bool = True) -> RowTerms:
         """Return the rows' terms, with the information of rejected rows set to 0.
