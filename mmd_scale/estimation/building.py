@@ -354,7 +354,11 @@ def _regression_in_standard_units(
         return rows, conditional_starts.started(model, rows, units)
     plain_fit = functools.partial(_plain_fit, model, settings)
     if isinstance(model, ScoresRegression):
-        return rows, scores_starts.started(model, rows, units, plain_fit)
+        started = scores_starts.started(model, rows, units, plain_fit)
+        if started.response_unit != 1:  # which so far rests on the responses' spread about no line
+            units = scores_starts.in_unit_of_dispersion(started, rows)
+            started = scores_starts.started(model, rows, units, plain_fit)
+        return rows, started
     assert isinstance(model, ResponseRegression)
     model = model.started(rows, units, settings.bandwidth if given is None else given[0], plain_fit)
     searched = given is None and settings.bandwidth == "robust"

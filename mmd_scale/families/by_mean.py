@@ -234,16 +234,18 @@ class Poisson(Family):
         return y >= 0
 
     def unit_of(self, y: Array) -> float:
-        """Return 1 for counts. For small amounts, such as rates, return their variance over mean.
+        """Return 1 for counts. For amounts, such as rates, return their variance over their mean.
 
-        In their own unit they would all lie between the counts 0 and 1, and none could stand apart.
+        In that unit they vary about as counts do, whatever unit they came in. Whole numbers are
+        amounts too if most are 0 and none is 1, since no Poisson law skips from 0 to larger counts.
         """
         positive = y[y > 0]
         mostly_whole = 2 * np.count_nonzero(positive % 1) <= len(positive)
-        if mostly_whole:
+        skips_one = 0 < 2 * len(positive) < len(y) and positive.min() > 1
+        if mostly_whole and not skips_one:
             return 1.0
         without_outliers = np.clip(y, 0, np.quantile(positive, 0.75))
-        return min(float(without_outliers.var() / without_outliers.mean()), 1.0) or 1.0
+        return float(without_outliers.var() / without_outliers.mean()) or 1.0
 
     def below(self, y: Array, values: PartValues, trials: Any) -> Array:
         return np.where(y < 0, 0.0, special.pdtr(y, values[0]))

@@ -96,6 +96,20 @@ def started(
     return model.changed(starts=starts)
 
 
+def in_unit_of_dispersion(model: ScoresRegression, rows: Rows) -> Standardization:
+    """Return the units in which amounts vary about the first start as Poisson's counts would.
+
+    The response's unit is then a robust estimate of a quasi-Poisson model's dispersion.
+    """
+    sample = model.units.standardise(rows.subsample)
+    means = np.ravel(model.laws(model.starts[:, 0], sample).mean())
+    pearson_residuals = (sample[:, 0] - means) / np.sqrt(means + TINY)
+    dispersion = float(MAD_TO_DEVIATION * np.median(np.abs(pearson_residuals))) ** 2
+    column_units = model.units.bandwidth.copy()
+    column_units[0] *= dispersion or 1.0
+    return replace(model.units, bandwidth=column_units)
+
+
 def _origins_and_steps(
     model: Regression, lines: Lines, constants: Array, sigma: Array
 ) -> tuple[Array, Array]:

@@ -180,6 +180,34 @@ def test_rates_in_any_unit_give_the_fit_of_the_good_counts(rng, unit):
     assert fit.predict([0.0])[0] == pytest.approx(unit * np.exp(peer.params[0]), rel=0.01)
 
 
+@pytest.mark.parametrize("decimals", [0, 2])
+@pytest.mark.parametrize(("rows", "share"), [(100, 0.2), (2000, 0.03)])
+def test_costs_that_are_mostly_zero_give_the_quasi_poisson_fit(rng, rows, share, decimals):
+    """One extreme cost among few may stand apart, as in about a tenth of such tables."""
+    gaps = []
+    for _ in range(10):
+        x = rng.normal(size=rows)
+        costs = ((rng.random(rows) < share) * rng.lognormal(7 + 0.5 * x)).round(decimals)
+        peer = sm.GLM(costs, sm.add_constant(x), sm.families.Poisson()).fit(cov_type="HC0")
+        fit = ms.fit(costs, "poisson", covariates=x)
+        assert fit.contamination * rows < 3
+        estimates = np.r_[fit.params["intercept"], fit.params["coef"]]
+        gaps.append(np.max(np.abs(estimates - peer.params) / peer.bse))
+    assert np.median(gaps) < 0.01
+
+
+def test_the_interval_for_a_new_amount_follows_its_unit_and_dispersion(rng):
+    x = rng.normal(size=2000)
+    amounts = rng.gamma(8 * np.exp(0.5 * x), 30)  # whose variance is 30 times the mean
+    euros, cents = (
+        ms.fit(unit * amounts, "poisson", covariates=x).predict(x, interval="response")
+        for unit in (1, 100)
+    )
+    np.testing.assert_allclose(cents, 100 * euros, 1e-6)
+    covered = np.mean((amounts >= euros["lower"]) & (amounts <= euros["upper"]))
+    assert 0.935 < covered < 0.99  # three errors under 0.95; a discrete law's ends cover more
+
+
 def test_shares_times_their_trials_are_the_counts(rng):
     table = pd.DataFrame({"x": rng.normal(size=100), "m": rng.integers(20, 500, 100)})
     table["k"] = rng.binomial(table["m"], 1 / (1 + np.exp(-table["x"])))
