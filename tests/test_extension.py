@@ -11,7 +11,7 @@ from scipy import optimize, stats
 from sweeping import planned
 
 import mmd_scale as ms
-from mmd_scale.families.catalogue import FAMILIES, Entry
+from mmd_scale.families.catalogue import FAMILIES, FamilyRecord
 from mmd_scale.kernels import KERNELS, Kernel
 from mmd_scale.posterior.base import Method, Posterior
 from mmd_scale.posterior.methods import METHODS
@@ -69,7 +69,7 @@ class Sandwich(Method):
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
     monkeypatch.setitem(KERNELS, "two_scales", TwoScales())
-    monkeypatch.setitem(FAMILIES, "root", Entry(ROOT))
+    monkeypatch.setitem(FAMILIES, "root", FamilyRecord(ROOT))
     monkeypatch.setitem(METHODS, "sandwich", Sandwich())
 
 

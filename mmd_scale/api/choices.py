@@ -110,6 +110,6 @@ def compare(data: Any, models: Any, **options: Any) -> pd.DataFrame:
     given = _with_callers_formula(options)
     (settings,) = settings_from_options("compare", given, Settings)
     with borrowed_settings():
-        candidates = comparison.entries(models, settings, "model" in options)
+        candidates = comparison.settings_by_label(models, settings, "model" in options)
         ranking, _ = comparison.ranked(data, settings, candidates)
     return ranking

@@ -17,14 +17,15 @@ from mmd_scale.estimation.building import build_problem
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.estimation.solving import estimate
 from mmd_scale.matrices import inverse_of_positive
-from mmd_scale.models.conditional import Conditional, Law
+from mmd_scale.models.conditional import Conditional, LawArguments
+from mmd_scale.models.custom import RESERVED_NAMES
 from mmd_scale.notes import warn_of
 from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.basis import rate_of
 from mmd_scale.regression.conditional.function import quietly
 from mmd_scale.regression.conditional.model import ConditionalRegression
 from mmd_scale.results.entries import Entries
-from mmd_scale.results.left_out import apart
+from mmd_scale.results.rows_apart import apart
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.types import Array
 
@@ -156,9 +157,9 @@ class _CountedFunction:
 
 
 class _CurveModel(Conditional):
-    """A ``Conditional`` whose function returns a ``Law``, which spares freezing a SciPy law."""
+    """A ``Conditional`` that returns ``LawArguments``, which spares freezing a SciPy law."""
 
-    def __call__(self, params: dict[str, Any], table: Any) -> Law:
+    def __call__(self, params: dict[str, Any], table: Any) -> LawArguments:
         return self.law(params, table)  # type: ignore[no-any-return]
 
 
@@ -226,7 +227,7 @@ class _NoisyCurve:
             curve = np.nan
         return self.decorrelated(np.full(len(self.deviations), curve))
 
-    def __call__(self, params: dict[str, Any], table: Array) -> Law:
+    def __call__(self, params: dict[str, Any], table: Array) -> LawArguments:
         from scipy import stats
 
         places = table[:, -1].astype(int)
@@ -234,7 +235,7 @@ class _NoisyCurve:
         if np.ndim(noise):
             raise ValueError("f takes one value of each parameter")
         curve = self.curve(values)[places]
-        return Law(stats.norm, {"loc": curve, "scale": noise * self.deviations[places]})
+        return LawArguments(stats.norm, {"loc": curve, "scale": noise * self.deviations[places]})
 
 
 def _numbers_in(x: Any, n: int) -> Array:
@@ -305,8 +306,7 @@ def _parameters(
     count = len(names) if p0 is None else np.size(p0)
     if not count:
         raise ValueError("the number of parameters does not show in f: give p0")
-    reserved = ("contamination", "chain", "draw")
-    names = [f"{name}_" if name in reserved else name for name in names]
+    names = [f"{name}_" if name in RESERVED_NAMES else name for name in names]
     names = (names + [f"p[{k}]" for k in range(len(names), count)])[:count]
     try:
         ends = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds

@@ -17,6 +17,7 @@ from mmd_scale.models.base import Law, Model
 from mmd_scale.models.gaussian import GaussianModel, NormalMixture
 from mmd_scale.models.parameters import Values
 from mmd_scale.models.quadrature import QuantileModel
+from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
 # The share of the rows that is gathered on each side of a quantile. It is five standard errors of
@@ -42,7 +43,9 @@ def quantile(rows: Rows, level: float, measure: Any = lambda x: x[:, 0]) -> floa
         windows.insert(0, tuple(np.quantile(measure(rows.subsample), levels)))
     for low, high in windows:
         by_block = rows.reduce(
-            functools.partial(_values_between, measure, low, high), "quantile", _concatenate
+            functools.partial(_values_between, measure, low, high),
+            "quantile",
+            execution.concatenated,
         )
         rank_in_window = rank_among_all - sum(below for below, _ in by_block)
         in_window = np.concatenate([values for _, values in by_block])
@@ -57,10 +60,6 @@ def _values_between(measure: Any, low: float, high: float, block: Block) -> list
     """Return how many of a block's values are below ``low``, and those from there to ``high``."""
     x = measure(block.x)
     return [(int((x < low).sum()), x[(x >= low) & (x <= high)])]
-
-
-def _concatenate(lists: list[list[Any]]) -> list[Any]:
-    return [item for items in lists for item in items]
 
 
 def geometric_median(rows: Rows) -> Array:

@@ -13,7 +13,8 @@ from mmd_scale import differences
 from mmd_scale.arrays import MAD_TO_DEVIATION, TINY
 from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.regression.likelihood import log_likelihoods
-from mmd_scale.regression.model import Regression, Split
+from mmd_scale.regression.model import Regression
+from mmd_scale.regression.specification import Split
 from mmd_scale.types import Array
 
 # Huber's threshold, which is 95% efficient on normal noise. It is in robust deviations: the

@@ -83,7 +83,7 @@ def compare(
     with sources_of(flags, file) as (source,):
         settings = dataclasses.replace(with_source(source, settings), formula=None)
         ranking, rows = comparison.ranked(
-            source.data, settings, comparison.entries(models, settings)
+            source.data, settings, comparison.settings_by_label(models, settings)
         )
     tell_count(file, source, rows)
     if as_json:

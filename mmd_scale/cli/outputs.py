@@ -97,7 +97,7 @@ def write_by_row(fit: Any, source: Any, scores: str | None, distances: str | Non
         return
     from mmd_scale.cli.tables import write_column
     from mmd_scale.data.rows import WEIGHT
-    from mmd_scale.regression.model import GIVEN_OPTIONS
+    from mmd_scale.regression.specification import GIVEN_OPTIONS
 
     arguments = source.data, source.covariates
     options = {k: v for k, v in source.row_options.items() if k in (*GIVEN_OPTIONS, WEIGHT)}

@@ -98,7 +98,7 @@ def _scorer(
     else:
         raise ValueError("the fit does not name its columns: give them with --column")
     for_classes = "none" if saved.model in ("ordinal", "multinomial") else "mean"
-    interval = interval or (for_classes if saved._model.binary else "response")
+    interval = interval or (for_classes if saved._model.categorical else "response")
     return Scorer(saved, responses, None if interval == "none" else interval, quantiles, level)
 
 

@@ -120,7 +120,7 @@ def _posterior_summary(posterior: Any) -> dict[str, dict[str, float]]:
 def posterior_text(posterior: Any, facts: Mapping[Any, Any]) -> str:
     """Return a posterior's table for the terminal. ``facts`` are the attributes of its tree."""
     from mmd_scale.regression.scores_metric import LADDER
-    from mmd_scale.results import left_out
+    from mmd_scale.results import rows_apart
     from mmd_scale.results.report import aligned, shown
 
     rows = [("", *_STATISTICS)] + [
@@ -137,6 +137,6 @@ def posterior_text(posterior: Any, facts: Mapping[Any, Any]) -> str:
     remarks = [f"The intervals are for {facts['errors']}."] if "errors" in facts else []
     on_the_likelihood = facts.get("rung") == len(LADDER) or facts.get("loss") == "likelihood"
     share, events = facts.get("contamination", float("nan")), facts.get("events")
-    remarks += left_out.in_words(share, facts["n"], events, on_the_likelihood)
+    remarks += rows_apart.in_words(share, facts["n"], events, on_the_likelihood)
     heading = f"MMD posterior of {model} from {facts['n']:,} rows ({facts['sampler']})"
     return "\n".join([heading, *aligned(rows), ", ".join([sizes, *details]) + ".", *remarks])

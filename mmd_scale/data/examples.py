@@ -34,7 +34,7 @@ def among(rows: Rows, kinds: Kinds, count: int, packed: bool = False) -> Block:
     return rows.reduce(first, "examples", first_of_several, packed)  # type: ignore[no-any-return]
 
 
-def added(rows: Rows, examples: Array) -> Rows:
+def with_examples(rows: Rows, examples: Array) -> Rows:
     """Return the rows with some examples at the front of their subsample."""
     return replace(rows, subsample=np.concatenate([examples, rows.subsample]))
 
@@ -47,7 +47,7 @@ def with_variation(rows: Rows) -> Rows:
     if not is_constant.any():
         return rows
     differs = functools.partial(_differs, rows.subsample[0], is_constant)
-    return added(rows, among(rows, differs, DIFFERING_ROWS).x)
+    return with_examples(rows, among(rows, differs, DIFFERING_ROWS).x)
 
 
 def _differs(usual: Array, is_constant: Array, x: Array) -> Array:

@@ -383,7 +383,7 @@ class Rows:
         width = len(self.cleaner.row_metadata) + self.d - (packing.saved if packing else 0)
         if not (self.lazy or remote):
             return self
-        if not execution.fits_in_memory(8.0 * self.size * width):  # bytes of float64
+        if not execution.may_keep_between_passes(8.0 * self.size * width):  # bytes of float64
             return self
         parts = self.parts if self.lazy else [execution.shared(part) for part in self.parts]
         if not self.copied:

@@ -54,6 +54,8 @@ class Design:
     formula: str | None = None
     response_encoder: Encoder | None = None
     reads: int = 0
+    #: The columns that held dates when the design was learnt.
+    dates: tuple[str, ...] = ()
     lenient: bool = False
 
     @property
@@ -106,7 +108,7 @@ class Design:
         expressions = {name: Expression.of_column(name, "covariates") for name in table.columns}
         known = earlier.variables if earlier else {}
         learnt, _, reads = _learn(table, expressions, others, known, by_name=True)
-        return replace(cls.of_columns(learnt), reads=reads)
+        return replace(cls.of_columns(learnt), reads=reads, dates=_dates_in(table))
 
     @classmethod
     def of_columns(cls, learnt: Mapping[str, Variable]) -> Design:
@@ -149,7 +151,8 @@ class Design:
             known = {factor: variable for factor, variable in known.items() if factor not in left}
         learnt, examples, reads = _learn(table, expressions, others, known, responses=responses)
         _check_booleans(parsed.terms, learnt, examples)
-        return replace(cls.of_terms(as_in_r(text), parsed, learnt, examples), reads=reads)
+        design = cls.of_terms(as_in_r(text), parsed, learnt, examples)
+        return replace(design, reads=reads, dates=_dates_in(table))
 
     @classmethod
     def of_terms(
@@ -297,6 +300,11 @@ def _check_same_contrasts(now: Variable, before: Variable, coding: Array) -> Non
                 f"no row has the level {baseline!r} of {now.name!r} any more, which is "
                 "the baseline of the other levels' coefficients"
             )
+
+
+def _dates_in(table: Any) -> tuple[str, ...]:
+    """Return the names of a table's columns of dates."""
+    return tuple(name for name, dtype in table.dtypes.items() if dtype.kind == "M")
 
 
 def _learn(

@@ -27,10 +27,12 @@ def design_state(design: Design) -> dict[str, Any]:
     if not (design.encoder and design.response_encoder):
         variables = design.variables.items()
         levels = {name: each.levels and list(map(str, each.levels)) for name, each in variables}
-        return {"levels": levels, "width": design.width, "names": design.names and [*design.names]}
+        names = design.names and list(design.names)
+        return {"levels": levels, "width": design.width, "names": names, "dates": [*design.dates]}
     sides = design.response_encoder, design.encoder
     return {
         "formula": design.formula,
+        "dates": [*design.dates],
         "uses": [side.columns for side in sides],
         "columns": (["Intercept"] if design.intercept else []) + list(design.names or ()),
         "spans": design.packing.spans if design.packing else [],
@@ -47,8 +49,12 @@ def design_state(design: Design) -> dict[str, Any]:
 
 def restore_design(state: Mapping[str, Any]) -> Design:
     """Return a saved design. Nothing of the caller's is at hand, so only listed functions run."""
-    if "formula" in state:
-        return _restore_formula(state)
+    design = _restore_formula(state) if "formula" in state else _restore_covariates(state)
+    return replace(design, dates=tuple(state.get("dates", ())))
+
+
+def _restore_covariates(state: Mapping[str, Any]) -> Design:
+    """Return the saved design of covariates that were an array or a table."""
     if not state["levels"]:
         return Design(width=state["width"], names=state["names"] and tuple(state["names"]))
     return Design.of_columns(

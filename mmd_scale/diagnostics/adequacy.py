@@ -41,7 +41,7 @@ def notes(estimate: Estimate) -> NotesByGroup:
         return
     estimate = estimate if wanted.all() else estimate.take(groups)
     misfits = np.zeros(len(groups))
-    if not model.coefficients:
+    if not model.coefficient_count:
         model_theta = problem.contamination.without_share(estimate.theta)
         sample = estimate.problem.sample
         law = estimate.problem.loss_model.quadrature_points(model_theta, sample[:, :1])
@@ -63,7 +63,7 @@ def notes(estimate: Estimate) -> NotesByGroup:
 
 def design_effect(estimate: Estimate) -> float:
     """Return the largest design effect, at least 1, by which checks scale a chance variance."""
-    return max(float(estimate.effects.max()), 1.0)
+    return max(float(estimate.design_effects.max()), 1.0)
 
 
 def _misfit(estimate: Estimate, law: Block) -> Array:

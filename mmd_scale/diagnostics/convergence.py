@@ -11,8 +11,9 @@ from mmd_scale.models.base import Law, Model
 from mmd_scale.notes import Note, NotesByGroup, Severity, note
 from mmd_scale.objectives.contamination import least_clear_share
 from mmd_scale.objectives.objective import Objective
-from mmd_scale.regression.model import ZERO, Regression
+from mmd_scale.regression.model import Regression
 from mmd_scale.regression.scores_metric import on_the_top_rung
+from mmd_scale.regression.specification import ZERO
 from mmd_scale.types import Array
 
 # A fit is on a plateau, where the loss is flat, if it explains under this share of the rows.
@@ -56,8 +57,8 @@ def faults(estimate: Estimate) -> NotesByGroup:
             yield k, note("not-converged", name=estimate.labels[np.abs(local.step[k]).argmax()])
     # Three whole numbers, as of an urn, have many far-apart sets that give nearly one law.
     integer = problem.space.integer
-    if estimate.steps and (
-        integer.sum() > 2 or len(estimate.steps.values) >= lattice.most_points(integer)
+    if estimate.integer_minima and (
+        integer.sum() > 2 or len(estimate.integer_minima.values) >= lattice.most_points(integer)
     ):
         yield 0, note("loose-integer", names=estimate.names(integer))
 
@@ -192,7 +193,7 @@ def not_quadratic(estimate: Estimate) -> NotesByGroup:
     largest_variances = (LOOSE * estimate.small_sample.widening[:, None]) ** 2
     # Nearly collinear columns make coefficients loose, and leave the loss a parabola.
     loose = pick(diagonal(estimate.sandwich), probed) > largest_variances
-    is_no_coefficient = probed >= problem.model.coefficients  # which come first in theta
+    is_no_coefficient = probed >= problem.model.coefficient_count  # which come first in theta
     bad |= loose & is_no_coefficient
     for k in np.flatnonzero(bad.any(axis=1) & ~stuck.any(axis=1)).tolist():
         yield k, note("not-quadratic", names=estimate.names(probed[k, bad[k]]))

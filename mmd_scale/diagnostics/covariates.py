@@ -41,7 +41,7 @@ def leverage(estimate: Estimate) -> NotesByGroup:
     The clean rows beside it make up for that, unless the outliers have covariates of their own.
     """
     problem = estimate.problem
-    if not (problem.model.coefficients and problem.contamination.estimated):
+    if not (problem.model.coefficient_count and problem.contamination.estimated):
         return
     a, g = problem.objective().row_terms(estimate.theta, problem.sample, False)[..., 0]
     far = g < _FAR * a
@@ -88,7 +88,7 @@ def remote_rows(estimate: Estimate) -> NotesByGroup:
     A tilted fit can pass through a cloud of bad rows and still reach most of the good ones.
     It is then the loss's true minimum, and only the good rows' own gradient shows the tilt.
     """
-    coefficients = estimate.problem.model.coefficients
+    coefficients = estimate.problem.model.coefficient_count
     if not coefficients:
         return
     remote = _remote_in(estimate)
@@ -145,12 +145,12 @@ def _fitted_to(estimate: Estimate, kept: Array) -> Array | None:
     terms = objective.criterion.sums(model_theta[None], rows, None, False)[..., 0]
     start = contamination.joined(model_theta, contamination.best_share(*terms)[0])
     theta, local, _ = polish(objective, start, estimate.local.movable)
-    return None if local.undetermined[: problem.model.coefficients].any() else theta
+    return None if local.undetermined[: problem.model.coefficient_count].any() else theta
 
 
 def _is_large_move(estimate: Estimate, move: Array) -> bool:
     """Return whether a move in theta takes a coefficient over ``_LARGE_MOVE`` errors away."""
-    coefficients = np.arange(len(move)) < estimate.problem.model.coefficients
+    coefficients = np.arange(len(move)) < estimate.problem.model.coefficient_count
     return bool(estimate.in_errors(move * coefficients) > _LARGE_MOVE)
 
 

@@ -10,7 +10,7 @@ from mmd_scale.arrays import TINY
 from mmd_scale.data.order import COORDINATES, clear_effect, runs_are_telling
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.notes import Note, NotesByGroup, note
-from mmd_scale.objectives.variance import ratios
+from mmd_scale.objectives.variance import variance_ratios
 from mmd_scale.types import Array
 
 _FEW = 8  # degrees of freedom, under which t intervals cover less than 93% or are very wide
@@ -30,20 +30,22 @@ def notes(estimate: Estimate) -> NotesByGroup:
         effects = _order_effects(estimate)
         for k in np.flatnonzero(effects > 1).tolist():
             yield k, note("dependent-rows", factor=effects[k] ** 0.5)
-    if estimate.spread and estimate.spread.groups:
+    if estimate.score_covariance and estimate.score_covariance.groups:
         yield from ((0, each) for each in _notes_on_the_errors(estimate.take(0)))
 
 
 def _notes_on_the_errors(estimate: Estimate) -> Iterator[Note]:
     """Yield what is doubtful about one group's errors for clusters, or for rows in serial order."""
     problem = estimate.problem
-    spread = estimate.spread
+    spread = estimate.score_covariance
     assert spread
     if spread.freedom < _FEW:
         what = "clusters" if problem.variance.clustered else "stretches of rows"
         yield note("few-clusters", count=spread.freedom + 1, what=what)
     elif problem.variance.clustered:
-        inside = ratios(spread.covariance, spread.independent, estimate.local.inverse) < _WITHIN
+        inside = (
+            variance_ratios(spread.covariance, spread.independent, estimate.local.inverse) < _WITHIN
+        )
         doubtful = inside if inside.any() else _within_one_cluster(estimate)
         if doubtful.any():
             yield note("within-cluster", names=estimate.names(doubtful))
@@ -66,9 +68,9 @@ def _within_one_cluster(estimate: Estimate) -> Array:
     They are the coefficients of indicators that are hardly ever 1 outside one cluster.
     Their scores add up to 0 within it, so the clusters' sums say nothing of their errors.
     """
-    assert estimate.spread
-    clustered = np.diag(estimate.spread.covariance)
-    independent = np.diag(estimate.spread.independent)
+    assert estimate.score_covariance
+    clustered = np.diag(estimate.score_covariance.covariance)
+    independent = np.diag(estimate.score_covariance.independent)
     return (clustered < _LONE * independent) & estimate.local.movable
 
 

@@ -30,7 +30,7 @@ def notes(estimate: Estimate) -> NotesByGroup:
     moments = model.count_moments(theta, sample)
     if moments is None:
         return
-    law = None if model.slopes else model.quadrature_points(theta, sample)
+    law = None if model.slope_count else model.quadrature_points(theta, sample)
     if law is None:
         many = np.resize(sample, (_DRAWS, sample.shape[2]))
         law = Block(model.simulated(theta[0], many, np.random.default_rng(0))[None])

@@ -44,7 +44,7 @@ def notes(estimate: Estimate) -> NotesByGroup:
     """Yield notes on excess zeros, overdispersion, long tails or another misfit of the scores."""
     model = estimate.problem.scores_model
     assert model.fixed_point
-    if model.binary:
+    if model.categorical:
         return
     equations = Equations(model, Block(estimate.problem.rows.subsample))
     compared = equations.compared(model.fixed_point.theta)
@@ -144,5 +144,5 @@ def _with_the_effects_noise(
             variances += np.abs(members.variance(effects.variances))
     jitter = np.sqrt(variances) * np.random.default_rng(0).standard_normal(len(variances))
     # Fitted coefficients shrink the residuals too. At most half of the variance is put back.
-    stretch = (1 - min((model.coefficients - 1 + absorbed_levels) / count, 0.5)) ** -0.5
+    stretch = (1 - min((model.coefficient_count - 1 + absorbed_levels) / count, 0.5)) ** -0.5
     return replace(compared, etas=[compared.etas[0] + jitter, *compared.etas[1:]], stretch=stretch)

@@ -8,8 +8,9 @@ from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.families.classes import Ordinal
 from mmd_scale.models.base import Model
 from mmd_scale.notes import Note, NotesByGroup, Severity, note
-from mmd_scale.regression.model import HIGH, LOW, Regression
+from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import possible
+from mmd_scale.regression.specification import HIGH, LOW
 from mmd_scale.types import Array
 
 _HEAP = 0.01  # the share of exact zeros from which they are too many to be slips in recording

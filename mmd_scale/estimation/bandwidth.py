@@ -130,7 +130,9 @@ def _first_fit(model: LossModel, rows: Rows) -> tuple[Problem, Array]:
     contamination = Contaminated()
     rule = SummaryRule(None, None)
     problem = Problem(model=model, data=rows, rows=rows, contamination=contamination, rule=rule)
-    problem, minima = search(problem.on(Outcome(None, None)), _PILOT_ITERATIONS, _PILOT_TOLERANCE)
+    problem, minima = search(
+        problem.standardised_on(Outcome(None, None)), _PILOT_ITERATIONS, _PILOT_TOLERANCE
+    )
     thetas = np.full((_HINTS, len(minima.values), model.space.size), np.nan)
     groups, places = np.nonzero(np.isfinite(minima.values[:, :_HINTS]))
     thetas[places, groups] = contamination.without_share(minima.thetas[groups, places])

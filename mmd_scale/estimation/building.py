@@ -37,9 +37,9 @@ from mmd_scale.problems.settings import Settings
 from mmd_scale.regression import Regression, preparation, scores_starts
 from mmd_scale.regression.conditional import starts as conditional_starts
 from mmd_scale.regression.conditional.model import ConditionalRegression
-from mmd_scale.regression.model import GIVEN_OPTIONS
 from mmd_scale.regression.on_response.model import ResponseRegression
 from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.regression.specification import GIVEN_OPTIONS
 from mmd_scale.simulation.with_covariates import as_whole_rows
 from mmd_scale.types import Array
 
@@ -67,7 +67,7 @@ L = TypeVar("L", bound=Law)
 
 def check_model(model: Model, estimate_contamination: bool | None = None) -> None:
     """Refuse a model that no rows could fit."""
-    if estimate_contamination and model.binary and CONTAMINATION not in model.space.labels:
+    if estimate_contamination and model.categorical and CONTAMINATION not in model.space.labels:
         raise ValueError(
             "estimate_contamination is impossible here for responses that are 0 or 1: none is far "
             "out, and only a formula or covariates can show wrong labels"
@@ -108,7 +108,7 @@ def _declared_regression(
     _refuse_stray_options(settings)
     inputs, model = declare_regression(data, settings, alpha)
     check_model(model, settings.estimate_contamination)
-    return inputs, inputs.of_regression(model, settings.nan_policy), model
+    return inputs, inputs.regression_rows(model, settings.nan_policy), model
 
 
 def _refuse_stray_options(settings: Settings) -> None:
@@ -164,7 +164,7 @@ def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> 
         grid = grid_for(rows, model.bandwidth)
         summary = settled(summary, rows, grid) if early else summarise(rows, grid)
     problem = assemble(model, rows, settings, rule=rule, alpha=alpha, named=inputs.named)
-    return problem.on(rule.outcome(rows, summary))
+    return problem.standardised_on(rule.outcome(rows, summary))
 
 
 def _surveyed_and_kept(rows: Rows, pilot_size: Callable[[int], int]) -> Rows:
@@ -206,7 +206,7 @@ def _build_mahalanobis(
     )
     mahalanobis = mahalanobis.frozen_on(rows.subsample, None if given is None else float(given[0]))
     problem = assemble(mahalanobis, rows, settings, rule=rule, alpha=alpha, named=inputs.named)
-    return problem.on(rule.outcome(rows, None))
+    return problem.standardised_on(rule.outcome(rows, None))
 
 
 def _build_from_summary(summarised: Summarised, settings: Settings, alpha: float | None) -> Problem:
@@ -239,7 +239,7 @@ def _build_from_summary(summarised: Summarised, settings: Settings, alpha: float
     problem = assemble(
         model, summarised.as_rows(cells), settings, rule=rule, alpha=alpha, notes=tuple(notes)
     )
-    return problem.on(Outcome(cells, None))
+    return problem.standardised_on(Outcome(cells, None))
 
 
 def aimed_bound(n: int, d: int, alpha: float | None) -> float:
@@ -300,7 +300,7 @@ def build_stacked(
         rows = model.admitted(rows)
         model = in_standard_units(model, rows, settings, known_bandwidth(model, settings, columns))
     problem = assemble(model, rows, settings, rule=SummaryRule(None, None), notes=tuple(notes))
-    return problem.on(Outcome(None, None))
+    return problem.standardised_on(Outcome(None, None))
 
 
 def build_regression(
@@ -337,7 +337,7 @@ def regression_on(
         problem = replace(problem, check_order=False)
     if model.specification.penalties:  # the multilevel start will set the standard units
         return replace(problem, why_exact=rule.outcome(rows, None).why_exact)
-    return problem.on(rule.outcome(rows, None))
+    return problem.standardised_on(rule.outcome(rows, None))
 
 
 def _regression_in_standard_units(
@@ -403,7 +403,7 @@ def assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Pr
     # The other metrics always allow for far outliers, and an alpha is for the plain loss.
     is_plain_law = model.metric == "response" and isinstance(model, Law)
     allows_for_outliers = is_plain_law and details.get("alpha") is None
-    models_wrong_labels = model.binary and not is_plain_law  # by a parameter of its family
+    models_wrong_labels = model.categorical and not is_plain_law  # by a parameter of its family
     asked = False if models_wrong_labels else settings.estimate_contamination
     heavy = rows.cleaner.heavy_outliers
     if heavy and heavy.weight_share > 0.5:

@@ -22,7 +22,7 @@ from mmd_scale.design.groupings import Grouping
 from mmd_scale.design.offsets import is_expression, parse_offset
 from mmd_scale.errors import nearest
 from mmd_scale.estimation import responses
-from mmd_scale.families.catalogue import ONLY_REGRESSIONS, as_fixed, as_seen, family_for
+from mmd_scale.families.catalogue import ONLY_REGRESSIONS, as_fixed, family_for, specialised
 from mmd_scale.families.classes import Mislabelled
 from mmd_scale.families.family import Family
 from mmd_scale.families.links import IDENTITY, LINKS, Link
@@ -32,18 +32,18 @@ from mmd_scale.problems.inputs import ROW_METADATA, Inputs
 from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.conditional import probing
 from mmd_scale.regression.conditional.model import regression_for
-from mmd_scale.regression.model import (
+from mmd_scale.regression.model import Regression
+from mmd_scale.regression.on_response.model import ResponseRegression
+from mmd_scale.regression.scores_metric import WIDEST, Rung
+from mmd_scale.regression.specification import (
     GIVEN,
     GIVEN_OPTIONS,
     HIGH,
     LOW,
     OFFSET,
     TRIALS,
-    Regression,
     Specification,
 )
-from mmd_scale.regression.on_response.model import ResponseRegression
-from mmd_scale.regression.scores_metric import WIDEST, Rung
 from mmd_scale.types import Array
 
 
@@ -146,7 +146,7 @@ def _family_for_the_response(family: Family, labels: Sequence[Any], settings: Se
         raise ValueError(f"the response of the {family.name} model must be one column as it stands")
     mislabelled = bool(settings.estimate_contamination)
     known_errors = settings.se is not None
-    return as_seen(family, labels, settings.link, mislabelled, known_errors)
+    return specialised(family, labels, settings.link, mislabelled, known_errors)
 
 
 def _one_for_each_class(designs: dict[str, Design], family: Family) -> dict[str, Design]:
@@ -189,14 +189,14 @@ def _declare_conditional(
         used = probing.used_columns(definition, head)
         head = head[used]
         covariates = covariates[[name for name in covariates.columns if str(name) in used]]
-    other_columns = [response_column(inputs.data), *inputs.some((*GIVEN, *ROW_METADATA))]
+    other_columns = [response_column(inputs.data), *inputs.option_columns((*GIVEN, *ROW_METADATA))]
     earlier = (settings._earlier_designs or {}).get("")
     design = replace(Design.of_covariates(covariates, other_columns, earlier), packing=None)
     function = probing.probed(definition, head, Decoder.of(design, head))
     _check_options(function.family, settings, function.family.takes_trials)
     row_options = tuple(name for name in GIVEN if name in inputs.options)
     specification = Specification(
-        function.family, design, tail=row_options, constants=constants, function=function
+        function.family, design, row_options=row_options, constants=constants, function=function
     )
     return inputs, _with_a_metric(specification, dict(as_fixed(settings.fixed)), settings, alpha)
 
@@ -246,7 +246,7 @@ def _designs(
     There are none without covariates or a formula. ``labels`` are the classes of a categorical
     response that has no formula.
     """
-    other_columns: list[Columns] = inputs.some((*GIVEN, *ROW_METADATA))
+    other_columns: list[Columns] = inputs.option_columns((*GIVEN, *ROW_METADATA))
     earlier: Mapping[str, Design] = settings._earlier_designs or {}
     if settings.formula is None:
         if not settings.regression:

@@ -16,7 +16,7 @@ from mmd_scale.inference.newton import QuadraticApproximation
 from mmd_scale.inference.proposal import normalised
 from mmd_scale.matrices import sandwiched
 from mmd_scale.notes import Note
-from mmd_scale.objectives.variance import ScoreCovariance, ratios
+from mmd_scale.objectives.variance import ScoreCovariance, variance_ratios
 from mmd_scale.problems.problem import Problem
 from mmd_scale.regression.model import Regression
 from mmd_scale.types import Array, Curvature
@@ -61,10 +61,11 @@ class Estimate:
     ``theta`` may have a negative contamination, which a posterior's prior then cuts off. ``local``
     is the quadratic approximation of the loss there, and ``converged`` has a flag for each group.
 
-    ``rivals`` are the other minima, with their losses less theta's. ``steps`` are the plausible
-    values of integer parameters, likewise. ``error`` is the covariance of the numerical error.
-    ``sandwich`` is that of the rows' noise, corrected as ``small_sample`` says. ``spread`` is the
-    covariance of the rows' gradients where they are weighted or dependent, and otherwise None.
+    ``rivals`` are the other minima, with their losses less theta's. ``integer_minima`` are the
+    plausible values of integer parameters, likewise. ``error`` is the covariance of the numerical
+    error. ``sandwich`` is that of the rows' noise, corrected as ``small_sample`` says.
+    ``score_covariance`` is the covariance of the rows' gradients where they are weighted or
+    dependent, and otherwise None.
 
     Inside the engine every array has a first axis of groups. ``take(k)`` gives one group's estimate
     without it, and ``take(None)`` adds it again.
@@ -78,8 +79,8 @@ class Estimate:
     error: Array
     rivals: Minima
     small_sample: SmallSampleCorrection
-    spread: ScoreCovariance | None = None
-    steps: Minima | None = None
+    score_covariance: ScoreCovariance | None = None
+    integer_minima: Minima | None = None
     #: For each group, the ``Findings`` of an estimation that looks at each row.
     findings: Array | None = None
     #: Whether the rows alone give no estimate, so that this is the centre of a posterior.
@@ -137,11 +138,13 @@ class Estimate:
         if self.problem.space.integer.all():
             inverse = np.linalg.pinv(curvature.hessian)
             covariance = sandwiched(inverse, curvature.score_covariance) / n
-        if self.spread:
-            covariance = self.spread.widening**2 * covariance
+        if self.score_covariance:
+            covariance = self.score_covariance.widening**2 * covariance
             # Fewer clusters than parameters leave directions without any variance.
-            if self.spread.groups and len(self.spread.groups[0].keys) <= 2 * len(covariance):
-                independent = sandwiched(self.local.inverse, self.spread.independent) / n
+            if self.score_covariance.groups and len(
+                self.score_covariance.groups[0].keys
+            ) <= 2 * len(covariance):
+                independent = sandwiched(self.local.inverse, self.score_covariance.independent) / n
                 covariance = covariance + _LEAST_VARIANCE * independent
         return covariance
 
@@ -150,22 +153,24 @@ class Estimate:
         return (np.abs(moves) / np.sqrt(np.abs(diagonal(self.sandwich)) + 1e-20)).max(axis=-1)
 
     @cached_property
-    def effects(self) -> Array:
+    def design_effects(self) -> Array:
         """The design effects: each variance over that from as many independent, unweighted rows."""
-        if self.spread is None:
+        if self.score_covariance is None:
             return np.ones(self.theta.shape[-1])
-        inverse = self.local.inverse.reshape(self.spread.covariance.shape)
-        variance_ratios = ratios(self.spread.covariance, self.spread.independent, inverse)
-        return variance_ratios * self.local.n / self.spread.rows
+        inverse = self.local.inverse.reshape(self.score_covariance.covariance.shape)
+        ratios = variance_ratios(
+            self.score_covariance.covariance, self.score_covariance.independent, inverse
+        )
+        return ratios * self.local.n / self.score_covariance.rows
 
     @property
     def covariance(self) -> Array:
         """Theta's whole covariance: the sandwich, the numerical error, and integers' spread."""
         total = self.sandwich + self.error
-        if self.steps is None or self.calibration is None:
+        if self.integer_minima is None or self.calibration is None:
             return total
-        weights = normalised(-self.calibration.alpha * self.steps.values)
-        gaps = self.steps.thetas - weights @ self.steps.thetas
+        weights = normalised(-self.calibration.alpha * self.integer_minima.values)
+        gaps = self.integer_minima.thetas - weights @ self.integer_minima.thetas
         return total + (gaps.T * weights) @ gaps
 
     @property
@@ -181,7 +186,7 @@ class Estimate:
     def kind_of_errors(self) -> str:
         """The rows that the errors assume, in words, such as "rows in 40 clusters"."""
         variance = self.problem.variance
-        groups = iter(self.spread.groups if self.spread else ())
+        groups = iter(self.score_covariance.groups if self.score_covariance else ())
         kinds = []
         for _ in range(variance.clustered + variance.two_way):
             keys, _, folded = next(groups)
@@ -190,7 +195,7 @@ class Estimate:
                 if folded
                 else f"in {len(keys):,} clusters"
             )
-        if self.spread and variance.plain:
+        if self.score_covariance and variance.plain:
             kinds.append("that depend on each other as the simulator's do")
         if variance.stretches:
             kinds.append("in serial order")

@@ -277,7 +277,9 @@ def _matched_to_all_rows(
         score = (
             at.score + full.score - at_the_origin.score - times_vector(jacobian_gap, theta - origin)
         )
-        return Slopes(score, at.jacobian + jacobian_gap, full.information, at.lost, at.bending)
+        return Slopes(
+            score, at.jacobian + jacobian_gap, full.information, at.lost, at.curvature_correction
+        )
 
     return corrected
 

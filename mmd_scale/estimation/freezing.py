@@ -65,7 +65,7 @@ def estimate_on(
     """
     notes, extra_covariance = rejected_sets(pilot, solution, rung)
     notes[0] += notes_on_uneven_weights(pilot, solution, rung)
-    if rung.flat:
+    if rung.is_top:
         extra_covariance += top_rung.covariance_from_the_limits(pilot, solution, problem.rows.count)
     findings = np.empty(len(row_counts), object)
     for k, (impossible, events) in enumerate(row_counts):
@@ -78,7 +78,7 @@ def estimate_on(
     sandwich = sandwich * outer(widening, widening)
     size = solution.theta.shape[1]
     sandwich[:, :size, :size] += extra_covariance + penalties.covariance
-    if rung.flat and pilot.model.specification.censored:
+    if rung.is_top and pilot.model.specification.censored:
         information = solution.information * problem.rows.count
         sandwich[:, :size, :size] += _without_events(sandwich[:, :size, :size], information)
     if problem.contamination.estimated:  # a count of no bad rows is no proof that there are none
@@ -95,7 +95,7 @@ def estimate_on(
         small_sample=SmallSampleCorrection(
             row_counts[:, 1], np.zeros(len(theta)), widening.max(axis=1)
         ),
-        spread=score_covariance,
+        score_covariance=score_covariance,
         findings=findings,
     )
 
@@ -139,7 +139,7 @@ def _without_penalties(problem: Problem) -> Penalties:
     """Return the zero penalties of a plain regression, with its columns nested in clusters."""
     model = problem.scores_model
     nested = 0
-    if model.slopes > NO_LEVERAGE * problem.rows.count and not model.specification.function:
+    if model.slope_count > NO_LEVERAGE * problem.rows.count and not model.specification.function:
         nested = within_one_cluster(model, problem.rows)[0].sum()
     zeros = np.zeros((model.space.size, model.space.size))
     return Penalties(zeros, zeros, 0.0, nested)
@@ -164,11 +164,18 @@ def _score_covariance(
     information = solution.information * problem.rows.total_weight
     pooled = Pooled.of(at, compared, at.terms(compared, rung), rung, information)
     grouped = problem.variance.grouped
-    fitted_freedom = pilot.model.coefficients + penalties.freedom
+    fitted_freedom = pilot.model.coefficient_count + penalties.freedom
     leverage_share = 1 - penalties.nested / max(fitted_freedom, 1)
     usual_leverage = 0.0 if grouped else fitted_freedom / count
     row_scores = RowScores(
-        pilot.kind, pilot.model, theta, rung, pooled, leverage_share, usual_leverage, -gradients
+        pilot.constructor,
+        pilot.model,
+        theta,
+        rung,
+        pooled,
+        leverage_share,
+        usual_leverage,
+        -gradients,
     )
     score_covariance = problem.variance.measured(row_scores, problem.rows, local.inverse[0])
     if not grouped:  # the rows' own shares in the variance give the degrees of freedom
@@ -189,7 +196,7 @@ def _widening(
     that part is divided out. No factor is under 1.
     """
     model = problem.scores_model
-    residual_freedom = problem.rows.count * solution.explained - model.coefficients
+    residual_freedom = problem.rows.count * solution.explained - model.coefficient_count
     # The two cuts around a rare class move together, so its few rows do not settle their errors.
     # All coordinates then take the degrees of freedom of the first predictor.
     places = np.multiply(model.predictor_places, not model.family.further_parts_shift)
@@ -208,8 +215,8 @@ def _frozen_model(
     model = equations.model
     theta = solution.theta
     spread = lowest_rung.typical_spread(equations, theta, linked=model.name == "lognorm")
-    width = LADDER[-1].width if rung.flat else rung.width  # a flat kernel has none of its own
-    bandwidth = spread if model.binary else np.maximum(width * spread, model.family.discrete)
+    width = LADDER[-1].width if rung.is_top else rung.width  # a flat kernel has none of its own
+    bandwidth = spread if model.categorical else np.maximum(width * spread, model.family.discrete)
     fixed_point = FixedPoint(
         theta, solution.information, solution.influence, solution.explained, bandwidth
     )

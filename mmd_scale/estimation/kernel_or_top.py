@@ -53,8 +53,8 @@ def kernel_may_be_better(equations: Equations) -> bool:
     if effective_count < _LEAST_EFFECTIVE * equations.counts.sum():
         return False
     effects = sum((len(each.levels) - 1) * len(each.terms) for each in model.groupings)
-    columns = 0 if model.plain else max(model.coefficients, int(model.moving[0].sum()))
-    return not model.binary and model.units.n >= FEW * (columns + effects)
+    columns = 0 if model.plain else max(model.coefficient_count, int(model.moving[0].sum()))
+    return not model.categorical and model.units.n >= FEW * (columns + effects)
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ def climb_and_choose(
     model = equations.model
     rungs = equations.model.ladder
     if rungs == LADDER:
-        rungs = tuple(map(model.blurred, LADDER[: 2 if model.binary else None]))
+        rungs = tuple(map(model.blurred, LADDER[: 2 if model.categorical else None]))
     climbed = climb(equations, start, rungs, bounds)
     thetas = [each.theta for each in climbed.solutions]
     return rungs, climbed, chosen_rungs(climbed, thetas, equations.size, 1.0, SLACK)
@@ -96,7 +96,7 @@ def _harmless(
     )
     gap = with_remote.theta - without_remote.theta
     squared_shift = np.vecdot(gap, times_vector(without_remote.information, gap))
-    if equations.model.binary:  # every row of classes has the same closeness
+    if equations.model.categorical:  # every row of classes has the same closeness
         return squared_shift < _CLASS_INFORMATION * _HARMLESS_SHIFT**2
     closeness_without, closeness_with = (
         np.vecdot(each[-1], remote_weights) for each in contributions[:2]

@@ -35,7 +35,7 @@ def best_start(equations: Equations, bounds: Limits) -> Array:
     """
     starts = equations.model.starts
     function = slopes_function(equations, equations.model.blurred(LADDER[0]))
-    if equations.model.binary and equations.model.family.vanishing:
+    if equations.model.categorical and equations.model.family.vanishing:
         return _with_the_share_held(equations, function, bounds)
     if np.isnan(starts[:, 1:]).all():
         return starts[:, 0]
@@ -102,7 +102,7 @@ def typical_spread(equations: Equations, theta: Array, linked: bool) -> Array:
     """
     model = equations.model
     laws = _typical_laws(equations, theta)
-    if model.binary:
+    if model.categorical:
         return np.ones(len(theta))
     scores = _WIDE_SCORES if linked and model.family.discrete else _MIDDLE_SCORES
     with np.errstate(all="ignore"):
@@ -113,7 +113,7 @@ def typical_spread(equations: Equations, theta: Array, linked: bool) -> Array:
 
 def collapsed(equations: Equations, start: Array, theta: Array) -> Array:
     """Return a mask of the groups whose laws have shrunk onto tied responses since the start."""
-    if equations.model.binary:
+    if equations.model.categorical:
         return np.zeros(len(theta), bool)
     before, after = (_spread_to_compare(equations, each) for each in (start, theta))
     return after < _COLLAPSED * before
@@ -125,4 +125,7 @@ def _spread_to_compare(equations: Equations, theta: Array) -> Array:
         return typical_spread(equations, theta, linked=True)
     laws = _typical_laws(equations, theta)
     with np.errstate(all="ignore"):
-        return without_nan(median(laws.family.deviation(laws.values, laws.trials), axis=1)) ** 2
+        return (
+            without_nan(median(laws.family.standard_deviation(laws.values, laws.trials), axis=1))
+            ** 2
+        )

@@ -63,11 +63,11 @@ def rejected_sets(
     notes: list[list[Note]] = [[] for _ in solution.theta]
     model = equations.model
     extra_covariance = np.zeros(solution.information.shape)
-    if model.binary or not (model.slopes or model.groupings):
+    if model.categorical or not (model.slope_count or model.groupings):
         return notes, extra_covariance
     equations = equations.at(solution.theta)
     compared = equations.compared(solution.theta)
-    if rung.flat:
+    if rung.is_top:
         closeness = 1.0 * equations.attached(compared)
     else:
         closeness = compared.terms(NARROW, False).closeness
@@ -98,7 +98,7 @@ def notes_on_uneven_weights(equations: Equations, solution: Solution, rung: Rung
 
     They may then be a stratum that was sampled at another rate, and no outliers.
     """
-    if not (rung.flat and equations.unequally_weighted):
+    if not (rung.is_top and equations.unequally_weighted):
         return []
     at = equations.at(solution.theta)
     apart = ~at.attached(at.compared(solution.theta))

@@ -86,7 +86,7 @@ def limits(model: ScoresRegression, sample: Array) -> Limits:
     is_constant = np.isin(labels, [p.intercept for p in model.predictors if not p.design])
     unlinked = np.isin(labels, [p.intercept for p in model.predictors if p.link == IDENTITY])
     # The cuts between ordered classes move with the covariates' means, however far that is.
-    is_cut = is_constant & unlinked & model.binary
+    is_cut = is_constant & unlinked & model.categorical
     bounded = is_constant & (labels != model.predictors[0].intercept) & ~is_cut
     if model.specification.zeros == "hurdle":  # whose share of zeros is seen, however small it is
         bounded &= labels != model.predictors[-1].intercept
@@ -94,7 +94,7 @@ def limits(model: ScoresRegression, sample: Array) -> Limits:
     # Levels make up for the mean of a column such as the year, which may be many times the noise.
     located = (model.owners == 0) & (model.family.moves == "loc")
     separate = _intercepts_and_indicators(model, sample) & ~is_cut & ~located
-    return Limits(-reach, reach, separate, saturating=model.binary)
+    return Limits(-reach, reach, separate, saturating=model.categorical)
 
 
 def _intercepts_and_indicators(model: ScoresRegression, sample: Array) -> Array:
@@ -126,7 +126,7 @@ def over_the_dispersion(slopes: Slopes, model: ScoresRegression, rung: Rung) -> 
     solver measures its steps in standard errors. Under a kernel, or where the model fits a spread,
     they are returned unchanged.
     """
-    if not rung.flat or model.fits_a_spread:
+    if not rung.is_top or model.fits_a_spread:
         return slopes
     assert model.attachment
     dispersion = model.attachment.spread[:, None] ** 2
@@ -144,7 +144,9 @@ def slopes_function(equations: Equations, rung: Rung) -> SlopesFunction:
         at = equations.take(groups).at(theta)
         terms = at.terms(at.compared(theta), rung)
         slopes = slopes_of(at.sums(terms), at.weights.sum(axis=1))
-        return over_the_dispersion(slopes, at.model, rung)._replace(bending=at.bending(terms))
+        return over_the_dispersion(slopes, at.model, rung)._replace(
+            curvature_correction=at.curvature_correction(terms)
+        )
 
     return function
 

@@ -98,7 +98,7 @@ class Pass:
         equations = self.make_equations(self.model, tile, self.memory).at(self.theta)
         compared = equations.compared(self.theta)
         rung = self.rungs[-1]
-        kept = equations.attached(compared) if rung.flat else None
+        kept = equations.attached(compared) if rung.is_top else None
         undecided = []
         if self.outer_limits and kept is not None:
             within_outer_limits = equations.kept_by(self.outer_limits, compared)
@@ -119,7 +119,7 @@ class Pass:
     def _tally(self, equations: Equations, compared: Comparison, terms: RowTerms) -> Tally:
         """Return the tally of some rows, given their terms on the last rung."""
         sides = np.zeros(1)
-        if self.model.family.symmetric and not self.rungs[-1].flat:
+        if self.model.family.symmetric and not self.rungs[-1].is_top:
             in_bulk = equations.leverage_weights(LADDER[0]) == 1
             sides = counts_by_side(compared.plain_scores.nearest, equations.counts * in_bulk)
         equation_sums = [

@@ -154,9 +154,9 @@ def _with_the_scales_bias(
     Fitting the coefficients lowers the loss by tr(H^-1 J) / 2n, over their block. That gain
     depends on the scale and the contamination, and its slope in them is what biases them.
     """
-    if not problem.model.slopes:
+    if not problem.model.slope_count:
         return local
-    k = problem.model.coefficients
+    k = problem.model.coefficient_count
     theta = local.at.theta
     n = local.n
     objective = problem.small_objective()

@@ -161,7 +161,7 @@ def _refitted_at_zero(estimate: Estimate) -> Estimate:
         ).thetas
     theta, local, converged = polish(loss, start, movable)
     error = estimate.error + estimate.sandwich * np.outer(held, held)
-    sandwich, correction = corrected(problem, local, estimate.spread)
+    sandwich, correction = corrected(problem, local, estimate.score_covariance)
     return replace(
         estimate,
         theta=theta,
@@ -193,7 +193,7 @@ def _with_a_fine_summary(estimate: Estimate) -> Estimate:
     """Return the estimate, fitted again if its summary is too coarse for the posterior's alpha."""
     problem = estimate.problem
     alpha = problem.alpha or (estimate.calibration or Calibration(problem.rows.count)).alpha
-    finer = problem.good_for(alpha)
+    finer = problem.accurate_for(alpha)
     return estimate if finer is problem else _finished(finer, estimate.theta)
 
 
@@ -265,7 +265,7 @@ def _pilot_loss(problem: Problem) -> Objective | None:
 
 
 def _with_integer_values(estimate: Estimate) -> Estimate:
-    """Return the estimate with the plausible values of any integer parameters as its ``steps``.
+    """Return the estimate with any integer parameters' plausible values as ``integer_minima``.
 
     They replace its rivals. It has not converged if one of them is clearly better than theta.
     """
@@ -282,5 +282,8 @@ def _with_integer_values(estimate: Estimate) -> Estimate:
     steps = steps._replace(values=steps.values - value)
     converged = estimate.converged & (steps.values.min() > -depth / 4)  # two errors away
     return replace(
-        estimate, steps=steps, rivals=take_each(estimate.rivals, np.s_[:, :0]), converged=converged
+        estimate,
+        integer_minima=steps,
+        rivals=take_each(estimate.rivals, np.s_[:, :0]),
+        converged=converged,
     )

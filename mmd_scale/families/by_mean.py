@@ -131,11 +131,11 @@ class Gamma(Family):
         mean, shape = values
         return {"a": shape, "scale": mean / shape}
 
-    def below(self, y: Array, values: PartValues, trials: Any) -> Array:
+    def cdf(self, y: Array, values: PartValues, trials: Any) -> Array:
         mean, shape = values
         return special.gammainc(shape, np.maximum(y, 0) * (shape / mean))
 
-    def above(self, y: Array, values: PartValues, trials: Any) -> Array:
+    def sf(self, y: Array, values: PartValues, trials: Any) -> Array:
         mean, shape = values
         return special.gammaincc(shape, y * (shape / mean))
 
@@ -154,7 +154,7 @@ class Gamma(Family):
         ratio = y / mean
         return np.where(y > 0, shape * (np.log(ratio) + 1 - ratio) - np.log(y) + constant, -np.inf)
 
-    def deviation(self, values: PartValues, trials: Any) -> Array:
+    def standard_deviation(self, values: PartValues, trials: Any) -> Array:
         mean, shape = values
         return mean / np.sqrt(shape)
 
@@ -211,7 +211,7 @@ class Beta(Family):
         logs = (a - 1) * np.log(y) + (b - 1) * np.log1p(-y) - special.betaln(a, b)
         return np.where((y > 0) & (y < 1), logs, -np.inf)
 
-    def deviation(self, values: PartValues, trials: Any) -> Array:
+    def standard_deviation(self, values: PartValues, trials: Any) -> Array:
         mean, precision = values
         return np.sqrt(mean * (1 - mean) / (1 + precision))
 
@@ -247,13 +247,13 @@ class Poisson(Family):
         without_outliers = np.clip(y, 0, np.quantile(positive, 0.75))
         return float(without_outliers.var() / without_outliers.mean()) or 1.0
 
-    def below(self, y: Array, values: PartValues, trials: Any) -> Array:
+    def cdf(self, y: Array, values: PartValues, trials: Any) -> Array:
         return np.where(y < 0, 0.0, special.pdtr(y, values[0]))
 
-    def above(self, y: Array, values: PartValues, trials: Any) -> Array:
+    def sf(self, y: Array, values: PartValues, trials: Any) -> Array:
         return special.pdtrc(y, values[0])
 
-    def deviation(self, values: PartValues, trials: Any) -> Array:
+    def standard_deviation(self, values: PartValues, trials: Any) -> Array:
         return np.sqrt(values[0])
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
@@ -288,16 +288,16 @@ class NegativeBinomial(Family):
         mean, dispersion = values
         return {"n": 1 / dispersion, "p": 1 / (1 + mean * dispersion)}
 
-    def below(self, y: Array, values: PartValues, trials: Any) -> Array:
+    def cdf(self, y: Array, values: PartValues, trials: Any) -> Array:
         mean, dispersion = values
         chance = special.betainc(1 / dispersion, y + 1, 1 / (1 + mean * dispersion))
         return np.where(y < 0, 0.0, chance)
 
-    def above(self, y: Array, values: PartValues, trials: Any) -> Array:
+    def sf(self, y: Array, values: PartValues, trials: Any) -> Array:
         mean, dispersion = values
         return special.betainc(y + 1, 1 / dispersion, 1 / (1 + 1 / (mean * dispersion)))
 
-    def deviation(self, values: PartValues, trials: Any) -> Array:
+    def standard_deviation(self, values: PartValues, trials: Any) -> Array:
         mean, dispersion = values
         return np.sqrt(mean * (1 + mean * dispersion))
 
@@ -332,7 +332,7 @@ class Binomial(Family):
             log_combinations + special.xlogy(y, values[0]) + special.xlog1py(trials - y, -values[0])
         )
 
-    def deviation(self, values: PartValues, trials: Any) -> Array:
+    def standard_deviation(self, values: PartValues, trials: Any) -> Array:
         return np.sqrt(trials * values[0] * (1 - values[0]))
 
 
@@ -347,7 +347,7 @@ class BetaBinomial(Enumerated, Binomial):
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
         return Family.log_density(self, y, values, trials)  # SciPy's, and not the binomial's
 
-    def deviation(self, values: PartValues, trials: Any) -> Array:
+    def standard_deviation(self, values: PartValues, trials: Any) -> Array:
         _, precision = values
         overdispersion = (precision + trials) / (precision + 1)
-        return super().deviation(values, trials) * np.sqrt(overdispersion)
+        return super().standard_deviation(values, trials) * np.sqrt(overdispersion)

@@ -22,7 +22,7 @@ from mmd_scale.models.gaussian import MultivariateNormal, Normal, NormalMixture
 from mmd_scale.models.simulated import Scored, Simulated
 
 
-class Entry(NamedTuple):
+class FamilyRecord(NamedTuple):
     """A SciPy distribution, from which a plain law and a regression's family are both made.
 
     A ``model`` or a ``family`` takes the place of the one that would be made. It has a closed
@@ -35,25 +35,25 @@ class Entry(NamedTuple):
 
 
 #: Any other name is looked up in ``scipy.stats``.
-FAMILIES: dict[str, Entry] = {
-    "normal": Entry(model=Normal, family=by_mean.Normal()),
-    "mvnormal": Entry(model=MultivariateNormal),
-    "normal_mixture": Entry(model=NormalMixture),
-    "dirac": Entry(model=Dirac),
-    "g_and_k": Entry(model=GAndK),
-    "bernoulli": Entry(family=classes.Bernoulli()),
-    "ordinal": Entry(family=classes.Ordinal()),
-    "multinomial": Entry(family=classes.Multinomial()),
-    "tweedie": Entry(family=Tweedie()),
-    "poisson": Entry(family=by_mean.Poisson()),
-    "gamma": Entry(family=by_mean.Gamma()),
-    "expon": Entry(family=by_mean.Exponential()),
-    "beta": Entry(family=by_mean.Beta()),
-    "nbinom": Entry(family=by_mean.NegativeBinomial()),
-    "binom": Entry(family=by_mean.Binomial()),
-    "betabinom": Entry(family=by_mean.BetaBinomial()),
-    "t": Entry(family=by_mean.Student()),
-    "lognorm": Entry(family=by_mean.LogNormal()),
+FAMILIES: dict[str, FamilyRecord] = {
+    "normal": FamilyRecord(model=Normal, family=by_mean.Normal()),
+    "mvnormal": FamilyRecord(model=MultivariateNormal),
+    "normal_mixture": FamilyRecord(model=NormalMixture),
+    "dirac": FamilyRecord(model=Dirac),
+    "g_and_k": FamilyRecord(model=GAndK),
+    "bernoulli": FamilyRecord(family=classes.Bernoulli()),
+    "ordinal": FamilyRecord(family=classes.Ordinal()),
+    "multinomial": FamilyRecord(family=classes.Multinomial()),
+    "tweedie": FamilyRecord(family=Tweedie()),
+    "poisson": FamilyRecord(family=by_mean.Poisson()),
+    "gamma": FamilyRecord(family=by_mean.Gamma()),
+    "expon": FamilyRecord(family=by_mean.Exponential()),
+    "beta": FamilyRecord(family=by_mean.Beta()),
+    "nbinom": FamilyRecord(family=by_mean.NegativeBinomial()),
+    "binom": FamilyRecord(family=by_mean.Binomial()),
+    "betabinom": FamilyRecord(family=by_mean.BetaBinomial()),
+    "t": FamilyRecord(family=by_mean.Student()),
+    "lognorm": FamilyRecord(family=by_mean.LogNormal()),
 }
 #: What other tools call some of them.
 ALIASES = {
@@ -97,7 +97,7 @@ def usual_name(model: Any) -> Any:
     return ALIASES.get(word, word if word in FAMILIES else model)
 
 
-def as_seen(
+def specialised(
     family: Family, labels: Sequence[Any], link: str | None, mislabelled: bool, errors: bool
 ) -> Family:
     """Return the family with what only the data and the options can tell it, such as its classes.
@@ -128,7 +128,7 @@ def as_seen(
 
 
 def family_state(family: Family) -> dict[str, Any]:
-    """Return, under "classes", the arguments of ``as_seen`` that give a family of classes again.
+    """Return, under "classes", the arguments from which ``specialised`` rebuilds a family.
 
     Any other family gives an empty dict.
     """
@@ -199,14 +199,14 @@ def family_for(model: Any, fixed: Mapping[str, Any], plain: bool = False) -> Fam
     return as_response(ScipyFamily(_distribution(model)), fixed)
 
 
-def _entry_of(model: Any) -> Entry:
+def _entry_of(model: Any) -> FamilyRecord:
     """Return the entry of a name, or of one of SciPy's own families. Others have an empty one."""
     if not isinstance(model, str):
         from scipy import stats
 
         name = str(getattr(model, "name", ""))
         model = name if getattr(stats, name, None) is model else ""
-    return FAMILIES.get(ALIASES.get(model, model), Entry())
+    return FAMILIES.get(ALIASES.get(model, model), FamilyRecord())
 
 
 def _distribution(model: Any) -> Any:

@@ -74,16 +74,16 @@ class Classes(Family):
         gradient = [_of_the_label(each, y) for each in scores]
         return Derivatives(gradient, np.einsum("ak...,bk...->ab...", scores, slopes))  # type: ignore[arg-type]
 
-    def below(self, y: Array, values: PartValues, trials: Any) -> Array:
+    def cdf(self, y: Array, values: PartValues, trials: Any) -> Array:
         return np.clip(sum(p * (y >= k) for k, p in enumerate(self.chances(values))), 0, 1)
 
-    def above(self, y: Array, values: PartValues, trials: Any) -> Array:
+    def sf(self, y: Array, values: PartValues, trials: Any) -> Array:
         return np.clip(sum(p * (y < k) for k, p in enumerate(self.chances(values))), 0, 1)
 
     def mean(self, values: PartValues, trials: Any) -> Array:
         return np.asarray(sum(k * p for k, p in enumerate(self.true_chances(values))))
 
-    def deviation(self, values: PartValues, trials: Any) -> Array:
+    def standard_deviation(self, values: PartValues, trials: Any) -> Array:
         mean = self.mean(values, trials)
         return np.sqrt(sum((k - mean) ** 2 * p for k, p in enumerate(self.true_chances(values))))
 

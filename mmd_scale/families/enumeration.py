@@ -59,12 +59,12 @@ class _Masses(NamedTuple):
         slope = (high_mass - low_mass) / np.maximum(high - low, 1)
         return place, distance * low_mass + slope * distance * (distance + 1) / 2
 
-    def below(self, y: Array) -> Array:
+    def cdf(self, y: Array) -> Array:
         """Return each law's chance of a count of at most its y."""
         place, past_the_node = self._from_last_node(y)
         return pick(self.jumps.cumsum(axis=1), place) + past_the_node
 
-    def above(self, y: Array) -> Array:
+    def sf(self, y: Array) -> Array:
         """Return each law's chance of a count over its y."""
         place, past_the_node = self._from_last_node(y)
         return pick(self.jumps[:, ::-1].cumsum(axis=1)[:, ::-1], place + 1) - past_the_node
@@ -87,13 +87,13 @@ class _Masses(NamedTuple):
 class Enumerated(Family):
     """A family of counts whose distribution function adds up the masses of many rows at once."""
 
-    def below(self, y: Array, values: PartValues, trials: Any) -> Array:
-        chances = self._by_row(_Masses.below, np.floor(y), y, values, trials)
+    def cdf(self, y: Array, values: PartValues, trials: Any) -> Array:
+        chances = self._by_row(_Masses.cdf, np.floor(y), y, values, trials)
         last = LARGEST_COUNT if trials is None else trials
         return np.select([y < 0, y >= last], [0.0, 1.0], np.minimum(chances, 1.0))
 
-    def above(self, y: Array, values: PartValues, trials: Any) -> Array:
-        chances = self._by_row(_Masses.above, np.floor(y), LARGEST_COUNT, values, trials)
+    def sf(self, y: Array, values: PartValues, trials: Any) -> Array:
+        chances = self._by_row(_Masses.sf, np.floor(y), LARGEST_COUNT, values, trials)
         return np.where(y < 0, 1.0, np.clip(chances, 0.0, 1.0))
 
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:

@@ -134,22 +134,22 @@ class Family:
             return LOG.apply(y + 0.5)
         return self.response_link.apply(y)
 
-    def below(self, y: Array, values: PartValues, trials: Any) -> Array:
+    def cdf(self, y: Array, values: PartValues, trials: Any) -> Array:
         """Return the chance of y or less."""
         return self._call("cdf", y, values, trials)
 
-    def above(self, y: Array, values: PartValues, trials: Any) -> Array:
+    def sf(self, y: Array, values: PartValues, trials: Any) -> Array:
         """Return the chance of more than y."""
         return self._call("sf", y, values, trials)
 
     def score(self, y: Array, values: PartValues, trials: Any) -> Array:
         """Return the normal score of the chance of y or less."""
-        chance = np.asarray(self.below(y, values, trials))
+        chance = np.asarray(self.cdf(y, values, trials))
         scores = np.asarray(ndtri(chance))
         in_upper_tail = chance > _UPPER_TAIL
         if in_upper_tail.any():
             y, trials, *tail_values = (_at(each, in_upper_tail) for each in (y, trials, *values))
-            scores[in_upper_tail] = -ndtri(self.above(y, tail_values, trials))
+            scores[in_upper_tail] = -ndtri(self.sf(y, tail_values, trials))
         return scores
 
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
@@ -158,11 +158,11 @@ class Family:
             return self._call("ppf", ndtr(scores), values, trials)
         # SciPy's own search for a count can crash Python, at parameters that a fit may try.
         with np.errstate(all="ignore"):
-            guess = self.mean(values, trials) + scores * self.deviation(values, trials)
+            guess = self.mean(values, trials) + scores * self.standard_deviation(values, trials)
             finite = np.isfinite(sum(values) + scores)
 
             def reaches(y: Array) -> Array:
-                return ~(self.below(y, values, trials) < ndtr(scores) * (1 - ROUNDING))
+                return ~(self.cdf(y, values, trials) < ndtr(scores) * (1 - ROUNDING))
 
             guesses = guess + 0 * finite  # one for each result
             return np.where(finite, _least_count(reaches, guesses), np.nan)
@@ -186,7 +186,7 @@ class Family:
         """Return each law's mean. By default that is the first parameter, times any trials."""
         return np.asarray(values[0] if trials is None else trials * values[0])
 
-    def deviation(self, values: PartValues, trials: Any) -> Array:
+    def standard_deviation(self, values: PartValues, trials: Any) -> Array:
         """Return each law's standard deviation."""
         with np.errstate(all="ignore"), ignoring_warnings():
             return self.distribution.std(**self.arguments(values, trials))

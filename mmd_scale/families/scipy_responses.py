@@ -106,11 +106,11 @@ class _SummedResponse(Enumerated, _Response):
 class _SkewNormal(_Response):
     """The skew-normal law by Owen's function, since SciPy integrates each row of the thin tail."""
 
-    def below(self, y: Array, values: PartValues, trials: Any) -> Array:
+    def cdf(self, y: Array, values: PartValues, trials: Any) -> Array:
         loc, scale, skew = values
         z = (y - loc) / scale
         return np.clip(special.ndtr(z) - 2 * special.owens_t(z, skew), 0, 1)
 
-    def above(self, y: Array, values: PartValues, trials: Any) -> Array:
+    def sf(self, y: Array, values: PartValues, trials: Any) -> Array:
         loc, scale, skew = values
-        return self.below(-y, [-loc, scale, -skew], trials)
+        return self.cdf(-y, [-loc, scale, -skew], trials)

@@ -53,10 +53,10 @@ class Tweedie(Family):
         logs = log_series - x - np.log(y) - rate - np.log(-np.expm1(-rate))
         return np.where(y > 0, logs, -np.inf)
 
-    def below(self, y: Array, values: PartValues, trials: Any) -> Array:
+    def cdf(self, y: Array, values: PartValues, trials: Any) -> Array:
         return _mixture_tail(special.gammainc, y, values)
 
-    def above(self, y: Array, values: PartValues, trials: Any) -> Array:
+    def sf(self, y: Array, values: PartValues, trials: Any) -> Array:
         return _mixture_tail(special.gammaincc, y, values)
 
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
@@ -66,7 +66,7 @@ class Tweedie(Family):
         high = log_mean + _OVER_THE_MEAN + 0 * level
         for _ in range(_HALVINGS):
             middle = (low + high) / 2
-            too_low = self.below(np.exp(middle), values, trials) < level
+            too_low = self.cdf(np.exp(middle), values, trials) < level
             low, high = np.where(too_low, middle, low), np.where(too_low, high, middle)
         return np.exp(high)
 
@@ -74,7 +74,7 @@ class Tweedie(Family):
         rate, _, _ = _compound(values)
         return values[0] / -np.expm1(-rate)  # the whole mean, over the chance of a positive value
 
-    def deviation(self, values: PartValues, trials: Any) -> Array:
+    def standard_deviation(self, values: PartValues, trials: Any) -> Array:
         mean, dispersion, power = values
         positive_mean = self.mean(values, trials)
         second_moment = (dispersion * mean**power + mean**2) * positive_mean / mean

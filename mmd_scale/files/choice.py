@@ -309,6 +309,11 @@ def _role_of(column: Column, wanted: str) -> Any:
     "any" goes by what the column holds. Dates and durations that are wanted as numbers keep their
     own role. Any other wish, even "censored", is returned as it is.
     """
+    if wanted == "date" and column.kind == "number":
+        raise ValueError(
+            f"column {column.name!r} holds numbers, and the fit had dates. Programs count days "
+            "from different years, so write the dates as 2024-03-01"
+        )
     if wanted in ("any", "number") and column.kind in ("date", "duration"):
         return column.kind
     if wanted == "any":

@@ -16,7 +16,7 @@ import numpy as np
 
 from mmd_scale.problems.inputs import ROW_METADATA, column_names
 from mmd_scale.problems.settings import Settings
-from mmd_scale.regression.model import GIVEN_OPTIONS
+from mmd_scale.regression.specification import GIVEN_OPTIONS
 from mmd_scale.runtime import execution
 from mmd_scale.store import format
 from mmd_scale.types import Array
@@ -128,7 +128,9 @@ class Groups(ABC):
             for (make, arguments), *extras in zip(self.pieces(plan), *by_task, strict=True)
         ]
         return (
-            execution.map_reduce(label, _work_on_piece, calls, _concatenate_lists) if calls else []
+            execution.map_reduce(label, _work_on_piece, calls, execution.concatenated)
+            if calls
+            else []
         )
 
 
@@ -147,10 +149,6 @@ def _work_on_piece(
     """
     with execution.serial():
         return [work(make(*rest[:count]), *rest[count:])]
-
-
-def _concatenate_lists(lists: list[list[Any]]) -> list[Any]:
-    return [item for each in lists for item in each]
 
 
 def without_rows(settings: Settings) -> Settings:

@@ -114,7 +114,7 @@ class Fitter:
         check_level(level)
         inputs, rows, model = declare(*groups.example(settings))
         bandwidth.given(settings.bandwidth, model.bandwidth.size)  # which refuses a wrong one
-        if len(probabilities) and (model.coefficients or model.responses > 1):
+        if len(probabilities) and (model.coefficient_count or model.responses > 1):
             # Such a model has no quantiles, and raises its own error.
             model.quantile(np.zeros(model.space.size), probabilities)
         return cls(without_rows(settings), model, rows.columns, probabilities, level, inputs.named)

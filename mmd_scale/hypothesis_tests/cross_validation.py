@@ -44,7 +44,7 @@ from mmd_scale.models.gaussian import NormalMixture
 from mmd_scale.objectives.variance import Variance, by_values
 from mmd_scale.problems.inputs import ROW_METADATA, Inputs
 from mmd_scale.problems.settings import Settings
-from mmd_scale.regression.model import GIVEN_OPTIONS
+from mmd_scale.regression.specification import GIVEN_OPTIONS
 from mmd_scale.types import Array
 
 # A model is fitted to the fewest parts that hold this many rows, and to at most half of the parts.

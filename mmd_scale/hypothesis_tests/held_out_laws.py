@@ -39,9 +39,10 @@ from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.conditional.model import regression_for
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.identification import Redundant
-from mmd_scale.regression.model import CENSORED, CENSORED_TO, Regression
+from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import cut_off, seen_exactly, widening_by_effects
 from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.regression.specification import CENSORED, CENSORED_TO
 from mmd_scale.regression.tails import NEAREST
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array
@@ -136,7 +137,7 @@ def _left_out(model: ScoresRegression, x: Array, scores: Array) -> tuple[Array, 
     equations = Equations(model, block)
     remote = equations.leverage_weights(model.fitted_rung)[0] < 0.5  # most of the weight is lost
     limits = model.attachment
-    if not (limits and model.fitted_rung.flat):
+    if not (limits and model.fitted_rung.is_top):
         return remote, remote
     eligible = equations.within(limits.squared_radius, limits.lowest, limits.highest)[0]
     return remote, ~eligible | (scores < limits.low) | (scores > limits.high)
@@ -181,7 +182,7 @@ def _declared(
         candidates[label] = Candidate(model, settings, own_rows.cleaner, own_rows.columns, place)
     if inputs is None:
         raise ValueError(next(iter(notes.values())))
-    rows = survey(inputs.beside(columns, None, settings.nan_policy))[0].kept()
+    rows = survey(inputs.rows_with_metadata(columns, None, settings.nan_policy))[0].kept()
     responses = rows.subsample[:, [each.columns.start for each in candidates.values()]]
     if (responses != responses[:, :1]).any():
         raise ValueError(ONE_RESPONSE)

@@ -29,8 +29,8 @@ from mmd_scale.objectives.witness import Witness
 from mmd_scale.problems.problem import Problem
 from mmd_scale.regression import basis
 from mmd_scale.regression.equations import Equations
-from mmd_scale.regression.model import Split
 from mmd_scale.regression.scores_metric import NARROW, ScoresRegression
+from mmd_scale.regression.specification import Split
 from mmd_scale.types import Array
 
 #: The index of each of the kernel's pulls on a row's law, and of the pull on a share of zeros.
@@ -128,7 +128,7 @@ class Checks:
     @functools.cached_property
     def layout(self) -> list[Check]:
         """The checks, in the order of their functions."""
-        has_a_spread = not self.model.binary
+        has_a_spread = not self.model.categorical
         checks = []
         if has_a_spread:
             checks += [Check("the spread", _SPREAD, None, 1), Check("the tails", _SKEW, None, 2)]
@@ -311,13 +311,15 @@ def _bias_from_the_fit(checks: Checks, rows: Rows) -> float:
     part, except as far as the counts are coarse.
     """
     model = checks.model
-    if not model.family.discrete or model.binary:
+    if not model.family.discrete or model.categorical:
         return 0.0
     low, high = Equations(model, Block(rows.subsample)).compared(checks.theta[None]).scores
     assert high is not None
     coarseness = np.minimum(high - low, _COARSEST).mean()
     absorbed = sum(len(each.levels) for each in model.groupings if each.absorbed)
-    return float(_BIAS_PER_PARAMETER * (model.coefficients + coarseness * absorbed) / rows.count)
+    return float(
+        _BIAS_PER_PARAMETER * (model.coefficient_count + coarseness * absorbed) / rows.count
+    )
 
 
 def _testable_directions(covariance: Array, before: Array) -> Array:

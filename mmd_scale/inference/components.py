@@ -30,7 +30,7 @@ _MOST_RISE = 4.6  # likewise: a factor of 100
 _ERRORS_PER_RISE = 0.02
 
 
-class Evidence(NamedTuple):
+class LevelEvidence(NamedTuple):
     """What each level's rows say of its effects, as a normal likelihood in its natural parameters.
 
     ``precision`` (levels, terms, terms) is that of the rows' estimate, and ``pull`` (levels, terms)
@@ -41,15 +41,15 @@ class Evidence(NamedTuple):
     pull: Array
 
     @classmethod
-    def of(cls, means: Array, variances: Array, prior: Array) -> Evidence:
+    def of(cls, means: Array, variances: Array, prior: Array) -> LevelEvidence:
         """Return the levels' evidence, from the effects' posterior and their prior's precision."""
         total_precision = inverse_blocks(variances)
         return cls(total_precision - prior, times_vector(total_precision, means))
 
-    def with_added_covariance(self, covariance: Array) -> Evidence:
+    def with_added_covariance(self, covariance: Array) -> LevelEvidence:
         """Return the evidence once the effects' ``covariance`` is added to each estimate's."""
         shrink = inverse_blocks(np.eye(len(covariance)) + self.precision @ covariance)
-        return Evidence(shrink @ self.precision, times_vector(shrink, self.pull))
+        return LevelEvidence(shrink @ self.precision, times_vector(shrink, self.pull))
 
 
 class Judgement(NamedTuple):
@@ -79,7 +79,7 @@ class Judgement(NamedTuple):
 
 
 def distances(
-    evidence: Evidence, conditional: Array, covariance: Array, least_precision: float
+    evidence: LevelEvidence, conditional: Array, covariance: Array, least_precision: float
 ) -> Array:
     """Return each level's squared distance from 0, in the spread of its estimate.
 
@@ -94,7 +94,7 @@ def distances(
 
 
 def judge(
-    evidence: Evidence,
+    evidence: LevelEvidence,
     conditional: Array,
     covariance: Array,
     blocks: Sequence[Array],
@@ -108,7 +108,9 @@ def judge(
     """
     width = len(covariance)
     precision, pull = evidence.with_added_covariance(covariance)
-    conditional_precision = Evidence(conditional, pull).with_added_covariance(covariance).precision
+    conditional_precision = (
+        LevelEvidence(conditional, pull).with_added_covariance(covariance).precision
+    )
     basis = _basis(blocks, width)
     observed_less_expected = (pull.T * weights) @ pull - np.tensordot(weights, precision, 1)
     products = np.tensordot(precision * weights[:, None, None], conditional_precision, (0, 0))

@@ -39,15 +39,16 @@ class Slopes(NamedTuple):
     derivative in theta, and ``information`` is what that would be for rows from the fitted laws.
     ``lost`` marks the groups whose laws explain next to no rows, or whose sums are not finite.
 
-    ``bending`` corrects a step for the curvature of a nonlinear model. It takes the step and the
-    mask of held coordinates, and returns the step that moves the laws as the Jacobian expects.
+    ``curvature_correction`` corrects a step for the curvature of a nonlinear model. It takes the
+    step and the mask of held coordinates, and returns the step that moves the laws as the Jacobian
+    expects.
     """
 
     score: Array
     jacobian: Array
     information: Array
     lost: Array
-    bending: Callable[[Array, Array], Array] | None = None
+    curvature_correction: Callable[[Array, Array], Array] | None = None
 
 
 class Limits(NamedTuple):
@@ -165,8 +166,8 @@ def solve(
             sizes = np.maximum(np.abs(theta[groups]), 1)
             reach = np.maximum(reach, np.abs(step / sizes).max(axis=1))
         step = step * (shares[groups] / np.maximum(reach / _LONGEST, 1))[:, None]
-        if at.bending:
-            step = at.bending(bounds.shortened(theta[groups], step), held)
+        if at.curvature_correction:
+            step = at.curvature_correction(bounds.shortened(theta[groups], step), held)
         last_steps[groups] = step
         theta[groups] = np.clip(theta[groups] + step, bounds.lower, bounds.upper)
         converged[groups] = ended & ~at.lost

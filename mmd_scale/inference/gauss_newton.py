@@ -55,7 +55,7 @@ def descend_by_metric(
         race_numbers,
     )
     levenberg_marquardt(descents, np.flatnonzero(np.isfinite(descents.values)), radii, iterations)
-    _, inverse = damped_steps(*descents.local(all_starts), radii, descents.dampings)
+    _, inverse = damped_steps(*descents.linearised(all_starts), radii, descents.dampings)
     at_starts = descents.values, descents.gradients
     return descend(
         function, descents.thetas, movable, inverse, tolerance, iterations, races, at_starts
@@ -77,11 +77,11 @@ class _Racing:
     longest = 2.0  # in theta, since a bounded loss has plateaus to fall on
     dampings = 10.0 ** np.arange(-9, 7, 0.5)  # under the least, the metric itself is rounding
 
-    def local(self, indices: Array) -> tuple[Array, Array]:
+    def linearised(self, indices: Array) -> tuple[Array, Array]:
         movable = self.movable
         return self.metrics[indices] * np.outer(movable, movable), self.gradients[indices] * movable
 
-    def going(self, indices: Array, moves: Array, promised: Array) -> Array:
+    def still_going(self, indices: Array, moves: Array, promised: Array) -> Array:
         """Return which of some starts may still win their race, still move, and have met none."""
         best = best_of_race(self.values, self.races)[indices]
         hopeful = self.values[indices] - best < _LEAD * np.abs(best) + _MORE_TO_GAIN * promised
@@ -90,7 +90,7 @@ class _Racing:
             hopeful & moving & ~_meets_an_earlier_start(self.thetas[indices], self.races[indices])
         )
 
-    def tried(self, indices: Array, moves: Array, inverses: Array, least: Array) -> Array:
+    def try_moves(self, indices: Array, moves: Array, inverses: Array, least: Array) -> Array:
         """Return each move's gain, and take the moves that gain more than ``least``."""
         values, gradients = self.function(self.thetas[indices] + moves, indices)
         gains = self.values[indices] - values

@@ -32,13 +32,13 @@ class Descents(Protocol):
     longest: float
     dampings: Array
 
-    def local(self, indices: Array, /) -> tuple[Array, Array]:
+    def linearised(self, indices: Array, /) -> tuple[Array, Array]:
         """Return some descents' positive semi-definite stand-ins for the Hessian, and gradients."""
 
-    def going(self, indices: Array, moves: Array, promised: Array, /) -> Array:
+    def still_going(self, indices: Array, moves: Array, promised: Array, /) -> Array:
         """Return which of them go on, given their next moves and the gains that those promise."""
 
-    def tried(self, indices: Array, moves: Array, inverses: Array, least: Array, /) -> Array:
+    def try_moves(self, indices: Array, moves: Array, inverses: Array, least: Array, /) -> Array:
         """Return the moves' gains, and take those over the ``least``.
 
         The damped ``inverses`` took the gradients to the moves.
@@ -55,17 +55,19 @@ def levenberg_marquardt(
         active = active[iterations[active] > count]
         if not len(active):
             break
-        metrics, gradients = descents.local(active)
+        metrics, gradients = descents.linearised(active)
         moves, inverses = damped_steps(metrics, gradients, radii[active], descents.dampings)
         promised = -np.vecdot(moves, gradients)
-        going = descents.going(active, moves, promised)
+        going = descents.still_going(active, moves, promised)
         active, moves, inverses, promised = (
             each[going] for each in (active, moves, inverses, promised)
         )
         if not len(active):
             break
         with np.errstate(all="ignore"):
-            gain_ratios = descents.tried(active, moves, inverses, _LEAST_GAIN * promised) / promised
+            gain_ratios = (
+                descents.try_moves(active, moves, inverses, _LEAST_GAIN * promised) / promised
+            )
         factors = np.select(
             [gain_ratios > _GOOD_GAIN, gain_ratios > _FAIR_GAIN],
             [_RADIUS_IF_GOOD, _RADIUS_IF_FAIR],

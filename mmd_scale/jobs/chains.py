@@ -137,7 +137,7 @@ def _had_this_estimate(drawn: Draws, location: str, attributes: dict[str, Any]) 
     if _outdated_attributes(location):
         of_theta = slice(len(estimate.theta))
         tolerance[of_theta] += _REVISION_TOLERANCE * np.sqrt(np.diag(estimate.covariance))
-        if model.coefficients:  # a regression's theta was in other units then
+        if model.coefficient_count:  # a regression's theta was in other units then
             tolerance[of_theta] += np.abs(estimate.theta)
     return len(stored) == len(current) and bool((np.abs(stored - current) <= tolerance).all())
 

@@ -75,11 +75,11 @@ class Model(ABC):
     #: Whether one model can stand for several groups at once, each in units of its own.
     stackable = False
     #: Whether the law gives one of a few classes, so that no row is far out.
-    binary = False
-    #: How many of the ``coefficients`` belong to covariates.
-    slopes = 0
+    categorical = False
+    #: How many of the coefficients belong to covariates.
+    slope_count = 0
     #: How many of theta's first coordinates are coefficients of a mean that differs by row.
-    coefficients = 0
+    coefficient_count = 0
     #: Whether its quantiles move in steps, as those of counts and of simulations do.
     stepped = False
     #: Frozen laws by name that come with the model, for the parameters that the user gives none.

@@ -14,7 +14,7 @@ from mmd_scale.models.parameters import Boxed, Parameter
 from mmd_scale.types import Array
 
 
-class Law(NamedTuple):
+class LawArguments(NamedTuple):
     """A SciPy distribution, and its arguments by name. Each is a number or has one for each row."""
 
     distribution: Any
@@ -95,7 +95,7 @@ class Conditional:
             for name, value in self.start.items()
         ]
 
-    def __call__(self, params: dict[str, Any], table: Any) -> Law:
+    def __call__(self, params: dict[str, Any], table: Any) -> LawArguments:
         """Return the law of some rows."""
         from scipy import stats
 
@@ -107,9 +107,11 @@ class Conditional:
                 f"not {type(frozen).__name__}"
             )
         names = [*(distribution.shapes or "").replace(",", " ").split(), "loc", "scale"]
-        return Law(distribution, dict(zip(names, frozen.args, strict=False)) | frozen.kwds)
+        return LawArguments(distribution, dict(zip(names, frozen.args, strict=False)) | frozen.kwds)
 
-    def linearised(self, params: dict[str, Any], table: Any) -> tuple[Law, dict[str, Array]]:
+    def linearised(
+        self, params: dict[str, Any], table: Any
+    ) -> tuple[LawArguments, dict[str, Array]]:
         """Return the law, and the derivatives of each of its arguments, by the argument's name.
 
         Each has the shape (entries, rows or 1), over the entries of all of ``params`` in order.

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.models import program_sites as sites
-from mmd_scale.models.conditional import Conditional, Law
+from mmd_scale.models.conditional import Conditional, LawArguments
 from mmd_scale.models.parameters import Parameter
 from mmd_scale.types import Array
 
@@ -134,15 +134,17 @@ class Program(Conditional):
         sites.refuse_bad_index(index_error)
         return jax.tree.map(lambda values: np.asarray(values)[:n], results)
 
-    def _law(self, arguments: dict[str, Any]) -> Law:
+    def _law(self, arguments: dict[str, Any]) -> LawArguments:
         from scipy import stats
 
-        return Law(getattr(stats, self.distribution), arguments)
+        return LawArguments(getattr(stats, self.distribution), arguments)
 
-    def __call__(self, params: dict[str, Any], table: Any) -> Law:
+    def __call__(self, params: dict[str, Any], table: Any) -> LawArguments:
         return self._law(self._run(params, table, False))
 
-    def linearised(self, params: dict[str, Any], table: Any) -> tuple[Law, dict[str, Array]]:
+    def linearised(
+        self, params: dict[str, Any], table: Any
+    ) -> tuple[LawArguments, dict[str, Array]]:
         slopes, arguments = self._run(params, table, True)
         return self._law(arguments), {
             key: np.hstack(

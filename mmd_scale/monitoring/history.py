@@ -53,7 +53,7 @@ DEPENDENCE = "(dependence)"
 
 
 @dataclass(frozen=True)
-class Entry:
+class RefitRecord:
     """One refit: its job, any draws, and the further facts and notes that are stored with them.
 
     ``drawn`` is None if the job has no posterior, or if the last entry's serves again. ``facts``
@@ -67,7 +67,7 @@ class Entry:
     #: The files that have drifted, and have not been accepted.
     drifted: tuple[str, ...] = ()
 
-    def with_inputs(self, only: Sequence[str]) -> Entry:
+    def with_inputs(self, only: Sequence[str]) -> RefitRecord:
         """Return the entry with a digest of its job and of the files in ``only``, or else of all.
 
         The digest rests on the files' names, sizes and times, so no file is read. An array or a
@@ -86,7 +86,7 @@ class Entry:
         """Return whether the last entry had the same inputs, so that its posterior serves again."""
         return self.facts.get("inputs") == _last_text(store, "inputs")
 
-    def with_posterior(self, source: Source, store: str | None = None) -> Entry:
+    def with_posterior(self, source: Source, store: str | None = None) -> RefitRecord:
         """Return the entry with the posterior of a source's data.
 
         A regression keeps the last entry's design, so that its coefficients keep their meaning.
@@ -110,13 +110,13 @@ class Entry:
             facts["design"] = json.dumps(state["design"] | {"others": state["others"]})
         return replace(self, drawn=drawn, facts=facts)
 
-    def from_summaries(self, files: FileSummaries) -> Entry:
+    def from_summaries(self, files: FileSummaries) -> RefitRecord:
         """Return the entry with the posterior of its files' summaries.
 
         Files whose summaries are too coarse are read again, and unused summaries are removed.
         """
 
-        def sampled() -> Entry:
+        def sampled() -> RefitRecord:
             total = files.total(self.files_to_fit(files))
             if total is None:
                 raise ValueError(f"{self.job.data.path} has no rows: all its files are empty")
@@ -135,7 +135,7 @@ class Entry:
         """Return the files that have not drifted, or all if every one has."""
         return [file for file in files.keys if file not in self.drifted] or list(files.keys)
 
-    def with_files(self, store: str, files: FileSummaries, accept_drift: bool) -> Entry:
+    def with_files(self, store: str, files: FileSummaries, accept_drift: bool) -> RefitRecord:
         """Return the entry with its record of files, and any test of the new ones.
 
         A file is new if the last finished entry lacks it, even if a killed refit has read it.
@@ -153,7 +153,7 @@ class Entry:
 
     def _with_drift(
         self, store: str, files: FileSummaries, fresh: list[str], accept_drift: bool
-    ) -> Entry:
+    ) -> RefitRecord:
         """Return the entry with the test of the ``fresh`` files, and the files that are marked.
 
         A file that has drifted is tested again if it is fresh, and stays marked unless it passes.

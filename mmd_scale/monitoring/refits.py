@@ -9,12 +9,12 @@ from mmd_scale.files.source import opened
 from mmd_scale.jobs.config import RefitJob
 from mmd_scale.jobs.running import Runner, leased, warn_of_mixed_revisions
 from mmd_scale.monitoring.file_summaries import FileSummaries
-from mmd_scale.monitoring.history import Entry
+from mmd_scale.monitoring.history import RefitRecord
 from mmd_scale.store import grid as grids
 from mmd_scale.store.grid import Grid
 
 
-def refit(runner: Runner, job: RefitJob, out: str, accept_drift: bool = False) -> Entry:
+def refit(runner: Runner, job: RefitJob, out: str, accept_drift: bool = False) -> RefitRecord:
     """Append an entry to a history, stamped with the time in UTC, and return it.
 
     Files that have drifted are left out of the fit, until a run is told to ``accept_drift``.
@@ -23,7 +23,7 @@ def refit(runner: Runner, job: RefitJob, out: str, accept_drift: bool = False) -
         lease = stack.enter_context(leased(out))
         microseconds = time.time_ns() // 1000
         runner.connect(stack, {})
-        entry = Entry(job, None)
+        entry = RefitRecord(job, None)
         files = None
         if job.drift or job.incremental:
             files = FileSummaries.of(job, lease.store)

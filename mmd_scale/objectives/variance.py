@@ -31,7 +31,7 @@ _STRETCH_FACTOR = 1.5
 _MOST_FREEDOM = 1e6  # beyond which a t law is normal to six digits
 
 
-class Groups(NamedTuple):
+class ClusterSums(NamedTuple):
     """Each group's key, and its sums: of the weights, of their squares, and of weighted scores.
 
     ``sums`` has the shape (groups, 2 + p). If the groups are ``folded``, each is a pool of
@@ -43,7 +43,7 @@ class Groups(NamedTuple):
     folded: bool = False
 
     @classmethod
-    def of(cls, keys: Array, values: Array, folded: bool = False) -> Groups:
+    def of(cls, keys: Array, values: Array, folded: bool = False) -> ClusterSums:
         """Return the sums of ``values`` by key, or by fold if the keys are too many."""
         import pandas as pd
 
@@ -52,28 +52,28 @@ class Groups(NamedTuple):
             return cls(keys, values).as_folds()
         return cls(distinct, sums_by_code(codes, len(distinct), values.T), folded)
 
-    def as_folds(self) -> Groups:
+    def as_folds(self) -> ClusterSums:
         """Return these groups pooled into folds by a hash of their keys."""
         if self.folded:
             return self
-        return Groups.of(
+        return ClusterSums.of(
             (hash_numbers(self.keys) % np.uint64(_FOLDS)).astype(float), self.sums, True
         )
 
     @classmethod
-    def merge(cls, groups: Sequence[Groups]) -> Groups:
+    def merge(cls, groups: Sequence[ClusterSums]) -> ClusterSums:
         """Return the sums by key over several parts of the rows, as folds if any part has them."""
         folded = any(each.folded for each in groups)
         groups = [each.as_folds() for each in groups] if folded else groups
         keys = np.concatenate([each.keys for each in groups])
         return cls.of(keys, np.concatenate([each.sums for each in groups]), folded)
 
-    def centred(self, mean_score: Array) -> Groups:
+    def centred(self, mean_score: Array) -> ClusterSums:
         """Return the groups sorted by key, with the mean taken from each row's score."""
         order = np.argsort(self.keys)
         sums = self.sums[order]
         sums[:, 2:] -= np.outer(sums[:, 0], mean_score)
-        return Groups(self.keys[order], sums, self.folded)
+        return ClusterSums(self.keys[order], sums, self.folded)
 
 
 class ScoreCovariance(NamedTuple):
@@ -89,7 +89,7 @@ class ScoreCovariance(NamedTuple):
     independent: Array
     rows: float
     freedom: float
-    groups: list[Groups]
+    groups: list[ClusterSums]
 
     @property
     def widening(self) -> float:
@@ -190,7 +190,7 @@ class Variance:
 
     def _sums(
         self, scores: Callable[[Block], Array], mean_weight: float, size: int, block: Block
-    ) -> tuple[Array, list[Groups]]:
+    ) -> tuple[Array, list[ClusterSums]]:
         """Return a block's weighted moments of the scores, and its sums in each grouping.
 
         The moments have the shape (3 + size, 1 + size). All but the last two rows hold the products
@@ -201,7 +201,8 @@ class Variance:
         for cut in [*cuts(len(block.x), 4 + size)] or [slice(0, 0)]:
             piece = block.cut(cut)._replace(start=block.start + cut.start)
             w, counts = piece.weights / mean_weight, piece.counts
-            # Two lines of ones, and then the scores. Later it is reused for the sums of ``Groups``.
+            # Two lines of ones, and then the scores. Later it is reused for the sums of
+            # ``ClusterSums``.
             columns = np.ones((2 + size, len(w)))
             columns[2:] = scores(piece).T if len(w) else 0
             weighted, squares = columns[1:] * w, w * w / counts
@@ -210,12 +211,12 @@ class Variance:
             moments[-2] = squares.sum(), *weighted[1:].sum(axis=1)
             moments[-1, 0] = squares @ (squares / counts)
             columns[0], columns[1], columns[2:] = w, squares, weighted[1:]
-            parts.append((moments, [Groups.of(keys, columns.T) for keys in self.keys(piece)]))
+            parts.append((moments, [ClusterSums.of(keys, columns.T) for keys in self.keys(piece)]))
         return _add(parts)
 
 
 def _cluster_robust(
-    groupings: Sequence[Groups], independent: Array, inverse: Array, n: int
+    groupings: Sequence[ClusterSums], independent: Array, inverse: Array, n: int
 ) -> tuple[Array, float]:
     """Return J from the centred scores of n rows by group, and its least degrees of freedom.
 
@@ -229,7 +230,7 @@ def _cluster_robust(
             raise ValueError("clusters has a single label, and errors need several clusters")
         group_scores = groups.sums[:, 2:]
         products = group_scores.T @ group_scores / n
-        design_effect = ratios(products, independent, inverse).max()
+        design_effect = variance_ratios(products, independent, inverse).max()
         factor, freedom = _few_groups_correction(groups.sums, design_effect)
         covariance = covariance + sign * factor * products
         freedoms.append(freedom)
@@ -245,13 +246,13 @@ def _of_the_values(scores: Callable[[Array], Array], block: Block) -> Array:
     return scores(block.x)
 
 
-def _add(group: Sequence[tuple[Array, list[Groups]]]) -> tuple[Array, list[Groups]]:
+def _add(group: Sequence[tuple[Array, list[ClusterSums]]]) -> tuple[Array, list[ClusterSums]]:
     """Return the total of several results of ``Variance._sums``."""
     moments, groups = zip(*group, strict=True)
-    return np.sum(moments, axis=0), [Groups.merge(each) for each in zip(*groups, strict=True)]
+    return np.sum(moments, axis=0), [ClusterSums.merge(each) for each in zip(*groups, strict=True)]
 
 
-def ratios(covariance: Array, independent: Array, inverse: Array) -> Array:
+def variance_ratios(covariance: Array, independent: Array, inverse: Array) -> Array:
     """Return each coordinate's design effect: its variance over that from independent rows."""
     dependent, plain = (np.vecdot(inverse @ each, inverse) for each in (covariance, independent))
     return np.where(plain > 0, dependent / np.maximum(plain, TINY), 1.0)
@@ -260,8 +261,9 @@ def ratios(covariance: Array, independent: Array, inverse: Array) -> Array:
 def _few_groups_correction(sums: Array, effect: float) -> tuple[float, float]:
     """Return the factor that undoes the bias of centring, and Satterthwaite's degrees of freedom.
 
-    ``sums`` are those of ``Groups``. Both results take the rows of a group as equally correlated,
-    by as much as gives the design ``effect``. For G equal groups they are G / (G - 1) and G - 1.
+    ``sums`` are those of ``ClusterSums``. Both results take the rows of a group as equally
+    correlated, by as much as gives the design ``effect``. For G equal groups they are G / (G - 1)
+    and G - 1.
     """
     sizes, squares = sums[:, 0], sums[:, 1]
     pairs = np.maximum(sizes**2 - squares, 0)

@@ -284,7 +284,7 @@ class _Bayes:
             not model.keeps_tails or model.ladder != LADDER
         )
         are_rates = isinstance(model, ScoresRegression) and model.response_unit != 1
-        weighted_or_dependent = self.fitted.spread is not None
+        weighted_or_dependent = self.fitted.score_covariance is not None
         if weighted_or_dependent or asked_for_a_kernel or are_rates:  # no true likelihood
             return 1.0
         if not (self.fitted.converged and used.all()):

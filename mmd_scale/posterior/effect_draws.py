@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from mmd_scale.arrays import cuts, times_vector
-from mmd_scale.inference.components import Evidence
+from mmd_scale.inference.components import LevelEvidence
 from mmd_scale.regression.effects import OUTLYING, Effects, covariances
 from mmd_scale.regression.model import Regression
 from mmd_scale.types import Array
@@ -51,7 +51,7 @@ def _shrunk(effects: Effects, means: Array, covariance_draws: Array) -> tuple[Ar
     _, sampling_variances, _ = effects.spreads.T
     ridge = _RIDGE * np.diag(sampling_variances)
     fitted_prior_precision = np.linalg.inv(effects.covariance + ridge)
-    evidence = Evidence.of(effects.values, effects.variances, fitted_prior_precision)
+    evidence = LevelEvidence.of(effects.values, effects.variances, fitted_prior_precision)
     # The precision that each level's own rows give, with any negative eigenvalues set to 0.
     eigenvalues, axes = np.linalg.eigh(evidence.precision)
     rows_precisions = axes * np.maximum(eigenvalues, 0)[:, None] @ axes.mT

@@ -48,7 +48,7 @@ def rough_problem(data: Any, settings: Settings) -> Problem:
         spread = robust_sigma(rows.subsample, np.median(rows.subsample, axis=0))
         model = model.bound(Standardization.of(rows, spread, GAUSSIAN, settings.seed))
     problem = assemble(model, rows, settings, rule=SummaryRule(None, None), named=inputs.named)
-    return problem.on(Outcome(None, None))
+    return problem.standardised_on(Outcome(None, None))
 
 
 def _rough_regression(model: ScoresRegression, rows: Rows, seed: int) -> ScoresRegression:
@@ -56,7 +56,7 @@ def _rough_regression(model: ScoresRegression, rows: Rows, seed: int) -> ScoresR
     split = model.split(rows.subsample)
     check_responses(model, split)
     units = preparation.standardization(rows, model, GAUSSIAN, seed)
-    origins, steps = np.zeros_like(model.origins), np.ones_like(model.steps)
+    origins, steps = np.zeros_like(model.origins), np.ones_like(model.predictor_units)
     if model.specification.function:
         start = model.specification.function.definition.start
         model = model.changed(placing={name: (value, 1.0) for name, value in start.items()})
@@ -77,7 +77,7 @@ def _rough_regression(model: ScoresRegression, rows: Rows, seed: int) -> ScoresR
     sample = units.standardise(rows.subsample)[None]
     return model.changed(
         origins=np.nan_to_num(origins, posinf=0, neginf=0),
-        steps=steps,
+        predictor_units=steps,
         bulk=Bulk.of(sample[..., bulk_columns(model)]),
         fitted_rung=TOP,
         attachment=_all_attached(),

@@ -66,7 +66,7 @@ class Gibbs(NamedTuple):
             loss or problem.objective(), prior, calibration, estimate.theta, hessian
         )
         plateau_depth = -calibration.alpha * estimate.local.at.value
-        shallow = plateau_depth < _SHALLOW and estimate.steps is None
+        shallow = plateau_depth < _SHALLOW and estimate.integer_minima is None
         normals, masses = _modes(estimate, target, prior)
         return cls(target, normals, masses, target.z(prior.draws), notes, shallow)
 
@@ -88,12 +88,15 @@ def _modes(estimate: Estimate, target: Target, prior: Prior) -> tuple[list[Any],
     # Each mode is a theta, its loss less the estimate's, and its Hessian.
     modes = [(estimate.theta, 0.0, local.at.hessian)]
     rivals = estimate.rivals if not prior.plain else estimate.close_rivals(alpha)
-    if estimate.steps is not None:
-        order = np.argsort(estimate.steps.values)[:_MOST_INTEGER_VALUES]
+    if estimate.integer_minima is not None:
+        order = np.argsort(estimate.integer_minima.values)[:_MOST_INTEGER_VALUES]
         # The loss is a staircase in an integer coordinate, and a step's variance is 1/12.
         hessian = local.at.hessian * np.outer(local.movable, local.movable)
         hessian += np.diag(~local.movable * 12 / alpha)
-        modes = [(estimate.steps.thetas[i], estimate.steps.values[i], hessian) for i in order]
+        modes = [
+            (estimate.integer_minima.thetas[i], estimate.integer_minima.values[i], hessian)
+            for i in order
+        ]
     elif target.calibration.correction is None:
         on_the_subsample = estimate.problem.small_objective()
         for theta, value in zip(rivals.thetas[:_MOST_RIVALS], rivals.values, strict=False):

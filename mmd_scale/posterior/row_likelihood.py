@@ -15,8 +15,8 @@ from mmd_scale.data.rows import Block
 from mmd_scale.models.base import Model
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.likelihood import log_likelihoods
-from mmd_scale.regression.model import Split
 from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.regression.specification import Split
 from mmd_scale.types import Array
 
 # The step of central differences. It is near the cube root of a double's precision, 6e-6, at which
@@ -162,7 +162,7 @@ class _LinearLikelihood(_RegressionLikelihood):
         pairs = []
         for k, slopes in enumerate(self._slopes):
             if slopes.any():
-                step = _STEP * self.model.steps[0, k]
+                step = _STEP * self.model.predictor_units[0, k]
                 up, down = ([*etas[:k], etas[k] + h, *etas[k + 1 :]] for h in (step, -step))
                 rises = self._log_likelihoods(up) - self._log_likelihoods(down)
                 pairs.append((_finite_or_zero(rises / (2 * step)), slopes))

@@ -53,7 +53,7 @@ def _surrogate_can_pay(estimate: Estimate) -> bool:
     problem, objective = estimate.problem, estimate.problem.objective()
     if problem.summary or problem.rule.asked is False or problem.rows.size <= 2 * SUBSAMPLE:
         return False
-    if objective.roughness or estimate.steps:
+    if objective.roughness or estimate.integer_minima:
         return False
     if estimate.local.undetermined.any() or not estimate.calibration:
         return False

@@ -13,12 +13,7 @@ from mmd_scale.data import assembly
 from mmd_scale.data.assembly import Columns
 from mmd_scale.data.frames import is_a, is_frame
 from mmd_scale.families.row_laws import NO_LIMIT
-from mmd_scale.regression.model import (
-    CENSORED,
-    CENSORED_TO,
-    EVENT,
-    GIVEN_OPTIONS,
-)
+from mmd_scale.regression.specification import CENSORED, CENSORED_TO, EVENT, GIVEN_OPTIONS
 from mmd_scale.types import Array
 
 # The side of censoring that each word stands for, in ``censored`` and then in ``event``.

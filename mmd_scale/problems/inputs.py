@@ -19,14 +19,14 @@ from mmd_scale.errors import nearest
 from mmd_scale.models.base import Model
 from mmd_scale.problems import censoring
 from mmd_scale.problems.settings import truncation_ends
-from mmd_scale.regression.model import (
+from mmd_scale.regression.model import Regression
+from mmd_scale.regression.specification import (
     CENSORED,
     CENSORED_TO,
     EVENT,
     GIVEN_OPTIONS,
     HIGH,
     LOW,
-    Regression,
 )
 
 #: The options with a value for each row that say how it counts, and are no part of its law.
@@ -92,7 +92,7 @@ class Inputs:
         return cls(tables[_DATA], tables[_COVARIATES], options, named)
 
     @classmethod
-    def like(
+    def for_new_rows(
         cls,
         model: Model | None,
         named: Mapping[str, str | None],
@@ -128,7 +128,10 @@ class Inputs:
         Weights, counts and clusters are not among them.
         """
         if isinstance(model, Regression):
-            return [*model.columns(self.data, self.covariates), *self.some(model.tail)]
+            return [
+                *model.columns(self.data, self.covariates),
+                *self.option_columns(model.row_options),
+            ]
         if self.covariates is not None:
             raise ValueError("give covariates if the fit was a regression, and only then")
         columns = assembly.numbers("data", self.data)
@@ -139,10 +142,10 @@ class Inputs:
             raise ValueError(f"data has the columns {given_names}, and the fit had {names}")
         return [columns]
 
-    def of_regression(self, model: Regression, nan_policy: str) -> Rows:
+    def regression_rows(self, model: Regression, nan_policy: str) -> Rows:
         """Return the rows of a regression: its response, covariates and options."""
         design = model.design
-        return self.beside(
+        return self.rows_with_metadata(
             self.columns(model, None),
             design.names,
             nan_policy,
@@ -151,13 +154,13 @@ class Inputs:
             packing=design.packing,
         )
 
-    def for_model(self, model: Model, names: tuple[str, ...] | None) -> Rows:
+    def rows_for_model(self, model: Model, names: tuple[str, ...] | None) -> Rows:
         """Return the rows for a fitted model, without those that have a missing value."""
         if isinstance(model, Regression):
-            return self.of_regression(model, "omit")
-        return self.beside(self.columns(model, names), names, "omit")
+            return self.regression_rows(model, "omit")
+        return self.rows_with_metadata(self.columns(model, names), names, "omit")
 
-    def some(self, names: Sequence[str]) -> list[Columns]:
+    def option_columns(self, names: Sequence[str]) -> list[Columns]:
         """Return the columns of those of the named options that were given."""
         return [self.options[name] for name in names if name in self.options]
 
@@ -166,9 +169,9 @@ class Inputs:
         if not self.options:
             return as_rows(self.data, "data", nan_policy)
         names = as_matrix(self.data, "data")[1]
-        return self.beside([assembly.numbers("data", self.data)], names, nan_policy)
+        return self.rows_with_metadata([assembly.numbers("data", self.data)], names, nan_policy)
 
-    def beside(
+    def rows_with_metadata(
         self, columns: Sequence[Columns], names: Any, nan_policy: str, reads: int = 0, **more: Any
     ) -> Rows:
         """Return the rows of some columns, followed by any weights, counts and clusters.
@@ -176,7 +179,7 @@ class Inputs:
         ``names`` are the column names that the rows report, and ``reads`` counts the passes already
         made over the source. ``more`` is passed on to ``as_rows``.
         """
-        row_metadata = self.some(ROW_METADATA)
+        row_metadata = self.option_columns(ROW_METADATA)
         columns = [*columns, *row_metadata]
         matrix, further_reads = assembly.paired(columns)
         more["labels"] = tuple(label for each in columns for label in each.labels)

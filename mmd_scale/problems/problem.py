@@ -43,8 +43,9 @@ class Problem:
     """A model, its rows and the options that the estimation needs.
 
     ``data`` has the rows in the user's units. ``rows`` has them, or their ``summary``, in standard
-    units once ``on`` has been called, and is the same as ``data`` until then. The ``rule`` says
-    when to summarise, and ``why_exact`` gives any reason why every row is used instead.
+    units once ``standardised_on`` has been called, and is the same as ``data`` until then. The
+    ``rule`` says when to summarise, and ``why_exact`` gives any reason why every row is used
+    instead.
 
     ``alpha`` is the user's weight of the loss in the log posterior, if one was given. ``notes``
     come from setting the problem up. ``variance`` says whether the errors allow for weights,
@@ -102,7 +103,7 @@ class Problem:
         data, rows = self.data.take(which), self.rows.take(which)
         return replace(self, model=self.model.take(which), data=data, rows=rows)
 
-    def on(self, outcome: Outcome) -> Problem:
+    def standardised_on(self, outcome: Outcome) -> Problem:
         """Return this problem in standard units, on the outcome's summary or on every row."""
         summary, units = outcome.summary, self.model.units
         rows = summary.standing_for(self.data) if summary else self.data.kept()
@@ -176,7 +177,7 @@ class Problem:
         model_thetas = self.model.canonical(self.contamination.without_share(thetas))
         return self.contamination.joined(model_thetas, self.contamination.share(thetas))
 
-    def good_for(self, alpha: float) -> Problem:
+    def accurate_for(self, alpha: float) -> Problem:
         """Return this problem, on a finer summary or on every row if alpha needs that.
 
         It raises ``TooCoarse`` if the summary is too coarse and the rows themselves are gone.
@@ -189,7 +190,7 @@ class Problem:
         # The new summary has a margin, so that it still serves if alpha comes out twice as large.
         grid = Grid.within(tolerance(2 * alpha), units.kernel, units.bandwidth)
         if grid.bound(units.kernel, units.bandwidth) > tolerance(alpha):
-            return self.on(
+            return self.standardised_on(
                 self.rule.exact(f"rounding keeps a summary too coarse for alpha = {alpha:g}")
             )
-        return self.on(self.rule.outcome(self.data, summarise(self.data, grid)))
+        return self.standardised_on(self.rule.outcome(self.data, summarise(self.data, grid)))

@@ -171,7 +171,7 @@ def lies_at_random(equations: Equations, scores: Scores, used: Array) -> Array:
     pull = gradients.total(deviations * counts)
     gram = gradients.gram(gradients, counts)
     statistic = np.vecdot(pull, times_vector(inverse_of_positive(gram), pull))
-    return statistic <= variance * chdtri(max(equations.model.slopes, 1), _TEST_LEVEL)
+    return statistic <= variance * chdtri(max(equations.model.slope_count, 1), _TEST_LEVEL)
 
 
 @dataclass(frozen=True)
@@ -197,7 +197,7 @@ class Scoring:
     def _terms(self) -> RowTerms:
         terms = self.compared.likelihood_terms(np.zeros(len(self.kept)))
         assert terms.information is not None
-        if self.equations.model.binary:  # or a row whose class is certain could never disagree
+        if self.equations.model.categorical:  # or a row whose class is certain could never disagree
             terms.information[0, 0] = np.maximum(terms.information[0, 0], _LEAST_INFORMATION)
         return terms
 
@@ -220,7 +220,9 @@ class Scoring:
         """The kept rows' residual degrees of freedom, at least 1, of shape (groups, 1)."""
         leverages = np.minimum(self._effects_leverages, 1)
         spent = (self.equations.counts * self.kept * leverages).sum(axis=1)
-        return np.maximum(self._kept_count - self.equations.model.coefficients - spent, 1)[:, None]
+        return np.maximum(self._kept_count - self.equations.model.coefficient_count - spent, 1)[
+            :, None
+        ]
 
     @cached_property
     def _effects_leverages(self) -> Array:
@@ -256,7 +258,9 @@ class Scoring:
         chances = equations.counts * kept * (np.clip(self._leverages, 0, 1) + _LEAST_LEVERAGE)
         lost_weight = np.vecdot(chances, equations.own_weights) / (chances.sum(axis=1) + TINY)
         kept_weight = np.vecdot(equations.weights, kept) + TINY
-        return np.minimum(equations.model.coefficients * lost_weight / kept_weight, _MOST_LEVERAGE)
+        return np.minimum(
+            equations.model.coefficient_count * lost_weight / kept_weight, _MOST_LEVERAGE
+        )
 
     @cached_property
     def _residual_variances(self) -> Array:
@@ -463,6 +467,6 @@ class Scoring:
         gap_pulls = self.compared.gaps_in_predictor() * self._row_information[0, 0] / units
         variance = remote_information + from_the_fit
         statistic = np.fmax(squared_pull(pulls, variance), squared_pull(gap_pulls, variance))
-        freedom = np.clip(count, 1, max(equations.model.coefficients, 1))
+        freedom = np.clip(count, 1, max(equations.model.coefficient_count, 1))
         critical_value = chdtri(freedom, _DISAGREEMENT_LEVEL) * self._widening[:, 0] ** 2
         return ~(slight | (statistic < critical_value))

@@ -9,7 +9,8 @@ from scipy.special import chdtri
 
 from mmd_scale.arrays import diagonal, outer
 from mmd_scale.models.scatter import by_trimming, robust_scatter
-from mmd_scale.regression.model import OFFSET, Regression
+from mmd_scale.regression.model import Regression
+from mmd_scale.regression.specification import OFFSET
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
@@ -184,5 +185,9 @@ def bulk_columns(model: Regression) -> Array:
         slopes = [name for side in grouping.sides for name in side.design.names or ()]
         places = {name: start + 1 + k for k, name in enumerate(slopes)} | places
         start += grouping.width
-    offset = [k for k, name in enumerate(model.tail, model.d - len(model.tail)) if name == OFFSET]
+    offset = [
+        k
+        for k, name in enumerate(model.row_options, model.d - len(model.row_options))
+        if name == OFFSET
+    ]
     return np.array(sorted(places.values()) + offset, int)

@@ -21,10 +21,10 @@ from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.regression import bulk
 from mmd_scale.regression.directions import Directions
 from mmd_scale.regression.gradients import Gradients
-from mmd_scale.regression.model import CENSORED, CENSORED_TO, Split
 from mmd_scale.regression.observations import check_given, possible
 from mmd_scale.regression.row_terms import Comparison, RowTerms, diagonals
 from mmd_scale.regression.scores_metric import Attachment, Rung, ScoresRegression
+from mmd_scale.regression.specification import CENSORED, CENSORED_TO, Split
 from mmd_scale.types import Array
 
 # The cap on a leverage h in HC3's 1 / (1 - h). Beyond it, a row's residual is mostly rounding.
@@ -136,7 +136,7 @@ class Equations:
 
     def leverage_weights(self, rung: Rung) -> Array:
         """Return the weight that each row has on a rung for its covariates."""
-        if rung.flat:
+        if rung.is_top:
             assert self.model.attachment
             return 1.0 * (self.squared_radii <= self.model.attachment.squared_radius[:, None])
         return bulk.weights(self.squared_radii, rung.bulk_only)
@@ -166,11 +166,11 @@ class Equations:
         return chain_rule(self.model, self, theta)
 
     @property
-    def kind(self) -> Callable[..., Equations]:
+    def constructor(self) -> Callable[..., Equations]:
         """The constructor of such equations, from a model and other rows."""
         return Equations
 
-    def bending(self, terms: RowTerms) -> Callable[[Array, Array], Array] | None:
+    def curvature_correction(self, terms: RowTerms) -> Callable[[Array, Array], Array] | None:
         """Return what corrects a step for the predictors' curvature, or None if they are lines.
 
         That function takes each group's step in theta and a mask of the coordinates that are held
@@ -231,7 +231,7 @@ class Equations:
         On the top rung they are the likelihood's, and are all 0 for a row that is not attached.
         Under a kernel, a leverage point has next to no weight but keeps its closeness.
         """
-        if rung.flat:
+        if rung.is_top:
             assert self.model.attachment
             terms = compared.likelihood_terms(self.model.attachment.leverage, derivatives)
             groups, apart = np.nonzero(~self.attached(compared))
@@ -267,7 +267,9 @@ class Equations:
         """The gradients of each moving predictor in theta."""
         model = self.model
         return [
-            Gradients.of_a_line(first, self.rows.covariates[k], model.moving[k], model.steps[:, k])
+            Gradients.of_a_line(
+                first, self.rows.covariates[k], model.moving[k], model.predictor_units[:, k]
+            )
             for k, first in model.first_coordinates.items()
         ]
 

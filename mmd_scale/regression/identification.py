@@ -147,4 +147,4 @@ def _with_witnesses(rows: Rows, test: Callable[[Array], Array]) -> Rows | None:
     if rows.all_sampled:
         return None
     witnesses = examples.among(rows, test, _WITNESSES).x
-    return examples.added(rows, witnesses) if len(witnesses) else None
+    return examples.with_examples(rows, witnesses) if len(witnesses) else None

@@ -10,8 +10,8 @@ from dataclasses import replace
 import numpy as np
 
 from mmd_scale.families.row_laws import RowLaws, log_normal_mass
-from mmd_scale.regression.model import Split
 from mmd_scale.regression.observations import about_zero, normal_scores, possible, seen_exactly
+from mmd_scale.regression.specification import Split
 from mmd_scale.types import Array
 
 # Steps of central differences, in a coordinate's unit. The first coordinate's leaves an error of

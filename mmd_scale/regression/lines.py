@@ -13,8 +13,9 @@ from mmd_scale.arrays import median, pick, without_nan
 from mmd_scale.data.rows import Rows
 from mmd_scale.regression import identification
 from mmd_scale.regression.level_starts import DenseSearch, SparseFit, by_levels
-from mmd_scale.regression.model import Regression, Split
+from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import seen_exactly
+from mmd_scale.regression.specification import Split
 from mmd_scale.regression.starts import (
     STREAM,
     high_breakdown,
@@ -198,7 +199,7 @@ def _linear_starts(model: Regression, design: Any, linked: Array) -> Array:
 
 def dense_search(model: Regression) -> DenseSearch:
     """Return the search for the coefficients of a model's dense columns."""
-    if model.binary:  # half of whose rows are equal, and trimmed squares would fit only those
+    if model.categorical:  # half of whose rows are equal, and trimmed squares would fit only those
         return least_squares_fits
     rng = np.random.default_rng([model.units.seed, STREAM])
     effort = _EFFORT_ON_SCORES if model.metric == "scores" else 1.0

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -19,125 +19,28 @@ from mmd_scale.design.saving import design_state
 from mmd_scale.errors import nearest
 from mmd_scale.families.catalogue import family_state
 from mmd_scale.families.classes import Classes
-from mmd_scale.families.family import Family, Part
-from mmd_scale.families.links import IDENTITY, LOG, LOGIT, Link
+from mmd_scale.families.links import IDENTITY, LOG
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Coefficients, Parameter, Values
 from mmd_scale.models.units import Standardization
-from mmd_scale.regression.effects import OUTLYING, Effects, Membership, memberships
+from mmd_scale.regression.effects import OUTLYING, Effects, memberships
 from mmd_scale.regression.noise_by_weight import NoiseByWeight
+from mmd_scale.regression.specification import (
+    CENSORED,
+    CENSORED_TO,
+    HIGH,
+    LOW,
+    OFFSET,
+    SE,
+    Predictor,
+    Specification,
+    Split,
+)
 from mmd_scale.types import Array
 
-#: The names of the options that give each row a value: about its law, or how its response was seen.
-OFFSET, TRIALS, LOW, HIGH = "offset", "trials", "truncated_below", "truncated_above"
-CENSORED, CENSORED_TO = "censored", "censored_to"
-SE = "se"
-GIVEN = (OFFSET, TRIALS, LOW, HIGH, CENSORED, CENSORED_TO, SE)
-#: This option says the opposite of ``censored``, whose column it becomes.
-EVENT = "event"
-GIVEN_OPTIONS = (*GIVEN, EVENT)
-#: The further parameter of a hurdle or a zero-inflated law: the share of its exact zeros.
-ZERO = Part("zero", LOGIT)
 _ROUNDING = 1e-6  # the relative error of a number that went through single precision
 _LINK_STEP = 1e-6  # of central differences, for the slope of a link
-
-
-@dataclass(frozen=True)
-class Specification:
-    """What the user says of a regression.
-
-    ``design`` is that of the family's first parameter, which takes the ``link``. It is None for a
-    plain law. ``others`` are the designs of any further parameters, by name. A row ends with the
-    columns of the ``groupings``, whose levels have effects on the first parameter, and with those
-    named in ``tail``. ``constants`` are those that are the same in every row.
-
-    ``zeros`` is None, "hurdle" if every exact zero has a share of its own, or "inflated" if that
-    share is added to the zeros that the family gives. The names in ``tail`` and in ``constants``
-    are among ``GIVEN``.
-    """
-
-    family: Family
-    design: Design | None
-    others: Mapping[str, Design] = field(default_factory=dict)
-    link: Link | None = None
-    zeros: str | None = None
-    tail: tuple[str, ...] = ()
-    constants: Mapping[str, float] = field(default_factory=dict)
-    groupings: tuple[Grouping, ...] = ()
-    #: A user's function that gives the predictors from the design's columns, in place of lines.
-    function: Any = None
-
-    @property
-    def censored(self) -> bool:
-        return not {CENSORED, CENSORED_TO}.isdisjoint(self.tail)
-
-    @property
-    def truncated(self) -> bool:
-        return not {LOW, HIGH}.isdisjoint([*self.tail, *self.constants])
-
-    @property
-    def penalties(self) -> list[str]:
-        """A name for each term that is a random effect, an absorbed factor or a smooth."""
-        designs = (each for each in (self.design, *self.others.values()) if each)
-        kinds = ["absorb" if each.absorbed else "random effects" for each in self.groupings]
-        return kinds + ["a smooth"] * any(each.smooths for each in designs)
-
-    @property
-    def parts(self) -> tuple[Part, ...]:
-        """The family's parameters, and then the share of exact zeros if that has its own."""
-        if self.zeros and not self.family.implies_zeros:
-            return (*self.family.parts, ZERO)
-        return tuple(self.family.parts)
-
-
-class Predictor(NamedTuple):
-    """One of a law's parameters on its link's scale: a constant, or linear in a row's columns.
-
-    ``intercept`` and ``coef`` name its entries. A constant has no ``design``, and its
-    ``intercept`` is the parameter itself.
-    """
-
-    link: Link
-    intercept: str
-    coef: str
-    design: Design | None
-    columns: slice
-
-    @property
-    def labels(self) -> list[str]:
-        """The label of each coefficient, such as ``coef[age]``. A constant has none."""
-        names = self.design and (self.design.names or range(self.design.width))
-        return [f"{self.coef}[{name}]" for name in names or ()]
-
-
-class Split(NamedTuple):
-    """Standardised rows taken apart, with each predictor's covariates. The first may be sparse.
-
-    ``y`` holds the responses. ``given`` maps names in ``GIVEN`` to a value for each row, or one for
-    all. Its "censored" is 0 for a row that is not censored on one side, positive where the true
-    response is at least y, and negative where it is at most y. ``members`` has the rows' levels of
-    each grouping.
-    """
-
-    y: Array
-    covariates: list[Any]
-    given: dict[str, Any]
-    members: Sequence[Membership] = ()
-
-    @property
-    def x(self) -> Any:
-        """The covariates of the first predictor."""
-        return self.covariates[0]
-
-    @property
-    def offset(self) -> Any:
-        return self.given.get(OFFSET, 0.0)
-
-    @property
-    def trials(self) -> Any:
-        """Each row's trials or its known standard error, if the family takes either."""
-        return self.given.get(TRIALS, self.given.get(SE))
 
 
 class Regression(Model):
@@ -145,14 +48,14 @@ class Regression(Model):
 
     Each predictor is ``origin + step * (theta's intercept + standardised x . coef)``.
 
-    ``units`` standardises the covariates, and only shifts the response. ``origins`` and ``steps``
-    have the shape (groups, predictors).
+    ``units`` standardises the covariates, and only shifts the response. ``origins`` and
+    ``predictor_units`` have the shape (groups, predictors).
     """
 
     #: The width of the default prior of a coefficient, in theta, unless that is the usual one.
     prior_width: float | None = None
     origins: Array
-    steps: Array
+    predictor_units: Array
     #: Those of each grouping, once they are fitted. They are then part of every row's offset.
     effects: Sequence[Effects] = ()
     noise_by_weight = NoiseByWeight()
@@ -165,15 +68,15 @@ class Regression(Model):
         self.name = self.family.name
         #: The number of the first predictor's covariates.
         self.width = self.design.width
-        self.tail = specification.tail
+        self.row_options = specification.row_options
         self.predictors = self._predictors()
-        self.steps = np.ones((1, len(self.predictors)))
-        self.origins = 0 * self.steps
+        self.predictor_units = np.ones((1, len(self.predictors)))
+        self.origins = 0 * self.predictor_units
         #: ``known`` has each predictor's fixed coefficients by name, with NaN for a free one.
         self.known, wholly_fixed = self._split_fixed(fixed)
         self.groupings = specification.groupings
         self.grouping_width = sum(each.width for each in self.groupings)
-        row_width = self.predictors[-1].columns.stop + self.grouping_width + len(self.tail)
+        row_width = self.predictors[-1].columns.stop + self.grouping_width + len(self.row_options)
         super().__init__(wholly_fixed, row_width)
         self.given = dict(fixed)
         self.continuous = not self.family.discrete
@@ -188,13 +91,13 @@ class Regression(Model):
             for smooth in predictor.design.smooths:
                 unpenalised[1 + smooth.penalised] = False
         # A plain law is fitted by maximum likelihood, but the mean of studies by REML.
-        by_reml = not self.plain or SE in self.tail
+        by_reml = not self.plain or SE in self.row_options
         #: How many entries of the first predictor each cost the residuals a degree of freedom.
-        self.coefficients = int(self.unpenalised[0].sum()) if by_reml else 0
+        self.coefficient_count = int(self.unpenalised[0].sum()) if by_reml else 0
         #: The number of the first predictor's free coefficients, without its intercept.
-        self.slopes = int(self.moving[0][1:].sum())
+        self.slope_count = int(self.moving[0][1:].sum())
         #: Whether the response is a class, of two or of more.
-        self.binary = self.family.categorical
+        self.categorical = self.family.categorical
 
     def _predictors(self) -> list[Predictor]:
         """Return a predictor for each parameter of the law, with its columns in a row."""
@@ -256,7 +159,7 @@ class Regression(Model):
     @property
     def title(self) -> str:
         specification = self.specification
-        given = {*self.tail, *specification.constants}
+        given = {*self.row_options, *specification.constants}
         words = {
             "censored": given & {CENSORED, CENSORED_TO},
             "truncated": given & {LOW, HIGH},
@@ -269,7 +172,7 @@ class Regression(Model):
         title = " ".join(word for word, applies in words.items() if applies)
         if specification.link:
             title += f" with the {specification.link.name} link"
-        return f"{title} with known errors" if SE in self.tail else title
+        return f"{title} with known errors" if SE in self.row_options else title
 
     @property
     def bandwidth(self) -> Array:
@@ -294,14 +197,16 @@ class Regression(Model):
     def parameters(self, units: Standardization) -> list[Parameter]:
         parameters = self._law_parameters()
         stacked = units.centre.ndim > 1
-        for each, *placing in zip(self.predictors, self.origins.T, self.steps.T, strict=True):
+        for each, *placing in zip(
+            self.predictors, self.origins.T, self.predictor_units.T, strict=True
+        ):
             origin, step = (by_group if stacked else by_group[0] for by_group in placing)
             if each.design:
                 parameters += self._linear_parameters(each, units, origin, step)
             elif each.link == LOG:
                 parameters.append(Parameter(each.intercept, lower=0.0, unit=np.exp(origin)))
             else:
-                width = self.prior_width if self.binary and each.link == IDENTITY else None
+                width = self.prior_width if self.categorical and each.link == IDENTITY else None
                 bounds = each.link.lower, each.link.upper
                 parameters.append(Parameter(each.intercept, (), *bounds, origin, step, width=width))
         order = {"loc": 1, "scale": 2, "zero": 3}  # SciPy's, after the shapes
@@ -358,7 +263,7 @@ class Regression(Model):
     def takes_a_unit(self) -> bool:
         """Whether a count family may rescale the responses, with an offset to make up for it."""
         specification = self.specification
-        given = {*self.tail, *specification.constants} - {OFFSET}
+        given = {*self.row_options, *specification.constants} - {OFFSET}
         special = given or specification.link or specification.zeros or specification.function
         return self.family.discrete and self.metric == "scores" and not (special or self.plain)
 
@@ -423,15 +328,17 @@ class Regression(Model):
             for k, each in enumerate(self.predictors[1:], 1):
                 block = x[:, each.columns.start - packing.saved : each.columns.stop - packing.saved]
                 covariates[k] = (block - units[k][0]) / units[k][1]
-        tail_columns = {name: x[..., k] for k, name in enumerate(self.tail, -len(self.tail))}
-        given = {**self.specification.constants, **tail_columns}
+        option_columns = {
+            name: x[..., k] for k, name in enumerate(self.row_options, -len(self.row_options))
+        }
+        given = {**self.specification.constants, **option_columns}
         for name in given.keys() & {LOW, HIGH, CENSORED_TO}:
             given[name] = given[name] - centre[..., :1]
         if unit != 1:
             given[OFFSET] = given.get(OFFSET, 0.0) - np.log(unit)
         if not self.groupings:
             return Split(y, covariates, given)
-        end = x.shape[-1] - len(self.tail)
+        end = x.shape[-1] - len(self.row_options)
         grouping_columns = x[..., end - self.grouping_width : end].reshape(-1, self.grouping_width)
         members = memberships(self.groupings, grouping_columns)
         for membership, effects in zip(members, self.effects, strict=False):
@@ -460,7 +367,7 @@ class Regression(Model):
             elif each.design.width:
                 coef = values[each.coef]
                 predictor = predictor + (times_vector(x, coef) if x.ndim == 3 else coef @ x.T)
-            etas.append(origin + self.steps[:, k, None] * predictor)
+            etas.append(origin + self.predictor_units[:, k, None] * predictor)
         return etas
 
     def etas_from(self, values: Mapping[str, Any], rows: Split) -> list[Array]:
@@ -522,14 +429,16 @@ class Regression(Model):
     def take(self, which: Any) -> Self:
         if not self.stacked:
             return self
-        origins, steps = (np.atleast_2d(each[which]) for each in (self.origins, self.steps))
-        return super().take(which).changed(origins=origins, steps=steps)
+        origins, steps = (
+            np.atleast_2d(each[which]) for each in (self.origins, self.predictor_units)
+        )
+        return super().take(which).changed(origins=origins, predictor_units=steps)
 
     def simulated(self, theta: Array, sample: Array, rng: np.random.Generator) -> Array:
         """Return the sample with each response drawn from its row's law, and none censored."""
         responses = np.ravel(self.laws(theta, sample).draw(rng, len(sample)))
         drawn = np.column_stack([responses, sample[:, 1:]])
-        for k, name in enumerate(self.tail, -len(self.tail)):
+        for k, name in enumerate(self.row_options, -len(self.row_options)):
             uncensored = {CENSORED: 0.0, CENSORED_TO: drawn[:, 0] + self.units.centre[..., 0]}
             drawn[:, k] = uncensored.get(name, drawn[:, k])
         return drawn
@@ -561,7 +470,7 @@ class Regression(Model):
             "others": {name: design_state(design) for name, design in specification.others.items()},
             "link": specification.link and specification.link.name,
             "zeros": specification.zeros,
-            "tail": list(specification.tail),
+            "tail": list(specification.row_options),
             "constants": dict(specification.constants),
             "metric": self.metric,
             "unit": self.response_unit,

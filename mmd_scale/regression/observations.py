@@ -12,16 +12,8 @@ from scipy.special import ndtr
 from mmd_scale.arrays import without_nan
 from mmd_scale.errors import Refusal
 from mmd_scale.families.row_laws import NO_LIMIT, RowLaws
-from mmd_scale.regression.model import (
-    CENSORED,
-    CENSORED_TO,
-    HIGH,
-    LOW,
-    SE,
-    TRIALS,
-    Regression,
-    Split,
-)
+from mmd_scale.regression.model import Regression
+from mmd_scale.regression.specification import CENSORED, CENSORED_TO, HIGH, LOW, SE, TRIALS, Split
 from mmd_scale.types import Array
 
 #: Scores are cut off here, where a tail's mass is 1e-198. A row that lies further has no weight.

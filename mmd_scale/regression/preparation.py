@@ -16,9 +16,10 @@ from mmd_scale.kernels import Kernel
 from mmd_scale.models.units import Standardization, robust_sigma
 from mmd_scale.notes import Note
 from mmd_scale.regression import identification, thin_designs
-from mmd_scale.regression.model import Predictor, Regression
+from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import check_responses
 from mmd_scale.regression.rare_responses import RARE_ROWS, with_every_kind
+from mmd_scale.regression.specification import Predictor
 from mmd_scale.types import Array
 
 

@@ -15,7 +15,8 @@ import numpy as np
 from mmd_scale.data import examples
 from mmd_scale.data.rows import WEIGHT, Block, Rows
 from mmd_scale.families.classes import Classes
-from mmd_scale.regression.model import CENSORED, Regression
+from mmd_scale.regression.model import Regression
+from mmd_scale.regression.specification import CENSORED
 from mmd_scale.types import Array
 
 #: The rows that are added for each rare kind or level: enough for a start, yet too few to skew it.
@@ -42,7 +43,9 @@ def with_every_kind(rows: Rows, model: Regression) -> Rows:
     kinds = kinds_of(rare.x)
     for_the_subsample = rare.x[kinds[:, ~in_the_subsample].any(axis=1)]
     packing = rows.cleaner.packing
-    rows = examples.added(rows, packing.dense(for_the_subsample) if packing else for_the_subsample)
+    rows = examples.with_examples(
+        rows, packing.dense(for_the_subsample) if packing else for_the_subsample
+    )
     if pilot is not None:
         for_the_pilot = rare.cut(np.flatnonzero(kinds[:, ~in_the_pilot].any(axis=1)))
         pilot = Block.joined([pilot, Block(for_the_pilot.x, for_the_pilot.extra.get(WEIGHT))])
@@ -57,6 +60,6 @@ def _kinds(model: Regression, x: Array) -> Array:
         kinds += [y == place for place in model.family.places]
     if model.specification.zeros:
         kinds += [y == 0, y != 0]
-    if CENSORED in model.tail:
-        kinds.append(x[:, model.tail.index(CENSORED) - len(model.tail)] == 0)
+    if CENSORED in model.row_options:
+        kinds.append(x[:, model.row_options.index(CENSORED) - len(model.row_options)] == 0)
     return np.column_stack(kinds)

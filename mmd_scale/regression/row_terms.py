@@ -15,7 +15,7 @@ from mmd_scale.arrays import without_nan
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.regression import basis, likelihood
 from mmd_scale.regression.directions import Directions, directions
-from mmd_scale.regression.model import OFFSET, Regression, Split
+from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import (
     Scores,
     cut_off,
@@ -23,6 +23,7 @@ from mmd_scale.regression.observations import (
     row_scores,
     seen_exactly,
 )
+from mmd_scale.regression.specification import OFFSET, Split
 from mmd_scale.types import Array
 
 _STEP = 1e-6  # of forward differences, in a coordinate's unit, which leaves an error of about that
@@ -138,7 +139,7 @@ class Comparison:
         """The derivative of each moving coordinate, in ``RowLaws.unit``, in its predictor."""
         factors = [1 / np.fmax(self.laws.unit(k), _NARROWEST) for k in self._moving]
         if self.model.specification.link and self._moving[0] == 0:
-            step = _STEP * (np.abs(self.etas[0]) + self.model.steps[:, :1])
+            step = _STEP * (np.abs(self.etas[0]) + self.model.predictor_units[:, :1])
             up, down = (self.model.laws_at([self.etas[0] + h], self.rows) for h in (step, -step))
             slope = (up.coordinates[0] - down.coordinates[0]) / (2 * step)
             factors[0] = factors[0] * without_nan(slope, posinf=0, neginf=0)
@@ -151,7 +152,7 @@ class Comparison:
         A class or an exact zero is never far, so its interval is the whole line.
         """
         anywhere = np.full(self._shape, np.inf)
-        if self.model.binary:
+        if self.model.categorical:
             inside = self.model.family.inside(self.rows.y)
             return Scores(np.where(inside, -anywhere, anywhere), anywhere)
         with np.errstate(all="ignore"):
@@ -167,7 +168,7 @@ class Comparison:
 
         It is 0 for a class, for a censored row, and where the link of the response is not finite.
         """
-        if self.model.binary or 0 not in self._moving:
+        if self.model.categorical or 0 not in self._moving:
             return np.zeros(self._shape)
         laws, linked = self.laws.nonzero, self.model.family.linked
         with np.errstate(all="ignore"):
@@ -193,7 +194,7 @@ class Comparison:
         """Return ``nearest_scores``, computed only for rows that a quick bound leaves in doubt."""
         laws, rows = self.laws, self.rows
         only_offsets = not (laws.zeros or rows.given.keys() - {OFFSET})
-        if not only_offsets or self.model.binary:
+        if not only_offsets or self.model.categorical:
             return self.plain_scores.nearest
         with np.errstate(all="ignore"):
             bounds = laws.family.score_bound(rows.y, laws.values, rows.trials)
@@ -233,7 +234,7 @@ class Comparison:
     def _completed(self, family_terms: Callable[[], RowTerms], derivatives: bool) -> RowTerms:
         """Return a family's terms with those of any zeros, and in the predictors' own units."""
         with np.errstate(all="ignore"):
-            if self.model.binary:
+            if self.model.categorical:
                 terms = self._of_a_class(derivatives)
             elif self.laws.zeros:
                 terms = self._with_zeros(family_terms(), derivatives)

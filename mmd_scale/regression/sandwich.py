@@ -77,7 +77,7 @@ class Pooled(NamedTuple):
                 observed, predicted = ((weights * each).sum(axis=2) for each in (squares, expected))
                 ratios = np.where(predicted > 0, observed / predicted, 1.0)
                 dispersions = np.fmax(dispersions, ratios)
-            may_have_a_trend = uncensored and rung.flat and equations.model.continuous
+            may_have_a_trend = uncensored and rung.is_top and equations.model.continuous
             if may_have_a_trend and leverages[0].max() > _SLIGHT_LEVERAGE:
                 by_trend = _dispersion_by_trend(
                     equations, compared, squares[0], expected[0], by_leverage[0]
@@ -146,7 +146,7 @@ class Meat(NamedTuple):
             leverages = variances * diagonals(terms.information)
             squares = squares / np.maximum(1 - leverages, _LEAST_LEFT)
             shares = _restored_shares(equations, terms, leverages)
-            if rung.flat and equations.model.specification.censored:
+            if rung.is_top and equations.model.specification.censored:
                 # Theta's leverage falls on the events, whose curvature is negative without that of
                 # the censored rows. So their own products are stretched instead.
                 by_effects = equations.random_leverages(terms)
@@ -212,4 +212,4 @@ def _expected_products(terms: RowTerms, rung: Rung) -> Array:
     For a likelihood that is its own curvature, which holds however the row was seen.
     """
     assert terms.slopes is not None and terms.information is not None
-    return terms.slopes[:-1] if rung.flat else terms.information
+    return terms.slopes[:-1] if rung.is_top else terms.information

@@ -14,8 +14,9 @@ from mmd_scale.arrays import take_each
 from mmd_scale.regression import bulk
 from mmd_scale.regression.bulk import Bulk
 from mmd_scale.regression.effects import Effects
-from mmd_scale.regression.model import Regression, Specification
+from mmd_scale.regression.model import Regression
 from mmd_scale.regression.noise_by_weight import NoiseByWeight
+from mmd_scale.regression.specification import Specification
 from mmd_scale.types import Array
 
 #: The narrowest kernel, in normal scores. Outliers are judged under it, whatever the fit's is.
@@ -31,7 +32,7 @@ class Rung(NamedTuple):
     bulk_only: bool = False
 
     @property
-    def flat(self) -> bool:
+    def is_top(self) -> bool:
         """Whether it is the top rung, on which every attached row has its full weight."""
         return self.width == math.inf
 
@@ -152,13 +153,15 @@ class ScoresRegression(Regression):
 
     def blurred(self, rung: Rung) -> Rung:
         """Return the rung with a wider kernel: the fewer rows to a coefficient, the wider."""
-        blur = _BLUR * self.coefficients**0.5 / max(self.units.n - self.coefficients, 1)
+        blur = _BLUR * self.coefficient_count**0.5 / max(self.units.n - self.coefficient_count, 1)
         return rung._replace(width=min(math.hypot(rung.width, blur), WIDEST))
 
     @property
     def stretch(self) -> float:
         """The factor on exact scores that makes up for the fitted slopes, as REML does."""
-        slopes = max(self.coefficients - 1, 0) if self.specification.penalties else self.slopes
+        slopes = (
+            max(self.coefficient_count - 1, 0) if self.specification.penalties else self.slope_count
+        )
         return (1 - slopes / max(self.units.n, 2 * slopes, 1)) ** -0.5
 
     @cached_property
@@ -201,14 +204,14 @@ class ScoresRegression(Regression):
         )
 
     def state(self) -> dict[str, Any]:
-        width = None if self.fitted_rung.flat else self.fitted_rung.width
+        width = None if self.fitted_rung.is_top else self.fitted_rung.width
         return super().state() | {"rung": self.rung, "kernel": [width, self.fitted_rung.bulk_only]}
 
     def arrays(self) -> dict[str, Any]:
         assert self.fixed_point
         return {
             "origins": self.origins,
-            "steps": self.steps,
+            "steps": self.predictor_units,
             "doubts": self.factor_shares,
             "smoothness": self.smoothness,
             "attachment": self.attachment,
@@ -224,7 +227,7 @@ class ScoresRegression(Regression):
         inverse_reach = np.array(state["bulk"][2], float) if state["bulk"][2:] else 0 * centre
         return self.changed(
             origins=np.array(state["origins"], float),
-            steps=np.array(state["steps"], float),
+            predictor_units=np.array(state["steps"], float),
             bulk=Bulk(centre, whitening, inverse_reach),
             fixed_point=FixedPoint(*(np.array(each, float) for each in state["fixed_point"])),
             rung=state["rung"],
@@ -239,4 +242,4 @@ class ScoresRegression(Regression):
 
 def on_the_top_rung(model: object) -> bool:
     """Return whether a model was fitted by the likelihood of its attached rows."""
-    return isinstance(model, ScoresRegression) and model.fitted_rung.flat
+    return isinstance(model, ScoresRegression) and model.fitted_rung.is_top

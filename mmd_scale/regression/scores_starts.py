@@ -85,7 +85,7 @@ def started(
         centre[..., 0] = lines.shift
     covariates = sample.reshape(group_count, -1, model.d)[..., bulk_columns(model)]
     bulk = model.bulk if known else Bulk.of(covariates)
-    model = model.changed(origins=origins, steps=steps, bulk=bulk).bound(
+    model = model.changed(origins=origins, predictor_units=steps, bulk=bulk).bound(
         replace(units, centre=centre)
     )
 
@@ -130,7 +130,7 @@ def _origins_and_steps(
 
 def starting_lines(model: Regression, rows: Rows, known: Known | None = None) -> Lines:
     """Return robust lines through the linked responses, or refuse rows that lie on one exactly."""
-    lines = robust_lines(model, rows, _no_shift if model.binary else median, known)
+    lines = robust_lines(model, rows, _no_shift if model.categorical else median, known)
     if model.family.central:
         lines.check_inexact(model, lines.residuals[..., 0])
     return lines
@@ -170,7 +170,7 @@ def matched_constants(
             ]
         constants[..., : len(coordinates)] = np.clip(coordinates, -_WIDE_GRID[-1], _WIDE_GRID[-1])
         constants[..., 0] -= lines.shift
-    elif not model.binary:
+    elif not model.categorical:
         exact_share = max(float(np.mean(seen_exactly(rows))), _LEAST_EXACT)
         matched = _matched_by_quantiles(model, lines, held, exact_share)
         constants[..., : len(family.parts)] = matched.reshape(group_count, line_count, -1)
@@ -321,7 +321,9 @@ def _thetas(model: ScoresRegression, lines: Lines, constants: Array, sample: Arr
     coefficients[..., 0] += (
         constants[..., 0] + np.reshape(lines.shift, (-1, 1)) - model.origins[:, :1]
     )
-    thetas[..., owners == 0] = (coefficients / model.steps[:, :1, None])[..., model.moving[0]]
+    thetas[..., owners == 0] = (coefficients / model.predictor_units[:, :1, None])[
+        ..., model.moving[0]
+    ]
     rows = model.split(sample)
     at_zero = model.etas(thetas[:, 0] * 0, rows)
     for k in np.unique(owners[owners > 0]):

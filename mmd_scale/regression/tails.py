@@ -39,7 +39,7 @@ _BULK_EDGES = np.linspace(-2.6, 2.6, 14)
 _SLIGHT_DIVERGENCE = 0.004
 
 
-class Evidence(NamedTuple):
+class ValleyRule(NamedTuple):
     """A rule by which the rows beyond some score stand apart. All its conditions must hold."""
 
     #: The rule applies only if the p-value of ``bulk_likeness`` is at least this.
@@ -55,26 +55,26 @@ class Evidence(NamedTuple):
 
 
 #: The rule of a valley in a level tail, unless the bulk is far from the model's shape.
-VALLEY = Evidence(least_likeness=1e-6, power=2.0, nearest=NEAREST, share=0.5, depth=1.5)
+VALLEY = ValleyRule(least_likeness=1e-6, power=2.0, nearest=NEAREST, share=0.5, depth=1.5)
 #: The rules for the scores of the responses, of which any one suffices.
 RESPONSES = (
     # A bulk of another shape than the model's may have any tail, so the valley must lie far out.
-    Evidence(least_likeness=0.0, power=2.0, nearest=4.0, share=0.5, depth=1.5),
+    ValleyRule(least_likeness=0.0, power=2.0, nearest=4.0, share=0.5, depth=1.5),
     VALLEY,
     # Where it has the model's shape, a tail that stays level is contamination even without a
     # valley.
-    Evidence(least_likeness=0.02, power=2.0, nearest=NEAREST, share=np.inf, depth=-np.inf),
+    ValleyRule(least_likeness=0.02, power=2.0, nearest=NEAREST, share=np.inf, depth=-np.inf),
     # So is a valley in a steeper tail, which is all that a single bad row among a few can show.
-    Evidence(least_likeness=0.002, power=4.0, nearest=NEAREST, share=0.5, depth=1.5),
+    ValleyRule(least_likeness=0.002, power=4.0, nearest=NEAREST, share=0.5, depth=1.5),
 )
 #: The model says nothing of the covariates' shape. Beside a bulk with a long tail, as a skewed
 #: covariate has, only a gap of about a factor of 4 counts.
 COVARIATES = (
-    Evidence(least_likeness=0.0, power=2.0, nearest=4.0, share=1e-5, depth=0.0),
-    Evidence(least_likeness=1.0, power=3.0, nearest=2.5, share=0.8, depth=0.5),
+    ValleyRule(least_likeness=0.0, power=2.0, nearest=4.0, share=1e-5, depth=0.0),
+    ValleyRule(least_likeness=1.0, power=3.0, nearest=2.5, share=0.8, depth=0.5),
 )
 #: Real effects are often skewed, and too few to show it, so they always need a real valley.
-LEVELS = (Evidence(least_likeness=0.0, power=3.0, nearest=3.0, share=0.5, depth=1.5),)
+LEVELS = (ValleyRule(least_likeness=0.0, power=3.0, nearest=3.0, share=0.5, depth=1.5),)
 
 
 class Points(NamedTuple):
@@ -128,7 +128,9 @@ def reaches(points: Points, likeness: Array) -> Array:
     return reach(both_sides, RESPONSES, likeness.ravel()).reshape(likeness.shape)
 
 
-def reach(points: Points, rules: Sequence[Evidence], likeness: Array, nearest: float = 0) -> Array:
+def reach(
+    points: Points, rules: Sequence[ValleyRule], likeness: Array, nearest: float = 0
+) -> Array:
     """Return the score beyond which rows stand apart, or infinity if the upper tail is attached.
 
     Any of the ``rules`` may show that, given each group's ``likeness``. The rows within ``nearest``
@@ -156,7 +158,7 @@ def reach(points: Points, rules: Sequence[Evidence], likeness: Array, nearest: f
 
 
 def _deepest_valley(
-    counts: Array, spread_counts: Array, rules: Sequence[Evidence], likeness: Array, first: int
+    counts: Array, spread_counts: Array, rules: Sequence[ValleyRule], likeness: Array, first: int
 ) -> Array:
     """Return the place in ``_EDGES`` of each group's deepest valley with enough evidence.
 

@@ -19,8 +19,8 @@ _MOST_NAMED = 5  # columns in a note, so that it stays short
 
 def few_rows(rows: Rows, model: Regression) -> list[Note]:
     """Return a note if there are too few rows to a coefficient."""
-    coefficient_count = model.coefficients
-    if rows.count >= FEW * coefficient_count or not model.slopes:
+    coefficient_count = model.coefficient_count
+    if rows.count >= FEW * coefficient_count or not model.slope_count:
         return []
     # The first free parameter after the law's centre, if there is one, is its spread.
     spread = [

@@ -24,7 +24,8 @@ from mmd_scale.errors import nearest
 from mmd_scale.families.links import IDENTITY, LOGIT, Link
 from mmd_scale.inference.level_shapes import normal_nodes
 from mmd_scale.matrices import principal_root
-from mmd_scale.regression.model import OFFSET, Regression
+from mmd_scale.regression.model import Regression
+from mmd_scale.regression.specification import OFFSET
 from mmd_scale.results import forecast, prediction, regressions
 from mmd_scale.results.intervals import COLUMNS, critical_t
 from mmd_scale.types import Array

@@ -48,7 +48,7 @@ def inputs_as_fitted(
     ``tables`` is the pair of the data and the covariates. ``named`` maps each such option to its
     column's name, or to None if it was given as values, which must then be in ``options``.
     """
-    return Inputs.like(model, named, tables, options, named.keys() - set(CLUSTERS))
+    return Inputs.for_new_rows(model, named, tables, options, named.keys() - set(CLUSTERS))
 
 
 def follows_weights(model: Model) -> bool:

@@ -41,7 +41,9 @@ _ENTRY_OPTIONS = (
 )
 
 
-def entries(models: Any, settings: Settings, shared_model: bool = False) -> dict[str, Settings]:
+def settings_by_label(
+    models: Any, settings: Settings, shared_model: bool = False
+) -> dict[str, Settings]:
     """Return the settings of each model that is to be compared, by its label in the table.
 
     ``shared_model`` says that the caller gave one model for all the entries, so none may name one.

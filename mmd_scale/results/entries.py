@@ -78,7 +78,7 @@ class Entries:
     def of(cls, estimate: Estimate) -> Entries:
         """Return the entries of an estimate."""
         problem = estimate.problem
-        freedom = estimate.spread.freedom if estimate.spread else np.inf
+        freedom = estimate.score_covariance.freedom if estimate.score_covariance else np.inf
         arrays = estimate.theta, estimate.covariance, estimate.local.inverse
         return cls(problem.model, problem.contamination, *arrays, freedom, problem.data.columns)
 

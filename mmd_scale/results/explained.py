@@ -7,7 +7,7 @@ import numpy as np
 from mmd_scale.models.base import Model
 from mmd_scale.regression.model import Regression
 from mmd_scale.results import regressions
-from mmd_scale.results.left_out import apart
+from mmd_scale.results.rows_apart import apart
 from mmd_scale.types import Array
 
 # The laws' variance is averaged over only so many rows, since each costs two quantiles, which can
@@ -48,7 +48,7 @@ def _fitted_and_spreads(model: Regression, theta: Array, sample: Array) -> tuple
     near = np.abs(etas - middle) <= (_FAR * (high - low) or np.inf)
     if family.discrete:
         means = np.ravel(family.mean(laws.values, laws.trials) + zeros)
-        deviations = np.ravel(family.deviation(laws.values, laws.trials) + zeros)
+        deviations = np.ravel(family.standard_deviation(laws.values, laws.trials) + zeros)
         return means[near], deviations[near]
     typical_laws = model.laws(theta, sample[near][:_TYPICAL_ROWS]).nonzero.untruncated
     one_score_up = family.linked(typical_laws.quantile(np.ones(1)))

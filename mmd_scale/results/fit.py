@@ -23,15 +23,16 @@ from mmd_scale.models.parameters import Space
 from mmd_scale.notes import Note, Severity
 from mmd_scale.problems.inputs import Inputs
 from mmd_scale.problems.problem import Problem
-from mmd_scale.regression.model import GIVEN, GIVEN_OPTIONS, Regression
+from mmd_scale.regression.model import Regression
+from mmd_scale.regression.specification import GIVEN, GIVEN_OPTIONS
 from mmd_scale.results import (
     averages,
     by_row,
     effect_tables,
-    left_out,
     prediction,
     regressions,
     report,
+    rows_apart,
     state,
 )
 from mmd_scale.results.contrasts import contrasts
@@ -241,7 +242,7 @@ class Fit:
         inputs = by_row.inputs_as_fitted(self._model, self._named, (data, covariates), options)
         frame = self.to_frame(level)
         with borrowed_settings():
-            rows = inputs.for_model(self._model, self.columns)
+            rows = inputs.rows_for_model(self._model, self.columns)
             return widened(self._entries, frame, rows, epsilon, level)
 
     @borrowed_settings()
@@ -348,7 +349,7 @@ class Fit:
         A row in a long tail may have a high outlier score, and yet be kept. A row with a missing
         value gets False. The arguments are those of ``outlier_scores``.
         """
-        return self._for_each_row(left_out.apart, data, covariates, options) == 1
+        return self._for_each_row(rows_apart.apart, data, covariates, options) == 1
 
     def distances(self, data: Any, covariates: Any = None, **options: Any) -> Any:
         """Return each row's robust distance from the fitted law, by which outliers can be ranked.
@@ -385,8 +386,8 @@ class Fit:
             raise TypeError(f"{function.__name__}() has no argument {min(unknown)!r}")
         model = self._model
         optional = [WEIGHT] if by_row.follows_weights(model) else []
-        inputs = Inputs.like(model, self._named, (data, covariates), given, GIVEN, optional)
-        weights = inputs.some(optional)
+        inputs = Inputs.for_new_rows(model, self._named, (data, covariates), given, GIVEN, optional)
+        weights = inputs.option_columns(optional)
         x = side_by_side([*inputs.columns(model, self.columns), *weights])[0]
         return by_row.for_each_row(function, model, self._theta, x, bool(weights))
 
@@ -525,8 +526,8 @@ def as_fit(estimate: Estimate) -> Fit:
         metric=model.metric,
         rung=model.rung,
         r_squared=r_squared(model, model_theta, problem.rows.subsample),
-        contamination=left_out.share_apart(estimate),
-        events=left_out.events(estimate),
+        contamination=rows_apart.share_apart(estimate),
+        events=rows_apart.events(estimate),
         converged=all(each.severity < Severity.FAULT for each in notes),
         passes=problem.data.passes.count,
         summary_bound=problem.summary_bound,

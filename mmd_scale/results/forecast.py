@@ -14,7 +14,8 @@ from scipy.special import ndtr, ndtri
 from mmd_scale.arrays import TINY, times_vector
 from mmd_scale.families.links import IDENTITY
 from mmd_scale.families.row_laws import RowLaws
-from mmd_scale.regression.model import Regression, Split
+from mmd_scale.regression.model import Regression
+from mmd_scale.regression.specification import Split
 from mmd_scale.types import Array
 
 # The step of central differences in a predictor, in its standard errors. It leaves a relative error
@@ -149,7 +150,7 @@ class Forecast:
         up = self.laws(self.in_first_predictor(step)).nonzero.untruncated
         down = self.laws(self.in_first_predictor(-step)).nonzero.untruncated
         rise = up.mean() - down.mean()
-        deviation = self.model.family.deviation(laws.values, laws.trials)
+        deviation = self.model.family.standard_deviation(laws.values, laws.trials)
         if not np.isfinite(deviation).all():  # quantiles stand in for moments that do not exist
             middle = np.zeros(1)
             rise = np.where(np.isfinite(rise), rise, up.quantile(middle) - down.quantile(middle))

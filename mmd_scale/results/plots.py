@@ -36,11 +36,11 @@ def plot_fit(fit: Fit, data: Any, covariates: Any = None, *, ax: Any = None, **o
     ``options`` are any ``weights``, ``counts``, ``offset`` or ``trials`` that the fit had.
     """
     model = fit._model
-    if isinstance(model, Regression) and (model.tail or not model.plain):
+    if isinstance(model, Regression) and (model.row_options or not model.plain):
         shown = shown_rows(fit, model, data, covariates, options)
         return plot_residuals(model, fit._theta, shown, ax)
     inputs = by_row.inputs_as_fitted(model, fit._named, (data, covariates), options)
-    rows = survey(inputs.for_model(model, fit.columns))[0]
+    rows = survey(inputs.rows_for_model(model, fit.columns))[0]
     fitted_values = model.space.values_at(fit._theta)
     outlier_share = fit.contamination if fit._entries.contamination.estimated else 0.0
     # By label: the colour, the parameters' values, and the share of the rows that the law is for.

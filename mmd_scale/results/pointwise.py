@@ -18,7 +18,8 @@ from mmd_scale.posterior.draws import Draws
 from mmd_scale.posterior.priors import PriorDraws
 from mmd_scale.posterior.sampling import MOST_DRAWS
 from mmd_scale.regression.likelihood import log_likelihoods
-from mmd_scale.regression.model import Regression, Split
+from mmd_scale.regression.model import Regression
+from mmd_scale.regression.specification import Split
 from mmd_scale.results.by_row import has_a_distribution
 from mmd_scale.types import Array
 

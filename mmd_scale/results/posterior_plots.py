@@ -140,7 +140,7 @@ def _from_a_regression(
         raise ValueError("the draws are of a regression: give its covariates")
     regression, named = restored_regression(draws, covariates, model)
     inputs = by_row.inputs_as_fitted(regression, named, tables, options)
-    rows = survey(inputs.for_model(regression, None))[0]
+    rows = survey(inputs.rows_for_model(regression, None))[0]
     split = regression.split(rows.subsample)
     return rows, [
         (draw_responses(regression, values, split, rng)[:, None], values)

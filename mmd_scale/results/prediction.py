@@ -17,7 +17,8 @@ from mmd_scale.errors import one_of
 from mmd_scale.models.base import Model
 from mmd_scale.notes import note, warn_of
 from mmd_scale.problems.inputs import Inputs
-from mmd_scale.regression.model import OFFSET, TRIALS, Regression
+from mmd_scale.regression.model import Regression
+from mmd_scale.regression.specification import OFFSET, TRIALS
 from mmd_scale.results import regressions
 from mmd_scale.results.entries import Entries
 from mmd_scale.results.forecast import Forecast, split
@@ -53,16 +54,16 @@ def new_rows(
     uses_trials = needs_trials or given.get(TRIALS) is not None
     used_options = (OFFSET, TRIALS) if uses_trials else (OFFSET,)
     option_columns = tuple(name for name in used_options if name in named)
-    inputs = Inputs.like(model, named, (None, covariates), given, option_columns)
+    inputs = Inputs.for_new_rows(model, named, (None, covariates), given, option_columns)
     designs = (replace(design, lenient=lenient) for design in regressions.designs(model))
     groupings = model.groupings_for_new_rows(lenient)
     columns = [design.covariates(inputs.covariates) for design in designs]
     columns += [each for grouping in groupings for each in grouping.encoded(inputs.covariates)]
-    columns += inputs.some(option_columns)
+    columns += inputs.option_columns(option_columns)
     constants = {
         name: value for name, value in specification.constants.items() if name in used_options
     }
-    new_specification = replace(specification, tail=option_columns, constants=constants)
+    new_specification = replace(specification, row_options=option_columns, constants=constants)
     new_model = regressions.in_user_units(model, new_specification)
     x = assembly.side_by_side(columns)[0]
     if not lenient and model.groupings and isinstance(x, np.ndarray):
@@ -140,7 +141,7 @@ def survival(
     times = np.atleast_1d(np.asarray(times, float))
     if times.ndim > 1 or not np.isfinite(times).all():
         raise ValueError("times must be a list of numbers, such as [30, 365]")
-    if entries.model.binary:
+    if entries.model.categorical:
         raise ValueError(
             "survival is for times or amounts, and the response is one of some classes"
         )

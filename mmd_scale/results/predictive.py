@@ -17,7 +17,8 @@ from mmd_scale.posterior.sampling import MOST_DRAWS
 from mmd_scale.posterior.variances import DIMENSIONS
 from mmd_scale.regression.conditional.model import regression_for
 from mmd_scale.regression.effects import Effects, covariances
-from mmd_scale.regression.model import Regression, Specification, Split
+from mmd_scale.regression.model import Regression
+from mmd_scale.regression.specification import Specification, Split
 from mmd_scale.results import (
     effect_variables,
     forecast,

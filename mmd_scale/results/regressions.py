@@ -16,8 +16,9 @@ from mmd_scale.families.classes import Classes
 from mmd_scale.models.base import Model
 from mmd_scale.regression.conditional.model import regression_for
 from mmd_scale.regression.effects import Effects
-from mmd_scale.regression.model import Predictor, Regression, Specification
+from mmd_scale.regression.model import Regression
 from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.regression.specification import Predictor, Specification
 
 
 def with_covariates(model: Model) -> Regression | None:

@@ -12,7 +12,7 @@ from mmd_scale.errors import abridged
 from mmd_scale.models.base import Model
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.scores_metric import on_the_top_rung
-from mmd_scale.results import effect_tables, left_out, regressions
+from mmd_scale.results import effect_tables, regressions, rows_apart
 from mmd_scale.results.intervals import USUAL_LEVEL
 
 if TYPE_CHECKING:
@@ -130,15 +130,15 @@ def _remarks(fit: Fit) -> list[str]:
     """Return the sentences under the table, such as the rows left out and the notes."""
     model, freedom = fit._model, fit.degrees_of_freedom
     remarks = effect_tables.remarks(model) + _remarks_on_classes(model)
-    if fit.r_squared is not None and (model.slopes or regressions.factors(model)):
+    if fit.r_squared is not None and (model.slope_count or regressions.factors(model)):
         remarks.append(f"It explains {fit.r_squared:.1%} of the variation, outliers aside.")
-    remarks += left_out.in_words(fit.contamination, fit.n, fit.events, on_the_top_rung(model))
+    remarks += rows_apart.in_words(fit.contamination, fit.n, fit.events, on_the_top_rung(model))
     on_intervals = ""
     if freedom < np.inf:
         on_intervals = f", with t intervals on {freedom:,.0f} degrees of freedom"
     remarks.append(f"The errors are for {fit.errors}{on_intervals}.")
     remarks += [f"Note: {note}." for note in fit.notes]
-    if fit.metric == "scores" and fit.rung == 0 and model.slopes:
+    if fit.metric == "scores" and fit.rung == 0 and model.slope_count:
         remarks.append("Any rows whose covariates lie far from the others' have no say.")
     if fit.summary_bound is not None:
         remarks.append(f"From a summary within {fit.summary_bound:.1e} of the data in MMD.")

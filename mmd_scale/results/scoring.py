@@ -16,7 +16,8 @@ from mmd_scale.design.expressions import names_in, syntax_tree
 from mmd_scale.design.groupings import NEW, Grouping
 from mmd_scale.design.offsets import is_expression
 from mmd_scale.design.variables import Variable
-from mmd_scale.regression.model import CENSORED, EVENT, GIVEN_OPTIONS, OFFSET, TRIALS, Regression
+from mmd_scale.regression.model import Regression
+from mmd_scale.regression.specification import CENSORED, EVENT, GIVEN_OPTIONS, OFFSET, TRIALS
 from mmd_scale.results import by_row, regressions
 from mmd_scale.results.fit import Fit
 from mmd_scale.types import Array
@@ -34,9 +35,9 @@ class Scorer:
     ``responses`` are the columns that were fitted, unless a formula names them. The other fields
     are the arguments of ``Fit.predict``.
 
-    A column's role says how to read it from a file: "number"; "level", for labels as text; "key",
-    for labels of their own type; "censored", for a response whose cells say how it is censored; or
-    "any", which goes by what the file holds.
+    A column's role says how to read it from a file: "number"; "date"; "level", for labels as text;
+    "key", for labels of their own type; "censored", for a response whose cells say how it is
+    censored; or "any", which goes by what the file holds.
     """
 
     fit: Fit
@@ -87,7 +88,9 @@ class Scorer:
         for design in self._designs:
             if design.encoder:
                 for variable in design.encoder.variables.values():
-                    roles = dict.fromkeys(variable.expression.columns, _role(variable)) | roles
+                    for name in variable.expression.columns:
+                        is_a_date = name in design.dates and variable.levels is None
+                        roles.setdefault(name, "date" if is_a_date else _role(variable))
             elif design.names:
                 roles |= dict.fromkeys(design.names, "number")
             else:

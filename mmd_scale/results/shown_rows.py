@@ -14,7 +14,7 @@ from mmd_scale.data import alignment
 from mmd_scale.data.assembly import side_by_side
 from mmd_scale.data.rows import COUNT, WEIGHT
 from mmd_scale.regression.model import Regression
-from mmd_scale.results import by_row, left_out
+from mmd_scale.results import by_row, rows_apart
 from mmd_scale.results.fit import Fit
 from mmd_scale.types import Array
 
@@ -44,7 +44,7 @@ def shown_rows(
     inputs = by_row.inputs_as_fitted(model, fit._named, (data, covariates), options)
     columns = inputs.columns(model, None)
     width = sum(each.width for each in columns)  # after which come any weights and counts
-    x = side_by_side([*columns, *inputs.some((WEIGHT, COUNT))])[0]
+    x = side_by_side([*columns, *inputs.option_columns((WEIGHT, COUNT))])[0]
     weighted = WEIGHT in inputs.options
     measure = functools.partial(_distances_apart, model, fit._theta, width, weighted)
     if isinstance(x, np.ndarray):
@@ -109,7 +109,7 @@ def _distances_apart(
     """
     without_counts = x[:, : width + 1] if weighted else x[:, :width]
     distances = by_row.of_block(by_row.distances, model, theta, weighted, without_counts)
-    apart = by_row.of_block(left_out.apart, model, theta, weighted, without_counts)
+    apart = by_row.of_block(rows_apart.apart, model, theta, weighted, without_counts)
     distances = np.where(apart == 0, -1.0, distances)
     return np.where(x[:, width:].prod(axis=1) > 0, distances, np.nan).astype(np.float32)
 

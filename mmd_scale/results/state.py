@@ -10,7 +10,7 @@ import numpy as np
 
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.design.saving import restore_design
-from mmd_scale.families.catalogue import as_seen, family_for, resolve
+from mmd_scale.families.catalogue import family_for, resolve, specialised
 from mmd_scale.families.family import Family
 from mmd_scale.families.links import LINKS
 from mmd_scale.kernels import Kernel, kernel_named
@@ -20,9 +20,9 @@ from mmd_scale.models.mahalanobis import Mahalanobis
 from mmd_scale.models.units import Standardization
 from mmd_scale.objectives.contamination import contamination
 from mmd_scale.regression.conditional.model import regression_for, restored_function
-from mmd_scale.regression.model import SE, Specification
 from mmd_scale.regression.on_response.model import ResponseRegression
 from mmd_scale.regression.on_response.terms import Scales
+from mmd_scale.regression.specification import SE, Specification
 from mmd_scale.results.entries import Entries
 
 #: The version of a saved fit's layout. A fit of a later version is refused.
@@ -66,7 +66,7 @@ def _family(model: Any, fixed: Mapping[str, Any], state: Mapping[str, Any]) -> F
     """Return a regression's family, with any classes and known errors that it was fitted with."""
     family = family_for(model, fixed, plain=not state["design"])
     classes = state.get("classes", {"labels": (), "link": None, "mislabelled": False})
-    return as_seen(family, **classes, errors=SE in state["tail"])
+    return specialised(family, **classes, errors=SE in state["tail"])
 
 
 def specification(model: Any, fixed: Mapping[str, Any], state: Mapping[str, Any]) -> Specification:
@@ -128,7 +128,7 @@ def restored(facts: Mapping[str, Any], definition: Any) -> Entries:
     theta, covariance, inverse = (np.array(state[name], float) for name in _ARRAYS)
     units = _units(state["frame"], kernel_named(facts["kernel"]))
     model = _model(facts["model"], definition, state, units)
-    reported = "contamination" in facts["params"] and not model.binary
+    reported = "contamination" in facts["params"] and not model.categorical
     mixture = contamination(reported or None, by_default=len(theta) > model.space.size)
     model = model.bound(units).restored(state["model"], mixture.without_share(theta))
     columns = facts["columns"] and tuple(facts["columns"])

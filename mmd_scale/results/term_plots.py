@@ -20,8 +20,9 @@ from mmd_scale.errors import nearest
 from mmd_scale.problems.inputs import column_names
 from mmd_scale.regression.effects import OUTLYING
 from mmd_scale.regression.lines import linked_responses, on_the_link
-from mmd_scale.regression.model import Regression, Split
+from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import seen_exactly
+from mmd_scale.regression.specification import Split
 from mmd_scale.results import regressions
 from mmd_scale.results.figure import (
     ACROSS,
@@ -181,7 +182,7 @@ class _View:
 
         Every other column is at its typical value.
         """
-        bare = replace(self.model.specification, tail=(), constants={}, groupings=())
+        bare = replace(self.model.specification, row_options=(), constants={}, groupings=())
         model = Regression(bare, self.model.given).lenient()
         rows = pd.DataFrame(self._typical | columns)
         x = side_by_side([design.covariates(rows) for design in regressions.designs(model)])[0]

@@ -20,7 +20,7 @@ from mmd_scale.notes import Note, note
 from mmd_scale.posterior import priors, variances
 from mmd_scale.posterior.base import Posterior
 from mmd_scale.posterior.draws import Draws
-from mmd_scale.results import effect_variables, left_out, pointwise, regressions
+from mmd_scale.results import effect_variables, pointwise, regressions, rows_apart
 from mmd_scale.results.pointwise import Extras
 from mmd_scale.results.state import fixed_text
 from mmd_scale.store.format import stamp
@@ -79,7 +79,7 @@ def share_apart(posterior: Posterior) -> float:
     """Return the share of the rows that a posterior leaves out."""
     if posterior.good_rows:
         return round(1 - posterior.good_rows.kept / posterior.good_rows.total, 12)
-    return left_out.share_apart(posterior.estimate)
+    return rows_apart.share_apart(posterior.estimate)
 
 
 def diagnostic_attributes(mixing: Mixing, notes: Sequence[Note]) -> dict[str, Any]:
@@ -116,7 +116,7 @@ def attributes(drawn: Draws, further_notes: Sequence[Note] = ()) -> dict[str, An
         "n": problem.data.count,
         "left_out": problem.data.left_out,
         "contamination": share_apart(posterior),
-        "events": left_out.events(posterior.estimate),
+        "events": rows_apart.events(posterior.estimate),
         "seed": int(posterior.seed),
         "passes": problem.data.passes.count,
         "summary_bound": problem.summary_bound,

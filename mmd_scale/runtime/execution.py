@@ -75,7 +75,7 @@ def threads() -> int:
     return 1 if _serial.get() else CPU_COUNT
 
 
-def fits_in_memory(nbytes: float) -> bool:
+def may_keep_between_passes(nbytes: float) -> bool:
     """Return whether so many bytes of rows may be kept between passes, over all the workers.
 
     Whatever the memory, none may within ``streaming``, nor within ``serial``, whose caller is one
@@ -136,6 +136,11 @@ def fold(label: str, items: Sequence[Any], combine: Callable[[Any], Any]) -> Any
 
 def _combine_items(combine: Callable[[Any], Any], *items: Any) -> Any:
     return combine(list(items))
+
+
+def concatenated(lists: Sequence[list[Any]]) -> list[Any]:
+    """Return the items of several lists as one. It combines the results of ``map_reduce``."""
+    return [item for items in lists for item in items]
 
 
 def map_reduce(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,17 +50,13 @@ class Calls:
         # Threads would only take turns in Python code, and the user's may not be safe in them.
         tasks = min(len(thetas), 2 * execution.threads()) if execution.client() else 1
         jobs = list(zip(*(np.array_split(item, tasks) for item in (thetas, numbers)), strict=True))
-        results = execution.map_reduce("simulate", run, jobs, _concatenate)
+        results = execution.map_reduce("simulate", run, jobs, execution.concatenated)
         self.count += len(thetas)
         self.failures += [item.text for item in results if isinstance(item, Failure)]
         report = execution.progress.get()
         if report:
             report("calls of the simulator", self.count, self.budget)
         return [None if isinstance(item, Failure) else item for item in results]
-
-
-def _concatenate(lists: list[list[Any]]) -> list[Any]:
-    return list(itertools.chain(*lists))
 
 
 def _run_calls(model: BlackBox, reduce: Any, size: int, thetas: Array, numbers: Array) -> list[Any]:

@@ -19,7 +19,7 @@ from mmd_scale.models.black_box import BlackBox
 from mmd_scale.models.custom import Simulator
 from mmd_scale.problems.inputs import ROW_METADATA, Inputs
 from mmd_scale.problems.settings import Settings
-from mmd_scale.regression.model import GIVEN_OPTIONS
+from mmd_scale.regression.specification import GIVEN_OPTIONS
 
 #: A limit on the time, since each of thousands of calls simulates every row.
 MOST_ROWS = 20_000

@@ -22,7 +22,7 @@ from mmd_scale.store import format
 from mmd_scale.store.format import CELL_REVISION, DONE, ERROR
 from mmd_scale.store.lease import Lease
 from mmd_scale.store.lost_chunks import lost_cells
-from mmd_scale.store.migrations import stored_settings
+from mmd_scale.store.migrations import upgraded_settings
 from mmd_scale.types import Array
 
 #: Up to format 2, the configuration held a digest of the data under one of these keys.
@@ -121,7 +121,7 @@ def _check_settings(location: str, attributes: dict[str, Any], layout: Layout) -
         raise ValueError(
             f"{location} is a {attributes['kind']} store, not {layout.kind}. {_ADVICE}"
         )
-    stored = _flatten(stored_settings(attributes, layout.settings))
+    stored = _flatten(upgraded_settings(attributes, layout.settings))
     wanted = _flatten(json.loads(json.dumps(layout.settings)))  # in the types that JSON has
     may_differ = {*layout.growing.values(), *_EARLIER_DIGESTS}
     for key in sorted((stored.keys() | wanted.keys()) - may_differ):

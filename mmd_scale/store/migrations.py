@@ -19,7 +19,7 @@ import pandas as pd
 from mmd_scale.types import Array
 
 
-def stored_settings(attributes: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+def upgraded_settings(attributes: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
     """Return a store's settings as this release would record them, to compare with ``wanted``.
 
     The rules up to revision 3 had no setting ``tails``, and behaved as "keep" does. They recorded

@@ -17,7 +17,7 @@ from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.data.summary_rule import SummaryRule
 from mmd_scale.errors import nearest
 from mmd_scale.estimation.building import build_problem, check_model
-from mmd_scale.families.catalogue import FAMILIES, Entry, resolve, usual_name
+from mmd_scale.families.catalogue import FAMILIES, FamilyRecord, resolve, usual_name
 from mmd_scale.jobs.config import POINT_ESTIMATORS, Sweep, posterior_estimators
 from mmd_scale.kernels import kernel_named
 from mmd_scale.models import priors
@@ -190,7 +190,7 @@ def _had_rows(population: Population, location: str, attributes: dict[str, Any])
 def _plan_from_truth(config: Sweep) -> Plan:
     """Return the plan of a sweep that simulates its rows from the configured truth."""
     truth = config.truth or {}
-    model_class = FAMILIES.get(usual_name(config.model), Entry()).model or Law
+    model_class = FAMILIES.get(usual_name(config.model), FamilyRecord()).model or Law
     d, fixed = model_class.shaped_like(truth, config.held)
     d = config.dimension or d
     model = resolve(config.model, fixed, d)

@@ -31,7 +31,7 @@ def obstacle(name: str, model: Regression) -> str | None:
     if name not in BASELINES:
         return "it is for one law, and this is a regression"
     families = ("normal",) if name == "mle" else ("normal", "t", "laplace", "logistic", "lognorm")
-    is_plain = not (specification.link or specification.others or specification.tail)
+    is_plain = not (specification.link or specification.others or specification.row_options)
     if model.name not in families or not is_plain:
         return (
             f"here it is for one formula of uncensored rows, and the {' or '.join(families)} model"

@@ -24,7 +24,8 @@ from mmd_scale.jobs.config import MOST_TABLE_ROWS, Sweep
 from mmd_scale.jobs.config_tables import Censoring, Data, Factor
 from mmd_scale.models.parameters import Values
 from mmd_scale.problems.settings import Settings
-from mmd_scale.regression.model import Regression, Split
+from mmd_scale.regression.model import Regression
+from mmd_scale.regression.specification import Split
 from mmd_scale.sweeps.population import (
     TABLE,
     cell_key,
@@ -211,7 +212,7 @@ def _censored(
 
 def without_effects(model: Regression, table: pd.DataFrame) -> tuple[Regression, Split]:
     """Return the model in the user's units, without random effects or censoring, and its rows."""
-    bare = Regression(replace(model.specification, groupings=(), tail=()), model.given)
+    bare = Regression(replace(model.specification, groupings=(), row_options=()), model.given)
     return bare, bare.split(np.asarray(side_by_side(bare.columns(table, None))[0], float))
 
 

@@ -30,7 +30,7 @@ CALLS = {
 @pytest.mark.parametrize("rows", [200, 20_000])
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_passes_are_the_reads_of_the_source(call, rows, kept, monkeypatch):
-    monkeypatch.setattr("mmd_scale.runtime.execution.fits_in_memory", lambda _: kept)
+    monkeypatch.setattr("mmd_scale.runtime.execution.may_keep_between_passes", lambda _: kept)
     table = dd.from_map(partition, range(PARTS), rows=rows, meta=partition(0, 1))
     data, options = call(table)
     whole, same = call(table.compute().reset_index(drop=True))

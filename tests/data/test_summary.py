@@ -146,7 +146,7 @@ def test_only_a_chunk_that_is_unlike_the_rest_is_read_again():
 
 @pytest.mark.parametrize("draws", [100, 600])
 def test_many_columns_take_a_few_passes_for_any_number_of_draws(draws, monkeypatch):
-    monkeypatch.setattr("mmd_scale.runtime.execution.fits_in_memory", lambda _: False)
+    monkeypatch.setattr("mmd_scale.runtime.execution.may_keep_between_passes", lambda _: False)
     x, reads = contaminated(60_000, 0.1, d=20), []
     tree, found = ms.sample(counted(x, reads), draws=draws), ms.fit(x)
     assert sum(reads) == tree.attrs["passes"] * 60_000

@@ -188,3 +188,18 @@ def test_a_header_behind_a_hash_costs_a_table_of_text_no_row(tmp_path, top, last
     (path := tmp_path / "t.csv").write_text(f"{top}\nk0,a\nk1,{last}\n")
     found = whole_table(path)
     assert list(found) == names and found.to_numpy().tolist() == [["k0", "a"], ["k1", last]]
+
+
+@pytest.mark.parametrize(
+    "model", [("--formula", "y ~ day"), ("--column", "y", "--covariate", "day")]
+)
+def test_a_spreadsheets_numbers_for_dates_are_not_predicted(cli, tmp_path, rng, model):
+    days = pd.date_range("2024-01-01", periods=60)
+    fitted, serials, saved, out = (tmp_path / n for n in ("a.csv", "b.csv", "fit.json", "out.csv"))
+    pd.DataFrame({"day": days, "y": rng.normal(np.arange(60))}).to_csv(fitted, index=False)
+    pd.DataFrame({"day": 45292 + np.arange(60)}).to_csv(serials, index=False)
+    assert not cli("fit", fitted, *model, "--save", saved).status
+    assert not cli("predict", saved, fitted, "--out", out).status
+    assert pd.read_csv(out)["estimate"].to_numpy() == pytest.approx(np.arange(60), abs=1)
+    refused = cli("predict", saved, serials, "--out", out)
+    assert refused.status == 2 and "holds numbers, and the fit had dates" in refused.err

@@ -9,7 +9,7 @@ import mmd_scale as ms
 from mmd_scale.files.source import opened
 from mmd_scale.jobs.config import RefitJob
 from mmd_scale.monitoring.file_summaries import FileSummaries
-from mmd_scale.monitoring.history import FILES, Entry
+from mmd_scale.monitoring.history import FILES, RefitRecord
 from mmd_scale.monitoring.history_report import HistoryReport
 from mmd_scale.store import grid as grids
 from mmd_scale.store.lease import writing
@@ -30,7 +30,7 @@ class Days:
         (self.folder / "job.toml").write_text(text)
         job = RefitJob.load(self.folder / "job.toml")
         files = FileSummaries.of(job, self.store)
-        return Entry(job, None).with_files(self.store, files, False).from_summaries(files)
+        return RefitRecord(job, None).with_files(self.store, files, False).from_summaries(files)
 
     def refit(self, keys="", days=None):
         entry, self.time = self.entry(keys), self.time + 86_400 * 10**6
@@ -120,7 +120,7 @@ def regress(folder, formula, levels, day):
     (folder / "job.toml").write_text(text)
     job, store = RefitJob.load(folder / "job.toml"), str(folder / "h.zarr")
     with opened(job.data.path, job.request) as source:
-        layout, values = Entry(job, None).with_posterior(source, store).stored(day, store)
+        layout, values = RefitRecord(job, None).with_posterior(source, store).stored(day, store)
     with writing(store) as lease:
         grid = grids.Grid.prepared(lease, layout)
         for batch in grids.pending(store, layout):

@@ -7,8 +7,8 @@ from mmd_scale.families.catalogue import FAMILIES, ONLY_REGRESSIONS
 from mmd_scale.families.family import Family
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.regression import likelihood
-from mmd_scale.regression.model import Split
 from mmd_scale.regression.observations import row_scores
+from mmd_scale.regression.specification import Split
 
 
 def laws_and_rows(name, rng, n=2000):

@@ -175,8 +175,8 @@ def test_large_counts_have_the_chances_of_a_plain_sum(name, values, trials, peer
     family, counts = family_for(name, {}), np.arange(trials + 1 if trials else 300_000)
     totals, chances = peer.pmf(counts).cumsum(), np.array([0.01, 0.5, 0.9, 0.999])
     some = np.unique(np.geomspace(1, counts[-1], 60).astype(int))
-    assert family.below(some, values, trials) == pytest.approx(totals[some], abs=1e-6)
-    assert family.above(some, values, trials) == pytest.approx(1 - totals[some], abs=1e-6)
+    assert family.cdf(some, values, trials) == pytest.approx(totals[some], abs=1e-6)
+    assert family.sf(some, values, trials) == pytest.approx(1 - totals[some], abs=1e-6)
     quantiles = family.quantile(stats.norm.ppf(chances), values, trials)
     assert quantiles == pytest.approx(np.searchsorted(totals, chances), rel=1e-4)
 

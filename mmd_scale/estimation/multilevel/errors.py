@@ -83,7 +83,7 @@ def _freedom(solution: Solution, system: System, count: int) -> Array:
     model = system.point.model
     if not all(each.absorbed for each in model.groupings):
         return np.full(solution.freedom.shape, np.inf)
-    fitted_freedom = model.coefficients + sum(each.sum() for each in system.freedoms)
+    fitted_freedom = model.coefficient_count + sum(each.sum() for each in system.freedoms)
     return np.minimum(solution.freedom, count * solution.explained - fitted_freedom)
 
 
@@ -132,7 +132,7 @@ def _solution(
     compared = pilot.compared(theta)
     terms = pilot.terms(compared, point.rung)
     pooled = Pooled.of(pilot, compared, terms, point.rung, information)
-    row_pass = Pass(pilot.model, theta, [point.rung], pooled, 1.0, make_equations=pilot.kind)
+    row_pass = Pass(pilot.model, theta, [point.rung], pooled, 1.0, make_equations=pilot.constructor)
     totals = totals_over(problem.rows, row_pass)
     assert totals.sandwich_sums
     sums, meat, _, squared_weights = totals.sandwich_sums

@@ -108,7 +108,7 @@ def _first_predictor(point: Point) -> tuple[Array, Array]:
     slopes = np.diag(np.r_[1.0, units.bandwidth[columns]])
     slopes[0, 1:] = units.centre[columns]
     theta_slopes = np.zeros((len(point.theta), len(slopes)))
-    theta_slopes[model.owners == 0] = slopes[model.moving[0]] / model.steps[0, 0]
+    theta_slopes[model.owners == 0] = slopes[model.moving[0]] / model.predictor_units[0, 0]
     values = model.space.values_at(point.theta)
     return theta_slopes, np.r_[values[first.intercept], values[first.coef]]
 
@@ -172,7 +172,7 @@ def notes(model: ScoresRegression, system: System, smooths: Sequence[SmoothTerm]
         has_rows = sums.rows > 0
         rows_per_level = (sums.rows / factor.sampling_weights).sum() / has_rows.sum()
         single_rows = rows_per_level < _NEARLY_ONE * len(grouping.terms)
-        if single_rows and (grouping.absorbed or model.binary or has_a_free_shape):
+        if single_rows and (grouping.absorbed or model.categorical or has_a_free_shape):
             yield note("single-rows", name=name)
         if grouping.absorbed:
             continue

@@ -29,7 +29,7 @@ class Followed(Equations):
     loadings: list[Array] = field(kw_only=True)
 
     @property
-    def kind(self) -> Callable[..., Equations]:
+    def constructor(self) -> Callable[..., Equations]:
         return functools.partial(Followed, point=self.point, loadings=self.loadings)
 
     @cached_property
@@ -56,7 +56,7 @@ class Followed(Equations):
         """Return the rows' terms averaged over the effects, times their levels' trust."""
         view = self._view
         terms = view.averaged(view.terms_by_node(rung, slopes=derivatives), rung)
-        terms = self.counting_rows(terms) if rung.flat else terms
+        terms = self.counting_rows(terms) if rung.is_top else terms
         if not derivatives:
             return RowTerms(terms.contributions * view.trust)
         contributions, slopes, information = terms

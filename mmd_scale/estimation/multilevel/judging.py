@@ -8,7 +8,7 @@ from mmd_scale.arrays import quantiles, times_vector
 from mmd_scale.estimation.multilevel.point import Factor
 from mmd_scale.estimation.multilevel.system import System
 from mmd_scale.inference import components
-from mmd_scale.inference.components import Evidence, Judgement
+from mmd_scale.inference.components import Judgement, LevelEvidence
 from mmd_scale.regression import tails
 from mmd_scale.regression.attachment import FIRST_REACH, HALF_BAD, tail_widening
 from mmd_scale.types import Array
@@ -84,7 +84,7 @@ def _before_a_valley(scores: Array) -> Array:
     return scores < tails.reach(tails.Points(scores[None], ones, ones), tails.LEVELS, np.ones(1))
 
 
-def _distances_of_counts(factor: Factor, evidence: Evidence, conditional: Array) -> Array:
+def _distances_of_counts(factor: Factor, evidence: LevelEvidence, conditional: Array) -> Array:
     """Return the squared distances of levels whose estimates may rest on few events.
 
     Such an estimate is discounted, but for any part of its effects that chance cannot give.

@@ -22,8 +22,8 @@ from mmd_scale.regression.effects import Effects, Membership
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.level_starts import Weighting
 from mmd_scale.regression.lines import Usable
-from mmd_scale.regression.model import Split
 from mmd_scale.regression.scores_metric import Rung, ScoresRegression
+from mmd_scale.regression.specification import Split
 from mmd_scale.types import Array
 
 # The weight of an outlying level's rows. It is too small for them to move theta, since they may be
@@ -129,7 +129,7 @@ class Point:
 
     @property
     def on_top(self) -> bool:
-        return self.rung is not None and self.rung.flat
+        return self.rung is not None and self.rung.is_top
 
     @property
     def random_factors(self) -> list[int]:

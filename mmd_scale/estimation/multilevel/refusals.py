@@ -11,8 +11,8 @@ from mmd_scale.design.groupings import Grouping
 from mmd_scale.errors import Refusal
 from mmd_scale.estimation.multilevel.system import RIDGE, System
 from mmd_scale.matrices import whitening
-from mmd_scale.regression.model import Split
 from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.regression.specification import Split
 from mmd_scale.types import Array
 
 # A covariate is absorbed if under this share of its information lies within the levels. A real one
@@ -67,7 +67,7 @@ def _biased_by_short_levels(model: ScoresRegression, sample: Split) -> bool:
     if specification.censored or specification.truncated:
         return True
     more_than_a_rate = model.fits_a_spread or specification.zeros or sample.trials is not None
-    return model.family.discrete and bool(model.binary or more_than_a_rate)
+    return model.family.discrete and bool(model.categorical or more_than_a_rate)
 
 
 def _check_rows_per_level(grouping: Grouping, count: int, trials: float) -> None:

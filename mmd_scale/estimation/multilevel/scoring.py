@@ -252,7 +252,7 @@ def _after_a_step(
     old = system.point.factors[k]
     full_step = system.effect_steps[k]
     with_theta = -system.loadings[k] @ system.step
-    longest = _LONGEST_EFFECT_STEP * model.steps[0, 0]
+    longest = _LONGEST_EFFECT_STEP * model.predictor_units[0, 0]
     step = (with_theta + _shortened(full_step - with_theta, longest)) / step_divisor
     grouping = model.groupings[k]
     # A random level without information could follow theta anywhere, so its step is limited. An
@@ -288,5 +288,5 @@ def _capped(point: Point, k: int, variances: Array) -> Array:
         most = np.inf if absorbed else np.trace(point.factors[k].covariance)
     else:
         widest = _MOST_ABSORBED_VARIANCE if absorbed and model.family.discrete else _MOST_VARIANCE
-        most = widest * model.steps[0, 0] ** 2
+        most = widest * model.predictor_units[0, 0] ** 2
     return variances / np.maximum(np.einsum("jaa->j", variances) / most, 1)[:, None, None]

@@ -126,7 +126,9 @@ def _with_shapes(state: State) -> State:
         return state
     finest = max(random, key=lambda k: len(model.groupings[k].levels))
     levels, width = point.factors[finest].values.shape
-    variances = np.einsum("jaa->j", point.factors[finest].variances) / model.steps[0, 0] ** 2
+    variances = (
+        np.einsum("jaa->j", point.factors[finest].variances) / model.predictor_units[0, 0] ** 2
+    )
     if width not in NODES_PER_AXIS or np.mean(variances**2) < _VAGUE**2:
         return state
     grid = normal_grid(NODES_PER_AXIS[width], width)
@@ -150,7 +152,7 @@ def _centred(state: State, system: System) -> State:
         level_weights = sums.closeness * ~without_events
         mean = level_weights @ factor.values[:, 0] / level_weights.sum() * grouping.absorbed
         factors.append(factor._replace(values=factor.values - mean))
-        theta[0] += mean / point.model.steps[0, 0]
+        theta[0] += mean / point.model.predictor_units[0, 0]
     return replace(state, point=replace(point, theta=theta, factors=factors))
 
 

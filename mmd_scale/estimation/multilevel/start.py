@@ -23,8 +23,8 @@ from mmd_scale.regression import bulk, level_starts, scores_starts
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.level_starts import Weighting
 from mmd_scale.regression.lines import Known, Usable, dense_search, linked_responses
-from mmd_scale.regression.model import Split
 from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.regression.specification import Split
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
@@ -42,7 +42,7 @@ def standardised(rows: Rows, model: ScoresRegression) -> Rows:
 
 def first_state(model: ScoresRegression, rows: Rows) -> State:
     """Return the state at the model's first start, with every effect at 0."""
-    unit = model.steps[0, 0]
+    unit = model.predictor_units[0, 0]
     factors = []
     sample = Equations(model, Block(model.units.standardise(rows.subsample)))
     members = sample.rows.members
@@ -107,10 +107,10 @@ def _weights_by_level(model: ScoresRegression, block: Block) -> list[LevelSums]:
 def started(model: ScoresRegression, data: Rows) -> State:
     """Return the state from which the kernel takes over."""
     state = first_state(model, data)
-    if model.binary or not model.family.central:
+    if model.categorical or not model.family.central:
         return state
     sample = _Sample.of(model, standardised(data, model))
-    at_zero = _EffectsFit(sample, state, model.steps[0, 0], np.ones(len(sample.columns)))
+    at_zero = _EffectsFit(sample, state, model.predictor_units[0, 0], np.ones(len(sample.columns)))
     best = level_starts.by_levels(at_zero, sample.columns, dense_search(model))
     return _for_the_kernel(best.state, best.scale, data)
 
@@ -161,7 +161,7 @@ class _EffectsFit:
     @property
     def _unit(self) -> float:
         """The rise of the first predictor for a unit of theta."""
-        return float(self.state.point.model.steps[0, 0])
+        return float(self.state.point.model.predictor_units[0, 0])
 
     @property
     def dense(self) -> Array:
@@ -207,7 +207,7 @@ def _residual_shares(view: View, system: System, scale: float) -> Array:
     add up to no more than the degrees of freedom that are left.
     """
     rows = system.tallies.explained_rows
-    by_theta = view.point.model.coefficients / rows
+    by_theta = view.point.model.coefficient_count / rows
     by_effects = sum(each.sum() for each in system.freedoms) / rows
     shares = np.maximum(1 - by_theta - view.variance / scale**2, 0)
     return shares * np.clip((1 - by_theta - by_effects) / (shares.mean() + TINY), 0, 1)
@@ -260,7 +260,8 @@ def _for_the_kernel(state: State, scale: float, data: Rows) -> State:
     start_model = point.model
     values = start_model.space.decode(point.theta[None])
     first = start_model.predictors[0]
-    coefficients = start_model.steps[0, 0] * np.r_[values[first.intercept], values[first.coef][0]]
+    unit = start_model.predictor_units[0, 0]
+    coefficients = unit * np.r_[values[first.intercept], values[first.coef][0]]
     coefficients[0] += start_model.origins[0, 0]
     line = Known(coefficients, functools.partial(_effects_with_noise, point, scale))
     # The response, which is column 0, loses its centre here and is centred anew.

@@ -14,7 +14,7 @@ from mmd_scale.arrays import TINY, outer, times_vector
 from mmd_scale.estimation.multilevel.elimination import Elimination
 from mmd_scale.estimation.multilevel.passes import LevelSums, Tallies
 from mmd_scale.estimation.multilevel.point import Factor, Point
-from mmd_scale.inference.components import Evidence
+from mmd_scale.inference.components import LevelEvidence
 from mmd_scale.inference.fixed_point import Slopes, inverse_for_a_step
 from mmd_scale.inference.level_shapes import nonlinear_covariances
 from mmd_scale.matrices import inverse_blocks, inverse_of_positive
@@ -52,7 +52,9 @@ def smooth_terms(model: ScoresRegression) -> list[SmoothTerm]:
             if not moving[1 + columns].all():
                 raise ValueError(f"fixed names a coefficient of the smooth {name}, which it cannot")
             places = np.flatnonzero(labels == predictor.coef)[0] + np.cumsum(moving[1:]) - 1
-            units = model.steps[0, k] / model.units.bandwidth[predictor.columns][penalised]
+            units = (
+                model.predictor_units[0, k] / model.units.bandwidth[predictor.columns][penalised]
+            )
             name = f"{predictor.coef.removesuffix('_coef')}: {name}" if k else name
             smooths.append(SmoothTerm(name, places[columns], places[penalised], units))
     return smooths
@@ -136,7 +138,7 @@ class System:
         solutions = self.elimination.solve(sides)
         k = self.centred_factor
         if k is not None:
-            solutions[k] -= dense[0] / dense[0, 0] * self.point.model.steps[0, 0]
+            solutions[k] -= dense[0] / dense[0, 0] * self.point.model.predictor_units[0, 0]
         explained = sum(
             np.tensordot(side[..., :-1], solution, ([0, 1], [0, 1]))
             for side, solution in zip(sides, solutions, strict=True)
@@ -247,7 +249,7 @@ class System:
             self.covariances_given_theta[k] + np.einsum("jap,jbp->jab", moved, loadings)
         )
 
-    def evidence(self, k: int, share: Array | float) -> tuple[Evidence, Array]:
+    def evidence(self, k: int, share: Array | float) -> tuple[LevelEvidence, Array]:
         """Return the rows' evidence on each level of factor k, after a share of its step.
 
         With it comes the rows' precision for each level, given the coarser effects. A long step
@@ -256,13 +258,13 @@ class System:
         factor = self.point.factors[k]
         counted = factor.counted[:, None, None]
         prior = self.factor_sums[k].prior
-        precision, pull = Evidence.of(
+        precision, pull = LevelEvidence.of(
             factor.values + self.effect_steps[k],
             self.marginal(k, self.integrated_covariance),
             prior / counted,
         )
         as_they_stand = times_vector(precision, factor.values)
-        of_the_rows = Evidence(precision, share * pull + (1 - share) * as_they_stand)
+        of_the_rows = LevelEvidence(precision, share * pull + (1 - share) * as_they_stand)
         return of_the_rows, (self.elimination.conditional(k) - prior) / counted
 
     @cached_property
@@ -325,7 +327,9 @@ class System:
         missing = factor_share * np.tensordot(counted, by_level, 1)
         labels = np.array(model.space.labels)
         further = np.unique(model.owners)[1:]
-        steps = [(labels == model.predictors[k].intercept) * model.steps[0, k] for k in further]
+        steps = [
+            (labels == model.predictors[k].intercept) * model.predictor_units[0, k] for k in further
+        ]
         intercepts = np.reshape(steps, (len(further), len(labels)))
         information = self.tallies.information - intercepts.T @ missing @ intercepts
         return replace(self, tallies=self.tallies._replace(information=information))

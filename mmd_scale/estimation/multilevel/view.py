@@ -123,7 +123,7 @@ class View:
         """
         point = self.point
         assert point.rung
-        if point.on_top or point.shapes or point.model.binary:
+        if point.on_top or point.shapes or point.model.categorical:
             return np.sqrt(self.random_variance)
         return np.sqrt((1 + _self_pull(point.rung.width) * point.model.continuous) * self.variance)
 
@@ -164,7 +164,7 @@ class View:
     def terms_by_node(self, rung: Rung, slopes: bool = False) -> RowTerms:
         """Return the rows' terms at each node. A kernel's have ``slopes`` only if they are used."""
         point = self.point
-        if not rung.flat:
+        if not rung.is_top:
             return self._compared.terms(rung.width, slopes=slopes or point.observed_information)
         spent = min(point.leverage + point.absorbed_leverage, _MOST_SPENT)
         return self._compared.likelihood_terms(np.array([spent]))
@@ -179,12 +179,12 @@ class View:
             # By Stein's identity, these slopes of the scores give the posterior its variance.
             with np.errstate(all="ignore"):
                 stein_slopes = self._mean(-self._quadrature[0] * by_node.scores) / self._deviation
-            spread_out = self._deviation > _LEAST_DEVIATION * point.model.steps[0, 0]
+            spread_out = self._deviation > _LEAST_DEVIATION * point.model.predictor_units[0, 0]
             first_row = np.where(spread_out, stein_slopes, information[0])
             information[0], information[:, 0] = first_row, first_row
         information[0, 0] = np.maximum(information[0, 0], 0)
         terms = RowTerms(contributions, slopes, information)
-        if not rung.flat:
+        if not rung.is_top:
             contributions[0] /= self._stretch
             return self.plain_equations.weighted_by_leverage(terms, rung)
         apart = np.flatnonzero(~self.kept)

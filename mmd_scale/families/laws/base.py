@@ -48,7 +48,7 @@ class FamilyLaw(PointModel):
         return not (self.space.integer.any() or self.is_expensive)
 
     @property
-    def binary(self) -> bool:  # type: ignore[override]
+    def categorical(self) -> bool:  # type: ignore[override]
         return self.name == "bernoulli"
 
     @property

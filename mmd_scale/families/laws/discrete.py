@@ -84,7 +84,7 @@ class Discrete(FamilyLaw):
         return self.changed(level=max(level, 0))
 
     def cumulative(self, values: Values, column: int, x: Array) -> Array | None:
-        return self.family.below(np.floor(x), self.in_order(values), None)
+        return self.family.cdf(np.floor(x), self.in_order(values), None)
 
     def state(self) -> dict[str, Any]:
         return {"level": self.level}

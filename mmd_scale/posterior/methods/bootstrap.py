@@ -16,7 +16,7 @@ from mmd_scale.inference.descent import Minima
 from mmd_scale.inference.lattice import minimise
 from mmd_scale.notes import note
 from mmd_scale.objectives.resampled import Resampled, group_weights
-from mmd_scale.objectives.variance import Groups
+from mmd_scale.objectives.variance import ClusterSums
 from mmd_scale.posterior.base import Method, Posterior
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array, Chains
@@ -57,9 +57,9 @@ def _widening_for_groups(estimate: Estimate) -> float:
     Here a group is a cluster, or a stretch of a series. Dirichlet weights on G of them give
     (G - 1) / (G + 1) of the variance, and no t tails.
     """
-    if not (estimate.spread and estimate.spread.groups):
+    if not (estimate.score_covariance and estimate.score_covariance.groups):
         return 1.0
-    return estimate.spread.widening * (1 + 2 / estimate.spread.freedom) ** 0.5
+    return estimate.score_covariance.widening * (1 + 2 / estimate.score_covariance.freedom) ** 0.5
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class OneStep:
     """
 
     theta: Array
-    groups: Groups
+    groups: ClusterSums
     inverse: Array
     seed: int
 
@@ -81,9 +81,9 @@ class OneStep:
     @classmethod
     def of(cls, estimate: Estimate, seed: int) -> OneStep:
         """Return the sampler around an estimate whose scores were summed by group."""
-        assert estimate.spread
+        assert estimate.score_covariance
         inverse = estimate.local.inverse * _widening_for_groups(estimate)
-        return cls(estimate.theta, estimate.spread.groups[0], inverse, seed)
+        return cls(estimate.theta, estimate.score_covariance.groups[0], inverse, seed)
 
     def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
         """Return independent draws of theta, as a chain for each number in ``rngs``."""

@@ -17,7 +17,7 @@ from mmd_scale.arrays import pick, put_each, take_each, times_vector, without_na
 from mmd_scale.inference.levenberg import damped_steps, levenberg_marquardt
 from mmd_scale.regression.conditional.model import ConditionalRegression
 from mmd_scale.regression.conditional.stencils import Stencil
-from mmd_scale.regression.model import CENSORED, CENSORED_TO, Split
+from mmd_scale.regression.specification import CENSORED, CENSORED_TO, Split
 from mmd_scale.types import Array
 
 _CAUCHY = 3.5  # the loss's width in median absolute residuals, at which it is 95% efficient
@@ -259,7 +259,7 @@ class _Descents:
         weights = curves.weights[groups] * self.row_masks[active] * ~within_censoring
         return np.clip(slopes @ (chain * curves.used) * weights[..., None], -_HUGE, _HUGE)
 
-    def local(self, active: Array) -> tuple[Array, Array]:
+    def linearised(self, active: Array) -> tuple[Array, Array]:
         """Return the metric and the gradient, in coordinates that each move the rows alike."""
         curves, theta, residuals = self.curves, self.thetas[active], self.residuals[active]
         scale = pick(np.sort(np.abs(residuals), axis=1), self.scale_ranks[active])
@@ -279,7 +279,7 @@ class _Descents:
         self.linear = _Linear(scale, units, jacobian, weighted)
         return weighted.mT @ jacobian, -pull / units
 
-    def going(self, active: Array, moves: Array, promised: Array) -> Array:
+    def still_going(self, active: Array, moves: Array, promised: Array) -> Array:
         """Return which descents still have enough to gain, and keep only their ``linear``."""
         metrics = self.linear.weighted.mT @ self.linear.jacobian
         scores = self.residuals[active] / self.linear.scale
@@ -289,7 +289,7 @@ class _Descents:
         self.linear = take_each(self.linear, going)
         return going
 
-    def tried(self, active: Array, moves: Array, inverses: Array, least_gain: Array) -> Array:
+    def try_moves(self, active: Array, moves: Array, inverses: Array, least_gain: Array) -> Array:
         """Return each descent's gain, and move those that gain more than ``least_gain``.
 
         Each move is tried as it is, and with a correction for the curvature that it met.

@@ -19,8 +19,8 @@ from mmd_scale.models.units import Standardization
 from mmd_scale.regression.conditional.function import LawFunction, quietly
 from mmd_scale.regression.conditional.probing import off_the_start
 from mmd_scale.regression.conditional.stencils import along_axes
-from mmd_scale.regression.model import TRIALS, Predictor, Specification, Split
 from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.regression.specification import TRIALS, Predictor, Specification, Split
 from mmd_scale.types import Array
 
 
@@ -74,7 +74,7 @@ class ConditionalRegression(ScoresRegression):
             for moving_entries, moves in zip(self._moving(), predictors, strict=True)
         ]
         return self.changed(
-            moving=moving, coefficients=coefficients, slopes=max(coefficients - 1, 0)
+            moving=moving, coefficient_count=coefficients, slope_count=max(coefficients - 1, 0)
         )
 
     @property
@@ -175,7 +175,7 @@ class ConditionalRegression(ScoresRegression):
         return super().state() | {"function": decoding | {"broadcasts": self.function.broadcasts}}
 
     def arrays(self) -> dict[str, Any]:
-        moves = [bool(moving[0]) for moving in self.moving], self.coefficients
+        moves = [bool(moving[0]) for moving in self.moving], self.coefficient_count
         arrays = {"placing": self.placing, "differences": self.differences, "moves": moves}
         return super().arrays() | arrays
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from mmd_scale.design.decoding import Decoder, plainly_typed
 from mmd_scale.families.of_a_law import family_of
-from mmd_scale.models.conditional import Conditional, Law
+from mmd_scale.models.conditional import Conditional, LawArguments
 from mmd_scale.regression.conditional.function import LawFunction, quietly
 from mmd_scale.regression.conditional.stencils import size_or_one
 from mmd_scale.types import Array
@@ -138,7 +138,7 @@ def _rows(table: Any, places: Array) -> Any:
     return table.iloc[places].reset_index(drop=True)
 
 
-def _by_row(law: Law, n: int) -> Array:
+def _by_row(law: LawArguments, n: int) -> Array:
     """Return a law's arguments as (arguments, n), or refuse one that does not suit n rows."""
     for name, value in law.arguments.items():
         if np.asarray(value).dtype.kind in "Mm":  # which would be read in ticks of its own unit

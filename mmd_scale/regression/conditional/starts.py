@@ -22,8 +22,8 @@ from mmd_scale.regression.conditional.curves import Curves
 from mmd_scale.regression.conditional.model import ConditionalRegression
 from mmd_scale.regression.conditional.stencils import Stencil, size_or_one
 from mmd_scale.regression.likelihood import log_likelihoods
-from mmd_scale.regression.model import Split
 from mmd_scale.regression.observations import seen_exactly
+from mmd_scale.regression.specification import Split
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
@@ -114,7 +114,7 @@ def started(
     # No row counts as a leverage point, since a far covariate, such as a high dose, is often
     # planned.
     everywhere = Bulk(np.zeros(shape), np.zeros((*shape, shape[1])), np.zeros(shape))
-    return placed.changed(bulk=everywhere, origins=0 * ones, steps=ones)
+    return placed.changed(bulk=everywhere, origins=0 * ones, predictor_units=ones)
 
 
 def _rounding(model: ConditionalRegression, rows: Split) -> Array:

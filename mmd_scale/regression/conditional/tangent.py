@@ -78,7 +78,7 @@ class Tangent(Equations):
 
         That of the others is scaled up to stand for all the rows, by at most a factor of 2.
         """
-        if rung.flat:
+        if rung.is_top:
             return super().terms(compared, rung, derivatives)
         terms = compared.terms(rung.width, derivatives)
         if terms.information is None:
@@ -87,7 +87,7 @@ class Tangent(Equations):
         share = np.maximum(kept.mean(axis=1, keepdims=True), 0.5)
         return terms._replace(information=np.where(kept, terms.information, 0.0) / share)
 
-    def bending(self, terms: RowTerms) -> Callable[[Array, Array], Array]:
+    def curvature_correction(self, terms: RowTerms) -> Callable[[Array, Array], Array]:
         """Return what takes a step to one that moves the rows' laws as the tangent says.
 
         It follows a curved valley by a few corrections, and shortens a step where they fail.

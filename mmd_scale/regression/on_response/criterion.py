@@ -16,9 +16,9 @@ from mmd_scale.arrays import BUDGET, cuts
 from mmd_scale.data.rows import Block
 from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.objectives.criterion import Criterion, Moments, weights_of
-from mmd_scale.regression.model import Split
 from mmd_scale.regression.on_response.model import ResponseRegression
 from mmd_scale.regression.on_response.terms import Terms, has_a_closed_form, terms
+from mmd_scale.regression.specification import Split
 from mmd_scale.types import Array
 
 _TILE = 4096  # rows at a time, so that their terms for several thetas stay in the cache

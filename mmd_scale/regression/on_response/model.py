@@ -18,9 +18,10 @@ from mmd_scale.models.base import LossModel
 from mmd_scale.models.gaussian import NORMAL_GRID
 from mmd_scale.models.units import Standardization
 from mmd_scale.regression.lines import Lines
-from mmd_scale.regression.model import Regression, Specification, Split
+from mmd_scale.regression.model import Regression
 from mmd_scale.regression.on_response.terms import Scales, has_a_closed_form, in_bandwidths
 from mmd_scale.regression.scores_starts import PlainFit, matched_constants, starting_lines
+from mmd_scale.regression.specification import Specification, Split
 from mmd_scale.types import Array
 
 _FEW_OUTCOMES = 15  # a small-sample correction can afford to sum over this many possible counts
@@ -64,7 +65,7 @@ class ResponseRegression(Regression, LossModel):
         origins[:, 0], steps[:, 0] = np.ravel(scales.shift), np.ravel(scales.unit)
         if in_bandwidths(self.family):
             origins[:, 1] = np.log(np.ravel(scales.bandwidth))
-        return self.changed(scales=scales, origins=origins, steps=steps)
+        return self.changed(scales=scales, origins=origins, predictor_units=steps)
 
     def all_coordinates(self, thetas: Array) -> Array:
         """Return each theta's intercept, coefficients, and other parameters on their links.
@@ -128,7 +129,7 @@ class ResponseRegression(Regression, LossModel):
 
     def _bandwidth_by_rule(self, rule: str, residuals: Array, on_the_link: Array) -> Any:
         """Return the bandwidth. The robust rule gives the residuals' sigma, or a known scale."""
-        if self.binary:
+        if self.categorical:
             return 1.0
         # Residuals that are 0 on the link's scale are only rounding on the response's.
         residuals = on_the_link if in_bandwidths(self.family) else residuals * (on_the_link != 0)
@@ -174,7 +175,7 @@ class ResponseRegression(Regression, LossModel):
     def candidates_by_group(self, samples: Array) -> Array:
         coordinates = self.linear_starts.copy()
         linear = self.linear_starts[..., : 1 + self.width]
-        coordinates[..., : 1 + self.width] /= self.steps[:, :1, None]
+        coordinates[..., : 1 + self.width] /= self.predictor_units[:, :1, None]
         coordinates[..., 1 + self.width :] -= self.origins[:, None, 1:]
         repeats_the_last = (linear[:, 1:] == linear[:, :-1]).all(axis=2)
         coordinates[:, 1:][repeats_the_last] = np.nan
@@ -192,7 +193,7 @@ class ResponseRegression(Regression, LossModel):
 
         Each row of the sample gives several. With slopes, only a few outcomes are affordable.
         """
-        sample = sample if self.slopes or self.tail else sample[:, :1]
+        sample = sample if self.slope_count or self.row_options else sample[:, :1]
         laws = self.laws(theta, sample)
         means = np.broadcast_to(laws.values[0], sample.shape[:2])
         outcomes = None if self.stacked else self._outcomes(laws)
@@ -200,7 +201,7 @@ class ResponseRegression(Regression, LossModel):
             values = outcomes
             logs = self.family.log_density(values, [means[0, :, None]], None)
             chances = np.exp(logs)[None]
-        elif self.slopes:
+        elif self.slope_count:
             return None
         else:
             values = np.moveaxis(laws.quantile(NORMAL_GRID.reshape(-1, 1, 1)) + 0 * means, 0, -1)
@@ -222,15 +223,15 @@ class ResponseRegression(Regression, LossModel):
         return np.arange(max(float(most), 1) + 1) if most < _FEW_OUTCOMES else None
 
     def count_moments(self, theta: Array, sample: Array) -> tuple[Array, Array] | None:
-        if self.binary or not self._mean_sets_the_spread:
+        if self.categorical or not self._mean_sets_the_spread:
             return None
         laws = self.laws(theta, sample)
-        return laws.mean(), self.family.deviation(laws.values, laws.trials)
+        return laws.mean(), self.family.standard_deviation(laws.values, laws.trials)
 
     def typical_deviation(self, theta: Array, sample: Array) -> float:
         """Return the median standard deviation of the rows' laws, or 0 if it is not finite."""
         laws = self.laws(theta, sample)
-        deviations = self.family.deviation(laws.values, laws.trials)
+        deviations = self.family.standard_deviation(laws.values, laws.trials)
         return float(np.nan_to_num(np.median(deviations), posinf=0))
 
     def state(self) -> dict[str, Any]:

@@ -102,7 +102,9 @@ class Integrals:
         Eta moves by at most a quarter of the law's spread.
         """
         values = self.values(eta, phi)
-        spread = self.family.deviation(values, self.trials) / self.family.mean(values, self.trials)
+        spread = self.family.standard_deviation(values, self.trials) / self.family.mean(
+            values, self.trials
+        )
         step = 2.0 ** np.floor(np.log2(np.clip(np.nan_to_num(spread), 1e-9, 0.5) / 2))
         return np.round(eta / step) * step, np.round(8 * phi) / 8
 
@@ -179,8 +181,8 @@ class Integrals:
         values = self.values(eta, phi)
         masses = rule.weights * np.exp(self.family.log_density(rule.nodes, values, self.trials))
         if rule.ends is not None:
-            below = self.family.below(rule.ends[:, :1], values, self.trials)
-            above = self.family.above(rule.ends[:, 1:], values, self.trials)
+            below = self.family.cdf(rule.ends[:, :1], values, self.trials)
+            above = self.family.sf(rule.ends[:, 1:], values, self.trials)
             masses = np.hstack([masses, below, above])
         masses = np.nan_to_num(masses, posinf=0, neginf=0)
         return masses / masses.sum(axis=1, keepdims=True)

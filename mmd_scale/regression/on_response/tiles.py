@@ -90,7 +90,9 @@ class _ResponseScale:
         if not self.by_count:
             values = integrals.values(eta, phi)
             mean = np.nan_to_num(family.mean(values, integrals.trials), nan=1.0, posinf=1.0)
-            deviation = np.fmin(family.deviation(values, integrals.trials), 1e3 * (1 + mean))
+            deviation = np.fmin(
+                family.standard_deviation(values, integrals.trials), 1e3 * (1 + mean)
+            )
             slope = 1 / np.sqrt(self.bandwidth**2 + mean**2)
             if self.top < np.inf:
                 slope += 1 / np.sqrt(self.bandwidth**2 + (self.top - mean) ** 2)

@@ -34,10 +34,10 @@ def apart(model: Model, theta: Array, x: Array, weights: Array | None = None) ->
         compared = equations.compared(theta[None])
         reach = _WIDE_GAP * np.maximum(model.attachment.furthest, NEAREST * model.attachment.spread)
         past_a_gap = np.abs(compared.plain_scores.nearest[0]) > reach
-        kept = equations.attached(compared)[0] & (model.binary | ~past_a_gap)
+        kept = equations.attached(compared)[0] & (model.categorical | ~past_a_gap)
     else:
         kept = equations.leverage_weights(model.fitted_rung)[0] == 1
-        kept &= model.binary | (by_row.outlier_scores(model, theta, x, weights) <= OUTLYING)
+        kept &= model.categorical | (by_row.outlier_scores(model, theta, x, weights) <= OUTLYING)
     return ~(kept & model.heeded(equations.rows))
 
 
