@@ -108,7 +108,9 @@ def restricted_maximum_likelihood(
     ]
     z = sparse.hstack(z_by_term, "csc")  # the random effects' design matrix
     level_counts = [each.shape[1] for each in z_by_term]
-    xy = np.c_[x, y]
+    # Least squares is taken out first, or a large mean of y would cancel in the sums of squares.
+    least_squares = np.linalg.lstsq(x, y)[0]
+    xy = np.c_[x, y - x @ least_squares]
     z_z, z_xy, xy_xy = z.T @ z, z.T @ xy, xy.T @ xy
 
     def profiled(log_ratios: Array) -> tuple[float, Array, Array, float]:
@@ -138,7 +140,7 @@ def restricted_maximum_likelihood(
     ).x
     _, coefficients, inverse, variance = profiled(best_log_ratios)
     return (
-        coefficients,
+        least_squares + coefficients,
         np.sqrt(variance * np.diag(inverse)),
         variance**0.5,
         np.exp(best_log_ratios) * variance**0.5,

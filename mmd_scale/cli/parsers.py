@@ -58,7 +58,9 @@ def priors(given: list[str] | None) -> dict[str, Any]:
     laws = {}
     for name, text in _pairs(given, "--prior").items():
         family, _, rest = text.removesuffix(")").partition("(")
-        arguments = _numbers(f"[{rest}]", f"--prior {name}")
+        is_flat = rest.strip() and "[" not in rest
+        numbers = _numbers(rest if is_flat else f"[{rest}]", f"--prior {name}")
+        arguments = numbers if isinstance(numbers, list) else [numbers]
         try:
             laws[name] = scipy_family(family.strip(), "prior", ())(*arguments)
         except TypeError:

@@ -22,7 +22,7 @@ _LARGEST_SIZE = 200  # the largest basis that ``k`` may ask for
 _CALENDAR_PERIODS = (7, 12, 24, 52, 53, 60, 360, 365, 366)
 # The basis is made orthogonal on a grid of the covariate's quantiles, with this many for each knot.
 _GRID_POINTS_PER_KNOT = 50
-_PHASE_DIGITS = 12  # a phase is rounded to these, so that it is one value in every cycle
+_PHASE_DIGITS = 8  # a phase is rounded to these, so that it is one value in every cycle
 _OPTIONS = ("k", "bs", "cyclic", "period", "by")  # the keywords that s() takes
 _CYCLIC, _OPEN = ("cc", "cp"), ("cr", "tp", "ps", "bs")  # mgcv's names for values of ``bs``
 
@@ -99,8 +99,10 @@ def _learnt(
         period = _period(x) if period is None else period
         if not 0 < period < np.inf:
             raise ValueError("period must be a positive number")
-        phases = np.round((x - x[0]) / period, _PHASE_DIGITS) % 1
+        phases = np.round((x - x[0]) / period % 1, _PHASE_DIGITS) % 1
         x = np.r_[np.unique(x[0] + phases * period), x[0] + period]
+        if len(x) < 3:
+            raise ValueError("every value is at the same point of the period")
     knots = np.quantile(x, np.linspace(0, 1, min(k, len(x))))
     grid = np.quantile(x, np.linspace(0, 1, _GRID_POINTS_PER_KNOT * len(knots)))
     return {"knots": knots, "coefficients": _values_at_knots(knots, grid, cyclic), "cyclic": cyclic}

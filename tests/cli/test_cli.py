@@ -36,7 +36,7 @@ def test_sample_stores_the_draws_of_the_function_and_overwrites_only_if_asked(cl
     assert refused.status == 2 and "--overwrite" in refused.err
     expected = ms.sample(newcomb(), fixed={"scale": 5}, alpha=132).posterior["loc"]
     xr.testing.assert_equal(ms.open_draws(tmp_path / "a.zarr").posterior["loc"], expected)
-    narrow = cli(*command, "--prior", "loc=norm(20, 0.01)", "--draws", 200, "--overwrite", "--json")
+    narrow = cli(*command, "--prior", "loc=norm(20., .01)", "--draws", 200, "--overwrite", "--json")
     assert narrow.json["posterior"]["loc"]["mean"] == pytest.approx(20, abs=0.01)
     assert xr.open_datatree(tmp_path / "a.zarr").posterior.sizes["draw"] == 200
 

@@ -419,3 +419,12 @@ def test_smooths_for_each_level_are_the_same_packed_or_not(rng, monkeypatch):
     assert packed._model.design.packing and not dense._model.design.packing
     saved = ms.Fit.from_dict(packed.to_dict())
     assert np.ravel(saved.predict(t)) == pytest.approx(np.ravel(dense.predict(t)), abs=3e-3)
+
+
+@pytest.mark.parametrize(("period", "start"), [(7, 0), (12, 1), (24, 0.5), (7, 19_723)])
+def test_a_cycle_through_many_periods_of_whole_steps(rng, period, start):
+    time = start + np.arange(420.0)
+    curve = np.sin(2 * np.pi * time / period)
+    table = pd.DataFrame({"time": time, "y": rng.normal(curve, 0.3)})
+    fit = ms.fit(table, formula=f"y ~ s(time, period={period})")
+    assert np.abs(fit.predict(table) - curve).max() < 4 * 0.3 / np.sqrt(420 / period)

@@ -10,6 +10,7 @@ from scipy import stats
 from sweeping import assert_same_results, fill, planned
 
 import mmd_scale as ms
+from mmd_scale.baselines.regression import restricted_maximum_likelihood
 from mmd_scale.jobs.config import Sweep
 from mmd_scale.sweeps.cells import compute
 from mmd_scale.sweeps.plan import Plan
@@ -163,3 +164,13 @@ def test_a_file_may_have_labels_as_responses_and_names_in_another_case(tmp_path,
     changes |= {"design": None, "truth": truth, "estimators": ["mle"]}
     plan = planned(tmp_path, **LINE | changes | {"epsilon": [0.0], "outliers": None})
     assert one_cell(plan, 0.0, 300)[1]["estimates/coef"][0, 0] == pytest.approx(1, abs=0.6)
+
+
+def test_the_reml_baseline_ignores_a_large_mean(rng):
+    levels = np.arange(600) % 30
+    x = np.c_[np.ones(600), rng.normal(size=600)]
+    y = rng.normal(x[:, 1] + rng.normal(size=30)[levels])
+    factors = [(levels, np.ones((600, 1)))]
+    near, far = (restricted_maximum_likelihood(x, y + mean, factors) for mean in (0, 1e7))
+    np.testing.assert_allclose(far[0] - [1e7, 0], near[0], atol=1e-5)
+    np.testing.assert_allclose(far[3], near[3], 1e-4)

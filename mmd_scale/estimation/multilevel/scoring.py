@@ -65,9 +65,11 @@ class State:
         point = self.point
         tallies = tallies_at(self.point, rows)
         penalty = self.penalty
+        # A coordinate of theta is held if nothing informs it, or if it presses on a bound.
         held = ~(np.diag(tallies.information) + penalty > 0)
         if bounds:
-            held |= bounds.pressing(point.theta, tallies.scores[:-1])
+            theta_scores = tallies.scores[:-1]  # the last entry is the closeness
+            held |= bounds.pressing(point.theta, theta_scores)
         return System(point, tallies, penalty, held).without_missing_information()
 
     def next_smooth_variances(self, system: System) -> tuple[Array, Array]:

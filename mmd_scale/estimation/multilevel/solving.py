@@ -68,6 +68,7 @@ def _near_the_chosen_root(
     """Return a state to finish from, with the rung that the fit takes and its place on the ladder.
 
     The way is that of a plain regression: the lowest rung, the attached rows, and then the choice.
+    The place is ``len(LADDER)`` for the top rung, and None where the user chose the kernel.
     """
     model = first.point.model
     pilot_error = (rows.count / len(pilot.x)) ** 0.5  # in the errors of all the rows
@@ -101,6 +102,10 @@ def _attached(
         return replace(state, point=replace(state.point, judged=Judged(model, theta[0].copy())))
 
     def refit(equations: Equations, theta: Array, groups: Array) -> tuple[Array, Sequence[Effects]]:
+        """Return theta and the effects of the one group, fitted to the rows that are now kept.
+
+        This advances ``state``, which ``judged_by`` reads.
+        """
         nonlocal state
         state = replace(judged_by(equations, theta), history=History())
         state, _ = solved(state, rows, bounds, TOP, tolerance, _MOST_ROUGH_STEPS)
