@@ -446,10 +446,7 @@ def _standard_errors(fit: Fit, slopes: Array) -> Array:
     """Return the errors of functions with these slopes, infinite where theta is undetermined."""
     entries = fit._entries
     errors = np.sqrt(np.abs(np.vecdot(slopes @ entries.covariance, slopes)))
-    # In a fit that converged, a parameter with an infinite error is held at 0, and affects no mean.
-    if fit.converged:
-        return errors
-    undetermined = entries.slopes[~np.isfinite(entries.flat(fit.stderr))].any(axis=0)
+    undetermined = entries.slopes[fit._undetermined].any(axis=0)
     return np.where(np.abs(slopes[:, undetermined]).sum(axis=1) > 0, np.inf, errors)
 
 

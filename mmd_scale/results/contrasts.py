@@ -72,7 +72,7 @@ def _one_contrast(
     critical_value = critical_t(level, freedom)
     ((_, error, lower, upper),) = of_functions(of_theta, theta, covariance, critical_value)
     # If the function changes with an entry whose error is infinite, its own error is infinite.
-    if of_values(np.where(np.isfinite(errors), values, values + 1)) != estimate:
+    if of_values(entries.shifted(~np.isfinite(errors))) != estimate:
         error, lower, upper = np.inf, -np.inf, np.inf
     elif not lower <= estimate <= upper:  # it turns or has a pole within the interval
         lower, upper = estimate - error * critical_value, estimate + error * critical_value

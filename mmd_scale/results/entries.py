@@ -26,6 +26,8 @@ from mmd_scale.types import Array
 # The longest step in theta over which ``standard_errors`` measures an entry's change. It is a round
 # limit, under which a positive parameter grows by at most e^3, which is 20-fold.
 _LONGEST_SECANT = 3.0
+# The range of an entry's shift, in standard units: far above rounding, and small beside its range.
+_SHIFTS = 0.01, 0.02
 
 
 class Entry(NamedTuple):
@@ -144,15 +146,29 @@ class Entries:
         """The entries' covariance matrix in the user's units, by the delta method."""
         return self.slopes @ self.covariance @ self.slopes.mT * outer(self._units, self._units)
 
-    @cached_property
-    def entry_root(self) -> Array:
-        """A matrix R for which R R' is ``entry_covariance``, apart from any contamination.
+    def entry_root(self, undetermined: Array) -> Array:
+        """Return a matrix R for which R R' is ``entry_covariance``, apart from any contamination.
 
         Predictions' variances come from R, since the covariance loses digits where terms cancel.
+        The entries in the mask ``undetermined`` get none, since theirs would swamp the others'.
         """
         of_the_model = slice(self.model.space.size)
-        root = principal_root(self.covariance[..., of_the_model, of_the_model])
-        return self._units[..., None] * self.slopes[..., of_the_model] @ root
+        slopes = self.slopes[:, of_the_model]
+        covariance = self.covariance[of_the_model, of_the_model]
+        if undetermined.any():
+            their_part = np.linalg.pinv(slopes)[:, undetermined] @ slopes[undetermined]
+            the_rest = np.eye(len(covariance)) - their_part
+            covariance = the_rest @ covariance @ the_rest.T
+        return self._units[:, None] * slopes @ principal_root(covariance)
+
+    def shifted(self, which: Array) -> Array:
+        """Return the entries' values with those in a mask moved, to show what depends on them.
+
+        The shifts are unequal, so that they do not cancel in a difference.
+        """
+        values = self.values(self.theta[None])[0]
+        shifts = self._units * np.random.default_rng(0).uniform(*_SHIFTS, len(values))
+        return np.where(which, values + shifts, values)
 
     @cached_property
     def _delta_errors(self) -> Array:

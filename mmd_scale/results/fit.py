@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,6 +39,7 @@ from mmd_scale.results import (
 from mmd_scale.results.contrasts import contrasts
 from mmd_scale.results.entries import Entries
 from mmd_scale.results.explained import r_squared
+from mmd_scale.results.forecast import Uncertainty
 from mmd_scale.results.intervals import COLUMNS
 from mmd_scale.results.sensitivity import check_epsilon, widened
 from mmd_scale.results.term_tests import term_tests
@@ -128,6 +130,18 @@ class Fit:
     def _theta(self) -> Array:
         """The model's own theta, without any contamination."""
         return self._entries.contamination.without_share(self._entries.theta)
+
+    @property
+    def _undetermined(self) -> Array:
+        """A mask of the entries that the data leaves open.
+
+        In a fit that converged, an entry with an infinite error is at a limit, and counts as held.
+        """
+        return ~np.isfinite(self._entries.flat(self.stderr)) & (not self.converged)
+
+    @cached_property
+    def _uncertainty(self) -> Uncertainty:
+        return Uncertainty.of(self._entries, self._undetermined)
 
     def _intervals(self, level: float) -> dict[str, Array]:
         """Return each parameter's interval by name, with the two ends on a first axis."""
@@ -263,6 +277,7 @@ class Fit:
         With an ``interval``, of the "mean" or of a new "response", it is a table of estimate,
         lower and upper. With ``quantiles``, such as [0.5, 0.99], it is that table for those
         quantiles of each row's law. The laws are as they are before any censoring or truncation.
+        An interval is unbounded if its row depends on an entry that the data leaves open.
 
         A level that the fit never saw is refused, unless ``unseen`` is "nan". A new level of a
         random factor has an effect of 0, and its intervals allow for the effects' variance.
@@ -279,8 +294,17 @@ class Fit:
             entries = replace(entries, model=regressions.without_random_effects(model))
         given = {"offset": offset, "trials": trials}
         probabilities = None if quantiles is None else checked_probabilities(quantiles)
+        uncertainty = self._uncertainty if interval or quantiles is not None else None
         return prediction.predicted(
-            entries, self._named, covariates, given, interval, probabilities, level, unseen
+            entries,
+            uncertainty,
+            self._named,
+            covariates,
+            given,
+            interval,
+            probabilities,
+            level,
+            unseen,
         )
 
     @borrowed_settings()
@@ -326,10 +350,10 @@ class Fit:
     ) -> Any:
         """Return the chance that the response exceeds each time, by row, with its interval.
 
-        A law without covariates takes only the ``times``.
+        A law without covariates takes only the times, by name: ``survival(times=[30, 365])``.
         """
         return prediction.survival(
-            self._entries, self._named, covariates, offset, times, level, unseen
+            self._entries, self._undetermined, self._named, covariates, offset, times, level, unseen
         )
 
     def outlier_scores(self, data: Any, covariates: Any = None, **options: Any) -> Any:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -16,6 +16,7 @@ from mmd_scale.families.links import IDENTITY
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.specification import Split
+from mmd_scale.results.entries import Entries
 from mmd_scale.types import Array
 
 # The step of central differences in a predictor, in its standard errors. It leaves a relative error
@@ -33,17 +34,33 @@ def split(model: Regression, part: Any) -> Split:
     return model.split(np.column_stack([np.zeros(len(part)), part]).astype(float))
 
 
+class Uncertainty(NamedTuple):
+    """What a forecast's intervals rest on.
+
+    ``root`` is the fit's ``Entries.entry_root``. ``shifted`` has the parameters' values by name,
+    with the entries that the data does not determine moved aside.
+    """
+
+    root: Array
+    shifted: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, entries: Entries, undetermined: Array) -> Uncertainty:
+        """Return the uncertainty of some entries, given a mask of the undetermined ones."""
+        return cls(entries.entry_root(undetermined), entries.by_name(entries.shifted(undetermined)))
+
+
 @dataclass(frozen=True)
 class Forecast:
     """The laws of some new rows, under the parameters' ``values`` in the user's units.
 
-    ``root`` is the fit's ``Entries.entry_root``, or None if no standard error is needed.
-    An interval is three columns: the estimate, the lower end and the upper end.
+    ``uncertainty`` is the fit's, or None if no standard error is needed. An interval is three
+    columns: the estimate, the lower end and the upper end.
     """
 
     model: Regression
     values: Mapping[str, Any]
-    root: Array | None
+    uncertainty: Uncertainty | None
     rows: Split
 
     @cached_property
@@ -67,8 +84,21 @@ class Forecast:
     @cached_property
     def eta_covariance(self) -> Array:
         """The covariance of each row's predictors, of shape (rows, predictors, predictors)."""
-        assert self.root is not None
-        return self.model.eta_covariance(self.values, self.root, self.rows)
+        assert self.uncertainty is not None
+        return self.model.eta_covariance(self.values, self.uncertainty.root, self.rows)
+
+    @cached_property
+    def undetermined(self) -> Array:
+        """A mask of the complete rows whose laws depend on an entry that the data leaves open."""
+        assert self.uncertainty is not None
+        shifted = replace(self, values=self.uncertainty.shifted)
+        return (shifted.etas != self.etas).any(axis=0) & ~np.isnan(self.etas[0])
+
+    def _interval(self, estimate: Array, lower: Array, upper: Array) -> Array:
+        """Return the columns of an interval, which has no ends in an ``undetermined`` row."""
+        lower = np.where(self.undetermined, -np.inf, lower)
+        upper = np.where(self.undetermined, np.inf, upper)
+        return np.column_stack([estimate, lower, upper])
 
     def _gradient(self, function: Callable[[RowLaws], Array]) -> Array:
         """Return a function's slopes in the predictors, of shape (rows, predictors)."""
@@ -104,9 +134,10 @@ class Forecast:
         chances = []
         for time in times[:, None] / self.model.fitted_unit:
             score = functools.partial(RowLaws.score, y=time)
-            margins = np.multiply.outer([0, 1, -1], critical_value * self._standard_error(score))
-            chances.append(ndtr(-(score(self.laws()) + margins)))
-        return np.moveaxis(np.array(chances), 2, 0).reshape(-1, 3)
+            margin = critical_value * self._standard_error(score)
+            probit = -score(self.laws())
+            chances.append(ndtr(self._interval(probit, probit - margin, probit + margin)))
+        return np.stack(chances, axis=1).reshape(-1, 3)
 
     def mean_interval(self, critical_value: float) -> Array:
         """Return each row's mean and its interval, symmetric on the link's scale, as (rows, 3)."""
@@ -117,7 +148,7 @@ class Forecast:
         linked = link.apply(mean / trials)
         lower = trials * link.inverse(linked - critical_value * error)
         upper = trials * link.inverse(linked + critical_value * error)
-        return np.column_stack([mean, lower, upper])
+        return self._interval(mean, lower, upper)
 
     def response_interval(self, critical_value: float, level: float) -> Array:
         """Return each row's mean and the ends of its prediction interval, of shape (rows, 3).
@@ -131,7 +162,7 @@ class Forecast:
         further = np.nan_to_num(np.hypot(law_margin, fit_margin) - law_margin)
         move = self.in_first_predictor(further * self.direction())
         ends = (self.laws(side * move).quantile(np.full(1, side * score)) for side in (-1, 1))
-        return np.column_stack([self.mean(), *(end * self.model.fitted_unit for end in ends)])
+        return self._interval(self.mean(), *(end * self.model.fitted_unit for end in ends))
 
     def direction(self) -> Array:
         """Return 1 where the first predictor moves the law up, and -1 where it moves it down."""
@@ -171,10 +202,9 @@ class Forecast:
             direction = times_vector(self.eta_covariance, slopes)
             error = np.sqrt(np.abs(np.vecdot(slopes, direction)) + TINY)
             move = critical_value * direction.T / error
-            by_level.append(
-                [quantile, self.laws(-move).quantile(score), self.laws(move).quantile(score)]
-            )
-        return np.moveaxis(np.array(by_level), 2, 0).reshape(-1, 3) * self.model.fitted_unit
+            lower, upper = self.laws(-move).quantile(score), self.laws(move).quantile(score)
+            by_level.append(self._interval(quantile, lower, upper))
+        return np.stack(by_level, axis=1).reshape(-1, 3) * self.model.fitted_unit
 
 
 def _chance_of_more(y: Array, laws: RowLaws) -> Array:

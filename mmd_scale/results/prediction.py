@@ -21,7 +21,7 @@ from mmd_scale.regression.model import Regression
 from mmd_scale.regression.specification import OFFSET, TRIALS
 from mmd_scale.results import regressions
 from mmd_scale.results.entries import Entries
-from mmd_scale.results.forecast import Forecast, split
+from mmd_scale.results.forecast import Forecast, Uncertainty, split
 from mmd_scale.results.intervals import critical_t
 from mmd_scale.types import Array
 
@@ -82,6 +82,7 @@ def _warn_of_unseen_levels(model: Regression, x: Array) -> None:
 
 def predicted(
     entries: Entries,
+    uncertainty: Uncertainty | None,
     named: Mapping[str, Any],
     covariates: Any,
     given: Mapping[str, Any],
@@ -90,7 +91,10 @@ def predicted(
     level: float,
     unseen: str,
 ) -> Any:
-    """Return the means, or a table of intervals or of classes' chances, lazily for Dask input."""
+    """Return the means, or a table of intervals or of classes' chances, lazily for Dask input.
+
+    Only intervals need the ``uncertainty``.
+    """
     one_of("interval", interval, (None, "mean", "response"))
     if interval and quantiles is not None:
         raise ValueError("give interval or quantiles, not both: quantiles come with intervals")
@@ -122,12 +126,13 @@ def predicted(
         method = functools.partial(
             Forecast.response_interval, critical_value=critical_value, level=level
         )
-    work = functools.partial(_by_tiles, method, model, values, entries.entry_root, (3,))
+    work = functools.partial(_by_tiles, method, model, values, uncertainty, (3,))
     return _as_table(work, x, covariates, _COLUMNS, quantiles)
 
 
 def survival(
     entries: Entries,
+    undetermined: Array,
     named: Mapping[str, Any],
     covariates: Any,
     offset: Any,
@@ -135,7 +140,10 @@ def survival(
     level: float,
     unseen: str,
 ) -> Any:
-    """Return the chance that each row's response is over each time, with its interval."""
+    """Return the chance that each row's response is over each time, with its interval.
+
+    ``undetermined`` is a mask of the entries that the data leaves open.
+    """
     import pandas as pd
 
     times = np.atleast_1d(np.asarray(times, float))
@@ -148,6 +156,8 @@ def survival(
     if covariates is None:
         chances = functools.partial(_survival_of_a_law, entries.model, times)
         table = entries.derived(chances, level)[:, [0, 2, 3]]  # without the standard error
+        if undetermined.any():
+            table[:, 1:] = 0, 1
         return pd.DataFrame(table, pd.Index(times, name="time"), _COLUMNS)
     model, x = new_rows(
         entries.model, named, covariates, {"offset": offset}, unseen, needs_trials=True
@@ -155,7 +165,8 @@ def survival(
     values = entries.space.values_at(entries.theta)
     critical_value = critical_t(level, entries.freedoms.min())
     method = functools.partial(Forecast.survival, times=times, critical_value=critical_value)
-    work = functools.partial(_by_tiles, method, model, values, entries.entry_root, (3,))
+    uncertainty = Uncertainty.of(entries, undetermined)
+    work = functools.partial(_by_tiles, method, model, values, uncertainty, (3,))
     return _as_table(work, x, covariates, _COLUMNS, times, "time")
 
 
@@ -215,7 +226,7 @@ def _by_tiles(
     method: Callable[[Forecast], Array],
     model: Regression,
     values: dict[str, Any],
-    root: Array | None,
+    uncertainty: Uncertainty | None,
     shape: tuple[int, ...],
     part: Any,
 ) -> Array:
@@ -227,5 +238,5 @@ def _by_tiles(
     results = [np.empty((0, *shape))]
     for cut in cuts(len(part), model.d / 4):
         with np.errstate(all="ignore"):
-            results.append(method(Forecast(model, values, root, split(model, part[cut]))))
+            results.append(method(Forecast(model, values, uncertainty, split(model, part[cut]))))
     return np.concatenate(results)

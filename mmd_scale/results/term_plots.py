@@ -175,19 +175,20 @@ class _View:
 
     def _forecast(self, model: Regression, rows: Split) -> Forecast:
         """Return the fit's forecast for rows in the user's units."""
-        return Forecast(model, self.fit.params, self.fit._entries.entry_root, rows)
+        return Forecast(model, self.fit.params, self.fit._uncertainty, rows)
 
     def _predictor(self, k: int, columns: dict[str, Any]) -> tuple[Array, Array]:
         """Return predictor k and its standard error, at the values that ``columns`` gives by name.
 
-        Every other column is at its typical value.
+        Every other column is at its typical value. The error is NaN where the data leaves it open.
         """
         bare = replace(self.model.specification, row_options=(), constants={}, groupings=())
         model = Regression(bare, self.model.given).lenient()
         rows = pd.DataFrame(self._typical | columns)
         x = side_by_side([design.covariates(rows) for design in regressions.designs(model)])[0]
         forecast = self._forecast(model, split(model, x))
-        return forecast.etas[k], np.sqrt(np.abs(forecast.eta_covariance[:, k, k]))
+        errors = np.sqrt(np.abs(forecast.eta_covariance[:, k, k]))
+        return forecast.etas[k], np.where(forecast.undetermined, np.nan, errors)
 
     @functools.cached_property
     def _residuals(self) -> Array:

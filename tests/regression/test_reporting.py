@@ -75,6 +75,31 @@ def test_a_trials_means_are_those_of_its_patients_means(rng):
     np.testing.assert_allclose(plain.iloc[0], means.loc["drug", list(plain)], 1e-3)
 
 
+def test_a_level_without_a_good_row_has_no_bounds_on_its_predictions(rng):
+    t = pd.DataFrame({"x": rng.normal(size=300), "g": np.tile(["a", "b", "c"], 100)})
+    t["y"] = np.where(t.g == "c", -9999, rng.gamma(3, size=300))
+    with pytest.warns(ms.MMDWarning):
+        fit = ms.fit(t, "gamma", formula="y ~ x + g")
+    clean = ms.fit(t[t.g != "c"], "gamma", formula="y ~ x + g")
+    saved = ms.Fit.from_dict(fit.to_dict())
+    for options in ({"interval": "mean"}, {"interval": "response"}, {"quantiles": [0.9]}):
+        found = saved.predict(t[:3], **options).to_numpy()
+        assert found[:2] == pytest.approx(clean.predict(t[:2], **options).to_numpy(), rel=0.02)
+        assert found[2, 1:].tolist() == [-np.inf, np.inf]
+    assert fit.survival(t[2:3], [2]).iloc[0, 1:].tolist() == [0, 1]
+
+
+def test_columns_that_only_bad_rows_tell_apart_leave_their_difference_open(rng):
+    x = rng.normal(size=300)
+    t = pd.DataFrame({"x": x, "z": x, "y": x + rng.normal(size=300)})
+    t.loc[:9, "z"], t.loc[:9, "y"] = rng.normal(size=10), 9999
+    with pytest.warns(ms.MMDWarning):
+        fit = ms.fit(t, formula="y ~ x + z")
+    assert fit.contrast("x = z")[["stderr", "p_value"]].tolist() == [np.inf, 1]
+    found = fit.predict(pd.DataFrame({"x": [0, 1], "z": [0, -1]}), interval="mean")
+    assert np.isfinite(found.upper - found.lower).tolist() == [True, False]
+
+
 def test_absorbed_effects_give_the_means_of_their_dummies(rng):
     table = pd.DataFrame({"g": np.arange(600) % 12, "x": rng.normal(size=600)})
     table["y"] = rng.poisson(np.exp(1 + table.g / 10 + 0.3 * table.x))
