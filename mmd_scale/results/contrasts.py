@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -23,6 +24,9 @@ _LEAST_STEP = 1e-12  # added to that, for a coordinate whose error is 0
 # The distance at which a contrast reaches its null value is bracketed by these multiples of the
 # delta method's distance, tried in turn. The first suffices for a linear contrast.
 _BRACKETS = np.array([1.001, 1.5, 3, 10, 100])
+# A contrast is tested for being linear at this multiple of the coefficients. In large units they are
+# so small that rounding hides any bend at the estimate. It is a power of 2, which adds no rounding.
+_FAR_OUT = 2.0**40
 _MOST_LISTED = 30  # entries that a message names
 
 
@@ -99,12 +103,21 @@ def _null_value(entries: Entries, given: Any, function: Callable[[Array], float]
     values = entries.values(entries.theta[None])[0]
     labels = (entry.label.partition("[")[0] for entry in entries.entries)
     is_coefficient = np.array([label.endswith(("coef", "intercept")) for label in labels])
-    with np.errstate(all="ignore"):
-        at_zero, halfway, at_estimate = (
-            function(np.where(is_coefficient, share * values, values)) for share in (0, 0.5, 1)
-        )
-    is_linear = np.isclose(halfway - at_zero, at_estimate - halfway, rtol=1e-9, atol=0)
+    at_zero, halfway, far_out = (
+        _value_or_nan(function, np.where(is_coefficient, factor * values, values))
+        for factor in (0, _FAR_OUT / 2, _FAR_OUT)
+    )
+    is_linear = np.isfinite(far_out) and math.isclose(halfway - at_zero, far_out - halfway)
     return at_zero if np.isfinite(at_zero) and not is_linear else 0.0
+
+
+def _value_or_nan(function: Callable[[Array], float], values: Array) -> float:
+    """Return a contrast's value, or NaN where it has none, as ``math.log`` has none at 0."""
+    try:
+        with np.errstate(all="ignore"):
+            return function(values)
+    except (ArithmeticError, ValueError):
+        return np.nan
 
 
 def _standard_errors_to(

@@ -1,6 +1,7 @@
 """From a fit to a decision: tests, contrasts, checks, comparisons, pictures and scoring."""
 
 import json
+import math
 import warnings
 
 import dask.dataframe as dd
@@ -60,6 +61,24 @@ def test_a_name_with_an_equals_sign_makes_no_contrast_an_equation(rng):
     fit = ms.fit(rng.normal(size=len(table)), covariates=table[["x", "f"]])
     ratio, plain = (fit.contrast(text).p_value for text in ("exp(coef[f=b])", "coef[f=b]"))
     assert ratio == pytest.approx(plain, rel=1e-3)
+
+
+@pytest.mark.parametrize("unit", [1, 1e8, 2e8, 3e8, 5e8])
+def test_a_contrasts_null_does_not_follow_the_covariates_unit(rng, unit):
+    x = rng.normal(size=200)
+    t = pd.DataFrame({"x": unit * x, "y": 0.2 * x + rng.normal(size=200)})
+    fit = ms.fit(t, formula="y ~ x")
+    expected = fit.to_frame().p_value["coef[x]"]
+    for ratio in ("exp(x)", lambda params: math.exp(params["coef"][0])):
+        assert fit.contrast(ratio).p_value == pytest.approx(expected, rel=0.01)
+    assert fit.contrast("x - 1").p_value < 1e-10
+
+
+def test_a_contrast_needs_no_value_at_zero(rng):
+    x = rng.normal(size=200)
+    fit = ms.fit(x + rng.normal(size=200), covariates=x)
+    found = fit.contrast(lambda params: math.log(params["coef"][0]))
+    assert found.p_value == pytest.approx(fit.contrast("coef[0] = 1").p_value, rel=1e-3)
 
 
 def test_a_contrast_follows_the_covariance(rng):
