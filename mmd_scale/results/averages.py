@@ -19,6 +19,7 @@ from mmd_scale import differences
 from mmd_scale.arrays import sums_by_code
 from mmd_scale.data import alignment
 from mmd_scale.data import levels as level_rules
+from mmd_scale.data.frames import in_days
 from mmd_scale.design.design import table_of
 from mmd_scale.errors import nearest
 from mmd_scale.families.links import IDENTITY, LOGIT, Link
@@ -78,6 +79,7 @@ class Slope(NamedTuple):
 
     They are central differences, whose first step is a small share of the column's ``spread``. The
     steps stay between ``low`` and ``high``, since a spline has no values beyond its range.
+    Dates and durations are in days.
     """
 
     column: str
@@ -90,7 +92,7 @@ class Slope(NamedTuple):
 
     def _central_differences(self, steps: Array, fit: Fit, table: pd.DataFrame) -> ByRow:
         """Return the slopes over a step to each side, whose length is given for each row."""
-        x = table[self.column].to_numpy(float, na_value=np.nan)
+        x = in_days(table[self.column]).to_numpy(float, na_value=np.nan)
         ends = np.clip([x - steps, x + steps], self.low, self.high)
         below, above = (AtValue(self.column, each).by_row(fit, table) for each in ends)
         lengths = np.where(ends[1] > ends[0], ends[1] - ends[0], np.nan)
@@ -216,8 +218,8 @@ class _Rows:
         return factor.levels if factor else None
 
     def is_a_factor(self, column: str) -> bool:
-        """Return whether a column is a factor in the fit, or holds something other than numbers."""
-        kinds = self._map_parts(lambda part: part[column].dtype.kind)
+        """Return whether a column is a factor in the fit, or holds neither numbers nor times."""
+        kinds = self._map_parts(lambda part: in_days(part[column]).dtype.kind)
         return self._levels(column) is not None or kinds[0] not in "iuf"
 
     def values(self, column: str) -> list[Any]:
@@ -241,7 +243,9 @@ class _Rows:
         """
         probabilities = [0, 0.1, 0.9, 1]
         quantiles = np.array(
-            self._map_parts(lambda part: part[column].astype(float).quantile(probabilities))
+            self._map_parts(
+                lambda part: in_days(part[column]).astype(float).quantile(probabilities)
+            )
         )
         low = np.nanmin(quantiles)
         high = np.nanmax(quantiles)

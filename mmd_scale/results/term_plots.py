@@ -13,7 +13,7 @@ import pandas as pd
 
 from mmd_scale.data.assembly import side_by_side
 from mmd_scale.data.convert import as_matrix
-from mmd_scale.data.frames import as_pandas, is_frame, with_numbers
+from mmd_scale.data.frames import as_pandas, in_days, is_frame, with_numbers
 from mmd_scale.design.design import Design, table_of
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.errors import nearest
@@ -99,7 +99,10 @@ def plot_terms(
 
 
 def _table(model: Regression, data: Any, covariates: Any, places: Array) -> pd.DataFrame:
-    """Return the covariates of the rows that are shown, as the user has them."""
+    """Return the covariates of the rows that are shown, as the user has them.
+
+    Dates and durations are in days, unless they are a factor's levels.
+    """
     source = as_pandas(data if model.design.formula or column_names(covariates) else covariates)
     if not (model.design.formula or is_frame(source)):
         rows = np.asarray(as_matrix(source, "covariates")[0][places])
@@ -111,7 +114,11 @@ def _table(model: Regression, data: Any, covariates: Any, places: Array) -> pd.D
         table = table[columns]
     else:
         table = table.set_axis(columns, axis=1)
-    return with_numbers(table_rows(table, places))
+    table = with_numbers(table_rows(table, places))
+    for name in columns:
+        if not regressions.factor_named(model, name):
+            table[name] = in_days(table[name])
+    return table
 
 
 def _interacting_columns(design: Design) -> dict[str, list[str]]:
@@ -230,6 +237,9 @@ class _View:
             x, remark = within_view(column, outlying)
             in_view = x[(x == column) & (~outlying | outlying.all())]
             grid = np.linspace(in_view.min(), in_view.max(), _CURVE_POINTS)
+            if name in self.model.design.dates:
+                axes.xaxis_date()  # Matplotlib also counts days since 1970
+                axes.tick_params("x", labelrotation=30)
         curves, curve_of_row = self._curves(partners)
         if k == 0:
             y, y_remark = within_view(self._partial_residuals(name, curves, curve_of_row), outlying)

@@ -320,6 +320,25 @@ def test_an_average_slope_is_exact_for_a_logarithm_and_refused_at_a_jump(rng):
         fit.average_effects(table, "k")
 
 
+@pytest.fixture(params=[pd.Timestamp("2020-01-01", tz="Europe/Paris"), pd.Timedelta(0)])
+def timed(request, rng):
+    days = rng.integers(400, size=200)
+    times = request.param + pd.to_timedelta(days, "D")
+    return pd.DataFrame({"time": times, "y": 0.01 * days + rng.normal(size=200)})
+
+
+def test_an_average_slope_in_a_date_or_a_duration_is_per_day(timed):
+    fit = ms.fit(timed, formula="y ~ time")
+    found = fit.average_effects(timed, "time").loc["slope"]
+    assert found.to_numpy() == pytest.approx(fit.to_frame().loc["coef[time]"].to_numpy(), rel=1e-5)
+
+
+def test_a_date_or_a_duration_is_drawn_as_a_line(timed):
+    fit = ms.fit(timed, formula="y ~ time")
+    days, heights = ms.plot_terms(fit, timed).axes[0].lines[0].get_data()
+    assert heights == pytest.approx(fit.params["intercept"] + fit.params["coef"][0] * days)
+
+
 def test_an_average_slope_is_exact_beside_values_at_and_near_0(rng):
     table = pd.DataFrame({"tiny": rng.gamma(0.1, 1, 300)})
     table["paid"] = rng.lognormal(8, 1, 300) * (rng.random(300) < 0.5)
