@@ -182,6 +182,11 @@ class _Rows:
     def of(cls, fit: Fit, table: Any, column: str, by: Any, response: Any) -> _Rows:
         """Return the table's rows for an average over ``column``, or refuse a wrong name."""
         model = regressions.required(fit._model, "an average")
+        if OFFSET in fit._named and fit._named[OFFSET] is None:
+            raise ValueError(
+                "the fit was given offset as values, so the table's rows have none: fit again with "
+                "its column's name"
+            )
         table = table_of(table, "table")
         if isinstance(by, str):
             by = [by]

@@ -305,6 +305,13 @@ def test_means_refuse_weights_that_no_column_holds(rng):
         fit.means(table, "x", at=[0])
 
 
+def test_means_refuse_an_offset_that_no_column_holds(rng):
+    t = pd.DataFrame({"g": ["a", "b"] * 50, "y": rng.poisson(3, 100)})
+    fit = ms.fit(t, "poisson", formula="y ~ g", offset=rng.random(100) / 10)
+    with pytest.raises(ValueError, match="fit again with its column's name"):
+        fit.means(t, "g")
+
+
 def test_a_class_keeps_its_name_in_the_tests_of_terms(rng):
     table = pd.DataFrame({"x": rng.normal(size=300), "c": rng.choice(["a_1", "b_2", "c_3"], 300)})
     assert "b_2: x" in ms.fit(table, "multinomial", formula="c ~ x").test_terms().index
