@@ -75,7 +75,7 @@ def _as_options(entry: Any) -> dict[str, Any]:
         options = dict(entry)
     elif isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[1], Mapping):
         options = {"model": entry[0], **entry[1]}
-    elif isinstance(entry, str) and "~" in entry:
+    elif _is_a_formula(entry):
         options = {"formula": entry}
     else:
         options = {"model": entry}
@@ -86,6 +86,12 @@ def _as_options(entry: Any) -> dict[str, Any]:
             f"entries share the other options. This one has {', '.join(options) or 'nothing'}"
         )
     return options
+
+
+def _is_a_formula(entry: Any) -> bool:
+    """Return whether an entry is a formula, or a list of formulas for one model's parameters."""
+    parts = entry if isinstance(entry, list | tuple) else [entry]
+    return all(isinstance(part, str) and "~" in part for part in parts)
 
 
 def _default_label(options: Mapping[str, Any]) -> str:

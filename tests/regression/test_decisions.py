@@ -168,6 +168,13 @@ def test_compare_measures_the_gap_in_log_likelihood_and_ignores_far_rows(rng):
     assert spoilt.difference["less"] == pytest.approx(0.9 * clean.difference["less"], rel=0.03)
 
 
+def test_compare_takes_a_list_of_formulas_as_one_entry(rng):
+    x = rng.normal(size=300)
+    t = pd.DataFrame({"x": x, "y": x + np.exp(x / 2) * rng.normal(size=300)})
+    ranking = ms.compare(t, ["y ~ x", ["y ~ x", "scale ~ x"]])
+    assert list(ranking.index) == ["y ~ x; scale ~ x", "y ~ x"]
+
+
 def test_compare_ranks_families_zeros_and_censored_rows(rng):
     t = table_of(rng, 3000).assign(y=lambda t: rng.gamma(2, np.exp(t.x / 2)))
     found = ms.compare(t, ["normal", "lognorm", "gamma", "bernoulli"], formula="y ~ x")
