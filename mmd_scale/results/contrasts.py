@@ -24,8 +24,8 @@ _LEAST_STEP = 1e-12  # added to that, for a coordinate whose error is 0
 # The distance at which a contrast reaches its null value is bracketed by these multiples of the
 # delta method's distance, tried in turn. The first suffices for a linear contrast.
 _BRACKETS = np.array([1.001, 1.5, 3, 10, 100])
-# A contrast is tested for being linear at this multiple of the coefficients. In large units they are
-# so small that rounding hides any bend at the estimate. It is a power of 2, which adds no rounding.
+# A contrast is tested for being linear at this multiple of the coefficients. They may be so small
+# that rounding hides any bend at the estimate. It is a power of 2, which adds no rounding.
 _FAR_OUT = 2.0**40
 _MOST_LISTED = 30  # entries that a message names
 
