@@ -28,6 +28,7 @@ from mmd_scale.matrices import principal_root
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.specification import OFFSET
 from mmd_scale.results import forecast, prediction, regressions
+from mmd_scale.results.days import as_in_column
 from mmd_scale.results.intervals import COLUMNS, critical_t
 from mmd_scale.types import Array
 
@@ -94,7 +95,8 @@ class Slope(NamedTuple):
         """Return the slopes over a step to each side, whose length is given for each row."""
         x = in_days(table[self.column]).to_numpy(float, na_value=np.nan)
         ends = np.clip([x - steps, x + steps], self.low, self.high)
-        below, above = (AtValue(self.column, each).by_row(fit, table) for each in ends)
+        values = (as_in_column(each, table[self.column]) for each in ends)
+        below, above = (AtValue(self.column, each).by_row(fit, table) for each in values)
         lengths = np.where(ends[1] > ends[0], ends[1] - ends[0], np.nan)
         return lambda theta: (above(theta) - below(theta)) / lengths
 

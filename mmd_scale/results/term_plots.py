@@ -24,6 +24,7 @@ from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import seen_exactly
 from mmd_scale.regression.specification import Split
 from mmd_scale.results import regressions
+from mmd_scale.results.days import as_in_column, holds_times
 from mmd_scale.results.figure import (
     ACROSS,
     BLUE,
@@ -99,10 +100,7 @@ def plot_terms(
 
 
 def _table(model: Regression, data: Any, covariates: Any, places: Array) -> pd.DataFrame:
-    """Return the covariates of the rows that are shown, as the user has them.
-
-    Dates and durations are in days, unless they are a factor's levels.
-    """
+    """Return the covariates of the rows that are shown, as the user has them."""
     source = as_pandas(data if model.design.formula or column_names(covariates) else covariates)
     if not (model.design.formula or is_frame(source)):
         rows = np.asarray(as_matrix(source, "covariates")[0][places])
@@ -114,11 +112,7 @@ def _table(model: Regression, data: Any, covariates: Any, places: Array) -> pd.D
         table = table[columns]
     else:
         table = table.set_axis(columns, axis=1)
-    table = with_numbers(table_rows(table, places))
-    for name in columns:
-        if not regressions.factor_named(model, name):
-            table[name] = in_days(table[name])
-    return table
+    return with_numbers(table_rows(table, places))
 
 
 def _interacting_columns(design: Design) -> dict[str, list[str]]:
@@ -137,7 +131,7 @@ def _interacting_columns(design: Design) -> dict[str, list[str]]:
 
 @dataclass(frozen=True)
 class _View:
-    """Draws the panels of a fit's terms. ``table`` has the covariates of the ``shown`` rows.
+    """Draws the panels of a fit's terms. ``given`` has the covariates of the ``shown`` rows.
 
     A band is ``critical_value`` standard errors wide on either side.
     """
@@ -145,8 +139,19 @@ class _View:
     fit: Fit
     model: Regression
     shown: Shown
-    table: pd.DataFrame
+    given: pd.DataFrame
     critical_value: float
+
+    @functools.cached_property
+    def _times(self) -> list[str]:
+        """The names of the columns of dates or durations that are no factors."""
+        times = [name for name in self.given.columns if holds_times(self.given[name])]
+        return [name for name in times if not regressions.factor_named(self.model, name)]
+
+    @functools.cached_property
+    def table(self) -> pd.DataFrame:
+        """The shown rows' covariates, with those times in days."""
+        return self.given.assign(**{name: in_days(self.given[name]) for name in self._times})
 
     def drawings(self) -> Iterator[tuple[str, Callable[[Any], str]]]:
         """Yield each panel's name, and a function that draws it in an Axes and returns a remark."""
@@ -192,6 +197,8 @@ class _View:
         bare = replace(self.model.specification, row_options=(), constants={}, groupings=())
         model = Regression(bare, self.model.given).lenient()
         rows = pd.DataFrame(self._typical | columns)
+        for name in self._times:
+            rows[name] = as_in_column(rows[name], self.given[name])
         x = side_by_side([design.covariates(rows) for design in regressions.designs(model)])[0]
         forecast = self._forecast(model, split(model, x))
         errors = np.sqrt(np.abs(forecast.eta_covariance[:, k, k]))

@@ -340,6 +340,17 @@ def test_an_average_slope_in_a_date_or_a_duration_is_per_day(timed):
     assert found.to_numpy() == pytest.approx(fit.to_frame().loc["coef[time]"].to_numpy(), rel=1e-5)
 
 
+def test_a_function_of_a_date_gets_dates_for_a_slope_and_a_picture(timed):
+    def since_the_start(times):
+        return (times - timed.time.min()).dt.total_seconds() / 86_400
+
+    fit = ms.fit(timed, formula="y ~ since_the_start(time)")
+    (slope,) = fit.params["coef"]
+    assert fit.average_effects(timed, "time").estimate.item() == pytest.approx(slope)
+    days, heights = ms.plot_terms(fit, timed).axes[0].lines[0].get_data()
+    assert np.diff(heights) == pytest.approx(slope * np.diff(days))
+
+
 def test_a_date_or_a_duration_is_drawn_as_a_line(timed):
     fit = ms.fit(timed, formula="y ~ time")
     days, heights = ms.plot_terms(fit, timed).axes[0].lines[0].get_data()
