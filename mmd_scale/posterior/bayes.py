@@ -88,7 +88,7 @@ def _informative_rows(estimate: Estimate) -> float:
     if problem.model.continuous or not isinstance(problem.model, Law):
         return problem.data.count
     theta = problem.contamination.without_share(estimate.theta)
-    median = Block(np.quantile(problem.rows.subsample, [0.5], axis=0, method="lower"))
+    median = Block(np.quantile(problem.data.subsample, [0.5], axis=0, method="lower"))
     chance_of_median = np.exp(RowLikelihood(problem.model, median).by_row(theta[None])).item()
     if not np.isfinite(chance_of_median):
         return problem.data.count
@@ -115,7 +115,9 @@ def posterior_on_good_rows(
     loss's posterior has a mode for each such set.
     """
     problem, units = estimate.problem, estimate.problem.model.units
-    rows = problem.data.standardised(units.centre, units.bandwidth)
+    rows = problem.data
+    if isinstance(problem.model, ScoresRegression):
+        rows = rows.standardised(units.centre, units.bandwidth)
     are_counts = isinstance(problem.model, Law) and not problem.model.continuous
     block = rows.reduce(_tallied if are_counts else _itself, "rows", Block.joined)
     apart, may_rejoin = _initially_apart(estimate, block)

@@ -28,9 +28,10 @@ _BATCH_SHRINKAGE = 16
 
 @dataclass(frozen=True)
 class RowLikelihood:
-    """Minus the mean log likelihood of a law of one column, for standardised rows.
+    """Minus the mean log likelihood of a law of one column, for rows in the user's units.
 
-    It is a ``SampledLoss``, and the subclasses below serve regressions.
+    Standard units would round away a large count's last digit, or a value next to 0. It is a
+    ``SampledLoss``. The subclasses below serve regressions, and take rows in standard units.
     """
 
     model: Model
@@ -75,11 +76,11 @@ class RowLikelihood:
         For a continuous law with a location, both are measured from the standard units' centre.
         """
         values, units = self.model.space.with_held(thetas), self.model.units
-        y = units.centre + units.bandwidth * self.block.x[:, 0]
-        if not self.model.continuous:  # standard units leave a count with a rounding error
-            y = np.round(y, 9)
+        y = self.block.x[:, 0]
+        if not self.model.continuous:  # arithmetic may have left a count with a rounding error
+            y = np.where(np.abs(y - y.round()) < 1e-9, y.round(), y)
         elif "loc" in self.model.space.labels:  # a large centre would swamp its differences
-            y = units.bandwidth * self.block.x[:, 0]
+            y = y - units.centre
             values["loc"] = units.bandwidth * self.model.space.decode(thetas)["loc"]
         law = _UnfrozenLaw(self.model.law, {name: value[:, None] for name, value in values.items()})
         return law, y

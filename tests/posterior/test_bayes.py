@@ -39,6 +39,22 @@ def test_eight_normal_rows_get_students_law(rng, far):
     assert_quantiles(draws.posterior["scale"], np.sqrt(8 * y.var() / stats.chi2(7).isf(LEVELS)))
 
 
+def test_large_counts_are_all_kept(rng):
+    y = rng.geometric(1e-8, 300)
+    draws = ms.sample(y, "geom", prior={"p": stats.loguniform(1e-10, 1e-6)})
+    assert draws.attrs["contamination"] == 0
+    assert_quantiles(draws.posterior["p"], stats.beta(300, y.sum() - 299).ppf(LEVELS))
+
+
+def test_rows_next_to_zero_are_all_kept(rng):
+    y = rng.permutation(stats.gamma(0.1).ppf((np.arange(300) + 0.5) / 300))
+    draws = ms.sample(y, "gamma", fixed={"scale": 1}, prior={"a": stats.uniform(0, 1)})
+    assert draws.attrs["contamination"] == 0
+    shapes = np.linspace(0.05, 0.2, 600)
+    masses = special.softmax(stats.gamma.logpdf(y, shapes[:, None]).sum(axis=1))
+    assert_quantiles(draws.posterior["a"], grid_quantiles(shapes, masses))
+
+
 def test_a_share_of_far_rows_has_a_beta_law(rng):
     draws = ms.sample(np.r_[rng.normal(size=27), 90, 99, -70], estimate_contamination=True)
     assert_quantiles(draws.posterior["contamination"], stats.beta(4, 28).ppf(LEVELS))
