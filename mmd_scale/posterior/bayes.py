@@ -121,12 +121,14 @@ def posterior_on_good_rows(
     are_counts = isinstance(problem.model, Law) and not problem.model.continuous
     block = rows.reduce(_tallied if are_counts else _itself, "rows", Block.joined)
     apart, may_rejoin = _initially_apart(estimate, block)
-    model_laws = {name: law for name, law in laws.items() if name != CONTAMINATION}
+    model_laws = dict(laws)
+    # A share of wrong labels has the same name, but is the model's own parameter, and stays.
+    share_law = model_laws.pop(CONTAMINATION, None) if problem.contamination.estimated else None
     for _ in range(_ROUNDS):
         likelihood = RowLikelihood.of(problem.model, block.cut(~apart))
         bayes = _Bayes(estimate, likelihood, {**problem.model.prior, **model_laws})
         posterior = prepare(bayes.gibbs())
-        good = GoodRows(likelihood.n, problem.data.count, laws.get(CONTAMINATION), bayes.runs_away)
+        good = GoodRows(likelihood.n, problem.data.count, share_law, bayes.runs_away)
         joining = _explained(posterior, block, apart & may_rejoin)
         if not joining.any():
             break

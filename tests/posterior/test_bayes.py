@@ -60,6 +60,19 @@ def test_a_share_of_far_rows_has_a_beta_law(rng):
     assert_quantiles(draws.posterior["contamination"], stats.beta(4, 28).ppf(LEVELS))
 
 
+def test_a_share_of_wrong_labels_follows_its_prior(rng):
+    x = rng.normal(size=200)
+    chances = special.expit(4 * x)
+    y = 1 * (rng.random(200) < 0.1 + 0.8 * chances)
+    law = stats.beta(20, 60)
+    options = {"fixed": {"intercept": 0, "coef": [4]}, "prior": {"contamination": law}}
+    draws = ms.sample(y, "bernoulli", covariates=x, estimate_contamination=True, **options)
+    shares = np.linspace(0.001, 0.499, 500)
+    seen = shares[:, None] + (1 - 2 * shares[:, None]) * chances
+    masses = special.softmax(stats.bernoulli.logpmf(y, seen).sum(axis=1) + law.logpdf(shares))
+    assert_quantiles(draws.posterior["contamination"], grid_quantiles(shares, masses))
+
+
 def test_separation_needs_only_a_prior():
     x = np.linspace(-2, 2, 20)
     table = pd.DataFrame({"x": x, "y": 1 * (x > 0)})
