@@ -8,6 +8,8 @@ from typing import Any
 import dask
 import numpy as np
 
+from mmd_scale.data.alignment import check_rows
+from mmd_scale.data.convert import as_matrix
 from mmd_scale.data.frames import as_pandas, is_frame
 from mmd_scale.models import program_sites as sites
 from mmd_scale.models.bound_program import BoundProgram
@@ -76,19 +78,14 @@ def bound_to(model: Any, data: Any, covariates: Any, nan_policy: str = "raise") 
     """Return a program with its table, less any rows that are omitted for missing values."""
     import pandas as pd
 
-    y = np.squeeze(np.asarray(as_pandas(data)))
-    if y.ndim != 1 or y.dtype.kind not in "biuf":
-        raise ValueError("data must be one column of numbers: the response")
+    y = _response(data)
     table = pd.DataFrame(index=range(len(y))) if covariates is None else as_pandas(covariates)
     if isinstance(table, Mapping):
         table = pd.DataFrame(table)
     table = table.rename(columns=str) if is_frame(table) and table.ndim == 2 else np.asarray(table)
     if len(table) != len(y):
         raise ValueError(f"data has {len(y):,} rows, and covariates {len(table):,}")
-    indexed = isinstance(data, pd.Series) and isinstance(covariates, pd.DataFrame)
-    if indexed and not data.index.equals(covariates.index):
-        raise ValueError("data and covariates have different indexes: align them first")
-    y = y.astype(int) if y.dtype.kind == "b" else y
+    check_rows({"data": data, "covariates": covariates})
     incomplete = np.isnan(y) | _lacks_a_needed_value(model, table, y)
     if incomplete.any() and nan_policy != "omit":
         raise ValueError(
@@ -96,6 +93,16 @@ def bound_to(model: Any, data: Any, covariates: Any, nan_policy: str = "raise") 
             "such out"
         )
     return BoundProgram.of(model.law, model.response, table[~incomplete], y[~incomplete])
+
+
+def _response(data: Any) -> Array:
+    """Return one column with NaN for a missing value. Integers without one stay integers."""
+    matrix, _ = as_matrix(data, "data")
+    if matrix.shape[1] != 1:
+        raise ValueError("data must be one column of numbers: the response")
+    y = np.asarray(matrix)[:, 0]
+    was_whole = np.asarray(as_pandas(data)).dtype.kind in "biu"
+    return y.astype(int) if was_whole and not np.isnan(y).any() else y
 
 
 def _lacks_a_needed_value(model: Any, table: Any, y: Array) -> Array:

@@ -10,6 +10,7 @@ from reference import assert_mean
 from scipy import special, stats
 
 import mmd_scale as ms
+from mmd_scale.posterior.programs import bound_to
 
 
 @pytest.fixture
@@ -119,6 +120,24 @@ def test_eight_schools_has_its_exact_posterior():
     assert len(ms.plot_predictive(draws, y, model, table).axes[0].lines) == 30
     with pytest.raises(ValueError, match=r"'z'.*run whole, and such a run takes no weights="):
         ms.sample(y, ms.from_numpyro(_with_a_factor), covariates=table, weights=se)
+
+
+def _line(x, y=None):
+    numpyro.sample("y", dist.Normal(numpyro.sample("slope", dist.Normal()) * x, 1), obs=y)
+
+
+def test_a_whole_run_refuses_rows_in_another_order(table):
+    for y, x in [(table["y"], table["u"]), (table[["y"]], pd.DataFrame({"x": table["u"]}))]:
+        with pytest.raises(ValueError, match="different indexes"):
+            ms.sample(y, ms.from_numpyro(_line), covariates=x[::-1])
+
+
+@pytest.mark.parametrize(
+    "y", [np.ma.masked_equal([1, -9, 0], -9), pd.Series([True, None, False], dtype="boolean"), [1]]
+)
+def test_a_whole_run_observes_the_responses_that_are_present(y):
+    program = bound_to(ms.from_numpyro(_line), y, {"x": np.ones(len(y))}, "omit")
+    assert program.observed.tolist() == [1, 0][: len(y)]
 
 
 def _with_a_factor(table):
