@@ -70,8 +70,6 @@ class Cells:
         precision = _coarser_float(present) if kind == "numbers" else _coarser_unit(present)
         cells = cls(kind, np.empty(0), precision=precision)
         values = np.concatenate([cells.numbers(each) for each in present])
-        if not len(values):
-            return cells
         return cls(kind, _edges(values), precision=precision)
 
     @property
@@ -88,6 +86,8 @@ class Cells:
             return np.asarray((times - pd.Timestamp(0, tz="UTC").as_unit("s")).dt.total_seconds())
         if column.dtype.kind == "m" or pd.api.types.infer_dtype(column) == "timedelta":
             column = pd.to_timedelta(column).dt.total_seconds()
+        elif column.dtype.kind == "O":  # a stray word, which the sample lacked, counts as a gap
+            column = pd.to_numeric(column.astype(object), errors="coerce")
         with np.errstate(over="ignore"):
             return column.to_numpy(float, na_value=np.nan).astype(self.precision).astype(float)
 
@@ -169,7 +169,8 @@ def _common_kind(name: str, present: Sequence[pd.Series]) -> Kind:
     """Return the kind of a column from each sample's values, or refuse kinds that differ."""
     if any(len(each) and pd.api.types.is_list_like(each.iloc[0]) for each in present):
         raise TypeError(f"column {name!r} holds lists, which cannot be compared: leave it out")
-    kinds = {kind_of(each) for each in present if len(each)} or {"numbers"}
+    # Where the samples show only gaps, the other rows may hold anything, which labels can take.
+    kinds = {kind_of(each) for each in present if len(each)} or {"labels"}
     is_text = [pd.api.types.infer_dtype(each.astype(object)) == "string" for each in present]
     if "labels" in kinds and (all(is_text) or not (any(is_text) or "dates" in kinds)):
         return "labels"  # so flags can be compared with 0 and 1, and categories with their codes

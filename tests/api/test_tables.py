@@ -109,6 +109,15 @@ def test_gaps_and_what_is_refused(rng):
         kept(x, y.assign(size="big"))
 
 
+def test_words_in_a_few_of_many_rows(rng):
+    notes = pd.Series(None, range(30_000), object)
+    sizes = pd.Series(rng.normal(size=30_000), dtype=object)
+    notes[77], sizes[77] = "checked", "n/a"
+    table = pd.DataFrame({"note": notes, "size": sizes})
+    verdict = kept(table, table, permutations=19)
+    assert (verdict.by_column["effect_size"] == 0).all()
+
+
 def test_the_command_line(tmp_path, cli, rng):
     x, y = mixed_table(rng, 2000), mixed_table(rng, 2000)
     x.to_csv(first := tmp_path / "x.csv", index=False)
