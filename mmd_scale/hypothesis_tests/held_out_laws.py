@@ -24,6 +24,7 @@ from mmd_scale.errors import REFUSALS
 from mmd_scale.estimation.building import declare, regression_on
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.estimation.solving import estimate
+from mmd_scale.families.classes import Classes
 from mmd_scale.families.row_laws import normal_mass
 from mmd_scale.hypothesis_tests.standings import (
     Standing,
@@ -183,10 +184,18 @@ def _declared(
     if inputs is None:
         raise ValueError(next(iter(notes.values())))
     rows = survey(inputs.rows_with_metadata(columns, None, settings.nan_policy))[0].kept()
-    responses = rows.subsample[:, [each.columns.start for each in candidates.values()]]
+    responses = np.column_stack([_responses(each, rows.subsample) for each in candidates.values()])
     if (responses != responses[:, :1]).any():
         raise ValueError(ONE_RESPONSE)
     return candidates, rows, notes
+
+
+def _responses(candidate: Candidate, x: Array) -> Array:
+    """Return a model's responses as they were given, which for numbered classes is their labels."""
+    y, family = x[:, candidate.columns.start], candidate.model.family
+    labels = np.array(family.labels if isinstance(family, Classes) else ())
+    are_numbered = len(labels) and labels.dtype.kind in "iuf"
+    return labels[y.astype(int)] if are_numbered else y
 
 
 def _mapped(rows: Rows, function: Any, label: str) -> list[Any]:
