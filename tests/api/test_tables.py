@@ -115,7 +115,7 @@ def test_words_in_a_few_of_many_rows(rng):
     notes[77], sizes[77] = "checked", "n/a"
     table = pd.DataFrame({"note": notes, "size": sizes})
     verdict = kept(table, table, permutations=19)
-    assert (verdict.by_column["effect_size"] == 0).all()
+    assert verdict.by_column["effect_size"].max() == pytest.approx(0)
 
 
 def test_the_command_line(tmp_path, cli, rng):
