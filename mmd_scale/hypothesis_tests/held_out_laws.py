@@ -191,11 +191,14 @@ def _declared(
 
 
 def _responses(candidate: Candidate, x: Array) -> Array:
-    """Return a model's responses as they were given, which for numbered classes is their labels."""
+    """Return a model's responses, with the labels of classes in their place if those are whole.
+
+    Another model's chance of such a label is that of an interval one count wide.
+    """
     y, family = x[:, candidate.columns.start], candidate.model.family
     labels = np.array(family.labels if isinstance(family, Classes) else ())
-    are_numbered = len(labels) and labels.dtype.kind in "iuf"
-    return labels[y.astype(int)] if are_numbered else y
+    are_whole = len(labels) and labels.dtype.kind in "iuf" and (labels % 1 == 0).all()
+    return labels[y.astype(int)] if are_whole else y
 
 
 def _mapped(rows: Rows, function: Any, label: str) -> list[Any]:

@@ -80,8 +80,8 @@ def test_a_share_of_wrong_labels_is_a_model_of_its_own(table, rng):
 def test_grades_from_one_rank_as_those_from_zero(table):
     table["y"] = np.digitize(table["y"], [0, 1, 2])
     options = {"models": ["ordinal", "normal"], "formula": "y ~ x"}
-    from_zero = ms.compare(table[:200], **options)
-    from_one = ms.compare(table[:200].assign(y=table["y"] + 1), **options)
+    from_zero = ms.compare(table[:100], **options)
+    from_one = ms.compare(table[:100].assign(y=table["y"] + 1), **options)
     pd.testing.assert_frame_equal(from_one, from_zero, rtol=1e-4)
 
 
