@@ -39,6 +39,12 @@ def _candidates(models: list[str], formulas: list[str]) -> dict[str, dict[str, A
     return by_label
 
 
+def _option_columns(source: Any) -> dict[str, str]:
+    """Return the column's name for each option that has one, so that a '.' leaves it out."""
+    values = {option: source.options[option] for option in source.named}
+    return {option: each.name for option, each in values.items() if hasattr(each, "name")}
+
+
 @with_flags(flag_groups.fitting, flag_groups.data)
 def compare(
     file: options.File,
@@ -82,6 +88,8 @@ def compare(
     settings = settings_of(flags | {"formula": None})
     with sources_of(flags, file) as (source,):
         settings = dataclasses.replace(with_source(source, settings), formula=None)
+        if formula:
+            settings = dataclasses.replace(settings, **_option_columns(source))
         ranking, rows = comparison.ranked(
             source.data, settings, comparison.settings_by_label(models, settings)
         )

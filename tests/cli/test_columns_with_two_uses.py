@@ -39,6 +39,15 @@ def test_a_factor_may_give_the_offset(table, path, cli):
     assert_same_coefficients(result, expected)
 
 
+@pytest.mark.parametrize("flag", ["--weights", "--offset", "--clusters"])
+def test_a_dot_in_a_comparison_leaves_out_an_options_column(table, path, cli, flag):
+    table[["y", "x", "site"]].rename(columns={"site": "the site"}).to_csv(path, index=False)
+    formulas = "--formula", "y ~ .", "--formula", "y ~ x"
+    first, second = cli("compare", path, *formulas, flag, "The Site", "--json").json["models"]
+    assert first["parameters"] == second["parameters"] == 3
+    assert first["loss"] == pytest.approx(second["loss"])
+
+
 def test_a_covariate_in_an_offset_needs_a_formula(path, cli):
     flags = "--column count --covariate x --covariate dose --model poisson --offset log(dose)"
     assert "give a --formula" in cli("fit", path, *flags.split()).err
