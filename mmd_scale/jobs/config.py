@@ -158,9 +158,11 @@ class Job(Table):
             "truncated": None,
             "clusters": None,
         }
-        if source:
-            overrides |= {"covariates": source.covariates, **source.options}
-        return settings_from(Settings, dict(self) | overrides)
+        settings = settings_from(Settings, dict(self) | overrides)
+        if not source:
+            return settings
+        # Any offset(...) has left the formula by now, so the source's offset takes its place.
+        return replace(settings, covariates=source.covariates, **source.options)
 
     @property
     def laws(self) -> dict[str, Any]:

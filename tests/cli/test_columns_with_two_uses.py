@@ -5,6 +5,10 @@ import pandas as pd
 import pytest
 
 import mmd_scale as ms
+from mmd_scale.estimation.building import build_problem
+from mmd_scale.files.source import opened
+from mmd_scale.jobs.config import DataJob
+from mmd_scale.results.fit import fit_problem
 
 
 @pytest.fixture
@@ -46,6 +50,17 @@ def test_a_dot_in_a_comparison_leaves_out_an_options_column(table, path, cli, fl
     first, second = cli("compare", path, *formulas, flag, "The Site", "--json").json["models"]
     assert first["parameters"] == second["parameters"] == 3
     assert first["loss"] == pytest.approx(second["loss"])
+
+
+def test_a_jobs_formula_may_hold_the_offset(table, path, tmp_path):
+    formula = "count ~ x + offset(log(dose))"
+    config = tmp_path / "job.toml"
+    config.write_text(f'model = "poisson"\nformula = "{formula}"\n[data]\npath = "t.csv"')
+    job = DataJob.load(config)
+    with opened(path, job.request) as source:
+        fit = fit_problem(build_problem(source.data, job.settings(0, source)))
+    expected = ms.fit(table, "poisson", formula=formula)
+    assert fit.params["intercept"] == pytest.approx(expected.params["intercept"], rel=1e-6)
 
 
 def test_a_covariate_in_an_offset_needs_a_formula(path, cli):
