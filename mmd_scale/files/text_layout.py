@@ -44,6 +44,9 @@ _REMARK = re.compile(r"#( |#|$)")  # a start that marks a comment, and not a cel
 _ROWS_JUDGED, _MOST_ABOVE_HEADER, _LEAST_TO_DOUBT = 50, 10, 9
 _QUOTE = '"'
 _WHOLE = re.compile(r"\d+")
+# Digits whose commas may be a decimal mark, and those whose commas may group thousands.
+_COMMA_DECIMAL = re.compile(r"\d,\d+")
+_COMMA_GROUPED = re.compile(r"(?<![\d.])\d{1,3}(,\d{3})+(?!\d)")
 _NO_DELIMITER = "\x1f"  # stands for the delimiter of a single column whose numbers hold commas
 
 
@@ -316,7 +319,8 @@ def _delimiter(lines: list[str], request: Request) -> str:
         return {"tab": "\t", "space": " "}.get(request.delimiter, request.delimiter)
     commas = "," in (request.decimal, request.thousands)
     if commas:
-        lines = [re.sub(r"(?<=\d),(?=\d)", "", line) for line in lines]
+        number = _COMMA_DECIMAL if request.decimal == "," else _COMMA_GROUPED
+        lines = [number.sub("0", line) for line in lines]
 
     def agreement(delimiter: str) -> tuple[int, int]:
         rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
@@ -325,10 +329,13 @@ def _delimiter(lines: list[str], request: Request) -> str:
         return (count, width) if width > 1 else (0, 0)
 
     best = max(",\t;|", key=agreement)
-    last = next(line for line in reversed(lines) if line.strip())
-    if not agreement(best)[0] or (commas and best not in last):
-        return _NO_DELIMITER if commas else ","
-    return best
+    filled = [line for line in lines if line.strip()]
+    if agreement(best)[0] and (not commas or best in filled[-1]):
+        return best
+    # Neighbouring cells such as 5,987 look like one number, so one row that is parted settles it.
+    under_header = filled[min(len(filled) // 2, _MOST_ABOVE_HEADER) :]
+    is_one_column = commas and all(len(row) == 1 for row in csv.reader(under_header))
+    return _NO_DELIMITER if is_one_column else ","
 
 
 def _escape(lines: list[str], delimiter: str) -> str:

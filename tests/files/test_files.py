@@ -73,6 +73,20 @@ def test_untidy_text_gives_the_same_numbers(tmp_path, name):
 
 
 @pytest.mark.parametrize(
+    ("rows", "marks", "expected"),
+    [
+        ('2020,"1,250"\n2021,987\n2022,15\n', {"thousands": ","}, [1250, 987, 15]),
+        ('1,500\n2,"1,250"\n3,987\n', {"thousands": ","}, [500, 1250, 987]),
+        ("1,2.5\n2,30\n3,987\n", {"thousands": ","}, [2.5, 30, 987]),
+        ('1,2\n2,"2,5"\n3,4\n', {"decimal": ","}, [2, 2.5, 4]),
+    ],
+)
+def test_commas_may_part_the_cells_and_stand_within_numbers(tmp_path, rows, marks, expected):
+    (path := tmp_path / "a.csv").write_text("year,sales\n" + rows * 2)
+    assert read(path, columns=["sales"], **marks).tolist() == expected * 2
+
+
+@pytest.mark.parametrize(
     ("content", "flag", "request_"),
     [
         (swapped(lines("x\n", "{x}\n")), "--decimal", {"decimal": ","}),
