@@ -19,6 +19,7 @@ import pandas as pd
 
 from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.data.frames import in_days
+from mmd_scale.design import formulas, parsing
 from mmd_scale.errors import nearest
 from mmd_scale.files.columns import HEAD_ROWS, NoRows, NotNumbers, Request, folded, matching
 from mmd_scale.files.source import Source, opened
@@ -70,7 +71,9 @@ class Reader:
     @cached_property
     def _request(self) -> Request:
         """The request that reads the watched columns, and those that the residuals need."""
-        wanted = self._scorer.for_scores | self._scorer.needed if self._scorer else {}
+        wanted = dict.fromkeys(self._censored_response(), "censored")
+        if self._scorer:
+            wanted |= self._scorer.for_scores | self._scorer.needed
         return replace(
             self.job.data.request,
             mixed=True,
@@ -82,6 +85,16 @@ class Reader:
             factors=[],
             all_columns=False,
         )
+
+    def _censored_response(self) -> Sequence[str]:
+        """Return the response's name in a list if its cells may be such as <0.5, or else none."""
+        job = self.job
+        if not job.data.censored_cells:
+            return []
+        if not job.formula:
+            return job.data.columns
+        first = formulas.listed(job.request.formula)[0]
+        return list(parsing.parse(formulas.with_dot_as(first.text, [])).response_names)
 
     @property
     def recipe(self) -> str:

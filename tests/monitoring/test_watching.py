@@ -1,5 +1,6 @@
 """A refit that watches whole tables, from the command line and without Prefect."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ from reference import ROOT, mixed_table
 
 import mmd_scale as ms
 from mmd_scale.files import arrays
+from mmd_scale.jobs.config import RefitJob
 from mmd_scale.monitoring import reference_rows, watched_columns
 from mmd_scale.monitoring.history_report import HistoryReport
 
@@ -120,6 +122,19 @@ def test_a_stray_word_does_not_stop_the_watch(folder):
         assert not folder.drifted()
     folder.arrive(lambda t: stray(t.assign(size=t["size"] + 1)), suffix="csv")
     assert folder.drifted() == {"size"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "data"), [('formula = "y ~ ."', ""), ("", 'columns = ["y"]\ncovariates = ["x"]')]
+)
+def test_censored_cells_are_watched_at_their_limits(tmp_path, keys, data):
+    (tmp_path / "a.csv").write_text("x,y\n1,<0.5\n2,1.5\n3,>9\n4,2.5\n5,3\n")
+    text = f'drift = true\n{keys}\n[data]\npath = "a.csv"\ncensored_cells = true\n{data}'
+    (tmp_path / "job.toml").write_text(text)
+    job = RefitJob.load(tmp_path / "job.toml")
+    with contextlib.ExitStack() as stack:
+        table = watched_columns.Reader(job).read(stack, job.data.path)
+    assert table.to_dict("list") == {"x": [1, 2, 3, 4, 5], "y": [0.5, 1.5, 9, 2.5, 3]}
 
 
 def test_a_small_effect_is_no_drift_however_clear(folder):
