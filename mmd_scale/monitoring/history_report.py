@@ -70,6 +70,8 @@ class HistoryReport:
         if not self.stats.sizes["time"]:
             return pd.DataFrame()
         means = {label: values[0] for label, values in self.parameters().items()}
+        # A parameter such as nbinom's n must not replace the number of rows.
+        means = {"n_parameter" if label == "n" else label: mean for label, mean in means.items()}
         names = [name for name in (*_DRIFT_COLUMNS, *FILES, "notes") if name in self.stats]
         columns = {"n": self.stats["n"], **means, **{name: self.stats[name] for name in names}}
         times = self.stats.indexes["time"].strftime(_TIME_FORMAT).rename("time")

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 
 import mmd_scale as ms
 from mmd_scale.files.source import opened
@@ -71,6 +72,17 @@ def test_only_new_and_changed_files_are_read(days):
     report = HistoryReport(ms.open_draws(days.store))
     assert report.entries()["n"].tolist() == [12_000, 12_000, 15_000, 9000, 6000]
     assert "drift: p-value" in report.html()
+
+
+def test_a_parameter_called_n_does_not_replace_the_count_of_rows():
+    groups = {
+        "status": {"done": ("time", [True])},
+        "posterior": {"n": (("time", "chain", "draw"), [[[3.0, 5.0]]])},
+        "sample_stats": {"n": ("time", [300.0])},
+    }
+    time = {"time": pd.to_datetime(["2024-03-01"])}
+    tree = xr.DataTree.from_dict({name: xr.Dataset(each, time) for name, each in groups.items()})
+    assert HistoryReport(tree).entries().to_dict("list") == {"n": [300], "n_parameter": [4]}
 
 
 def test_a_kill_or_a_damaged_summary_loses_nothing(days):
