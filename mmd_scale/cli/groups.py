@@ -11,7 +11,7 @@ import xarray as xr
 
 from mmd_scale.cli import outputs, tables
 from mmd_scale.cli.inputs import sources_of, with_source
-from mmd_scale.cli.terminal import note, show, table
+from mmd_scale.cli.terminal import json_key, note, show, table
 from mmd_scale.data.levels import sorted_levels
 from mmd_scale.groups import dataset
 from mmd_scale.groups.base import check_storable
@@ -65,7 +65,7 @@ def fit(flags: dict[str, Any], settings: Any, probabilities: Any) -> None:
         tables.write([frame.reset_index()], out)
         note(f"Wrote {out}.")
     if flags["as_json"]:
-        return show(json.dumps(plain(frame.reset_index().to_dict("records")), default=_json_key))
+        return show(json.dumps(plain(frame.reset_index().to_dict("records")), default=json_key))
     brief = _for_the_terminal(frame)
     show(table(brief[:_SHOWN] if out else brief))
     if out and len(frame) > _SHOWN:
@@ -119,8 +119,3 @@ def _sort_keys(keys: pd.Index) -> pd.Index:
     if not all(isinstance(key, str) for key in keys) or keys.dtype == "category":
         return keys
     return pd.CategoricalIndex(keys, sorted_levels(keys.unique().tolist()), ordered=True)
-
-
-def _json_key(key: Any) -> str:
-    """Return a key that JSON has no type for as text. A date has no time of day."""
-    return str(key).removesuffix(" 00:00:00")

@@ -7,12 +7,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mmd_scale.cli.inputs import with_column_names
-from mmd_scale.cli.terminal import show, table
+from mmd_scale.cli.terminal import json_key, show, table
 
 _STATISTICS = ("mean", "sd", "2.5%", "97.5%")
 #: The heading of each kind of average, by the name of its flag and of its method of ``Fit``.
 _AVERAGES = {"means": "Adjusted means", "average_effects": "Average effects"}
-_JSON_DIGITS = 15  # the most that pandas will write
 
 
 def show_fit(fit: Any, source: Any, flags: Mapping[str, Any], probabilities: Any) -> list[Any]:
@@ -43,13 +42,10 @@ def show_fit(fit: Any, source: Any, flags: Mapping[str, Any], probabilities: Any
         lines += [f"Tests of the {kind}s:", table(frame.rename_axis(kind))]
     averages = []
     for kind, name, frame in _averages(fit, source, flags):
-        records = frame.reset_index().to_json(
-            orient="records", double_precision=_JSON_DIGITS, date_format="iso"
-        )
-        facts.setdefault(kind, {})[name] = json.loads(records)
+        facts.setdefault(kind, {})[name] = plain(frame.reset_index().to_dict("records"))
         lines += [f"{_AVERAGES[kind]} of {name}, with 95% intervals:", _averages_text(frame)]
         averages.append(frame)
-    show(json.dumps(facts) if flags["as_json"] else "\n".join(lines))
+    show(json.dumps(facts, default=json_key) if flags["as_json"] else "\n".join(lines))
     return averages
 
 

@@ -86,3 +86,8 @@ def _new_bar() -> Any:
 def table(frame: Any) -> str:
     """Return a data frame as text, with four significant digits and "-" for a missing value."""
     return str(frame.reset_index().to_string(index=False, na_rep="-", float_format="{:.4g}".format))
+
+
+def json_key(key: Any) -> str:
+    """Return a key that JSON has no type for as text. A date has no time of day."""
+    return str(key).removesuffix(" 00:00:00")

@@ -68,6 +68,16 @@ def test_regression_with_factors_scores_and_plots(cli, tmp_path):
     assert {p.name for p in tmp_path.glob("*.png")} == {"f.png", "p.png", "p-predictive.png"}
 
 
+def test_adjusted_means_keep_their_digits_in_json(cli, tmp_path, rng):
+    frame = pd.DataFrame({"y": rng.normal(5e-13, 1e-13, 60), "site": ["n", "s"] * 30})
+    frame.assign(day=pd.Timestamp("2024-03-01")).to_parquet(path := tmp_path / "a.parquet")
+    flags = "--formula y~site --means site --within day --json"
+    rows = cli("fit", path, *flags.split()).json["means"]["site"]
+    expected = frame.groupby("site")["y"].mean()
+    np.testing.assert_allclose([row["estimate"] for row in rows], expected, rtol=1e-6)
+    assert rows[0]["day"] == "2024-03-01"
+
+
 def test_plots_show_both_fits_and_keep_names_as_text(cli, tmp_path):
     data = pd.Series(newcomb(), name=r"$\bad{$ [red]")
     axes = ms.plot_fit(ms.fit(data), data).axes[0]
