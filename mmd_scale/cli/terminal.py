@@ -84,8 +84,15 @@ def _new_bar() -> Any:
 
 
 def table(frame: Any) -> str:
-    """Return a data frame as text, with four significant digits and "-" for a missing value."""
-    return str(frame.reset_index().to_string(index=False, na_rep="-", float_format="{:.4g}".format))
+    """Return a data frame as text, with four significant digits and "-" for a missing value.
+
+    The index is not rounded, since it tells the rows apart.
+    """
+    flat = frame.reset_index()
+    keys = flat.iloc[:, : frame.index.nlevels]
+    for name in keys.select_dtypes("floating"):
+        flat[name] = keys[name].astype(str).str.removesuffix(".0")
+    return str(flat.to_string(index=False, na_rep="-", float_format="{:.4g}".format))
 
 
 def json_key(key: Any) -> str:

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 import mmd_scale as ms
+from mmd_scale.cli import terminal
 from mmd_scale.runtime import locations
 
 ROWS = pd.DataFrame({"k": ["a", "b"] * 50, "x": np.random.default_rng(0).normal(size=100)})
@@ -123,6 +124,11 @@ def test_keys_stay_text_in_their_cells(cli, folder):
     with open("o.csv", newline="") as file:
         found = [row[0] for row in csv.reader(file)][1:]
     assert sorted(found) == sorted(["a\r=1+1", "'=A1", "b\nc", 'd"e', "007"])
+
+
+def test_keys_that_are_floats_are_printed_whole():
+    frame = pd.DataFrame({"shop": [120001.0, 120002.5], "loc": 1 / 3}).set_index("shop")
+    assert terminal.table(frame).split()[2:] == ["120001", "0.3333", "120002.5", "0.3333"]
 
 
 def test_a_name_that_no_store_can_hold_is_refused_before_the_work(cli, folder, monkeypatch):
