@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
+
+# A number as people write it. JSON has no .5, 2. or +1.
+_NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 def _numbers(text: str, flag: str) -> Any:
-    """Return the number, the list such as 1,2.5, or the nested lists in JSON that a text holds."""
+    """Return what a text holds: a number, a list such as 1,2.5, or nested lists in brackets."""
     try:
         if text.lstrip().startswith("["):
-            return json.loads(text)
+            in_json = _NUMBER.sub(lambda number: repr(float(number[0])), text)
+            return json.loads(in_json)
         values = [float(part) for part in text.split(",")]
     except ValueError:
         raise ValueError(f"{flag}: {text!r} is not a number or a list of numbers") from None

@@ -9,6 +9,7 @@ import xarray as xr
 from reference import ROOT, dense_mmd2, newcomb
 
 import mmd_scale as ms
+from mmd_scale.cli import parsers
 
 NEWCOMB, FLIGHTS = ROOT / "examples/newcomb.csv", ROOT / "examples/flights_jfk_lax.csv"
 
@@ -39,6 +40,12 @@ def test_sample_stores_the_draws_of_the_function_and_overwrites_only_if_asked(cl
     narrow = cli(*command, "--prior", "loc=norm(20., .01)", "--draws", 200, "--overwrite", "--json")
     assert narrow.json["posterior"]["loc"]["mean"] == pytest.approx(20, abs=0.01)
     assert xr.open_datatree(tmp_path / "a.zarr").posterior.sizes["draw"] == 200
+
+
+def test_numbers_in_brackets_are_written_as_any_others():
+    held = parsers.fixed(["cov=[[2., -.5], [-.5, +1e+1]]"])
+    assert held == {"cov": [[2, -0.5], [-0.5, 10]]}
+    assert parsers.priors(["coef=norm([0, .5], .1)"])["coef"].args == ([0, 0.5], 0.1)
 
 
 def test_mmd_matches_columns_by_name(cli, tmp_path):
