@@ -10,24 +10,26 @@ import pyarrow as pa
 
 from mmd_scale.files.columns import Column
 from mmd_scale.files.parquet import Piece
+from mmd_scale.files.text_layout import TIMES
+
+# The form of a key's values, for each kind of column but text.
+_FORMS = {"index": re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?"), **TIMES}
 
 
 class Partitioned:
     """A file's table, with a constant column for each key in the names of its folders."""
 
-    def __init__(self, table: Any, keys: Mapping[str, str | None], text_names: set[str]) -> None:
+    def __init__(
+        self, table: Any, keys: Mapping[str, str | None], kinds: Mapping[str, Any]
+    ) -> None:
         """Add a column for each of the folders' ``keys`` that the file itself lacks.
 
-        Keys in ``text_names`` are text. The others are numbers of the kind "index", so that they
-        are not taken for data by default.
+        ``kinds`` are those that ``key_kinds`` gives.
         """
         self.table, self.label, self.remark = table, table.label, table.remark
         stored = {column.name for column in table.columns}
         self.keys = {name: value for name, value in keys.items() if name not in stored}
-        self.added = [
-            Column(name, "text" if name in text_names else "index", in_folder=True)
-            for name in self.keys
-        ]
+        self.added = [Column(name, kinds[name], in_folder=True) for name in self.keys]
         self.columns = [*table.columns, *self.added]
 
     def looked_further(self, k: int) -> Column:
@@ -60,7 +62,14 @@ class Partitioned:
         return pieces
 
 
-def text_keys(folder_keys: Sequence[Mapping[str, str | None]]) -> set[str]:
-    """Return the keys that have a value which is not a number, in any of the files."""
-    number = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
-    return {key for keys in folder_keys for key, v in keys.items() if v and not number.fullmatch(v)}
+def key_kinds(folder_keys: Sequence[Mapping[str, str | None]]) -> dict[str, str]:
+    """Return the ``Column.kind`` of each key, as its values in all the files show it.
+
+    Numbers are of the kind "index", so that they are not taken for data by default.
+    """
+    kinds = {}
+    for name in {name for keys in folder_keys for name in keys}:
+        values = list(filter(None, (keys.get(name) for keys in folder_keys)))
+        fitting = (kind for kind, form in _FORMS.items() if all(map(form.fullmatch, values)))
+        kinds[name] = next(fitting, "text")
+    return kinds

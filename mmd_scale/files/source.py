@@ -193,11 +193,11 @@ def _open_tables(
     The remark is in a list, which is empty if every file has rows. Each table has the columns that
     its folders name, too, unless ``label`` names the one file itself.
     """
-    from mmd_scale.files.partitions import Partitioned, text_keys
+    from mmd_scale.files.partitions import Partitioned, key_kinds
 
     tables = []
     keys = [listing.partition_keys(path) for path in files]
-    texts = text_keys(keys)
+    kinds = key_kinds(keys)
     for i, (path, file_keys) in enumerate(zip(files, keys, strict=True)):
         system, inner = locations.filesystem(path)
         if len(files) > 1 and not system.size(inner):
@@ -212,7 +212,7 @@ def _open_tables(
             continue
         named_directly = [locations.absolute(label)] == files
         if file_keys and not named_directly:
-            table = Partitioned(table, file_keys, texts)
+            table = Partitioned(table, file_keys, kinds)
         tables.append(table)
     if not tables:
         raise NoRows(f"{label} has no rows: all its files are empty")

@@ -31,7 +31,7 @@ _NUMERIC = re.compile(
     re.IGNORECASE,
 )
 # Dates as in ISO 8601, since no other form says which is the month; and pandas' durations.
-_TIMES = {
+TIMES = {
     "date": re.compile(r"\d{4}-\d\d-\d\d([ T].*)?"),
     "duration": re.compile(r"-?\d+ days( \+?\d+:\d\d:[\d.]+)?"),
 }
@@ -476,7 +476,7 @@ def column_of(label: str, cells: list[str], request: Request, path: str) -> Colu
     if all(cell.lower() in FLAGS for cell in cells):
         return tally._replace(kind="flag")
     if not _is_mostly_numeric(cells):
-        kinds = (kind for kind, form in _TIMES.items() if all(map(form.fullmatch, cells)))
+        kinds = (kind for kind, form in TIMES.items() if all(map(form.fullmatch, cells)))
         return tally._replace(kind=next(kinds, "text"))  # type: ignore[arg-type]
     if request.thousands is None and request.decimal == "." and _dotted_thousands(cells):
         raise ValueError(

@@ -207,6 +207,15 @@ def test_a_late_float_in_a_large_file_that_is_read_in_place(tmp_path, monkeypatc
     np.testing.assert_array_equal(read(path), np.r_[np.ones(50_000), 2.5])
 
 
+def test_dates_in_the_names_of_folders_are_dates(tmp_path):
+    days = pd.to_datetime(["2024-03-01", "2024-03-05"])
+    for day in days:
+        (folder := tmp_path / f"day={day.date()}").mkdir()
+        pd.DataFrame({"y": [1.5]}).to_parquet(folder / "part.parquet")
+    with opened(tmp_path, Request(formula="y ~ day")) as source:
+        assert source.data["day"].tolist() == days.tolist()
+
+
 def test_gzip_globs_and_folders(tmp_path):
     frame = pd.DataFrame({"x": X, "name": "a"})
     for kind, write in (("csv.GZ", "to_csv"), ("parquet", "to_parquet")):
