@@ -25,8 +25,8 @@ _TOLERANCE = 1e-5  # in robust deviations: a residual, or a change of the fit, t
 # The step of the Hessian's differences, as a share of a coordinate's size or of 1. It is longer
 # than a gradient's, since the loss's rounding error is divided by its square.
 _RELATIVE_STEP = 1e-3
-# The bound on |log(a random effect's standard deviation / the noise's)|. That is a factor of 8,000,
-# which is as good as 0 or infinity.
+# The bound on |log(a random term's standard deviation in the response / the noise's)|. That is a
+# factor of 8,000, which is as good as 0 or infinity.
 _LARGEST_LOG_RATIO = 9
 
 
@@ -80,15 +80,34 @@ def _reweighted(x: Array, y: Array, weigh: Callable[[Array], Array]) -> tuple[Ar
 
     ``weigh`` gives each row's weight from its absolute residual, in robust deviations.
     """
+    basis, to_coefficients = _orthonormal(x)
     root_weights, fitted = np.ones(len(y)), np.full(len(y), np.inf)
     for _ in range(_MOST_STEPS):
-        coefficients = np.linalg.lstsq(x * root_weights[:, None], y * root_weights)[0]
-        before, fitted = fitted, x @ coefficients
+        coordinates = np.linalg.lstsq(basis * root_weights[:, None], y * root_weights)[0]
+        before, fitted = fitted, basis @ coordinates
         scale = MAD_TO_DEVIATION * float(np.median(np.abs(y - fitted))) + TINY
         root_weights = np.sqrt(weigh(np.abs(y - fitted) / scale))
         if np.abs(fitted - before).max() < _TOLERANCE * scale:
             break
-    return coefficients, scale
+    return to_coefficients @ coordinates, scale
+
+
+def _orthonormal(x: Array) -> tuple[Array, Array]:
+    """Return an orthonormal basis of x's columns, and the matrix from its coordinates to x's.
+
+    A fit in that basis keeps its digits, whatever the columns' units and means.
+    """
+    sizes = _column_sizes(x)
+    left, singular, right = np.linalg.svd(x / sizes, full_matrices=False)
+    rounding = np.finfo(float).eps * len(x) * singular.max(initial=0)
+    kept = singular > rounding
+    return left[:, kept], right[kept].T / singular[kept] / sizes[:, None]
+
+
+def _column_sizes(x: Array) -> Array:
+    """Return each column's root mean square, or 1 for a column of zeros."""
+    sizes = np.sqrt(np.mean(x**2, axis=0))
+    return np.where(sizes > 0, sizes, 1.0)
 
 
 def restricted_maximum_likelihood(
@@ -100,24 +119,26 @@ def restricted_maximum_likelihood(
     effects multiply. The effects are independent. The scale is the standard deviation of the noise,
     and the deviations are those of each factor's terms in turn.
     """
-    n, p = x.shape
+    basis, to_coefficients = _orthonormal(x)
+    n, p = basis.shape
+    term_sizes = np.concatenate([_column_sizes(columns) for _, columns in factors])
     z_by_term = [
         sparse.csc_array((column, (np.arange(n), codes)))
         for codes, columns in factors
-        for column in columns.T
+        for column in (columns / _column_sizes(columns)).T
     ]
     z = sparse.hstack(z_by_term, "csc")  # the random effects' design matrix
     level_counts = [each.shape[1] for each in z_by_term]
     # Least squares is taken out first, or a large mean of y would cancel in the sums of squares.
-    least_squares = np.linalg.lstsq(x, y)[0]
-    xy = np.c_[x, y - x @ least_squares]
+    least_squares = basis.T @ y
+    xy = np.c_[basis, y - basis @ least_squares]
     z_z, z_xy, xy_xy = z.T @ z, z.T @ xy, xy.T @ xy
 
     def profiled(log_ratios: Array) -> tuple[float, Array, Array, float]:
-        """Return the deviance, the coefficients, (X' V^-1 X)^-1 and the residual variance.
+        """Return the deviance, the coordinates, (X' V^-1 X)^-1 and the residual variance.
 
         ``log_ratios`` has the logarithm of each term's deviation over the scale. V is y's
-        covariance over the residual variance.
+        covariance over the residual variance, and X is the basis.
         """
         ratios = sparse.diags_array(np.repeat(np.exp(log_ratios), level_counts))
         lu = splu(sparse.csc_array(ratios @ z_z @ ratios + sparse.eye_array(sum(level_counts))))
@@ -138,10 +159,11 @@ def restricted_maximum_likelihood(
         bounds=[(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)] * len(start),
         options={"initial_simplex": np.vstack([start, np.eye(len(start))])},
     ).x
-    _, coefficients, inverse, variance = profiled(best_log_ratios)
+    _, coordinates, inverse, variance = profiled(best_log_ratios)
+    covariance = variance * to_coefficients @ inverse @ to_coefficients.T
     return (
-        least_squares + coefficients,
-        np.sqrt(variance * np.diag(inverse)),
+        to_coefficients @ (least_squares + coordinates),
+        np.sqrt(np.diag(covariance)),
         variance**0.5,
-        np.exp(best_log_ratios) * variance**0.5,
+        np.exp(best_log_ratios) * variance**0.5 / term_sizes,
     )

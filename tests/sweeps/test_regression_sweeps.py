@@ -10,7 +10,7 @@ from scipy import stats
 from sweeping import assert_same_results, fill, planned
 
 import mmd_scale as ms
-from mmd_scale.baselines.regression import restricted_maximum_likelihood
+from mmd_scale.baselines.regression import huber, median, restricted_maximum_likelihood
 from mmd_scale.jobs.config import Sweep
 from mmd_scale.sweeps.cells import compute
 from mmd_scale.sweeps.plan import Plan
@@ -164,6 +164,20 @@ def test_a_file_may_have_labels_as_responses_and_names_in_another_case(tmp_path,
     changes |= {"design": None, "truth": truth, "estimators": ["mle"]}
     plan = planned(tmp_path, **LINE | changes | {"epsilon": [0.0], "outliers": None})
     assert one_cell(plan, 0.0, 300)[1]["estimates/coef"][0, 0] == pytest.approx(1, abs=0.6)
+
+
+@pytest.mark.parametrize(("origin", "unit"), [(0.0, 1e9), (0.0, 1e-9), (1.7e9, 1e3)])
+def test_the_baselines_ignore_a_covariates_origin_and_unit(rng, origin, unit):
+    levels = np.arange(200) % 20
+    z = rng.normal(size=200)
+    y = rng.normal(z * rng.normal(1, 1, 20)[levels])
+    usual, moved = (np.c_[np.ones(200), column] for column in (z, origin + unit * z))
+    for fit_line in (huber, median):
+        assert fit_line(moved, y)[0][1] * unit == pytest.approx(fit_line(usual, y)[0][1], 1e-4)
+    expected = restricted_maximum_likelihood(usual, y, [(levels, z[:, None])])
+    found = restricted_maximum_likelihood(moved, y, [(levels, unit * z[:, None])])
+    for k in (0, 1, 3):  # the slope, its error, and its deviation between levels
+        assert found[k][-1] * unit == pytest.approx(expected[k][-1], 1e-3)
 
 
 def test_the_reml_baseline_ignores_a_large_mean(rng):
