@@ -272,6 +272,14 @@ def _as_key_table(by: Any) -> Any:
     return key_table
 
 
+def _with_index_levels(part: pd.DataFrame, levels: list[str]) -> pd.DataFrame:
+    """Return a table with some levels of its index as columns too.
+
+    The index stays, since the other arguments' indexes must agree with it.
+    """
+    return part.reset_index(levels).set_axis(part.index)
+
+
 def _split_off_keys(by: Any, data: Any, settings: Settings) -> tuple[Any, Any]:
     """Return the keys as a table, and the data without the keys' columns.
 
@@ -282,9 +290,11 @@ def _split_off_keys(by: Any, data: Any, settings: Settings) -> tuple[Any, Any]:
         names = []  # so many texts are a label for each row, and no columns' names
     if not names:
         return _as_key_table(by), data
-    index_levels = [] if is_lazy(data) else [name for name in names if name in data.index.names]
-    if index_levels:
-        data = data.reset_index([name for name in index_levels if name not in data.columns])
+    index_names = (data._meta if is_lazy(data) else data).index.names
+    levels = [name for name in names if name in index_names and name not in data.columns]
+    if levels:
+        copy_levels = functools.partial(_with_index_levels, levels=levels)
+        data = data.map_partitions(copy_levels) if is_lazy(data) else copy_levels(data)
     for name in names:
         if name not in data.columns:
             hint = nearest(name, list(map(str, data.columns)))

@@ -193,6 +193,16 @@ def test_several_keys_arrays_and_a_huge_group(monkeypatch):
 
 
 @quietly
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_key_may_be_the_index_that_the_weights_share(rng, lazy):
+    frame = table([40, 40]).assign(w=rng.uniform(1, 2, 80)).set_index("key")
+    frame = frame.sort_index(kind="stable")
+    given = dd.from_pandas(frame, 2) if lazy else frame
+    found = ms.fit_groups(given["x"], by="key", weights=given["w"])
+    same_as_alone(found.sel(key="g1"), ms.fit(frame["x"]["g1"], weights=frame["w"]["g1"]))
+
+
+@quietly
 def test_a_grid_keeps_its_coordinates_and_stays_lazy():
     rng = np.random.default_rng(2)
     coords = {"time": np.arange(60.0), "lat": [5, 6, 7], "height": ("lon", [0.1, 0.2])}
