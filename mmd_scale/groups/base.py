@@ -163,7 +163,13 @@ def without_rows(settings: Settings) -> Settings:
 
 def has_rows(value: Any) -> bool:
     """Return whether an argument holds values, and is no column's name or single number."""
-    return not (value is None or np.isscalar(value) or column_names(value))
+    return not (value is None or np.isscalar(value) or named_columns(value))
+
+
+def named_columns(value: Any) -> list[str]:
+    """Return the columns that an option names. Texts that repeat are the rows' own labels."""
+    names = column_names(value)
+    return names if len(set(names)) == len(names) else []
 
 
 def check_storable(groups: Groups) -> None:

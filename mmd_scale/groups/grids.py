@@ -15,8 +15,7 @@ from mmd_scale.data.alignment import check_rows
 from mmd_scale.data.convert import Labelled, as_matrix
 from mmd_scale.data.frames import as_pandas, is_frame
 from mmd_scale.errors import nearest
-from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, has_rows
-from mmd_scale.problems.inputs import column_names
+from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, has_rows, named_columns
 from mmd_scale.problems.settings import Settings
 from mmd_scale.store import migrations
 from mmd_scale.types import Array
@@ -93,7 +92,7 @@ class GridGroups(Groups):
         if not data.chunks and not data.variable._in_memory:
             data = data.chunk({})
         for role, value in ({"data": data} | {k: getattr(settings, k) for k in BY_ROW}).items():
-            names = column_names(value)
+            names = named_columns(value)
             if names:
                 value = _coordinates(role, names, data)
             if isinstance(value, xr.DataArray):

@@ -6,6 +6,7 @@ A role is the name of such an argument, such as "data", "by" or "weights".
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import dask
@@ -14,7 +15,7 @@ import pandas as pd
 
 from mmd_scale.data import alignment
 from mmd_scale.data.convert import Labelled, as_matrix, column_labels
-from mmd_scale.data.frames import POSITIONAL, as_pandas, as_series, is_a, is_frame
+from mmd_scale.data.frames import POSITIONAL, as_pandas, as_series, holds_labels, is_a, is_frame
 from mmd_scale.data.rows import CLUSTERS
 
 #: For each argument, a map from its columns' names in the joined table to the user's own names.
@@ -28,12 +29,14 @@ def is_lazy(table: Any) -> bool:
 def as_table(role: str, value: Any) -> Any:
     """Return an argument as a table of pandas or Dask. One from an array is matched by position."""
     value, columns = value if isinstance(value, Labelled) else (as_pandas(value), None)
+    if isinstance(value, Mapping):
+        value = pd.DataFrame(value)
     if is_frame(value):
         return value.to_frame() if value.ndim == 1 else value
     if is_a(value, "xarray", "DataArray"):
         columns = columns or ((value.name,) if value.ndim == 1 else column_labels(value))
         value = value.data
-    if role not in ("by", "absorb", *CLUSTERS) or is_a(value, "zarr", "Array"):
+    if not _are_labels(role, value) or is_a(value, "zarr", "Array"):
         value = as_matrix(value, role)[0]
     if is_lazy(value):
         import dask.dataframe as dd
@@ -47,6 +50,17 @@ def as_table(role: str, value: Any) -> Any:
     table.columns = list(columns or table.columns)
     table.attrs[POSITIONAL] = True
     return table
+
+
+def _are_labels(role: str, value: Any) -> bool:
+    """Return whether an array or a list must keep its values, and not be turned into numbers."""
+    if role in ("by", "absorb", *CLUSTERS):
+        return True
+    if role == "covariates":  # which have factors only in a table
+        return False
+    if isinstance(value, list | tuple):
+        return any(isinstance(each, str) for each in value)
+    return hasattr(value, "dtype") and holds_labels(value.dtype)
 
 
 def joined(tables: dict[str, Any], roles: Roles, originals: dict[str, Any]) -> Any:

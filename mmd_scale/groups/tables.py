@@ -15,7 +15,7 @@ import pandas as pd
 from mmd_scale.data.levels import merged_order
 from mmd_scale.design.formulas import has_dot
 from mmd_scale.errors import nearest
-from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, has_rows
+from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, has_rows, named_columns
 from mmd_scale.groups.joining import Roles, as_table, is_lazy, joined
 from mmd_scale.problems.inputs import column_names
 from mmd_scale.problems.settings import Settings
@@ -286,7 +286,8 @@ def _split_off_keys(by: Any, data: Any, settings: Settings) -> tuple[Any, Any]:
     A key's column stays in the data if a formula or another option may name it.
     """
     names = column_names(by)
-    if len(names) > 1 and not is_lazy(data) and len(names) == len(data) > len(data.columns):
+    like_labels = not named_columns(by) if is_lazy(data) else len(names) == len(data)
+    if like_labels and len(names) > max(len(data.columns), 1):
         names = []  # so many texts are a label for each row, and no columns' names
     if not names:
         return _as_key_table(by), data
@@ -299,7 +300,7 @@ def _split_off_keys(by: Any, data: Any, settings: Settings) -> tuple[Any, Any]:
         if name not in data.columns:
             hint = nearest(name, list(map(str, data.columns)))
             raise ValueError(f"by names the column {name!r}, which the table lacks{hint}")
-    used_by_options = {name for role in BY_ROW for name in column_names(getattr(settings, role))}
+    used_by_options = {name for role in BY_ROW for name in named_columns(getattr(settings, role))}
     explicit_formula = settings.formula is not None and not has_dot(settings.formula)
     unused = [] if explicit_formula else [name for name in names if name not in used_by_options]
     return data[names], data.drop(columns=unused)

@@ -203,6 +203,25 @@ def test_a_key_may_be_the_index_that_the_weights_share(rng, lazy):
 
 
 @quietly
+@pytest.mark.parametrize("form", [list, np.array])
+def test_labels_may_be_lists_or_arrays_of_text(rng, form):
+    x, by = rng.normal(size=120), np.repeat(["a", "b"], 60)
+    sides, clusters = rng.choice(["none", "none", "right"], 120), rng.choice(list("pqrstu"), 120)
+    found = ms.fit_groups(x, by=by, censored=form(sides), clusters=form(clusters))
+    same_as_alone(found.sel(group="a"), ms.fit(x[:60], censored=sides[:60], clusters=clusters[:60]))
+    found = ms.fit_groups(form(sides), "bernoulli", by=by, covariates=x)
+    same_as_alone(found.sel(group="a"), ms.fit(sides[:60], "bernoulli", covariates=x[:60]))
+
+
+@quietly
+def test_a_table_may_be_a_dict_and_lazy_rows_may_have_a_list_of_labels():
+    columns = table([30, 40]).to_dict("list")
+    assert ms.fit_groups(columns, by="key", formula="x ~ 1")["n"].values.tolist() == [30, 40]
+    lazy = da.from_array(np.array(columns["x"]), 35)
+    assert ms.fit_groups(lazy, by=columns["key"])["n"].values.tolist() == [30, 40]
+
+
+@quietly
 def test_a_grid_keeps_its_coordinates_and_stays_lazy():
     rng = np.random.default_rng(2)
     coords = {"time": np.arange(60.0), "lat": [5, 6, 7], "height": ("lon", [0.1, 0.2])}
