@@ -15,10 +15,13 @@ from mmd_scale.data.alignment import check_rows
 from mmd_scale.data.convert import Labelled, as_matrix
 from mmd_scale.data.frames import as_pandas, is_frame
 from mmd_scale.errors import nearest
+from mmd_scale.families.catalogue import usual_name
 from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, has_rows, named_columns
 from mmd_scale.problems.settings import Settings
 from mmd_scale.store import migrations
 from mmd_scale.types import Array
+
+_OF_CLASSES = ("ordinal", "multinomial")  # the models whose parameters depend on the classes
 
 
 @dataclass
@@ -141,7 +144,16 @@ class GridGroups(Groups):
         return functools.partial(_cells, list(self.arrays), self.common, self.names)
 
     def example(self, settings: Settings) -> Arguments:
-        return self.alone(0, settings)
+        # The first cell's responses are replaced. It may lack some classes, and where its
+        # responses are missing, the covariates' levels would not count.
+        data, settings = self.alone(0, settings)
+        has_classes = usual_name(settings.model) in _OF_CLASSES
+        return np.resize(self._classes if has_classes else 1.0, len(data)), settings
+
+    @functools.cached_property
+    def _classes(self) -> Array:
+        """The distinct values of all the cells' data. If it is lazy, that takes a pass."""
+        return np.asarray(np.unique(self.arrays["data"].ravel()))
 
     def alone(self, code: int, settings: Settings) -> Arguments:
         place = np.unravel_index(code, self.shape)

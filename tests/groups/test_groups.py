@@ -222,6 +222,22 @@ def test_a_table_may_be_a_dict_and_lazy_rows_may_have_a_list_of_labels():
 
 
 @quietly
+@pytest.mark.parametrize("model", ["ordinal", "multinomial"])
+def test_a_grid_has_the_classes_that_its_first_cell_lacks(rng, model):
+    grades, x = rng.integers(1, 5, (2, 60)).astype(float), rng.normal(size=60)
+    grades[0] = np.minimum(grades[0], 3)
+    found = ms.fit_groups(xr.DataArray(grades, dims=("s", "t")), model, dim="t", covariates=x)
+    same_as_alone(found.isel(s=1), ms.fit(grades[1], model, covariates=x))
+
+
+@quietly
+def test_a_grid_has_the_levels_of_its_covariates_though_its_first_cell_is_empty(rng):
+    y = xr.DataArray([np.full(60, np.nan), rng.normal(size=60)], dims=("s", "t"))
+    options = {"covariates": pd.DataFrame({"season": list("abc") * 20}), "nan_policy": "omit"}
+    same_as_alone(ms.fit_groups(y, dim="t", **options).isel(s=1), ms.fit(y.values[1], **options))
+
+
+@quietly
 def test_a_grid_keeps_its_coordinates_and_stays_lazy():
     rng = np.random.default_rng(2)
     coords = {"time": np.arange(60.0), "lat": [5, 6, 7], "height": ("lon", [0.1, 0.2])}
