@@ -17,7 +17,7 @@ from mmd_scale.design import formulas
 from mmd_scale.design.offsets import offset_column, parse_offset
 from mmd_scale.errors import nearest
 from mmd_scale.estimation.building import declare
-from mmd_scale.files.columns import matching
+from mmd_scale.files.columns import Request, matching
 from mmd_scale.files.source import opened
 from mmd_scale.hypothesis_tests.tables import as_table
 from mmd_scale.jobs.config import MOST_TABLE_ROWS, Sweep
@@ -288,7 +288,7 @@ class _File(NamedTuple):
         """Return the complete rows of the columns that the formulas use."""
         data = Data.model_validate_json(self.data_json)
         if self.simulated:
-            request = replace(data.request, whole_table=True, mixed=True)
+            request = _every_column(data)
         else:
             request = replace(data.request, formula=list(self.formulas))
         words = {word for text in self.formulas for pair in _WORD.findall(text) for word in pair}
@@ -308,6 +308,17 @@ class _File(NamedTuple):
             (table,) = dask.compute(table[used], scheduler="synchronous")
         table = table.dropna().reset_index(drop=True)
         return table.assign(**{SIDE: "none"}) if self.censored else table
+
+
+def _every_column(data: Data) -> Request:
+    """Return the request for all of a file's columns, each read as a formula would read it.
+
+    A whole table has its dates as labels, so it serves only to find the names.
+    """
+    whole = replace(data.request, whole_table=True, mixed=True)
+    with opened(data.path, whole) as source:
+        names = [name for name in source.header if name in as_table(source.data).columns]
+    return replace(whole, wanted=dict.fromkeys(names, "any"))
 
 
 @functools.lru_cache(maxsize=1)

@@ -114,6 +114,16 @@ def test_a_design_from_a_file(tmp_path, simulated):
     np.testing.assert_allclose(plan.population.values["coef"], [2, -1], atol=0.13)
 
 
+def test_a_files_dates_are_days_when_the_responses_are_simulated(tmp_path):
+    pd.DataFrame({"day": pd.date_range("1970", periods=300)}).to_csv(
+        tmp_path / "a.csv", index=False
+    )
+    own = {"formula": "y ~ day", "design": None, "data": {"path": "a.csv"}}
+    own |= {"truth": {"intercept": 0.0, "coef": 2.0, "scale": 0.01}}
+    table = planned(tmp_path, **LINE | own).population.rows(0.0, 300, 0)
+    np.testing.assert_allclose(np.sort(table["y"]), 2 * np.arange(300), atol=0.1)
+
+
 def test_a_second_sweep_reads_a_file_that_has_changed(tmp_path):
     from_file = LINE | {"design": None, "data": {"path": "a.csv"}}
     table = planned(tmp_path, **LINE).population.rows(0.0, 300, 0)
