@@ -277,22 +277,26 @@ class _File(NamedTuple):
     simulated: bool
     #: Whether the sweep censors its rows, so that the table needs the column ``SIDE``.
     censored: bool
+    #: The columns of the groups that outliers shift, which the formulas need not name.
+    groups: tuple[str, ...]
 
     @classmethod
     def of(cls, config: Sweep) -> _File:
         assert config.data
         data_json = config.data.model_dump_json()
-        return cls(data_json, _formulas(config), bool(config.truth), bool(config.censoring))
+        outliers = config.outliers
+        groups = tuple(outliers.columns or ()) if outliers and outliers.where == "group" else ()
+        return cls(data_json, _formulas(config), bool(config.truth), bool(config.censoring), groups)
 
     def read(self) -> pd.DataFrame:
-        """Return the complete rows of the columns that the formulas use."""
+        """Return the complete rows of the columns that the formulas and the outliers use."""
         data = Data.model_validate_json(self.data_json)
         if self.simulated:
             request = _every_column(data)
         else:
-            request = replace(data.request, formula=list(self.formulas))
+            request = replace(data.request, formula=list(self.formulas), within=self.groups)
         words = {word for text in self.formulas for pair in _WORD.findall(text) for word in pair}
-        words -= {""}
+        words = (words | set(self.groups)) - {""}
         with opened(data.path, request) as source:
             table = as_table(source.data)
             if len(table) > MOST_TABLE_ROWS:

@@ -124,6 +124,16 @@ def test_a_files_dates_are_days_when_the_responses_are_simulated(tmp_path):
     np.testing.assert_allclose(np.sort(table["y"]), 2 * np.arange(300), atol=0.1)
 
 
+@pytest.mark.parametrize("truth", [None, {"intercept": 0.0, "coef": 1.0, "scale": 1.0}])
+def test_outliers_shift_groups_of_a_file_that_the_formula_ignores(tmp_path, rng, truth):
+    columns = {"x": rng.normal(size=300), "y": rng.normal(size=300), "site": np.arange(300) % 10}
+    pd.DataFrame(columns).to_csv(tmp_path / "a.csv", index=False)
+    own = {"formula": "y ~ x", "design": None, "data": {"path": "a.csv"}, "truth": truth}
+    own["outliers"] = LINE["outliers"] | {"where": "group", "columns": ["site"]}
+    table = planned(tmp_path, **LINE | own).population.rows(0.1, 300, 0)
+    assert sorted((table["y"] > 15).groupby(table["site"]).sum()) == [0] * 9 + [30]
+
+
 def test_a_second_sweep_reads_a_file_that_has_changed(tmp_path):
     from_file = LINE | {"design": None, "data": {"path": "a.csv"}}
     table = planned(tmp_path, **LINE).population.rows(0.0, 300, 0)
