@@ -34,7 +34,8 @@ def obstacle(name: str, model: Regression) -> str | None:
     is_plain = not (specification.link or specification.others or specification.row_options)
     if model.name not in families or not is_plain:
         return (
-            f"here it is for one formula of uncensored rows, and the {' or '.join(families)} model"
+            f"it is for the {' or '.join(families)} model, with one formula and no link, offset "
+            "or censoring"
         )
     # A formula without an intercept holds it at 0, which is no value of the user's.
     has_fixed_values = any(key != "intercept" or model.design.intercept for key in model.fixed)

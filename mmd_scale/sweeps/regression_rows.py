@@ -17,6 +17,7 @@ from mmd_scale.design import formulas
 from mmd_scale.design.offsets import offset_column, parse_offset
 from mmd_scale.errors import nearest
 from mmd_scale.estimation.building import declare
+from mmd_scale.families.catalogue import usual_name
 from mmd_scale.files.columns import Request, matching
 from mmd_scale.files.source import opened
 from mmd_scale.hypothesis_tests.tables import as_table
@@ -57,6 +58,11 @@ class RegressionRows:
     @classmethod
     def of(cls, config: Sweep, table: pd.DataFrame) -> RegressionRows:
         """Return the source for the sweep's ``declaring_table``. Its values are still to be set."""
+        if config.truth and usual_name(config.model) in ("ordinal", "multinomial"):
+            raise ValueError(
+                f"a sweep cannot simulate the classes of the {config.model} model: give a data "
+                "table that has them, and no truth"
+            )
         placeholder = {response_of(config): 1.0} if config.truth else {}  # for simulated responses
         with_a_response = table.assign(**placeholder)
         model = declare(with_a_response, settings_of(config, 0))[2]

@@ -151,6 +151,8 @@ def test_a_second_sweep_reads_a_file_that_has_changed(tmp_path):
         ({"model": "poisson", "truth": {"intercept": 1.0, "coef": 1.0}}, "'huber' is impossible"),
         ({"outliers": {"dist": "norm", "where": "group"}}, "have no column here"),
         ({"formula": "log(y) ~ x + f"}, "one column as it stands"),
+        ({"model": "ordinal"}, "cannot simulate the classes"),
+        ({"formula": "y ~ x + f + offset(x)"}, "'huber' is impossible .* offset"),
         ({"formula": None}, "design needs a formula"),
     ],
 )
