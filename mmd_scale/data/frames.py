@@ -186,7 +186,7 @@ def as_floats(values: Any, name: str) -> Array:
     """
     import pandas as pd
 
-    if values.dtype.kind == "m":
+    if pd.api.types.infer_dtype(values) in ("timedelta", "timedelta64"):
         values = in_days(pd.Series(values))
     if values.dtype.kind in "biuf" or str(values.dtype).startswith("decimal"):
         plain = isinstance(values.dtype, np.dtype)

@@ -193,6 +193,13 @@ def test_names_stay_text_in_a_notebook():
     assert "&lt;script&gt;" in ms.fit(frame)._repr_html_()
 
 
+def test_durations_that_are_objects_are_days(rng):
+    days = rng.integers(10, 40, 100)
+    durations = days.astype("timedelta64[D]").tolist()
+    for data in (durations, pd.Series(durations, dtype=object)):
+        assert ms.fit(data).params == ms.fit(days).params
+
+
 @pytest.mark.parametrize("dtype", [int, object, "timedelta64[D]"])
 def test_masked_values_of_any_type_are_missing(rng, dtype):
     days = rng.integers(10, 40, 100)
