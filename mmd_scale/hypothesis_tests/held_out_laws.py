@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import ndtr
 
 from mmd_scale import diagnostics
 from mmd_scale.arrays import TINY, cuts
@@ -25,7 +26,7 @@ from mmd_scale.estimation.building import declare, regression_on
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.estimation.solving import estimate
 from mmd_scale.families.classes import Classes
-from mmd_scale.families.row_laws import normal_mass
+from mmd_scale.families.row_laws import RowLaws, normal_mass, score_of
 from mmd_scale.hypothesis_tests.standings import (
     Standing,
     Standings,
@@ -307,7 +308,8 @@ class _Losses:
             if not in_the_fold.any():
                 continue
             rows = x[in_the_fold]
-            unit = min(fits[fold].model.response_unit for _, fits in self.fits)
+            models = [fits[fold].model for _, fits in self.fits]
+            unit = max((each.response_unit for each in models if each.family.discrete), default=0.0)
             for k, (columns, fits) in enumerate(self.fits):
                 model, theta = fits[fold]
                 scores = self._scores(model, theta, rows[:, columns], unit)
@@ -321,26 +323,25 @@ class _Losses:
         """Return the ends of the interval of normal scores that each row was seen in, as (2, rows).
 
         If any model is of counts, that interval is one count wide: ``unit`` in the responses.
+        Otherwise ``unit`` is 0, and the interval is narrow.
         """
         units, y = model.units, x[:, 0]
         if x.shape[1] == model.d:
             x = units.standardise(x)
         rows = model.split(x)
-        if any(fits[0].model.family.discrete for _, fits in self.fits):
-            half_width = np.full(len(y), 0.5 if model.family.discrete else 0.5 * unit)
+        if unit:
+            half_width = np.full(len(y), 0.5 * unit / model.response_unit)
         else:
             scale = np.minimum(self.spread, np.where(y, np.abs(y), np.inf))
             # The second term keeps the interval of a large response from vanishing in rounding.
             half_width = np.where(seen_exactly(rows), _NARROW * scale + 1e-14 * np.abs(y), 0.0)
         low = rows.y - half_width
         high = np.maximum(rows.given.get(CENSORED_TO, rows.y), rows.y) + half_width
-        if model.family.discrete:
-            low, high = np.floor(low), np.floor(high)
         with np.errstate(all="ignore"):
             laws = model.laws(theta, x)
             side = rows.given.get(CENSORED, 0)
-            low_scores = np.where(side < 0, -np.inf, laws.score(low))
-            high_scores = np.where(side > 0, np.inf, laws.score(high))
+            low_scores = np.where(side < 0, -np.inf, _score_at(laws, low))
+            high_scores = np.where(side > 0, np.inf, _score_at(laws, high))
             widening = widening_by_effects(model, theta, rows, known=True) if model.effects else 1
         return np.reshape([low_scores, high_scores], (2, -1)) / widening
 
@@ -356,3 +357,20 @@ def _gaps(losses: _Losses, best: int, x: Array) -> Array:
     """Return each row's loss under each model less the best's, of shape (rows, models)."""
     row_losses = losses(x)
     return row_losses - row_losses[:, [best]]
+
+
+def _score_at(laws: RowLaws, y: Array) -> Array:
+    """Return the laws' normal scores at y, with each count's mass spread evenly around it."""
+    if not laws.family.discrete:
+        return laws.score(y)
+    count = np.floor(y + 0.5)
+    share_under = y + 0.5 - count
+    before = laws.score(count - 1)
+    if not share_under.any():
+        return before
+    after = laws.score(count)
+    below, above = (
+        (1 - share_under) * ndtr(side * before) + share_under * ndtr(side * after)
+        for side in (1, -1)
+    )
+    return score_of(below, above)

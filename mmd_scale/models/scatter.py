@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtr, chdtri
 
+from mmd_scale import matrices
 from mmd_scale.arrays import TINY, diagonal, median, put_each, quantiles, take_each
 from mmd_scale.models.units import FAR_IN_DEVIATIONS, robust_sigma
 from mmd_scale.types import Array
@@ -47,9 +48,9 @@ class Scatter(NamedTuple):
     @property
     def whitening(self) -> Array:
         """Each group's matrix W for which ``(row - mean) @ W`` is the row's standard scores."""
-        variances = diagonal(self.covariance)[..., None] * np.eye(self.mean.shape[-1])
-        ridge = _RIDGE * variances + _LEAST_VARIANCE * np.eye(self.mean.shape[-1])
-        return np.linalg.inv(np.linalg.cholesky(self.covariance + ridge)).mT
+        ridge = _RIDGE * diagonal(self.covariance) + _LEAST_VARIANCE
+        identity = np.eye(self.mean.shape[-1])
+        return matrices.whitening(self.covariance + ridge[..., None] * identity).mT
 
 
 def efficient_width(d: int) -> float:
@@ -115,7 +116,7 @@ def _merit(scatter: Scatter) -> Array:
 
     A law that explains under ``LEAST_SHARE`` of the rows ranks below all others.
     """
-    log_volume = -np.log(diagonal(scatter.whitening)).sum(axis=1)
+    log_volume = -np.linalg.slogdet(scatter.whitening)[1]
     minority_penalty = np.where(scatter.share < LEAST_SHARE, _MINORITY_PENALTY, 0.0)
     return 2 * np.log(np.clip(scatter.share, TINY, 1)) - log_volume - minority_penalty
 

@@ -52,8 +52,7 @@ def plot_residuals(model: Regression, theta: Array, shown: Shown, ax: Any) -> An
     scores = np.clip(shown.scores, -_FURTHEST, _FURTHEST)
     one_panel = np.size(ax) == 1 and ax is not None
     figure, (axes_row,) = panels(ax, (1, 1 if one_panel else 3), (12.5, 4.2))
-    share = shown.weight[shown.outlying].sum() / shown.weight.sum()
-    scatter(axes_row[0], x, scores, shown.outlying, label=f"outliers ({share:.1%})")
+    scatter(axes_row[0], x, scores, shown.outlying, label=f"outliers ({shown.share_apart:.1%})")
     for height in (-1.96, 0, 1.96):
         axes_row[0].axhline(height, color="black", linewidth=0.7, linestyle=":" if height else "-")
     axes_row[0].set(xlabel=x_label, ylabel=f"normal score, cut off at ±{_FURTHEST:g}")

@@ -26,7 +26,8 @@ class Shown(NamedTuple):
     """The rows' ``places`` in the data, their standardised columns, and their normal ``scores``.
 
     ``outlying`` marks the outliers. Each row has the ``weight`` of the rows that it stands for.
-    ``caption`` says what is left out.
+    ``share_apart`` is the outliers' share of all the rows, whatever their weights. ``caption`` says
+    what is left out.
     """
 
     places: Array
@@ -34,6 +35,7 @@ class Shown(NamedTuple):
     scores: Array
     outlying: Array
     weight: Array
+    share_apart: float
     caption: str
 
 
@@ -68,17 +70,19 @@ def shown_rows(
     outlying = distances[places] >= 0
     rows_per_outlier = len(outliers) / max(len(shown_outliers), 1)
     rows_per_ordinary = len(ordinary) / max(len(shown_ordinary), 1)
-    weight = row_weights.prod(axis=1) * np.where(outlying, rows_per_outlier, rows_per_ordinary)
+    sampling_weights = row_weights[:, 0] if weighted else None
+    counts = row_weights[:, -1] if COUNT in inputs.options else 1.0
+    counts = counts * np.where(outlying, rows_per_outlier, rows_per_ordinary)
+    weight = counts if sampling_weights is None else counts * sampling_weights
     if model.design.packing and width != model.d:
         rows = model.design.packing.dense(rows)
     with np.errstate(all="ignore"):
         rows = model.units.standardise(rows)
-        intervals = by_row.score_intervals(
-            model, fit._theta, rows, row_weights[:, 0] if weighted else None
-        )
+        intervals = by_row.score_intervals(model, fit._theta, rows, sampling_weights)
         scores = _jittered_scores(*intervals, rng)
     caption = _caption(len(shown_outliers), len(outliers), len(shown_ordinary), len(ordinary))
-    return Shown(places, rows, scores, outlying, weight, caption)
+    share_apart = float(np.average(outlying, weights=counts))
+    return Shown(places, rows, scores, outlying, weight, share_apart, caption)
 
 
 def _jittered_scores(low: Array, high: Array, rng: np.random.Generator) -> Array:

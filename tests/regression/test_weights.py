@@ -196,6 +196,14 @@ def test_costs_that_are_mostly_zero_give_the_quasi_poisson_fit(rng, rows, share,
     assert np.median(gaps) < 0.01
 
 
+def test_amounts_are_compared_over_one_interval_whatever_their_unit(rng):
+    x = rng.normal(size=400)
+    costs = rng.gamma(2 * rng.poisson(np.exp(0.2 * x)), 50 * np.exp(0.2 * x))
+    models = {name: {"model": name, "formula": "y ~ x"} for name in ("poisson", "tweedie")}
+    ranking = ms.compare(pd.DataFrame({"x": x, "y": costs}), models)
+    assert ranking.index[0] == "tweedie"
+
+
 def test_the_interval_for_a_new_amount_follows_its_unit_and_dispersion(rng):
     x = rng.normal(size=2000)
     amounts = rng.gamma(8 * np.exp(0.5 * x), 30)  # whose variance is 30 times the mean
