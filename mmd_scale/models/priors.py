@@ -200,9 +200,17 @@ def _coefficient_laws(
             if label != p.name and label in laws:
                 if p.name in laws:
                     raise ValueError(f"prior names both {p.name!r} and {label!r}: give one")
-                unit = np.broadcast_to(p.unit, p.shape)[p.moving][k - cut.start]
-                by_coordinate[k] = Parameter(label, unit=unit), laws[label]
+                by_coordinate[k] = _entry(p, k - cut.start, label), laws[label]
     return by_coordinate
+
+
+def _entry(p: Parameter, place: int, label: str) -> Parameter:
+    """Return one of p's coordinates as a parameter, whose ``to_user`` takes that coordinate."""
+    if isinstance(p, Simplex):
+        raise ValueError(f"prior cannot name {label!r} alone: give {p.name!r} a joint law")
+    shifts = np.broadcast_to(p.to_user(p.origin), p.shape)[p.moving]
+    units = np.broadcast_to(p.unit * p.spread, p.shape)[p.moving]
+    return Parameter(label, shift=shifts[place], unit=units[place])
 
 
 def _slopes(p: Parameter, law: Any, coordinates: Array, steps: Array) -> Array:

@@ -5,7 +5,7 @@ import pytest
 from reference import assert_mean
 from scipy import stats
 
-from mmd_scale.models.parameters import Covariance, Simplex, Space
+from mmd_scale.models.parameters import Boxed, Covariance, Simplex, Space
 from mmd_scale.models.priors import Prior
 
 UNITS, SCALE = np.array([2.0, 30.0]), np.array([[3.0, 10.0], [10.0, 900.0]])
@@ -17,6 +17,17 @@ CASES = {
         np.tril_indices(2),
     ),
 }
+
+
+def test_a_prior_for_one_entry_is_in_the_users_units():
+    placing = {"origin": np.array([100.0, 7.0]), "spread": np.array([3.0, 0.2])}
+    space = Space([Boxed("b", (2,), ends=(-np.inf, np.inf), **placing)])
+    law = stats.norm(6, 0.5)
+    prior = Prior(space, {"b[1]": law}, np.zeros(2), ["b[0]", "b[1]"])
+    thetas = np.c_[np.zeros(5), np.arange(5)]
+    expected = law.logpdf(space.to_user(thetas)["b"][:, 1])
+    np.testing.assert_allclose(prior.log_density(thetas), expected)
+    assert space.values_at(prior.middle)["b"][1] == pytest.approx(6, abs=0.15)
 
 
 @pytest.mark.parametrize(("parameter", "law", "entries"), CASES.values(), ids=CASES)
