@@ -174,9 +174,7 @@ class Prior:
         for p, cut in self.space.free:
             law = self.laws.get(p.name)
             if law:
-                values = law.rvs(
-                    size=size if _is_joint(law) else (size, *p.shape), random_state=rng
-                )
+                values = _possible_values(p, law, size, rng)
                 thetas[:, cut] = p.encode(p.from_user(values.astype(float)))
             elif p.uniform_on:
                 thetas[:, cut] = rng.uniform(*p.uniform_on, (size, 1))
@@ -188,6 +186,19 @@ class Prior:
         if len(thetas) < _LEAST_DRAWS:
             raise ValueError("the prior has almost no mass where its parameters are possible")
         return thetas
+
+
+def _possible_values(p: Parameter, law: Any, size: int, rng: np.random.Generator) -> Array:
+    """Return draws of p. Unless its law is joint, that law is truncated to p's bounds."""
+    if _is_joint(law):
+        return law.rvs(size=size, random_state=rng)
+    values = law.rvs(size=(size, *p.shape), random_state=rng)
+    low, high = p.range(())
+    outside = (values < low) | (values > high)
+    shares = np.zeros(values.shape)
+    shares[outside] = rng.random(outside.sum())
+    levels = law.cdf(low) + shares * (law.cdf(high) - law.cdf(low))
+    return np.where(outside, law.ppf(levels), values)
 
 
 def _coefficient_laws(

@@ -30,6 +30,12 @@ def test_a_prior_for_one_entry_is_in_the_users_units():
     assert space.values_at(prior.middle)["b"][1] == pytest.approx(6, abs=0.15)
 
 
+def test_a_prior_that_reaches_beyond_many_bounds_is_truncated():
+    space = Space([Boxed("b", (10,), ends=(0.0, np.inf))])
+    prior = Prior(space, {"b": stats.norm(0, 10)}, np.ones(10))
+    assert stats.kstest(prior.draws.ravel(), stats.halfnorm(0, 10).cdf).pvalue > 0.01
+
+
 @pytest.mark.parametrize(("parameter", "law", "entries"), CASES.values(), ids=CASES)
 def test_density_and_draws(parameter, law, entries):
     space, rng = Space([parameter]), np.random.default_rng(0)
