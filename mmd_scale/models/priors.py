@@ -15,6 +15,7 @@ from mmd_scale.models.parameters import (
     PRIOR_WIDTH,
     Covariance,
     Parameter,
+    Rounded,
     Simplex,
     Space,
 )
@@ -99,7 +100,7 @@ class Prior:
         if isinstance(p, Simplex | Covariance):
             family = "dirichlet" if isinstance(p, Simplex) else "invwishart"
             raise ValueError(f"{label} must be a joint law, such as scipy.stats.{family}")
-        if not (p.integer or hasattr(law, "logpdf")):
+        if not (p.integer or isinstance(p, Rounded) or hasattr(law, "logpdf")):
             raise ValueError(f"{label} is discrete, and {p.name} is not an integer")
         try:
             ends = np.array([np.broadcast_to(end, p.shape) for end in law.support()], float)
@@ -107,6 +108,8 @@ class Prior:
             raise ValueError(f"{label} does not fit the shape {p.shape} of {p.name}") from None
         if p.centring is not None:  # its support is no box in theta, and the density enforces it
             return
+        if isinstance(p, Rounded):  # each whole number stands for the values that round to it
+            ends += [-0.5, 0.5]
         low, high = p.encode(np.clip(p.from_user(ends), p.lower, p.upper))
         room = 0.5 if p.integer else 0.0  # a whole number is rounded from its coordinate
         self.lower[cut] = np.maximum(self.lower[cut], low - room)

@@ -5,7 +5,7 @@ import pytest
 from reference import assert_mean
 from scipy import stats
 
-from mmd_scale.models.parameters import Boxed, Covariance, Simplex, Space
+from mmd_scale.models.parameters import Boxed, Covariance, Rounded, Simplex, Space
 from mmd_scale.models.priors import Prior
 
 UNITS, SCALE = np.array([2.0, 30.0]), np.array([[3.0, 10.0], [10.0, 900.0]])
@@ -34,6 +34,14 @@ def test_a_prior_that_reaches_beyond_many_bounds_is_truncated():
     space = Space([Boxed("b", (10,), ends=(0.0, np.inf))])
     prior = Prior(space, {"b": stats.norm(0, 10)}, np.ones(10))
     assert stats.kstest(prior.draws.ravel(), stats.halfnorm(0, 10).cdf).pvalue > 0.01
+
+
+def test_a_simulators_whole_number_takes_a_discrete_prior():
+    space, law = Space([Rounded("k", (), -0.5, 3.5)]), stats.binom(3, 0.3)
+    thetas = np.linspace(-12, 12, 4001)[:, None]
+    densities = np.exp(Prior(space, {"k": law}, np.zeros(1)).log_density(thetas))
+    masses = np.bincount(space.to_user(thetas)["k"].astype(int), densities)
+    np.testing.assert_allclose(masses / masses.sum(), law.pmf(range(4)), rtol=0.02)
 
 
 @pytest.mark.parametrize(("parameter", "law", "entries"), CASES.values(), ids=CASES)
