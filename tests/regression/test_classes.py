@@ -164,6 +164,15 @@ def test_right_labels_get_no_share_of_wrong_ones(survey, model, response):
     assert fit.to_frame()["lower"]["contamination"] < 0.02
 
 
+def test_an_ordinal_model_absorbs_a_factor_as_its_dummies_would(survey):
+    absorbed = ms.fit(survey, "ordinal", formula="grade ~ age", absorb="town")
+    centred = survey.assign(b=(survey.town == "b") - (survey.town == "b").mean())
+    expected = ms.fit(centred, "ordinal", formula="grade ~ age + b").to_frame().drop("coef[b]")
+    found = absorbed.to_frame()
+    np.testing.assert_allclose(found["estimate"], expected["estimate"], rtol=1e-3)
+    np.testing.assert_allclose(found["stderr"], expected["stderr"], rtol=0.02)
+
+
 def test_an_ordinal_model_takes_random_effects(rng):
     judge, x = np.arange(2000) % 50, rng.normal(size=2000)
     liking = x + rng.normal(size=50)[judge] + rng.logistic(size=2000)

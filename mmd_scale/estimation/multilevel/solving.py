@@ -142,7 +142,7 @@ def _with_shapes(state: State) -> State:
 
 
 def _centred(state: State, system: System) -> State:
-    """Return the state with each absorbed factor's mean over the rows moved to the intercept."""
+    """Return the state with each absorbed factor's mean effect moved to the intercept, or cuts."""
     if system.centred_factor is None:
         return state
     point = state.point
@@ -157,7 +157,7 @@ def _centred(state: State, system: System) -> State:
         level_weights = sums.closeness * ~without_events
         mean = level_weights @ factor.values[:, 0] / level_weights.sum() * grouping.absorbed
         factors.append(factor._replace(values=factor.values - mean))
-        theta[0] += mean / point.model.predictor_units[0, 0]
+        theta += mean * system.common_shift
     return replace(state, point=replace(point, theta=theta, factors=factors))
 
 

@@ -138,23 +138,40 @@ class System:
         solutions = self.elimination.solve(sides)
         k = self.centred_factor
         if k is not None:
-            solutions[k] -= dense[0] / dense[0, 0] * self.point.model.predictor_units[0, 0]
+            of_the_shift = self.common_shift @ dense
+            solutions[k] -= of_the_shift / (of_the_shift[:-1] @ self.common_shift)
         explained = sum(
             np.tensordot(side[..., :-1], solution, ([0, 1], [0, 1]))
             for side, solution in zip(sides, solutions, strict=True)
         )
         return solutions, dense - explained
 
-    @property
-    def centred_factor(self) -> int | None:
-        """The index of the absorbed factor whose mean effect is held, to identify the intercept.
+    @cached_property
+    def common_shift(self) -> Array:
+        """The move of theta that does what a rise of 1 in every effect does, or 0 if none can.
 
-        The intercept is theta's first coordinate. The index is None if no factor is absorbed, or if
-        the intercept is not free.
+        It raises the intercept, or lowers all the cuts of an ordinal model.
         """
         model = self.point.model
-        absorbed = (k for k, each in enumerate(model.groupings) if each.absorbed)
-        return next(absorbed, None) if model.moving[0][0] else None
+        signs = {0: 1.0}
+        if model.family.name == "ordinal":
+            parts = enumerate(model.family.parts)
+            signs = {k: -1.0 for k, part in parts if part.name.startswith("cut")}
+        shift = np.zeros(model.space.size)
+        if all(model.moving[k][0] for k in signs):
+            for k, sign in signs.items():
+                place = model.space.labels.index(model.predictors[k].intercept)
+                shift[place] = sign / model.predictor_units[0, k]
+        return shift
+
+    @property
+    def centred_factor(self) -> int | None:
+        """The index of the absorbed factor whose mean effect is held, to identify theta.
+
+        It is None if no factor is absorbed, or if theta has no ``common_shift``.
+        """
+        absorbed = (k for k, each in enumerate(self.point.model.groupings) if each.absorbed)
+        return next(absorbed, None) if self.common_shift.any() else None
 
     @property
     def loadings(self) -> list[Array]:
