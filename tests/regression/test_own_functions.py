@@ -281,6 +281,18 @@ def test_a_saved_fit_needs_its_own_function(table, tmp_path):
             ms.open_fit(path, model=model)
 
 
+def test_a_saved_function_may_look_its_covariates_up(rng, tmp_path):
+    def by_year(params, year):
+        return stats.poisson(params["rates"][year - 2020])
+
+    year = np.resize([2020, 2021], 60)
+    model = ms.Conditional(by_year, start={"rates": [5.0, 5.0]})
+    counts = rng.poisson(4 + year % 2)
+    ms.fit(counts, model, covariates=year).save(path := tmp_path / "fit.json")
+    predicted = ms.open_fit(path, model=model).predict(year[:2])
+    np.testing.assert_allclose(predicted, [counts[::2].mean(), counts[1::2].mean()], rtol=1e-3)
+
+
 def test_the_posterior_the_check_and_the_comparison(table):
     given = {"covariates": table[["x", "kind"]]}
     fit, draws = ms.fit(table["y"], DECAY, **given), ms.sample(table["y"], DECAY, **given)

@@ -43,12 +43,15 @@ class LawFunction:
     Entries have the shape (batch, entries), and covariates (rows, d) or (batch, rows, d).
 
     If the function ``broadcasts``, a whole batch takes one call, with parameters for each row.
+    ``typical_row`` has each covariate's median, which the function is sure to know, once rows have
+    been read.
     """
 
     definition: Conditional
     family: Family
     decoder: Decoder
     broadcasts: bool
+    typical_row: tuple[float, ...] = ()
 
     @cached_property
     def start(self) -> Array:

@@ -170,6 +170,7 @@ class ConditionalRegression(ScoresRegression):
         decoding = {
             "types": dict(decoder.types),
             "flat": decoder.flat,
+            "typical_row": list(self.function.typical_row),
             "mark": _fingerprint(self.function),
         }
         return super().state() | {"function": decoding | {"broadcasts": self.function.broadcasts}}
@@ -198,11 +199,12 @@ def restored_function(definition: Any, design: Design, state: Mapping[str, Any])
     if not isinstance(definition, Conditional):
         raise ValueError("the model is a function of yours, which is code: pass it again as model=")
     decoder = Decoder(design, state["types"], state["flat"])
-    table = decoder(np.ones((2, design.width)))
+    typical_row = tuple(state.get("typical_row", ()))
+    table = decoder(np.tile(typical_row or np.ones(design.width), (2, 1)))
     definition = definition.for_table(table)
     with quietly():
         family = family_of(*definition(off_the_start(definition), table))
-    function = LawFunction(definition, family, decoder, state["broadcasts"])
+    function = LawFunction(definition, family, decoder, state["broadcasts"], typical_row)
     shapes, entries, expected = state["mark"]
     if _fingerprint(function)[0] != shapes or not np.allclose(
         _at_ones(function, entries), expected, 1e-6

@@ -105,6 +105,8 @@ def started(
             theta = _with_noise(model, search_rows, theta, of_noise)
     _check(model, whole_sample, theta)
 
+    medians = np.quantile(search_rows.x[0], 0.5, axis=0, method="lower")
+    model = model.changed(function=replace(model.function, typical_row=tuple(medians.tolist())))
     model = model.moved_by(moves.any(axis=1), int(of_curve.sum()))
     placed = _standardised(
         model.changed(first_moved=moves.argmax(axis=0)), search_rows, theta, units
