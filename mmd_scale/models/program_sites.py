@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import math
@@ -111,7 +112,7 @@ def call(program: Any, response: str, table: Any, y: Any = None) -> None:
     """Run a program on a table of covariates, and on any responses y.
 
     If its first argument names a column, it gets each column that it names. Otherwise it gets the
-    whole table. The responses go to its one argument that is still None, as in f(x, y=None).
+    whole table. The responses go to the argument that the site observes, as in f(x, y=None).
     """
     first, *others = inspect.signature(program).parameters.values()
     columns = table if hasattr(table, "keys") else {}
@@ -122,14 +123,47 @@ def call(program: Any, response: str, table: Any, y: Any = None) -> None:
         named = {p.name: columns[p.name] for p in (first, *others) if p.name in columns}
     else:
         positional, named = [table], {}
-    optional = [p.name for p in others if p.default is None and p.name not in named]
-    if y is not None and response not in named and len(optional) == 1:
-        named[optional[0]] = y
-    named = {
-        name: column.to_numpy() if hasattr(column, "iloc") else column
-        for name, column in named.items()
-    }
-    program(*positional, **named)
+    named = {name: _as_array(column) for name, column in named.items()}
+    run = functools.partial(program, *positional, **named)
+    unfilled = [p for p in others if p.name not in named]
+    if y is not None and response not in named:
+        run = _with_responses(run, response, unfilled, _as_array(y))
+    run()
+
+
+def _as_array(column: Any) -> Any:
+    return column.to_numpy() if hasattr(column, "iloc") else column
+
+
+def _with_responses(
+    run: Callable[..., Any], response: str, unfilled: list[inspect.Parameter], y: Any
+) -> Callable[..., Any]:
+    """Return the run with y as one of its ``unfilled`` arguments, or as it is if none is for y.
+
+    That is the argument with the site's name, or else the only one without a value, provided that
+    the site is observed with it and not without it.
+    """
+    if any(p.name == response for p in unfilled):
+        return functools.partial(run, **{response: y})
+    by_name = [p for p in unfilled if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    required = [p.name for p in by_name if p.default is p.empty]
+    names = required or [p.name for p in by_name if p.default is None]
+    if len(names) != 1:
+        return run
+    with contextlib.suppress(Exception):  # whatever the user's code raises for want of y
+        if _observes(run, response):
+            return run
+    with_y = functools.partial(run, **{names[0]: y})
+    return with_y if _observes(with_y, response) else run
+
+
+def _observes(run: Callable[[], Any], response: str) -> bool:
+    """Return whether a run observes the response's site. No handler around it sees that run."""
+    from numpyro import handlers
+
+    with handlers.block():
+        trace = _sites_of(run, response, {})
+    return response in trace and bool(trace[response]["is_observed"])
 
 
 def is_latent(site: Mapping[str, Any]) -> bool:
@@ -141,6 +175,10 @@ def traced(
     program: Any, response: str, values: Mapping[str, Any], table: Any, y: Any = None
 ) -> dict[str, Any]:
     """Return the program's sites by name. A parameter not in ``values`` gets one in its support."""
+    return _sites_of(functools.partial(call, program, response, table, y), response, values)
+
+
+def _sites_of(run: Callable[[], Any], response: str, values: Mapping[str, Any]) -> dict[str, Any]:
     from numpyro import handlers, validation_enabled
 
     def value_of(site: dict[str, Any]) -> Any:
@@ -153,8 +191,8 @@ def traced(
         return ones if site["name"] == response else law.support.feasible_like(ones)
 
     with validation_enabled(False):
-        model = handlers.substitute(handlers.seed(call, 0), substitute_fn=value_of)
-        return dict(handlers.trace(model).get_trace(program, response, table, y))
+        model = handlers.substitute(handlers.seed(run, 0), substitute_fn=value_of)
+        return dict(handlers.trace(model).get_trace())
 
 
 def scipy_law(site: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -246,49 +284,59 @@ def _fault(site: Mapping[str, Any], is_response: bool) -> str | None:
     return "it is discrete" if site["fn"].support.is_discrete else None
 
 
+class Input(NamedTuple):
+    """A table in the form that a program takes, and its responses."""
+
+    table: Any
+    y: Any
+
+
 def read(
-    program: Any, response: str, table: Any, other_responses: Any, other_rows: Any
+    program: Any, response: str, first: Input, other_responses: Input, other_rows: Input
 ) -> tuple[dict[str, Latent], str]:
     """Return the parameters by name, and SciPy's name of the response's law, for a fit row by row.
 
     That needs priors that stay the same, and a site that observes the data as they are. To check
-    this, the program is run on a ``table``, on one with other responses, and on one of other rows.
+    this, the program is run on some ``first`` rows, on them with other responses, and on others.
     """
-    trace = traced(program, response, {}, table)
+    trace = traced(program, response, {}, *first)
     check(trace, response)
     parameter_sites = {name: site for name, site in trace.items() if site["type"] == "sample"}
     response_site = parameter_sites.pop(response)
     for name, site in parameter_sites.items():
         if site["is_observed"]:
             raise NeedsAWholeRun(f"the site {name!r} is a factor")
-    on_other_rows = traced(program, response, {}, other_rows)
+    on_other_rows = traced(program, response, {}, *other_rows)
     for name, site in parameter_sites.items():
         if np.shape(site["value"]) != np.shape(on_other_rows[name]["value"]):
             raise NeedsAWholeRun(f"the site {name!r} has a value for each row or level")
     latent = {name: _latent(site) for name, site in parameter_sites.items()}
     # Any other values in the priors' supports would do.
     moved = {name: 0.9 * each.start + 0.01 for name, each in latent.items()}
-    at_moved = traced(program, response, moved, other_rows)
+    at_moved = traced(program, response, moved, *other_rows)
     for name, site in parameter_sites.items():
         if not _alike(site["fn"], at_moved[name]["fn"]):
             raise NeedsAWholeRun(f"the prior of {name!r} depends on another site or on the table")
     starts = {name: each.start for name, each in latent.items()}
-    law = traced(program, response, starts, table)[response]["fn"]
-    if not _alike(law, traced(program, response, starts, other_responses)[response]["fn"]):
+    law = traced(program, response, starts, *first)[response]["fn"]
+    if not _alike(law, traced(program, response, starts, *other_responses)[response]["fn"]):
         raise NeedsAWholeRun(f"the law of {response!r} reads the response")
-    if _is_an_expression(response_site["value"], at_moved[response]["value"], table):
+    if _is_an_expression(response_site["value"], at_moved[response]["value"], first):
         raise NeedsAWholeRun(f"the site {response!r} observes an expression")
     scipy_name, _ = scipy_law(response_site)
     return latent, scipy_name
 
 
-def _is_an_expression(observed: Any, on_other_rows: Any, table: Any) -> bool:
-    """Return whether what a site observes comes from the table, and is none of its columns."""
-    if isinstance(table, np.ndarray) or np.array_equal(observed, on_other_rows):
+def _is_an_expression(observed: Any, on_other_rows: Any, given: Input) -> bool:
+    """Return whether what a site observes comes from its input, and is none of those columns."""
+    if np.array_equal(observed, on_other_rows):
         return False
     if (np.asarray(observed) == 1).all():  # the value that ``traced`` gives an unobserved site
         return False
-    return not any(np.array_equal(observed, table[name]) for name in table)
+    table = given.table
+    is_an_array = isinstance(table, np.ndarray)
+    columns = np.atleast_2d(table.T) if is_an_array else [table[name] for name in table]
+    return not any(np.array_equal(observed, column) for column in (given.y, *columns))
 
 
 def _alike(first: Any, second: Any) -> bool:

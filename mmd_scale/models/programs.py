@@ -87,33 +87,33 @@ class Program(Conditional):
             model, start=start, bounds=bounds, latent=latent, distribution=name, version=version
         )
 
-    def _sites(self, values: Mapping[str, Any], table: Any) -> dict[str, Any]:
-        return sites.traced(self.law, self.response, values, table)
+    def _sites(self, values: Mapping[str, Any], given: sites.Input) -> dict[str, Any]:
+        return sites.traced(self.law, self.response, values, *given)
 
-    def _version(self, values: Mapping[str, Any], table: Any) -> str:
+    def _version(self, values: Mapping[str, Any], given: sites.Input) -> str:
         """Return a digest of what the program computes now, with the globals that it reads."""
         import jax
 
         traced = jax.make_jaxpr(lambda *both: self._sites(*both)[self.response]["fn"])(
-            values, table
+            values, given
         )
         constants = b"".join(
             np.asarray(each).tobytes() for each in traced.consts if not _is_key(each)
         )
         return hashlib.sha256(str(traced).encode() + constants).hexdigest()
 
-    def _as_input(self, table: Any, step: int = 0) -> Any:
+    def _as_input(self, table: Any, step: int = 0) -> sites.Input:
         """Return the table as the program takes it, with responses that stand in for the data.
 
         They are 1 and 1 + ``step`` in turn.
         """
-        if isinstance(table, np.ndarray):
-            return table
         responses = 1.0 + step * (np.arange(len(table)) % 2)
+        if isinstance(table, np.ndarray):
+            return sites.Input(table, responses)
         table = table.reset_index(drop=True).assign(**{self.response: responses})
-        if not self.compiled:
-            return table
-        return {name: column.to_numpy() for name, column in table.items()}
+        if self.compiled:
+            table = {name: column.to_numpy() for name, column in table.items()}
+        return sites.Input(table, responses)
 
     def _run(self, params: dict[str, Any], table: Any, derivatives: bool) -> Any:
         """Return SciPy's arguments for the table's rows, by name.
@@ -176,8 +176,8 @@ def _evaluator(program: Any, response: str, derivatives: bool, compiled: bool, v
     import jax
     from jax.experimental import checkify
 
-    def arguments(params: dict[str, Any], table: Any) -> Any:
-        _, by_name = sites.scipy_law(sites.traced(program, response, params, table)[response])
+    def arguments(params: dict[str, Any], given: sites.Input) -> Any:
+        _, by_name = sites.scipy_law(sites.traced(program, response, params, *given)[response])
         by_name = {name: jax.numpy.atleast_1d(value) * 1.0 for name, value in by_name.items()}
         return (by_name, by_name) if derivatives else by_name
 

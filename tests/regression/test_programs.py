@@ -11,6 +11,7 @@ from scipy import special, stats
 
 import mmd_scale as ms
 from mmd_scale.posterior.programs import bound_to
+from mmd_scale.models.program_sites import traced
 
 
 @pytest.fixture
@@ -79,6 +80,32 @@ def test_what_cannot_be_served_is_named(table, more, message):
 
     with pytest.raises(ValueError, match=message):
         ms.fit(table["y"], ms.from_numpyro(program), covariates=table)
+
+
+def test_the_responses_go_only_to_an_argument_that_is_observed():
+    def observing(table, offset=None):
+        numpyro.sample("obs", dist.Normal(0 if offset is None else offset), obs=table["obs"])
+
+    def unobserved(x, offset=None):
+        numpyro.sample("obs", dist.Normal(0 if offset is None else offset))
+
+    def required(x, y):
+        numpyro.sample("obs", dist.Normal(0), obs=y)
+
+    y = np.array([3.0, 4.0])
+    for program in (observing, unobserved, required):
+        site = traced(program, "obs", {}, {"x": np.zeros(2), "obs": y})["obs"]
+        assert np.all(site["fn"].loc == 0)
+        assert program is unobserved or np.array_equal(site["value"], y)
+
+
+def test_an_observed_expression_is_seen_beside_an_array_of_covariates(table):
+    def program(x, y=None):
+        mean = numpyro.sample("mean", dist.ImproperUniform(dist.constraints.real, (), ()))
+        numpyro.sample("y", dist.Normal(mean, 1), obs=None if y is None else 2 * y)
+
+    with pytest.raises(ValueError, match="observes an expression"):
+        ms.fit(table["y"], ms.from_numpyro(program), covariates=table["u"].to_numpy())
 
 
 def test_columns_as_arguments_and_an_index_that_is_too_large(table):
