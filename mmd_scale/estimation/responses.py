@@ -76,6 +76,8 @@ def _categories_are_sorted(dtype: Any) -> bool:
 
 def _check_order(column: Any, family: Family) -> None:
     """Refuse text as ordered classes, unless its order is known."""
+    import pandas as pd
+
     if family.name != "ordinal" or not holds_labels(column.dtype):
         return
     if getattr(column.dtype, "ordered", False):
@@ -84,7 +86,7 @@ def _check_order(column: Any, family: Family) -> None:
         first_part = column.partitions[0].compute() if hasattr(column, "dask") else column
         head = first_part.head(_LABELS_CHECKED).dropna()
     else:
-        head = np.ravel(column[:_LABELS_CHECKED])
+        head = pd.Series(np.asarray(column[:_LABELS_CHECKED]).ravel()).dropna()
     are_numbers = all(level_rules.NUMBER.fullmatch(str(label)) for label in head)
     if not (are_numbers and _categories_are_sorted(column.dtype)):
         raise ValueError(

@@ -143,6 +143,14 @@ def test_text_needs_an_order_and_two_texts_are_0_and_1(survey):
         ms.fit(survey, "bernoulli", formula="mode ~ age")
 
 
+def test_an_array_of_numerals_with_a_gap_has_an_order(survey):
+    grades, age = survey.grade.cat.codes.to_numpy(), survey.age.to_numpy()
+    numerals = np.array([None, *map(str, grades[1:])])
+    fit = ms.fit(numerals, "ordinal", covariates=age, nan_policy="omit")
+    expected = ms.fit(grades[1:], "ordinal", covariates=age[1:])
+    assert fit.params["coef"] == pytest.approx(expected.params["coef"])
+
+
 def test_the_share_of_wrong_labels_is_fitted(rng):
     x, flipped = rng.normal(size=5000), rng.random(5000) < 0.05
     y = 1 * ((rng.logistic(size=5000) < 3 * x) ^ flipped)
