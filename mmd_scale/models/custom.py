@@ -79,6 +79,10 @@ class UserModel:
         low, high = (None, None) if ends is None else ends
         low = -math.inf if low is None else low
         high = math.inf if high is None else high
+        if np.ndim(low) or np.ndim(high):
+            raise ValueError(
+                f"bounds for {name!r} must be two numbers, which all its entries share"
+            )
         if not low < high:
             raise ValueError(f"bounds for {name!r} must be (low, high), not {ends}")
         room = 0.5 if name in getattr(self, "integer", ()) else 0.0  # an integer may be on a bound

@@ -330,6 +330,11 @@ def test_refusals(points, law, options, message):
         )
 
 
+def test_bounds_for_each_entry_are_refused_by_name():
+    with pytest.raises(ValueError, match="bounds for 'b' must be two numbers"):
+        ms.Conditional(decay_law, start={"b": [1, 1]}, bounds={"b": ([0, 0], [2, 5])})
+
+
 def test_importing_the_package_does_not_import_jax():
     code = "import sys, mmd_scale as ms; ms.from_numpyro, ms.fit; assert 'jax' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
