@@ -80,7 +80,7 @@ class BlackBox(Law):
             if name in self.definition.integer:
                 p: Parameter = Rounded(name, (), low - 0.5, high + 0.5)
             else:
-                p = Parameter(name, (), low, high)
+                p = Parameter(name, (), low, high, closed=tuple(filter(np.isfinite, ends)))
             width = PRIOR_WIDTH if p.linear else LOG_PRIOR_WIDTH
             parameters.append(replace(p, origin=origin, spread=spread, width=width))
         return parameters

@@ -117,6 +117,19 @@ def test_the_result_serves_as_any_other():
     assert ms.goodness_of_fit(x, model, estimate_contamination=True, replicates=99).pvalue > 0.01
 
 
+@pytest.mark.parametrize("noise", ["normal", "rng"])
+def test_a_parameter_may_be_fixed_at_its_bound(rng, noise):
+    def skewed(theta, source, n=None):
+        z = source.normal(size=n) if n else source[:, 0]
+        return theta[0] + z + theta[1] * z**2
+
+    given = {"names": ["shift", "skew"], "start": [1, 0.5], "bounds": {"skew": (0, 1)}}
+    model = ms.Simulator(skewed, noise=noise, **given, budget=400 if noise == "rng" else None)
+    rows = rng.normal(2, size=100)
+    fit = ms.fit(rows, model, fixed={"skew": 0})
+    assert fit.params["shift"] == pytest.approx(rows.mean(), abs=0.15)
+
+
 def test_a_parameter_at_its_bound_leaves_the_others_their_errors():
     """The noise of this data set runs to 0. Were it taken as known, phi's error would be 0.14."""
     rows, model, truth = case("Ricker", 17)
