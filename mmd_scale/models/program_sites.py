@@ -124,7 +124,7 @@ def call(program: Any, response: str, table: Any, y: Any = None) -> None:
     else:
         positional, named = [table], {}
     named = {name: _as_array(column) for name, column in named.items()}
-    run = functools.partial(program, *positional, **named)
+    run: Callable[..., Any] = functools.partial(program, *positional, **named)
     unfilled = [p for p in others if p.name not in named]
     if y is not None and response not in named:
         run = _with_responses(run, response, unfilled, _as_array(y))

@@ -64,7 +64,8 @@ class _Frozen(PointModel):
     def parameters(self, units: Standardization) -> list[Parameter]:
         user, parameters = self.definition, []
         for name, start, ends in zip(user.names, user.start, user.bounds, strict=True):
-            p = Parameter(name, (), *ends, closed=tuple(filter(np.isfinite, ends)))
+            low, high = ends
+            p = Parameter(name, (), low, high, closed=tuple(filter(np.isfinite, ends)))
             origin, spread = p.encode(np.array([start])).item(), self.spreads[name]
             width = PRIOR_WIDTH if p.linear else LOG_PRIOR_WIDTH / spread
             parameters.append(replace(p, origin=origin, spread=spread, width=width))
