@@ -25,8 +25,9 @@ def columns_of(names: Sequence[str]) -> list[str]:
 def with_columns(data: Any, settings: Settings) -> tuple[Any, Any, list[str]]:
     """Return the data, the covariates, and the names of the columns of absorbed factors.
 
-    Factors that ``absorb`` gives as labels are added as columns: to the data if there is a formula,
-    and otherwise to the covariates. Without ``absorb`` the list of names is empty.
+    Factors that ``absorb`` gives as labels are added as columns to the table that holds the
+    covariates. Covariates that are given as names gain the names of the factors' columns. Without
+    ``absorb`` the list of names is empty.
     """
     covariates = as_pandas(settings.covariates)
     given = settings.absorb
@@ -35,24 +36,19 @@ def with_columns(data: Any, settings: Settings) -> tuple[Any, Any, list[str]]:
     names = column_names(given)
     if len(set(names)) < len(names):  # texts that repeat are the rows' labels, and name no columns
         names = []
-    covariate_names = column_names(covariates) if settings.formula is None else []
-    if covariate_names:  # the factors' columns move from the data with the covariates
-        table = table_of(data, "data")
-        factor_columns = [
-            name
-            for name in columns_of(names)
-            if name in table.columns and name not in covariate_names
-        ]
-        moved = [*covariate_names, *factor_columns]
-        data, covariates = table.drop(columns=moved), table[moved]
-    if names:
-        if settings.formula is None and not is_frame(covariates):
+    covariate_names = column_names(covariates)
+    if settings.formula is None and not covariate_names:
+        if not names:
+            covariates, names = _with_label_columns(covariates, given)
+        elif not is_frame(covariates):
             raise TypeError(f"absorb names {names[0]!r}, and covariates is no dataframe")
         return data, covariates, names
-    if settings.formula is None:
-        covariates, names = _with_label_columns(covariates, given)
-    else:
-        data, names = _with_label_columns(table_of(data, "data"), given)
+    data = table_of(data, "data")
+    if not names:
+        data, names = _with_label_columns(data, given)
+    if covariate_names:
+        factor_columns = [name for name in columns_of(names) if name in data.columns]
+        covariates = list(dict.fromkeys([*covariate_names, *factor_columns]))
     return data, covariates, names
 
 

@@ -54,11 +54,18 @@ class Inputs:
 
     @classmethod
     def of(
-        cls, data: Any, covariates: Any, given: Mapping[str, Any], keep_columns: bool = False
+        cls,
+        data: Any,
+        covariates: Any,
+        given: Mapping[str, Any],
+        keep_columns: bool = False,
+        model_columns: Collection[str] = (),
     ) -> Inputs:
         """Return the inputs, with the options that are read from the arguments ``given``.
 
-        A column that an option names is taken out of its table, unless ``keep_columns``.
+        A column that an option names is taken out of its table, unless ``keep_columns``. The
+        covariates also keep the columns of absorbed factors, and any ``model_columns``, which a
+        fitted model reads.
         """
         tables = [as_pandas(data), as_pandas(covariates)]
         options = {}
@@ -86,6 +93,9 @@ class Inputs:
             read = _READERS.get(name, _one_column)
             option = value if isinstance(value, Columns) else read(name, value)
             options[CENSORED if name == EVENT else name] = option
+        factors = column_names(given.get("absorb"))
+        kept = {*model_columns, *factors, *(part for name in factors for part in name.split(":"))}
+        used_columns[_COVARIATES] = [c for c in used_columns[_COVARIATES] if str(c) not in kept]
         for k, columns in enumerate(used_columns):
             if columns and not keep_columns:
                 tables[k] = tables[k].drop(columns=list(dict.fromkeys(columns)))
@@ -118,7 +128,7 @@ class Inputs:
         data, covariates = as_pandas(data), as_pandas(covariates)
         options = _completed_options(by_row, named, needed, data, covariates)
         keep_columns = isinstance(model, Regression) and model.design.formula is not None
-        inputs = cls.of(data, covariates, options, keep_columns=keep_columns)
+        inputs = cls.of(data, covariates, options, keep_columns, _columns_read_by(model))
         wanted = {*needed, *optional}
         return replace(inputs, options={k: v for k, v in inputs.options.items() if k in wanted})
 
@@ -193,6 +203,15 @@ def column_names(value: Any) -> list[str]:
     """Return the column names that an argument gives, or an empty list if it gives values."""
     names = [value] if isinstance(value, str) else value if isinstance(value, list | tuple) else []
     return list(names) if all(isinstance(name, str) for name in names) else []
+
+
+def _columns_read_by(model: Model | None) -> list[str]:
+    """Return the names of the columns that hold a fitted model's covariates and grouping factors."""
+    if not isinstance(model, Regression):
+        return []
+    design, groupings = model.specification.design, model.specification.groupings
+    covariates = design.encoder.columns if design and design.encoder else []
+    return [*covariates, *(name for each in groupings for name in each.columns)]
 
 
 def _under_the_given_name(

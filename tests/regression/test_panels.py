@@ -30,6 +30,24 @@ def test_a_trend_in_calendar_years_is_that_in_years_from_the_start(rng, family, 
     assert raw.stderr["coef"][-1] == pytest.approx(error, rel=0.05)
 
 
+@pytest.mark.parametrize("way", ["names", "names and labels", "table"])
+def test_a_column_may_serve_both_the_model_and_an_option(rng, way):
+    table = panel(rng, 30, 5).assign(size=rng.uniform(1, 2, 150))
+    table["y"] = rng.normal(table["x"] + table["size"] + table["effect"])
+    table = table[["y", "x", "size", "g"]]
+    options = {"absorb": "g", "clusters": "g", "weights": "size"}
+    expected = ms.fit(table, formula="y ~ x + size", **options)
+    data, covariates, changes = {
+        "names": (table, ["x", "size"], {}),
+        "names and labels": (table, ["x", "size"], {"absorb": table["g"]}),
+        "table": (table["y"], table[["x", "size", "g"]], {"weights": table["size"]}),
+    }[way]
+    fit = ms.fit(data, covariates=covariates, **options | changes)
+    assert fit.params["coef"] == pytest.approx(expected.params["coef"])
+    assert fit.stderr["coef"] == pytest.approx(expected.stderr["coef"])
+    assert np.ravel(fit.predict(table)) == pytest.approx(np.ravel(expected.predict(table)))
+
+
 def test_dummies_make_up_for_a_trend_in_calendar_years(rng):
     table = panel(rng, 100, 3)
     table["y"] = rng.normal(table["x"] + table["effect"], rng.lognormal(0, 0.3, 100)[table["g"]])
