@@ -14,6 +14,7 @@ from mmd_scale.data.assembly import Columns
 from mmd_scale.data.convert import Labelled, as_matrix, as_rows
 from mmd_scale.data.frames import as_pandas, is_frame
 from mmd_scale.data.rows import CLUSTER, CLUSTERS, COUNT, WEIGHT, Rows
+from mmd_scale.design.design import table_of
 from mmd_scale.design.offsets import is_expression, offset_column, parse_offset
 from mmd_scale.errors import nearest
 from mmd_scale.models.base import Model
@@ -63,11 +64,11 @@ class Inputs:
     ) -> Inputs:
         """Return the inputs, with the options that are read from the arguments ``given``.
 
-        A column that an option names is taken out of its table, unless ``keep_columns``. The
-        covariates also keep the columns of absorbed factors, and any ``model_columns``, which a
-        fitted model reads.
+        A column that an option names is taken out of its table, unless ``keep_columns``, as with
+        a formula. The covariates also keep the columns of absorbed factors, and any
+        ``model_columns``, which a fitted model reads.
         """
-        tables = [as_pandas(data), as_pandas(covariates)]
+        tables = [_in_pandas(each, keep_columns) for each in (data, covariates)]
         options = {}
         named = {}
         used_columns: list[list[Any]] = [[], []]  # of each of the tables
@@ -125,10 +126,10 @@ class Inputs:
         arguments |= truncation_ends(given.get("truncated"))
         data, censored = censoring.taken_apart(data, arguments | {"covariates": covariates})
         by_row = _options_by_row(model, named, arguments | censored)
-        data, covariates = as_pandas(data), as_pandas(covariates)
+        has_formula = isinstance(model, Regression) and model.design.formula is not None
+        data, covariates = _in_pandas(data, has_formula), _in_pandas(covariates, has_formula)
         options = _completed_options(by_row, named, needed, data, covariates)
-        keep_columns = isinstance(model, Regression) and model.design.formula is not None
-        inputs = cls.of(data, covariates, options, keep_columns, _columns_read_by(model))
+        inputs = cls.of(data, covariates, options, has_formula, _columns_read_by(model))
         wanted = {*needed, *optional}
         return replace(inputs, options={k: v for k, v in inputs.options.items() if k in wanted})
 
@@ -203,6 +204,11 @@ def column_names(value: Any) -> list[str]:
     """Return the column names that an argument gives, or an empty list if it gives values."""
     names = [value] if isinstance(value, str) else value if isinstance(value, list | tuple) else []
     return list(names) if all(isinstance(name, str) for name in names) else []
+
+
+def _in_pandas(data: Any, has_formula: bool) -> Any:
+    """Return any library's table in pandas. With a formula, a dict of columns is a table too."""
+    return table_of(data, "data") if has_formula and isinstance(data, Mapping) else as_pandas(data)
 
 
 def _columns_read_by(model: Model | None) -> list[str]:

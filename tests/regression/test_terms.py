@@ -48,6 +48,16 @@ def test_an_offset_is_any_arithmetic():
     assert vector(by_text.params) == pytest.approx(vector(by_value.params))
 
 
+def test_options_name_the_columns_of_a_dict_too():
+    options = {"formula": "y ~ x", "offset": "log(age)", "weights": "dose"}
+    columns = TABLE.to_dict("list")
+    fit = ms.fit(columns, **options)
+    assert vector(fit.params) == pytest.approx(vector(ms.fit(TABLE, **options).params))
+    line = fit.params["intercept"] + fit.params["coef"][0] * X
+    assert np.ravel(fit.predict(columns)) == pytest.approx(line + np.log(AGE))
+    assert np.ravel(fit.predict({"x": X}, offset=0)) == pytest.approx(line)
+
+
 @pytest.mark.parametrize(
     ("right", "cause"),
     [
