@@ -91,6 +91,8 @@ class Settings:
         if offset and self.offset is not None:
             raise ValueError("give offset= or offset(...) in the formula, not both")
         vars(self).update(formula=formula, offset=offset or self.offset)
+        if isinstance(self.clusters, list | tuple) and len(self.clusters) == 1:
+            vars(self).update(clusters=self.clusters[0])
         pair = _two_factors(self.clusters)
         if pair:
             vars(self).update(clusters=pair[0], second_clusters=pair[1])

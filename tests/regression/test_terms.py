@@ -136,6 +136,11 @@ def test_a_level_without_weight_is_absent():
     assert vector(weighted.params) == pytest.approx(vector(without.params), abs=1e-6)
 
 
+def test_a_list_of_one_factor_of_clusters_is_that_factor():
+    listed, bare = (ms.fit(TABLE, formula="y ~ x", clusters=each) for each in (["age"], "age"))
+    assert listed.stderr["coef"] == pytest.approx(bare.stderr["coef"])
+
+
 def test_three_columns_are_no_clusters():
     with pytest.raises(ValueError, match="one factor or two"):
         ms.fit(TABLE, formula="y ~ x", clusters=["site", "age", "x"])
