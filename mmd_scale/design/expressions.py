@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import copy
+import datetime
 import operator
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -190,7 +191,8 @@ class Expression:
             return table[self.column]  # so that an id never passes through a float
         try:
             with np.errstate(all="ignore"):
-                return _Evaluation(self, table, learnt).number(node or self.core)
+                value = _Evaluation(self, table, learnt).value(node or self.core)
+                return value if self.factor_call else _in_days(value)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             advice = " If it depends on the other rows, make it a column." if self.context else ""
             raise ValueError(
@@ -342,8 +344,8 @@ class _Evaluation:
         raise TypeError(f"{ast.unparse(node)} is not allowed")
 
     def number(self, node: ast.AST) -> Any:
-        """Return a value with any dates and durations in days, unless they are to be levels."""
-        return self.value(node) if self.expression.factor_call else in_days(self.value(node))
+        """Return a value with any dates and durations in days."""
+        return _in_days(self.value(node))
 
     def _comparable(self, left: ast.AST, right: ast.AST) -> tuple[Any, Any]:
         """Return the two sides of a comparison, with dates and durations in days.
@@ -355,7 +357,7 @@ class _Evaluation:
 
         first, second = self._at_precision_of(left, right), self._at_precision_of(right, left)
         if isinstance(first, str) == isinstance(second, str):
-            return in_days(first), in_days(second)
+            return _in_days(first), _in_days(second)
         text, other = (first, second) if isinstance(first, str) else (second, first)
         if is_time(text) and getattr(in_days(other), "dtype", None) == np.float64:
             time = pd.Series([meaning(text)])
@@ -396,6 +398,15 @@ class _Evaluation:
             state = copy.deepcopy(self.learnt[ast.unparse(call)])
             return functions.transform(name, state, *arguments, **options)
         return self._lookup(name)(*arguments, **options)
+
+
+def _in_days(value: Any) -> Any:
+    """Return what ``in_days`` does, for a single date or duration too."""
+    import pandas as pd
+
+    if isinstance(value, datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64):
+        return in_days(pd.Series([value])).item()
+    return in_days(value)
 
 
 def _arithmetic(op: ast.AST, *operands: Any) -> Any:

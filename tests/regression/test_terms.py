@@ -89,6 +89,20 @@ def test_the_levels_of_an_expression_are_its_own_values(lazy):
     np.testing.assert_allclose(beside, [[0, -9 - X.mean()], [1, 9 - X.mean()]])
 
 
+def test_arithmetic_on_times_is_in_days_within_a_factor_and_with_the_callers_times():
+    start, week = pd.Timestamp("2024-01-04"), pd.Timedelta(days=7)
+    days = np.arange(N) % 21
+    table = TABLE.assign(day=start + week / 7 * pd.Series(days))
+    table["wait"] = table["day"] - start
+    for term, expected in {
+        "C(wait // 7)": np.eye(3)[days // 7, 1:],
+        "C(day % 7)": np.eye(7)[days % 7, 1:],  # the start is a Thursday, as was 1 January 1970
+        "I((day - start) / week)": days[:, None] / 7,
+        "I(day > start)": days[:, None] > 0,
+    }.items():
+        np.testing.assert_allclose(matrix(with_callers_names(f"y ~ {term}"), table), expected)
+
+
 @pytest.mark.parametrize("dtype", [int, float, str, "category"])
 def test_a_number_is_one_level_in_any_type(dtype):
     new = pd.DataFrame({"dose": [1, 2, 10, None]})
