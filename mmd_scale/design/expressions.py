@@ -14,6 +14,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
+from keyword import kwlist
 from typing import Any
 
 import numpy as np
@@ -50,10 +51,14 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
+# Python's reserved words that are taken for names, since a column may be called class or yield.
+_RESERVED = "|".join(sorted({*kwlist} - {"True", "False", "None", "and", "or", "not"}))
 # Matches what must be respelt before Python parses it: a name in backticks, a name beyond ASCII,
-# which Python would normalise, and ^. Strings are matched too, so that their contents are skipped.
+# which Python would normalise, a reserved word, and ^. Strings are matched too, so that their
+# contents are skipped.
 _TO_RESPELL = re.compile(
-    r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|`([^`]*)`|(\b\w*[^\W\x00-\x7f]\w*)|\^"""
+    r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|`([^`]*)`"""
+    rf"|(\b\w*[^\W\x00-\x7f]\w*|\b(?:{_RESERVED})\b)|\^"
 )
 
 
@@ -66,12 +71,12 @@ def syntax_tree(text: str, argument: str) -> ast.expr:
         prefix += "_"
 
     def as_python(piece: re.Match[str]) -> str:
-        string, in_backticks, beyond_ascii = piece.groups()
+        string, in_backticks, bare_name = piece.groups()
         if string:
             return string
         if piece[0] == "^":
             return "**"
-        names.append(beyond_ascii or in_backticks)
+        names.append(bare_name or in_backticks)
         return f" {prefix}{len(names) - 1} "
 
     try:
@@ -79,6 +84,8 @@ def syntax_tree(text: str, argument: str) -> ast.expr:
         for node in ast.walk(tree):
             if isinstance(node, ast.Name) and node.id.startswith(prefix):
                 node.id = spelt(names[int(node.id.removeprefix(prefix))])
+            elif isinstance(node, ast.Attribute) and node.attr.startswith(prefix):
+                node.attr = names[int(node.attr.removeprefix(prefix))]
         ast.unparse(tree)  # to raise RecursionError here, and not later, if the tree is too deep
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise ValueError(

@@ -42,6 +42,13 @@ def test_arithmetic_is_that_of_real_numbers(dtype, term, expected):
     np.testing.assert_allclose(found[:, 0], expected, rtol=1e-14)
 
 
+@pytest.mark.parametrize("name", ["yield", "class", "lambda", "net.return", "dose.µg"])
+def test_a_column_may_have_a_name_that_python_reserves(name):
+    formula = f"y ~ log({name}) + I(`{name}` > 45 & x > 0)"
+    found = matrix(formula, TABLE.rename(columns={"age": name}))
+    np.testing.assert_allclose(found, np.c_[np.log(AGE), (AGE > 45) & (X > 0)])
+
+
 def test_an_offset_is_any_arithmetic():
     by_text = ms.fit(TABLE, formula="y ~ x", offset="0.0001 * age^2")
     by_value = ms.fit(TABLE, formula="y ~ x", offset=0.0001 * AGE**2)
