@@ -9,11 +9,11 @@ import ast
 import itertools
 import re
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mmd_scale.design import functions
-from mmd_scale.design.expressions import spelt
+from mmd_scale.design.expressions import calls_in, later_arguments, spelt
 from mmd_scale.design.parsing import Parsed, parse
 
 
@@ -145,23 +145,31 @@ def with_callers_names(formula: Any) -> Any:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("mmd_scale"):
         frame = frame.f_back
     visible = {**frame.f_globals, **frame.f_locals}
-    mentioned = _bare_names(parse(with_dot_as(formula, [])))
-    # An array of the caller's would not follow the table's rows into its chunks. The module np has
-    # a function called shape, and an array's class has a shape too, but neither is an array.
+    trees = _trees_of(parse(with_dot_as(formula, [])))
+    calls = (call for tree in trees for call in calls_in(tree, ("C", *functions.STATEFUL)))
+    in_options = _bare_names(option for call in calls for option in later_arguments(call))
     usable = {}
-    for name in mentioned & (visible.keys() - {*functions.ALLOWED, "contr"}):
+    for name in _bare_names(trees) & (visible.keys() - {*functions.ALLOWED, "contr"}):
         value = visible[name]
-        is_array = hasattr(value, "shape") and not (callable(value.shape) or callable(value))
-        if not is_array:
+        shape = getattr(value, "shape", ())
+        # An array would not follow the table's rows into its chunks, so it can only be an option
+        # such as knots or levels.
+        if not (isinstance(shape, tuple) and shape):
             usable[name] = value
+        elif name in in_options and hasattr(value, "tolist"):
+            usable[name] = value.tolist()
     return Formula(formula, usable)
 
 
-def _bare_names(parsed: Parsed) -> set[str]:
-    """Return every bare name in a formula, such as np for np.log, even on the left of a bar."""
+def _trees_of(parsed: Parsed) -> list[ast.expr]:
+    """Return the syntax tree of every factor of a formula, even on the left of a bar."""
     sides = [parsed, *(parse(f"y ~ {bar.left}") for bar in parsed.bars)]
-    nodes = (node for side in sides for tree in side.trees.values() for node in ast.walk(tree))
-    return {node.id for node in nodes if isinstance(node, ast.Name)}
+    return [tree for side in sides for tree in side.trees.values()]
+
+
+def _bare_names(trees: Iterable[ast.expr]) -> set[str]:
+    """Return every bare name in some syntax trees, such as np for np.log."""
+    return {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
 def with_right_side(text: str, right: str) -> str:

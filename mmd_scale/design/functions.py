@@ -88,5 +88,5 @@ def least_width(name: str, arguments: Sequence[Any], options: Mapping[str, Any])
     """Return how many columns a stateful function makes at least, from its later arguments."""
     given = dict(zip(_POSITIONAL_OPTIONS.get(name, ()), arguments, strict=False)) | dict(options)
     sizes: list[Any] = [given.get("df"), given.get("degree"), np.size(given.get("knots", 1))]
-    largest = max(size for size in sizes if isinstance(size, int | float))
+    largest = max(size for size in sizes if isinstance(size, int | float | np.number))
     return int(min(largest, sys.maxsize))  # since it may be infinite

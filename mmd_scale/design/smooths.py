@@ -88,7 +88,7 @@ def _learnt(
     ``cyclic`` or ``bs`` says so, or if it has a ``period``, which is in the units of x. The keys of
     the result are "knots", "coefficients" for the values, and "cyclic".
     """
-    if not isinstance(k, int) or not 3 <= k <= _LARGEST_SIZE:
+    if not isinstance(k, int | np.integer) or not 3 <= k <= _LARGEST_SIZE:
         raise ValueError(f"k must be a whole number from 3 to {_LARGEST_SIZE}")
     if bs not in (*_CYCLIC, *_OPEN):
         raise ValueError(f"bs must be one of {', '.join((*_OPEN, *_CYCLIC))}")

@@ -89,6 +89,21 @@ def test_means_come_from_every_row_however_many_and_count_repeats(monkeypatch):
     np.testing.assert_allclose(found[:, 0], X - np.repeat(X, np.arange(400) % 3).mean())
 
 
+def test_a_callers_numpy_values_serve_as_constants_knots_and_levels():
+    middle, size = TABLE["x"].mean(), np.int64(5)
+    knots, sites = np.quantile(X, [0.3, 0.6]), TABLE["site"].unique()
+    for named, written in {
+        "I(x - middle)": f"I(x - {middle})",
+        "s(x, k=size)": f"s(x, k={size})",
+        "bs(x, knots=knots)": f"bs(x, knots={knots.tolist()})",
+        "C(site, levels=sites)": f"C(site, levels={sites.tolist()})",
+    }.items():
+        found = matrix(with_callers_names(f"y ~ {named}"))
+        np.testing.assert_allclose(found, matrix(f"y ~ {written}"))
+    with pytest.raises(ValueError, match="'X', which the table lacks"):
+        matrix(with_callers_names("y ~ I(x * X)"))
+
+
 def capped(x):
     return x.clip(upper=x.quantile(0.99))
 
