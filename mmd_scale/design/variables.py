@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -111,7 +111,14 @@ class Variable:
         positional, named = self.expression.options(call)
         if len(positional) > 1 or named.keys() - {"contrasts", "levels", "spans_intercept"}:
             raise ValueError(f"formula: {self.expression.text} has an argument that C() lacks")
-        return dict(zip(["contrasts"], positional, strict=False)) | named
+        options = dict(zip(["contrasts"], positional, strict=False)) | named
+        contrasts: Any = options.get("contrasts")
+        if self.levels and hasattr(contrasts, "base") and not isinstance(contrasts, type):
+            # The baseline may be spelt otherwise than its level, as a date is in a formula.
+            (place,) = level_rules.places([contrasts.base], list(map(str, self.levels)))
+            if place >= 0:
+                options["contrasts"] = replace(contrasts, base=self.levels[place])
+        return options
 
     def coding(self, reduced: bool) -> Array:
         """Return the columns of each level, of shape (levels, columns).

@@ -110,6 +110,15 @@ def test_arithmetic_on_times_is_in_days_within_a_factor_and_with_the_callers_tim
         np.testing.assert_allclose(matrix(with_callers_names(f"y ~ {term}"), table), expected)
 
 
+def test_a_date_may_be_the_baseline_of_a_factor():
+    table = TABLE.assign(day=pd.Timestamp("2024-01-01") + pd.to_timedelta(TABLE["dose"], "D"))
+    fit = ms.fit(table, formula="y ~ C(day, Treatment('2024-01-03'))")
+    means = table.groupby("dose")["y"].mean()
+    assert fit.params["coef"] == pytest.approx((means[[1, 10]] - means[2]).to_numpy(), abs=1e-4)
+    saved = ms.Fit.from_dict(json.loads(json.dumps(fit.to_dict())))
+    assert np.ravel(saved.predict(table)) == pytest.approx(np.ravel(fit.predict(table)))
+
+
 @pytest.mark.parametrize("dtype", [int, float, str, "category"])
 def test_a_number_is_one_level_in_any_type(dtype):
     new = pd.DataFrame({"dose": [1, 2, 10, None]})
