@@ -225,6 +225,12 @@ def test_rows_outside_the_support_are_outliers():
     assert abs(found.params["a"] - 3) < 4 * found.stderr["a"]
 
 
+@pytest.mark.parametrize("b", [2e4, 2e7])
+def test_a_beta_law_of_very_small_rates(rng, b):
+    fit = ms.fit(rng.beta(2, b, 400), "beta")
+    assert [fit.params["a"], fit.params["b"]] == pytest.approx([2, b], rel=0.3)
+
+
 def test_a_held_default_can_be_freed():
     found = ms.fit(drawn(CASES["expon"]) + 7, "expon", fixed={"loc": None})
     assert abs(found.params["loc"] - 7) < 4 * found.stderr["loc"] < 0.3

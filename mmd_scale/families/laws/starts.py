@@ -39,7 +39,7 @@ Moments = Callable[[Array, Array, Array, Mapping[str, Any]], dict[str, Any]]
 
 def _beta(mean: Array, variance: Array, x: Array, fixed: Mapping[str, Any]) -> dict[str, Any]:
     """Return starts for the beta law: the method of moments' precision, its half and its double."""
-    mean = np.clip(mean, 1e-6, 1 - 1e-6)
+    mean = np.where(mean < 1, mean, 1 - 1e-6)
     size = np.maximum(mean * (1 - mean) / variance - 1, 0.2) * np.array([0.5, 1, 2])
     return {"a": mean * size, "b": (1 - mean) * size}
 
@@ -104,10 +104,12 @@ def _from_moments(
     """Return each shape's values to try, by a family's rule for the bulk's mean and variance."""
     centre = sorted_quantiles(x, 0.5)[:, None]
     in_bulk = np.abs(x - centre) <= _BULK * robust_sigma(x[..., None], centre)
+    mean = x.mean(axis=1, keepdims=True, where=in_bulk)
     # Rows that are all 0 get the mean that half an event would give.
-    mean = np.maximum(x.mean(axis=1, keepdims=True, where=in_bulk), 0.5 / x.shape[1])
+    mean = np.where(mean > 0, mean, 0.5 / x.shape[1])
     variance = np.where(in_bulk, x, 0).var(axis=1, keepdims=True, where=in_bulk)
-    by_name = rule(mean, np.maximum(variance, 1e-12), np.where(in_bulk, x, np.nan), fixed)
+    variance = np.maximum(variance, 1e-12 * np.minimum(mean, 1) ** 2)
+    by_name = rule(mean, variance, np.where(in_bulk, x, np.nan), fixed)
     columns = [fixed.get(p.name, by_name[p.name]) for p in parameters]
     return np.broadcast_arrays(*columns, mean)[:-1]
 
