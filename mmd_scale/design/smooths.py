@@ -23,6 +23,7 @@ _CALENDAR_PERIODS = (7, 12, 24, 52, 53, 60, 360, 365, 366)
 # The basis is made orthogonal on a grid of the covariate's quantiles, with this many for each knot.
 _GRID_POINTS_PER_KNOT = 50
 _PHASE_DIGITS = 8  # a phase is rounded to these, so that it is one value in every cycle
+_RESOLUTION = 1e-9  # of a covariate's spread, within which two values differ only by rounding
 _OPTIONS = ("k", "bs", "cyclic", "period", "by")  # the keywords that s() takes
 _CYCLIC, _OPEN = ("cc", "cp"), ("cr", "tp", "ps", "bs")  # mgcv's names for values of ``bs``
 
@@ -54,11 +55,19 @@ def columns(x: Any, _state: dict[str, Any], **options: Any) -> dict[int, Array]:
     """
     x = np.asarray(x, float)
     if not _state:
-        _state |= _learnt(np.unique(x), **options)
+        _state |= _learnt(_different_values(x), **options)
         means = _spline(_state["knots"], _state["coefficients"], _state["cyclic"], x).mean(axis=0)
         _state["coefficients"] -= means  # so that the intercept is the curve's mean over the rows
     basis = _spline(_state["knots"], _state["coefficients"], _state["cyclic"], x)
     return dict(enumerate(basis.T, 1))
+
+
+def _different_values(x: Array) -> Array:
+    """Return the different values, sorted. Those such as 0.3 and 0.1 + 0.2 count as one."""
+    low, middle, high = np.quantile(x, [0.1, 0.5, 0.9])
+    spread = (high - low) or np.ptp(x) or 1.0
+    _, places = np.unique(np.round((x - middle) / (_RESOLUTION * spread)), return_index=True)
+    return x[places]
 
 
 def _spline(knots: Array, values: Array, cyclic: bool, x: Array, order: int = 0) -> Array:
@@ -122,7 +131,9 @@ def _values_at_knots(knots: Array, grid: Array, cyclic: bool) -> Array:
     constant_and_line = np.c_[np.ones(len(identity)), knots[: len(identity)] - np.median(grid)]
     straight = constant_and_line[:, :1] if cyclic else constant_and_line
     curved = linalg.null_space((straight / np.abs(straight).max(axis=0)).T @ gram)
-    orthonormal = curved @ np.linalg.inv(np.linalg.cholesky(curved.T @ gram @ curved)).T
+    # Cholesky's root of the Gram matrix would lose twice the digits, which a far code cannot spare.
+    gram_root = np.linalg.qr(basis @ curved / len(grid) ** 0.5, mode="r")
+    orthonormal = curved @ np.linalg.inv(gram_root)
 
     # The second derivative is straight between knots, so two Gauss points integrate its square.
     gaps = np.diff(knots)

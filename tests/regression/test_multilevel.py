@@ -421,6 +421,22 @@ def test_smooths_for_each_level_are_the_same_packed_or_not(rng, monkeypatch):
     assert np.ravel(saved.predict(t)) == pytest.approx(np.ravel(dense.predict(t)), abs=3e-3)
 
 
+def test_a_smooth_takes_values_that_differ_by_rounding_as_one(rng):
+    before, change = rng.uniform(1, 5, 300), rng.integers(1, 8, 300) / 10
+    table = pd.DataFrame({"before": before, "after": before + change, "change": change})
+    table["y"] = rng.normal(3 * np.sin(8 * change))
+    rough, exact = (ms.fit(table, formula=f"y ~ s({x})") for x in ("after - before", "change"))
+    assert np.ravel(rough.predict(table)) == pytest.approx(np.ravel(exact.predict(table)), abs=1e-4)
+
+
+def test_a_smooth_follows_its_curve_beside_a_code_of_nine_digits(rng):
+    x = rng.normal(size=300)
+    table = pd.DataFrame({"x": x, "y": rng.normal(np.sin(2 * x), 0.2)})
+    table.loc[:3, "x"] = 999_999_999
+    fit = ms.fit(table, formula="y ~ s(x)")
+    assert np.std(fit.predict(table[4:]) - np.sin(2 * x[4:])) < 0.1
+
+
 @pytest.mark.parametrize(("period", "start"), [(7, 0), (12, 1), (24, 0.5), (7, 19_723)])
 def test_a_cycle_through_many_periods_of_whole_steps(rng, period, start):
     time = start + np.arange(420.0)
