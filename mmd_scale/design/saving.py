@@ -16,6 +16,7 @@ from mmd_scale.design import parsing
 from mmd_scale.design.design import Design
 from mmd_scale.design.encoding import check_size
 from mmd_scale.design.expressions import Expression, Learnt
+from mmd_scale.design.functions import is_listed
 from mmd_scale.design.variables import Variable
 
 
@@ -71,6 +72,12 @@ def _restore_formula(state: Mapping[str, Any]) -> Design:
 
     parsed = parsing.parse_as_stored(state["formula"])
     columns = {name for side in state["uses"] for name in side}
+    callers_values = [name for name in parsed.names if not (name in columns or is_listed(name))]
+    if callers_values:
+        raise ValueError(
+            f"the saved formula uses {callers_values[0]!r}, which was no column and is not saved. "
+            "Write its value into the formula, and fit again"
+        )
     expressions = parsed.expressions(columns, {})
     check_size(parsed.terms, {text: each.least_width() for text, each in expressions.items()}, {})
     learnt = {k: v for side in state["transforms"] for k, v in _from_json(side).items()}

@@ -104,6 +104,14 @@ def test_a_callers_numpy_values_serve_as_constants_knots_and_levels():
         matrix(with_callers_names("y ~ I(x * X)"))
 
 
+def test_a_saved_fit_says_that_it_lacks_a_callers_value():
+    middle = 5
+    saved = ms.fit(TABLE, formula="y ~ I(x - middle)").to_dict()
+    assert saved["params"]["intercept"] == pytest.approx(middle, abs=0.2)
+    with pytest.raises(ValueError, match="'middle', which was no column and is not saved"):
+        ms.Fit.from_dict(saved)
+
+
 def capped(x):
     return x.clip(upper=x.quantile(0.99))
 
