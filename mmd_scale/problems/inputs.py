@@ -212,7 +212,7 @@ def _in_pandas(data: Any, has_formula: bool) -> Any:
 
 
 def _columns_read_by(model: Model | None) -> list[str]:
-    """Return the names of the columns that hold a fitted model's covariates and grouping factors."""
+    """Return the names of the columns of a fitted model's covariates and grouping factors."""
     if not isinstance(model, Regression):
         return []
     design, groupings = model.specification.design, model.specification.groupings

@@ -429,6 +429,7 @@ def test_a_smooth_takes_values_that_differ_by_rounding_as_one(rng):
     assert np.ravel(rough.predict(table)) == pytest.approx(np.ravel(exact.predict(table)), abs=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:the loss is flat")
 def test_a_smooth_follows_its_curve_beside_a_code_of_nine_digits(rng):
     x = rng.normal(size=300)
     table = pd.DataFrame({"x": x, "y": rng.normal(np.sin(2 * x), 0.2)})
