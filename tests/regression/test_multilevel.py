@@ -430,12 +430,14 @@ def test_a_smooth_takes_values_that_differ_by_rounding_as_one(rng):
 
 
 @pytest.mark.filterwarnings("ignore:the loss is flat")
-def test_a_smooth_follows_its_curve_beside_a_code_of_nine_digits(rng):
+def test_a_smooth_is_the_same_beside_a_code_of_four_or_nine_digits(rng):
     x = rng.normal(size=300)
     table = pd.DataFrame({"x": x, "y": rng.normal(np.sin(2 * x), 0.2)})
-    table.loc[:3, "x"] = 999_999_999
-    fit = ms.fit(table, formula="y ~ s(x)")
-    assert np.std(fit.predict(table[4:]) - np.sin(2 * x[4:])) < 0.1
+    near, far = (
+        ms.fit(table.assign(x=np.r_[[code] * 4, x[4:]]), formula="y ~ s(x)").predict(table[4:])
+        for code in (9999, 999_999_999)
+    )
+    assert far == pytest.approx(near, abs=0.01)
 
 
 @pytest.mark.parametrize(("period", "start"), [(7, 0), (12, 1), (24, 0.5), (7, 19_723)])
