@@ -193,7 +193,7 @@ def learn_numbers(expression: Expression, evidence: Evidence, earlier: Variable 
             if np.ndim(x) == 1:
                 x = np.asarray(x, float)
                 x = x[np.isfinite(x)]
-            places_itself = name in ("bs", "cr", "poly") and len(positional) < 2
+            places_itself = name in ("bs", "cr", "poly", "s") and len(positional) < 2
             places_itself &= named.keys().isdisjoint(("knots", "lower_bound", "upper_bound"))
             near = _within_the_gaps(x) if places_itself and np.ndim(x) == 1 else x
             with np.errstate(all="ignore"):

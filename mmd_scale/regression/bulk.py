@@ -53,14 +53,20 @@ class Bulk(NamedTuple):
     inverse_reach: Array
 
     @classmethod
-    def of(cls, covariates: Array) -> Bulk:
-        """Return the bulk of a sample of covariates, of shape (groups, rows, columns)."""
+    def of(cls, covariates: Array, smoothed: int = 0) -> Bulk:
+        """Return the bulk of a sample of covariates, of shape (groups, rows, columns).
+
+        The last ``smoothed`` columns are smooths' lines. A smooth follows its rows only locally, so
+        these are kept out of the ellipsoid, as columns of ties are, and only a code is remote
+        there.
+        """
         x = covariates[:, :BULK_ROWS]
         groups, n, d = x.shape
         ordered = np.sort(x, axis=1)
         run = max(int(_TIED * n), 1)
         # No value of a continuous column fills so many sorted places.
         continuous = (ordered[:, run:] > ordered[:, : n - run]).all(axis=1)
+        continuous[:, d - smoothed :] = False
         bulk = cls(np.zeros((groups, d)), np.zeros((groups, d, d)), np.zeros((groups, d)))
         if not d:
             return bulk
@@ -169,7 +175,7 @@ def falling_weights(squared_radii: Array) -> Array:
 def bulk_columns(model: Regression) -> Array:
     """Return the places in a row of the covariates that are not packed, and of any offset.
 
-    A smooth's are left out, since it follows its rows only locally.
+    Of a smooth's columns only the straight line is among them, and those come last.
     """
     places: dict[str, int] = {}
     for each in model.predictors:
@@ -190,4 +196,17 @@ def bulk_columns(model: Regression) -> Array:
         for k, name in enumerate(model.row_options, model.d - len(model.row_options))
         if name == OFFSET
     ]
-    return np.array(sorted(places.values()) + offset, int)
+    return np.array(sorted(places.values()) + offset + smooths_lines(model), int)
+
+
+def smooths_lines(model: Regression) -> list[int]:
+    """Return the places in a row of the straight lines of the smooths that are not packed."""
+    places = []
+    for each in model.predictors:
+        if each.design:
+            packing = each.design.packing
+            for smooth in each.design.smooths:
+                lines = np.setdiff1d(smooth.columns, smooth.penalised)
+                lines = np.intersect1d(lines, packing.plain) if packing else lines
+                places += (each.columns.start + lines).tolist()
+    return places

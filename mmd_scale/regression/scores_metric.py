@@ -168,7 +168,8 @@ class ScoresRegression(Regression):
     def bulk_columns(self) -> Array:
         """The places in a row of the covariates that the ``bulk`` is an ellipsoid in.
 
-        A saved fit of version 2 has a bulk without the last ones: random slopes and an offset.
+        A saved fit of version 2 has a bulk without the last ones: random slopes, an offset and
+        smooths' lines.
         """
         return bulk.bulk_columns(self)[: self.bulk.centre.shape[1]]
 

@@ -26,7 +26,7 @@ from mmd_scale.data.rows import Rows
 from mmd_scale.families.links import IDENTITY, LOG
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.models.units import Standardization
-from mmd_scale.regression.bulk import Bulk, bulk_columns
+from mmd_scale.regression.bulk import Bulk, bulk_columns, smooths_lines
 from mmd_scale.regression.lines import Known, Lines, robust_lines
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import seen_exactly
@@ -84,7 +84,7 @@ def started(
     if model.family.moves == "loc" and not (model.specification.link or model.specification.zeros):
         centre[..., 0] = lines.shift
     covariates = sample.reshape(group_count, -1, model.d)[..., bulk_columns(model)]
-    bulk = model.bulk if known else Bulk.of(covariates)
+    bulk = model.bulk if known else Bulk.of(covariates, len(smooths_lines(model)))
     model = model.changed(origins=origins, predictor_units=steps, bulk=bulk).bound(
         replace(units, centre=centre)
     )

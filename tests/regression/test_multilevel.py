@@ -430,6 +430,22 @@ def test_a_smooth_takes_values_that_differ_by_rounding_as_one(rng):
 
 
 @pytest.mark.filterwarnings("ignore:the loss is flat")
+@pytest.mark.parametrize("code", [-99, 9999])
+def test_a_smooth_leaves_out_a_code_in_its_covariate(rng, code):
+    x = rng.normal(size=300)
+    table = pd.DataFrame({"x": x, "y": rng.normal(np.sin(2 * x), 0.2)})
+    good = table[4:]
+    coded = ms.fit(table.assign(x=table.x.mask(table.index < 4, code)), formula="y ~ s(x)")
+    expected = ms.fit(good, formula="y ~ s(x)").predict(good)
+    np.testing.assert_allclose(coded.predict(good), expected, atol=0.02)  # a tenth of the noise
+
+
+def test_a_spline_of_the_weights_themselves_is_fitted(rng):
+    for _ in range(5):  # most rows of its columns lie on a curve, where their scatter collapses
+        table = pd.DataFrame({"w": rng.uniform(1, 2, 400), "y": rng.normal(size=400)})
+        assert ms.fit(table, formula="y ~ bs(w, df=4)", weights="w").contamination < 0.01
+
+
 def test_a_smooth_is_the_same_beside_a_code_of_four_or_nine_digits(rng):
     x = rng.normal(size=300)
     table = pd.DataFrame({"x": x, "y": rng.normal(np.sin(2 * x), 0.2)})

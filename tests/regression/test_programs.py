@@ -10,8 +10,8 @@ from reference import assert_mean
 from scipy import special, stats
 
 import mmd_scale as ms
-from mmd_scale.posterior.programs import bound_to
 from mmd_scale.models.program_sites import traced
+from mmd_scale.posterior.programs import bound_to
 
 
 @pytest.fixture
