@@ -15,6 +15,9 @@ from mmd_scale.types import Array
 
 #: From raw rows to the standardised design.
 Designer = Callable[[Array], Array]
+#: From raw rows to how each coefficient raises their predictions over the responses below theirs,
+#: and lowers them under those above: (2, rows, coefficients). It is 0 where there are none such.
+Margins = Callable[[Array], Array]
 # A fault that the subsample shows may be its own. A pass then seeks *witnesses*, rows that disprove
 # the fault, and adds them to the subsample. This bounds the number of such passes.
 _ROUNDS = 8
@@ -77,31 +80,29 @@ def independent(rows: Rows, designer: Designer, names: list[str]) -> Rows:
     )
 
 
-def unseparated(
-    rows: Rows, designer: Designer, names: list[str], inside: Callable[[Array], Array]
-) -> Rows:
+def unseparated(rows: Rows, margins: Margins, names: list[str]) -> Rows:
     """Return rows whose subsample shows no separation, or refuse covariates that separate.
 
-    A separating direction lowers the prediction only where the response is 0, and raises it only
-    where that is the largest possible. It must leave the other rows alone, and ``inside`` says
-    which of some raw rows those are. ``names`` are the design's columns.
+    A separating direction widens some of the rows' ``margins``, and narrows none. ``names`` are
+    those of the first coefficients. Any others are cuts between classes, which no message names.
     """
     from scipy.optimize import linprog
 
     for _ in range(_ROUNDS):
-        signed = _signed(designer, rows.subsample)
-        left_alone = signed[inside(rows.subsample)]
-        if len(left_alone) and np.linalg.matrix_rank(left_alone) == signed.shape[1]:
+        below, above = _bounded(margins(rows.subsample))
+        pinned = below[(below == -above).all(axis=1)]  # rows whose predictions cannot move at all
+        if len(pinned) and np.linalg.matrix_rank(pinned) == below.shape[1]:
             return rows
-        limits = np.vstack([-signed, left_alone])
-        solution = linprog(-signed.sum(axis=0), limits, np.zeros(len(limits)), bounds=(-1, 1))
+        limits = -np.vstack([below, above])
+        limits = limits[limits.any(axis=1)]
+        solution = linprog(limits.sum(axis=0), limits, np.zeros(len(limits)), bounds=(-1, 1))
         if not solution.success or -solution.fun < _NOT_ZERO:
             return rows
-        test = functools.partial(_on_the_wrong_side, designer, solution.x, inside)
+        test = functools.partial(_on_the_wrong_side, margins, solution.x)
         with_witnesses = _with_witnesses(rows, test)
         if with_witnesses is None:
             involved = [
-                name for name, v in zip(names, solution.x, strict=True) if abs(v) > 10 * _NOT_ZERO
+                name for name, v in zip(names, solution.x, strict=False) if abs(v) > 10 * _NOT_ZERO
             ]
             verb = "predicts" if len(involved) == 1 else "predict"
             raise Separated(
@@ -121,22 +122,15 @@ def _bounded(design: Array) -> Array:
     return design / np.maximum(np.abs(design).max(axis=-1, keepdims=True), 1.0)
 
 
-def _signed(designer: Designer, x: Array) -> Array:
-    """Return the ``_bounded`` design, with its sign changed where the response is not positive."""
-    return _bounded(designer(x)) * np.where(x[:, :1] > 0, 1, -1)
-
-
 def _off_the_plane(designer: Designer, null: Array, x: Array) -> Array:
     """Return which rows are not orthogonal to each ``null`` direction, as (rows, directions)."""
     return np.abs(_bounded(designer(x)) @ null.T) > _NOT_ZERO
 
 
-def _on_the_wrong_side(
-    designer: Designer, direction: Array, inside: Callable[[Array], Array], x: Array
-) -> Array:
+def _on_the_wrong_side(margins: Margins, direction: Array, x: Array) -> Array:
     """Return which rows contradict a separating direction, as (rows, 1)."""
-    side = _signed(designer, x) @ direction
-    return ((side < -_ROUNDING) | (inside(x) & (side > _ROUNDING)))[:, None]
+    narrowed = _bounded(margins(x)) @ direction < -_ROUNDING
+    return narrowed.any(axis=0)[:, None]
 
 
 def _with_witnesses(rows: Rows, test: Callable[[Array], Array]) -> Rows | None:

@@ -12,10 +12,12 @@ from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.examples import with_variation
 from mmd_scale.data.rows import Rows
 from mmd_scale.errors import Refusal
+from mmd_scale.families.classes import Ordinal
 from mmd_scale.kernels import Kernel
 from mmd_scale.models.units import Standardization, robust_sigma
 from mmd_scale.notes import Note
 from mmd_scale.regression import identification, thin_designs
+from mmd_scale.regression.identification import Designer, Margins
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import check_responses
 from mmd_scale.regression.rare_responses import RARE_ROWS, with_every_kind
@@ -39,11 +41,11 @@ def prepare(
         designer = functools.partial(_design, units, predictor.columns, moving)
         names = np.array(["the intercept", *_names(model, predictor)])[moving].tolist()
         rows = identification.independent(rows, designer, names)
-        may_separate = allow_separation or model.specification.zeros
-        if model.family.atoms and predictor is model.predictors[0] and not may_separate:
-            rows = identification.unseparated(
-                rows, designer, names, functools.partial(_inside, model)
-            )
+        if allow_separation or model.specification.zeros or predictor is not model.predictors[0]:
+            continue
+        margins = _margins_of(model, designer)
+        if margins:
+            rows = identification.unseparated(rows, margins, names)
     return rows, units
 
 
@@ -61,12 +63,36 @@ def notes(rows: Rows, model: Regression) -> list[Note]:
     return few_rows + [level_note for _, level_note in rare]
 
 
-def _inside(model: Regression, x: Array) -> Array:
-    """Return which raw rows have a response over 0 and under the largest that is possible."""
+def _margins_of(model: Regression, designer: Designer) -> Margins | None:
+    """Return the rows' margins, or None if the family is not checked for separation."""
+    if isinstance(model.family, Ordinal):
+        free_cuts = np.array([each[0] for each in model.moving[1:]])
+        return functools.partial(_margins_from_cuts, model.family, free_cuts, designer)
+    return functools.partial(_margins_from_ends, model, designer) if model.family.atoms else None
+
+
+def _margins_from_ends(model: Regression, designer: Designer, x: Array) -> Array:
+    """Return the margins of raw counts. One outside the support is an outlier, and has none."""
+    y, trials = x[:, 0], None
     largest = max(model.family.atoms) or np.inf
     if model.family.takes_trials:
-        largest = model.split(x).trials
-    return (x[:, 0] > 0) & (x[:, 0] < largest)
+        rows = model.split(x)
+        y, trials = rows.y, rows.trials
+        largest = trials
+    design = designer(x) * model.family.inside(y, trials)[:, None]
+    return np.array([design * (y > 0)[:, None], -design * (y < largest)[:, None]])
+
+
+def _margins_from_cuts(family: Ordinal, free_cuts: Array, designer: Designer, x: Array) -> Array:
+    """Return the margins of raw ordered classes, in the coefficients and then the free cuts."""
+    design = designer(x)
+    under_the_cut = x[:, :1] == family.places[:-1]
+    over_the_cut = x[:, :1] == family.places[1:]
+    below, above = (
+        np.c_[design, -1.0 * beside[:, free_cuts]] * beside.any(axis=1, keepdims=True)
+        for beside in (over_the_cut, under_the_cut)
+    )
+    return np.array([below, -above])
 
 
 def _with_every_level(rows: Rows) -> Rows:
