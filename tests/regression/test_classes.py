@@ -115,6 +115,29 @@ def test_codes_leave_an_ordinal_fit_alone(survey, coded):
     )
 
 
+@pytest.mark.parametrize("grades", [[3] * 12, [3] * 11 + [-9], [1] * 12, [3, 4] * 6])
+def test_a_covariate_that_separates_grades_is_refused(grades):
+    table = pd.DataFrame({"x": np.repeat([0, 1], 12), "y": [1, 2, 3] * 4 + grades})
+    with pytest.raises(ValueError, match="separation: 'x' predicts"):
+        ms.fit(table, "ordinal", formula="y ~ x")
+
+
+def test_a_level_with_only_a_middle_grade_is_no_separation():
+    table = pd.DataFrame({"x": np.repeat([0, 1], 12), "y": [1, 2, 3] * 4 + [2] * 12})
+    fit = ms.fit(table, "ordinal", formula="y ~ x")
+    assert fit.params["coef"] == pytest.approx([0], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"weights": 1 + np.arange(300) % 3}, {"clusters": np.arange(300) % 30}]
+)
+def test_an_ordinal_slope_has_the_same_error_in_calendar_years(rng, options):
+    x = rng.normal(size=300)
+    grades = np.digitize(x + rng.logistic(size=300), [-1, 0, 1])
+    centred, years = (ms.fit(grades, "ordinal", covariates=x + at, **options) for at in (0, 2000))
+    assert years.stderr["coef"] == pytest.approx(centred.stderr["coef"], rel=0.03)
+
+
 def test_grades_that_are_spaced_unevenly_are_no_codes(rng):
     x = rng.normal(size=1000)
     grades = np.digitize(x + rng.logistic(size=1000), [-0.3, 1.2, 2, 3])
