@@ -185,11 +185,13 @@ def solution_at(
     total_weight = weight[:, None, None]
     uninformed = ~(diagonal(slopes.information) > 0)
     held = bounds.held(theta, slopes) | uninformed
-    # A user's bound may be the truth, or just beside it. So a value there keeps its error.
-    without_error = redundant(slopes.information) | uninformed if bounds.curved else held
+    # The rows that are left out may be all that told two coordinates apart.
+    without_error = redundant(slopes.information) | uninformed
+    if not bounds.curved:  # a user's bound may be the truth, so a value there keeps its error
+        without_error |= held
     # Where such a bound holds the fit, the equations are not 0, and the information is a safer
     # bread than their Jacobian.
-    is_root = (held == without_error).all(axis=1)
+    is_root = ~(held & ~without_error).any(axis=1)
     jacobian = np.where(is_root[:, None, None], slopes.jacobian, slopes.information)
     # The floor on the Jacobian is lower than for a step, since raising it understates the errors.
     inverse = stable_inverse(slopes._replace(jacobian=jacobian), without_error, LEAST_SLOPE / 10)
