@@ -19,6 +19,8 @@ from mmd_scale.estimation.roots import Solution
 from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.notes import Note, Severity, note
 from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.observations import cut_off
+from mmd_scale.regression.row_terms import RowTerms
 from mmd_scale.regression.scores_metric import NARROW, Rung, ScoresRegression
 from mmd_scale.types import Array
 
@@ -74,10 +76,10 @@ def rejected_sets(
     sets = [*_levels(equations, closeness), *_regions(equations, closeness)]
     if not sets:
         return notes, extra_covariance
-    information = compared.terms(NARROW).information
-    assert information is not None
-    # An exact zero has no score under the law of the other responses, and is no outlier.
-    all_scores = np.where(compared.plain_scores.nearest == 0, 0.0, compared.scores.nearest)
+    terms = equations.terms(compared, rung)
+    # An impossible response has no distance from its law, so it counts as merely far.
+    all_scores = compared.plain_scores.nearest
+    all_scores = np.where(np.isfinite(all_scores), all_scores, cut_off(all_scores))
     for row_set in sets:
         k = row_set.group
         scores = all_scores[k, row_set.rows]
@@ -88,7 +90,7 @@ def rejected_sets(
             notes[k].append(set_note._replace(severity=Severity.REMARK))
             continue
         notes[k].append(set_note)
-        shift = _shift_by_a_score(equations, solution, information, closeness, row_set)
+        shift = _shift_by_a_score(equations, terms, closeness, row_set)
         extra_covariance[k] += _squared_error_of_median(scores) * outer(shift, shift)
     return [each[:_MOST_NOTES] for each in notes], extra_covariance
 
@@ -117,18 +119,21 @@ def _mostly_far(scores: Array) -> bool:
 
 
 def _shift_by_a_score(
-    equations: Equations, solution: Solution, information: Array, closeness: Array, row_set: _RowSet
+    equations: Equations, terms: RowTerms, closeness: Array, row_set: _RowSet
 ) -> Array:
     """Return theta's move if the laws of a set's rows were to rise by one normal score.
 
-    ``information`` and ``closeness`` are those of each row.
+    ``terms`` are those of the fit's own rung, by which a level moves only its own coefficient.
     """
+    assert terms.information is not None
     k = row_set.group
-    weights = np.zeros((len(information) + 1, *closeness.shape))
-    weights[0, k, row_set.rows] = information[0, 0, k, row_set.rows]
-    pull = equations.total(weights)[k, :-1] / equations.weights[k].sum()
-    mean_information = weights.sum() / (closeness[k, row_set.rows].sum() + TINY)
-    return inverse_of_positive(solution.information[k]) @ pull / np.sqrt(mean_information + TINY)
+    pulls = np.zeros(terms.contributions.shape)
+    pulls[:-1, k, row_set.rows] = terms.information[:, 0, k][:, row_set.rows]
+    move = (
+        inverse_of_positive(equations.sums(terms).information[k]) @ equations.total(pulls)[k, :-1]
+    )
+    mean_information = pulls[0].sum() / (closeness[k, row_set.rows].sum() + TINY)
+    return move / np.sqrt(mean_information + TINY)
 
 
 def _squared_error_of_median(scores: Array) -> float:

@@ -36,6 +36,42 @@ def test_a_level_that_is_wholly_censored_has_no_significant_effect(table, rng, f
     np.testing.assert_allclose(whole["stderr"][part.index], part["stderr"], rtol=0.05)
 
 
+def test_a_level_of_impossible_counts_is_left_out_and_is_no_separation(table, rng):
+    table["y"] = np.where(table["g"] == "d", -9999, rng.poisson(3, 300))
+    with pytest.warns(ms.MMDWarning):
+        whole = ms.fit(table, "poisson", formula="y ~ g + x").to_frame()
+    part = ms.fit(table[table["y"] >= 0], "poisson", formula="y ~ g + x").to_frame()
+    assert whole["stderr"]["coef[g[T.d]]"] == np.inf
+    columns = ["estimate", "stderr"]
+    np.testing.assert_allclose(whole.loc[part.index, columns], part[columns], atol=0.002)
+
+
+@pytest.mark.parametrize("scattered", [45, 30])
+def test_a_level_of_scattered_responses_has_an_interval_that_holds_their_median(
+    table, rng, scattered
+):
+    table["y"] = rng.normal(table["x"])
+    clean = ms.fit(table, formula="y ~ g + x").to_frame()
+    table.loc[240 : 239 + scattered, "y"] = rng.uniform(1e3, 1e5, scattered)
+    with pytest.warns(ms.MMDWarning, match="leaves out"):
+        spoilt = ms.fit(table, formula="y ~ g + x").to_frame()
+    level = spoilt.loc["coef[g[T.c]]"]
+    assert abs(level["estimate"] - table["y"][240:285].median()) < 2 * level["stderr"]
+    assert spoilt["stderr"]["coef[x]"] == pytest.approx(clean["stderr"]["coef[x]"], rel=0.2)
+
+
+def test_columns_that_differ_only_in_bad_rows_leave_the_others_their_errors(table, rng):
+    bad = table.index < 10
+    table["z"] = table["x"] + bad * rng.normal(size=300)
+    table["y"] = np.where(bad, 9999, rng.normal(table["x"]))
+    with pytest.warns(ms.MMDWarning, match="flat"):
+        fit = ms.fit(table, formula="y ~ x + z")
+    good = ms.fit(table[~bad], formula="y ~ x")
+    assert np.isinf(fit.stderr["coef"]).all()
+    for name in ("intercept", "scale"):
+        assert fit.stderr[name] == pytest.approx(good.stderr[name], rel=0.02)
+
+
 def test_a_cubic_in_calendar_years_has_the_averages_of_a_centred_one(table, rng):
     table["t"] = table["year"] - 2005
     table["y"] = rng.normal(table["x"] + table["t"] / 10 + (table["t"] / 10) ** 3)
