@@ -229,11 +229,12 @@ def _observed_quantiles(
     over the root of ``exact_share``, the share of the rows that are not censored.
     """
     y = lines.rows.y
-    residuals = lines.residuals
-    if model.specification.link:
+    if model.specification.link:  # a spread is on the family's own scale, whatever the link
         with np.errstate(all="ignore"):
             residuals = model.family.linked(y, lines.rows.trials)[..., None] - fitted
-    observed, used_count = _middle_quantiles(without_nan(residuals.mT.reshape(-1, y.shape[-1])))
+        lines = lines._replace(residuals=without_nan(residuals))
+    by_line = lines.residuals.mT.reshape(-1, y.shape[-1])
+    observed, used_count = _middle_quantiles(without_nan(by_line))
     medians = observed[:, [_MEDIAN]]
     if model.continuous:
         least = np.repeat(lines.least_spread(), len(observed) // len(np.atleast_2d(y)))[:, None]

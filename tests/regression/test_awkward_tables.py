@@ -72,6 +72,20 @@ def test_columns_that_differ_only_in_bad_rows_leave_the_others_their_errors(tabl
         assert fit.stderr[name] == pytest.approx(good.stderr[name], rel=0.02)
 
 
+@pytest.mark.parametrize(
+    ("family", "link", "unit"), [("normal", "log", 1e-7), ("gamma", "identity", 1e7)]
+)
+def test_a_fit_with_another_link_is_the_same_in_any_unit(table, rng, family, link, unit):
+    y = rng.normal(10 + table["x"], 0.5)
+    y[:30] *= 3
+    plain, rescaled = (
+        ms.fit(y * each, family, covariates=table[["x"]], link=link) for each in (1, unit)
+    )
+    assert rescaled.contamination == pytest.approx(0.1)
+    means = (fit.predict(table[["x"]], interval="mean") for fit in (plain, rescaled))
+    np.testing.assert_allclose(unit * next(means), next(means), rtol=1e-4)
+
+
 def test_a_cubic_in_calendar_years_has_the_averages_of_a_centred_one(table, rng):
     table["t"] = table["year"] - 2005
     table["y"] = rng.normal(table["x"] + table["t"] / 10 + (table["t"] / 10) ** 3)
