@@ -191,7 +191,7 @@ def solution_at(
         without_error |= held
     # Where such a bound holds the fit, the equations are not 0, and the information is a safer
     # bread than their Jacobian.
-    is_root = ~(held & ~without_error).any(axis=1)
+    is_root = np.all(without_error | ~held, axis=1)
     jacobian = np.where(is_root[:, None, None], slopes.jacobian, slopes.information)
     # The floor on the Jacobian is lower than for a step, since raising it understates the errors.
     inverse = stable_inverse(slopes._replace(jacobian=jacobian), without_error, LEAST_SLOPE / 10)

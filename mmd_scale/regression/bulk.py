@@ -65,7 +65,7 @@ class Bulk(NamedTuple):
         ordered = np.sort(x, axis=1)
         run = max(int(_TIED * n), 1)
         # No value of a continuous column fills so many sorted places.
-        continuous = (ordered[:, run:] > ordered[:, : n - run]).all(axis=1)
+        continuous = np.all(ordered[:, run:] > ordered[:, : n - run], axis=1)
         continuous[:, d - smoothed :] = False
         bulk = cls(np.zeros((groups, d)), np.zeros((groups, d, d)), np.zeros((groups, d)))
         if not d:

@@ -130,7 +130,7 @@ def _off_the_plane(designer: Designer, null: Array, x: Array) -> Array:
 def _on_the_wrong_side(margins: Margins, direction: Array, x: Array) -> Array:
     """Return which rows contradict a separating direction, as (rows, 1)."""
     narrowed = _bounded(margins(x)) @ direction < -_ROUNDING
-    return narrowed.any(axis=0)[:, None]
+    return np.any(narrowed, axis=0)[:, None]
 
 
 def _with_witnesses(rows: Rows, test: Callable[[Array], Array]) -> Rows | None:
