@@ -14,7 +14,7 @@ from mmd_scale.data import assembly
 from mmd_scale.data import levels as level_rules
 from mmd_scale.data.assembly import Columns
 from mmd_scale.data.convert import as_matrix, column_labels
-from mmd_scale.data.frames import as_pandas, is_frame, only_column, with_numbers
+from mmd_scale.data.frames import as_pandas, holds_labels, is_frame, only_column, with_numbers
 from mmd_scale.data.packing import Packing
 from mmd_scale.design import evidence, parsing, variables
 from mmd_scale.design.encoding import (
@@ -322,7 +322,8 @@ def _learn(
     to_learn = []
     for text, each in expressions.items():
         may_have_levels = text not in responses and evidence.may_be_factor(each, table)
-        if may_have_levels or each.learning_calls or each.context:
+        ranks_labels = any(holds_labels(table[name].dtype) for name in each.ranked_columns)
+        if may_have_levels or ranks_labels or each.learning_calls or each.context:
             to_learn.append(each)
     learnt = {text: Variable(each) for text, each in expressions.items()}
     if not to_learn:
@@ -331,7 +332,7 @@ def _learn(
     gathered, reads = evidence.gather(table, to_learn, others)
     if not gathered.complete:
         raise ValueError("data is empty: every row has a missing value")
-    for each in to_learn:
+    for each in [variables.with_orders(each, gathered) for each in to_learn]:
         before = earlier.get(each.text)
         learnt[each.text] = variables.learn_numbers(each, gathered, before)
         if each.context:

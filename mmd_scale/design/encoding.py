@@ -160,15 +160,14 @@ class Encoder:
         return gaps
 
     def _within_range(self, table: Any, lenient: bool) -> Array:
-        """Return a mask of the rows within every spline's ends. Refuse others unless lenient."""
+        """Return a mask of the rows within every variable's range. Refuse others unless lenient."""
         within = np.ones(len(table), bool)
         for variable in self.variables.values():
             beyond = variable.beyond_range(table)
             if beyond:
-                outside, words = beyond
                 if not lenient:
-                    raise ValueError(f"{words}. With unseen='nan', predict gives NaN for it")
-                within &= ~outside
+                    raise ValueError(f"{beyond.words}. With unseen='nan', predict gives NaN for it")
+                within &= ~beyond.rows
         return within
 
 
@@ -182,8 +181,7 @@ def faults(encoder: Encoder, table: Any) -> Array:
         rows = table.iloc[places]
         beyond = variable.beyond_range(rows)
         if beyond:
-            outside, column = beyond[0], variable.expression.columns[0]
-            reasons[places[outside]] = f"{column} is beyond the spline's range"
+            reasons[places[beyond.rows]] = beyond.reason
         elif variable.levels is not None:
             unseen = variable.codes(rows, lenient=True) < 0
             reasons[places[unseen]] = f"the fit never saw this {variable.name}"

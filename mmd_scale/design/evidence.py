@@ -63,7 +63,7 @@ class Evidence:
     sample: Any = None
     #: By each factor's text: its values, and whether each occurs in a complete row.
     levels: dict[str, dict[Any, bool]] = field(default_factory=dict)
-    #: By each factor's text: the lists of pandas categories that it came with.
+    #: By each factor's text or ranked column's name: the lists of categories that it came with.
     orders: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)
     #: By each stateful call's text: the moments of its first argument over all complete rows.
     moments: dict[str, Moments] = field(default_factory=dict)
@@ -134,6 +134,9 @@ def _evidence_of(
     has_callers_names = any(each.context for each in expressions)
     evidence = Evidence(counts.sum(), _examples(complete) if has_callers_names else complete[:1])
     for expression in expressions:
+        for name in expression.ranked_columns:
+            if getattr(table[name].dtype, "ordered", False):
+                evidence.orders[name] = [tuple(table[name].dtype.categories)]
         if may_be_factor(expression, table):
             _note_levels(evidence, expression, table, counts > 0, unordered)
     if len(complete):

@@ -11,7 +11,7 @@ import copy
 import datetime
 import operator
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from keyword import kwlist
@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.data.frames import in_days
-from mmd_scale.data.levels import is_time, meaning
+from mmd_scale.data.frames import as_floats, in_days
+from mmd_scale.data.levels import is_time, meaning, places
 from mmd_scale.design import functions
 from mmd_scale.design.functions import ALLOWED, ELEMENTWISE, STATEFUL
 from mmd_scale.errors import nearest
@@ -139,7 +139,8 @@ class Expression:
     """One factor of a formula, or an offset, with the ``columns`` that it reads.
 
     ``argument`` is what messages call it. ``context`` holds the Python caller's own functions and
-    values that it uses, and is empty for text from anywhere else.
+    values that it uses, and is empty for text from anywhere else. ``orders`` has each column
+    of labels among its ``ranked_columns``: its ordered categories at the fit, or none for plain text.
     """
 
     text: str
@@ -147,6 +148,7 @@ class Expression:
     argument: str
     columns: tuple[str, ...]
     context: Mapping[str, Any] = field(default_factory=dict)
+    orders: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
     @classmethod
     def of_column(cls, name: str, argument: str) -> Expression:
@@ -191,6 +193,29 @@ class Expression:
     def learning_calls(self) -> list[ast.Call]:
         """The calls of stateful functions, such as scale(x), with inner calls first."""
         return calls_in(self.tree, STATEFUL)
+
+    @cached_property
+    def ranked_columns(self) -> list[str]:
+        """The columns that are a side of a comparison by order, as e is in e >= 'mid'."""
+        sides = []
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.Compare) and not isinstance(node.ops[0], ast.Eq | ast.NotEq):
+                sides += map(name_of, [node.left, *node.comparators])
+        return [name for name in self.columns if name in sides]
+
+    def in_order(self, table: Any, name: str) -> Any:
+        """Return a column of ``orders`` with the order that it had at the fit, whatever its type.
+
+        A label that has no place in that order becomes a gap.
+        """
+        import pandas as pd
+
+        order = list(self.orders[name])
+        if not order:
+            return table[name].astype(object)
+        distinct_of_row, distinct = pd.factorize(table[name])
+        codes = np.array([*places(distinct, list(map(str, order))), -1])[distinct_of_row]
+        return pd.Series(pd.Categorical.from_codes(codes, order, ordered=True), table.index)
 
     def evaluate(self, table: Any, learnt: Learnt, node: ast.expr | None = None) -> Any:
         """Return the value of the expression, or of one ``node``, on rows that have no gaps."""
@@ -384,6 +409,8 @@ class _Evaluation:
 
     def _column(self, name: str) -> Any:
         """Return a column of the table, with integers as floats, since they overflow silently."""
+        if name in self.expression.orders:
+            return self.expression.in_order(self.table, name)
         column = self.table[name]
         if column.dtype.kind in "biuf":
             return column.astype(bool if column.dtype.kind == "b" else float)

@@ -34,6 +34,11 @@ def design_state(design: Design) -> dict[str, Any]:
     return {
         "formula": design.formula,
         "dates": [*design.dates],
+        "orders": {
+            name: _for_json(order)
+            for each in design.variables.values()
+            for name, order in each.expression.orders.items()
+        },
         "uses": [side.columns for side in sides],
         "columns": (["Intercept"] if design.intercept else []) + list(design.names or ()),
         "spans": design.packing.spans if design.packing else [],
@@ -86,8 +91,9 @@ def _restore_formula(state: Mapping[str, Any]) -> Design:
         for side in state["factors"]
         for text, (_, saved_levels) in side.items()
     }
+    orders = state.get("orders", {})
     variables = {
-        text: Variable(each, _learnt_by(each, learnt), levels.get(text))
+        text: Variable(_with_orders(each, orders), _learnt_by(each, learnt), levels.get(text))
         for text, each in expressions.items()
     }
     no_rows = pd.DataFrame({name: np.empty(0) for name in columns})
@@ -97,6 +103,12 @@ def _restore_formula(state: Mapping[str, Any]) -> Design:
     if len(names) != design.width:
         raise ValueError("the saved fit is damaged: its formula does not give its columns")
     return replace(design, names=names, packing=Packing(len(names), spans) if spans else None)
+
+
+def _with_orders(expression: Expression, orders: Mapping[str, Any]) -> Expression:
+    """Return an expression with the saved orders of the columns that it ranks."""
+    own_orders = {name: orders[name] for name in expression.ranked_columns if name in orders}
+    return replace(expression, orders=own_orders)
 
 
 def _learnt_by(expression: Expression, learnt: Learnt) -> Learnt:

@@ -7,12 +7,12 @@ import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmd_scale.data import levels as level_rules
-from mmd_scale.data.frames import as_floats
+from mmd_scale.data.frames import as_floats, holds_labels
 from mmd_scale.design import functions
 from mmd_scale.design.evidence import MOST_SAMPLED, TIMES, Evidence, Moments
 from mmd_scale.design.expressions import Expression, Learnt, calls_in, name_of
@@ -27,6 +27,14 @@ _GAP = 10.0  # times the range within it, which a lognormal with s = 2 seldom le
 _MOST_REPEATED = 4 * MOST_SAMPLED  # a round limit on the sample's rows with their repeats
 #: Two results of one function are equal within this, which is far above the rounding of floats.
 _SAME_WITHIN = {"rtol": 1e-9, "atol": 1e-12}
+
+
+class Beyond(NamedTuple):
+    """A mask of ``rows`` that have no value, with ``words`` for the first and a ``reason`` for all."""
+
+    rows: Array
+    words: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -60,11 +68,17 @@ class Variable:
             raise ValueError(f"{self.expression.argument}: {self.name} has no value for each row")
         return as_floats(value, f"{self.expression.argument}: {self.name}")[:, None]
 
-    def beyond_range(self, table: Any) -> tuple[Array, str] | None:
-        """Return a mask of the rows outside a B-spline's ends, and words for the first of them.
+    def beyond_range(self, table: Any) -> Beyond | None:
+        """Return the rows outside a B-spline's ends, or with a label that an order lacks.
 
-        The result is None if there is no such row, or if the spline extrapolates.
+        The result is None if there is no such row. A spline that extrapolates has none.
         """
+        for name in self.expression.orders:
+            outside = self.expression.in_order(table, name).isna().to_numpy()
+            if outside.any():
+                label = str(table[name].iloc[outside.argmax()])
+                words = f"the column {name!r} has the level {label!r}, which the fit's order lacks"
+                return Beyond(outside, words, f"the fit never saw this {name}")
         for call in calls_in(self.expression.tree, ["bs"]) if self.learnt else ():
             text = ast.unparse(call)
             state = self.learnt[text]
@@ -75,10 +89,12 @@ class Variable:
             outside = (x < low) | (x > high)
             if outside.any():
                 first = outside.argmax()
-                return outside, (
+                words = (
                     f"row {table.index[first]} has {x[first]:g}, which is "
                     f"beyond the range of {text}, from {low:g} to {high:g}"
                 )
+                reason = f"{self.expression.columns[0]} is beyond the spline's range"
+                return Beyond(outside, words, reason)
         return None
 
     def codes(self, table: Any, lenient: bool) -> Array:
@@ -136,6 +152,16 @@ class Variable:
             pd.Series(levels), contrasts, levels=levels, reduced_rank=reduced, output="numpy"
         )
         return np.asarray(coded.__wrapped__, float)
+
+
+def with_orders(expression: Expression, evidence: Evidence) -> Expression:
+    """Return an expression that knows the order of each column of labels that it ranks."""
+    orders = {
+        name: level_rules.merged_order(evidence.orders.get(name, ()), name)
+        for name in expression.ranked_columns
+        if holds_labels(evidence.examples[name].dtype)
+    }
+    return replace(expression, orders=orders)
 
 
 def learn_levels(

@@ -148,6 +148,24 @@ def test_derivatives_equal_finite_differences(family):
     assert at.score_covariance == pytest.approx(np.cov(scores.T, ddof=0), abs=1e-10)
 
 
+@pytest.mark.parametrize("ordered", [True, False])
+def test_labels_are_compared_in_the_order_that_they_had_at_the_fit(rng, tmp_path, ordered):
+    grades = pd.CategoricalDtype(["low", "mid", "high"], ordered=True)
+    kinds = (grades, object) if ordered else (object, grades)
+    table = pd.DataFrame({"e": ["low", "mid", "high"] * 20}).astype(kinds[0])
+    table["y"] = 5.0 * (table.e >= "mid") + rng.normal(0, 0.1, 60)
+    fit = ms.fit(table, formula="y ~ I(e >= 'mid')")
+    fit.save(tmp_path / "fit.json")
+    new = pd.DataFrame({"e": ["low", "mid", "high"]}).astype(kinds[1])
+    for each in (fit, ms.load(tmp_path / "fit.json")):
+        np.testing.assert_allclose(each.predict(new), [0, 5, 5 * ordered], atol=0.1)
+    if ordered:
+        unseen = pd.DataFrame({"e": ["top", "mid"]})
+        np.testing.assert_allclose(fit.predict(unseen, unseen="nan"), [np.nan, 5], atol=0.1)
+        with pytest.raises(ValueError, match="'top', which the fit's order lacks"):
+            fit.predict(unseen)
+
+
 def test_an_offset_is_a_coefficient_fixed_at_one_and_priors_go_one_by_one():
     table = TABLE.assign(log_years=np.log(TABLE["years"]))
     options = {"model": "poisson", "bandwidth": 1.5}
