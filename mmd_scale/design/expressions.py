@@ -443,9 +443,19 @@ def _in_days(value: Any) -> Any:
     return in_days(value)
 
 
+def _as_truths(value: Any) -> Any:
+    """Return an operand of logic as true and false, which it may hold as 1 and 0."""
+    numbers = as_floats(value, "a side of & or |") if np.ndim(value) else np.float64(value)
+    if not np.isin(numbers, (0, 1)).all():
+        raise ValueError("& and | take true and false, or 1 and 0. Write a comparison, as in x > 0")
+    return numbers == 1
+
+
 def _arithmetic(op: ast.AST, *operands: Any) -> Any:
     """Return an operator applied to its operands. Refuse what would mislead or never end."""
     function = _OPERATORS[type(op)]
+    if isinstance(op, ast.BitAnd | ast.BitOr | ast.Invert):
+        return function(*map(_as_truths, operands))
     operand_types = {each.dtype.kind if hasattr(each, "dtype") else type(each) for each in operands}
     if operand_types <= {"b", bool} and isinstance(op, ast.Add | ast.Sub | ast.USub):
         raise ValueError(
@@ -454,7 +464,7 @@ def _arithmetic(op: ast.AST, *operands: Any) -> Any:
         )
     if operand_types & {"O", "U", "S", "T", str, bytes, list} and not isinstance(op, ast.Add):
         raise ValueError("arithmetic on text is not allowed")
-    if not operand_types <= {int, float} or isinstance(op, ast.BitAnd | ast.BitOr | ast.Invert):
+    if not operand_types <= {int, float}:
         return function(*operands)
     # These are constants. They are tried as floats first, since 9 ** 9 ** 9 in integers never ends.
     as_float = function(*map(np.float64, operands))

@@ -166,6 +166,16 @@ def test_labels_are_compared_in_the_order_that_they_had_at_the_fit(rng, tmp_path
             fit.predict(unseen)
 
 
+@pytest.mark.parametrize("kind", [int, bool])
+def test_logic_takes_0_and_1_and_is_saved(kind):
+    table = pd.DataFrame({"a": [0, 0, 1, 1], "b": [0, 1, 0, 1], "y": 1}).astype(kind)
+    design = Design.of_formula("y ~ I(a & b) + I(a | b)", table, ())
+    for each in (design, restore_design(design_state(design))):
+        assert each.covariates(table).encode(table).T.tolist() == [[0, 0, 0, 1], [0, 1, 1, 1]]
+    with pytest.raises(ValueError, match="or 1 and 0"):
+        design.covariates(table).encode(2 * table)
+
+
 def test_an_offset_is_a_coefficient_fixed_at_one_and_priors_go_one_by_one():
     table = TABLE.assign(log_years=np.log(TABLE["years"]))
     options = {"model": "poisson", "bandwidth": 1.5}
