@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import ast
 import functools
-from collections.abc import Collection
+import numbers
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from mmd_scale.data.assembly import Columns
 from mmd_scale.data.frames import with_numbers
+from mmd_scale.data.levels import NUMBER
 from mmd_scale.design.encoding import Encoder, Part, Product
-from mmd_scale.design.expressions import Expression, syntax_tree
+from mmd_scale.design.expressions import Expression, name_of, syntax_tree
 from mmd_scale.design.functions import ELEMENTWISE
 from mmd_scale.design.variables import Variable
 
@@ -25,6 +28,37 @@ def parse_offset(text: str, columns: Collection[str]) -> Expression:
     if expression.learning_calls or expression.factor_call:
         raise ValueError(f"offset may call only {', '.join(ELEMENTWISE)}, and it is {text!r}")
     return expression
+
+
+def with_constants(text: str, columns: Collection[str], context: Mapping[str, Any]) -> str | float:
+    """Return an offset's text with the caller's numbers written out, so that it can be saved.
+
+    An offset that reads no column is returned as its value.
+    """
+    if text in columns or not (is_expression(text) or text in context or NUMBER.fullmatch(text)):
+        return text
+    tree = syntax_tree(text, "offset")
+    given = Expression.checked(text, tree, "offset", columns, context)
+    if given.context:
+        text = ast.unparse(_NumbersWrittenOut(given).visit(tree))
+    expression = parse_offset(text, columns)
+    return text if expression.columns else float(expression.evaluate(None, {}))
+
+
+class _NumbersWrittenOut(ast.NodeTransformer):
+    """Replaces each name in an expression that stands for a number by that number, in brackets."""
+
+    def __init__(self, expression: Expression) -> None:
+        self.expression = expression
+
+    def visit(self, node: Any) -> Any:
+        name = name_of(node)
+        if name is None:
+            return self.generic_visit(node)
+        if name in self.expression.columns:
+            return node
+        value = self.expression.evaluate(None, {}, node)
+        return ast.Name(f"({float(value)!r})") if isinstance(value, numbers.Real) else node
 
 
 def offset_column(expression: Expression, table: Any) -> Columns:

@@ -19,7 +19,7 @@ from mmd_scale.design.decoding import Decoder, first_rows
 from mmd_scale.design.design import Design, response_column, table_of
 from mmd_scale.design.formulas import Formula
 from mmd_scale.design.groupings import Grouping
-from mmd_scale.design.offsets import is_expression, parse_offset
+from mmd_scale.design.offsets import is_expression, parse_offset, with_constants
 from mmd_scale.errors import nearest
 from mmd_scale.estimation import responses
 from mmd_scale.families.catalogue import ONLY_REGRESSIONS, as_fixed, family_for, specialised
@@ -53,6 +53,7 @@ def declare_regression(
     """Return the inputs and the model, in the user's units. No row has been checked yet."""
     if isinstance(settings.model, Conditional):
         return _declare_conditional(data, settings, alpha)
+    settings = replace(settings, offset=_offset(data, settings))
     fixed = dict(as_fixed(settings.fixed))
     options = dict(vars(settings))
     plain = not settings.regression
@@ -85,6 +86,20 @@ def declare_regression(
         fixed |= _fixed_by_design(fixed, family, name, design)
     specification = _specification(inputs, settings, family, designs, constants)
     return inputs, _with_a_metric(specification, fixed, settings, alpha)
+
+
+def _offset(data: Any, settings: Settings) -> Any:
+    """Return the offset, with the constants of a text worked out."""
+    if not isinstance(settings.offset, str):
+        return settings.offset
+    columns = [str(name) for each in (data, settings.covariates) for name in _column_names(each)]
+    context = formulas.listed(settings.formula)[0].context if settings.formula else {}
+    return with_constants(settings.offset, columns, context)
+
+
+def _column_names(table: Any) -> list[Any]:
+    """Return the names of the columns of a table or a dict, and none for anything else."""
+    return list(table if isinstance(table, Mapping) else getattr(as_pandas(table), "columns", ()))
 
 
 def _fixed_by_design(

@@ -176,6 +176,19 @@ def test_logic_takes_0_and_1_and_is_saved(kind):
         design.covariates(table).encode(2 * table)
 
 
+def test_an_offset_may_hold_constants(rng, tmp_path):
+    table = pd.DataFrame({"y": rng.poisson(9, 60), "t": rng.uniform(1, 1.2, 60)})
+    fit = ms.fit(table, "poisson", formula="y ~ 1", offset="log(100)")
+    assert fit.params["intercept"] == pytest.approx(np.log(table.y.mean() / 100), abs=1e-4)
+    k, t = -2, 7.0  # noqa: F841 (the formula reads k, and takes t from the table)
+    fit = ms.fit(table, "poisson", formula="y ~ offset(log(k^2 * t))")
+    rate = table.y.sum() / (4 * table.t.sum())
+    assert fit.params["intercept"] == pytest.approx(np.log(rate), abs=1e-4)
+    fit.save(tmp_path / "fit.json")
+    predicted = ms.load(tmp_path / "fit.json").predict(table)
+    np.testing.assert_allclose(predicted, 4 * rate * table.t, rtol=1e-4)
+
+
 def test_an_offset_is_a_coefficient_fixed_at_one_and_priors_go_one_by_one():
     table = TABLE.assign(log_years=np.log(TABLE["years"]))
     options = {"model": "poisson", "bandwidth": 1.5}
