@@ -116,6 +116,8 @@ def _fixed_by_design(
         changes[coef] = in_column_order(f"fixed[{coef!r}]", fixed[coef], design.names)
     # The cuts of an ordinal model take the place of its intercept.
     if not design.intercept or (family.name == "ordinal" and not name):
+        if fixed.get(intercept, 0.0) is None:
+            raise ValueError(f"the model has no {intercept} for None to free: take it out of fixed")
         if fixed.get(intercept, 0.0) != 0:
             raise ValueError("the formula has no intercept, and fixed gives one")
         changes[intercept] = 0.0

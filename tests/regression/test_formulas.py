@@ -189,6 +189,12 @@ def test_an_offset_may_hold_constants(rng, tmp_path):
     np.testing.assert_allclose(predicted, 4 * rate * table.t, rtol=1e-4)
 
 
+def test_an_intercept_that_the_formula_lacks_cannot_be_freed():
+    table = pd.DataFrame({"x": [1.0, 2, 3], "y": [2.0, 3, 7]})
+    with pytest.raises(ValueError, match="no intercept for None to free"):
+        ms.fit(table, formula="y ~ 0 + x", fixed={"intercept": None})
+
+
 def test_an_offset_is_a_coefficient_fixed_at_one_and_priors_go_one_by_one():
     table = TABLE.assign(log_years=np.log(TABLE["years"]))
     options = {"model": "poisson", "bandwidth": 1.5}
