@@ -73,6 +73,32 @@ def _with_label_columns(table: Any, labels: Any) -> tuple[Any, list[str]]:
         if isinstance(matrix, np.ndarray):
             table = pd.DataFrame(matrix)
             table.attrs[POSITIONAL] = True
+    sources = labels if _is_a_list_of_columns(labels) else [labels]
+    columns = [column for source in sources for column in _paired_columns(table, source)]
+    table = table_of(table, "data")
+    names: list[str] = []
+    for k, column in enumerate(columns):
+        unnamed = "absorb" if len(columns) == 1 else f"absorb_{k}"
+        name = column.name if isinstance(column.name, str) else unnamed
+        while name in names or (name in table.columns and not _same_values(table[name], column)):
+            name = f"absorb_{name}"
+        table = table.assign(**{name: column if hasattr(column, "dask") else column.array})
+        names.append(name)
+    return table, names
+
+
+def _is_a_list_of_columns(labels: Any) -> bool:
+    """Return whether labels are a list of factors, and not one with an entry for each row."""
+    if not (isinstance(labels, list | tuple) and labels):
+        return False
+    first = as_pandas(labels[0])
+    return is_frame(first) or (np.ndim(first) == 1 and len(first) > len(labels))
+
+
+def _paired_columns(table: Any, labels: Any) -> list[Any]:
+    """Return each column of some labels as a Series, once their rows are seen to be a table's."""
+    import pandas as pd
+
     labels = as_pandas(labels)
     if not is_frame(labels) and not hasattr(labels, "dask"):
         labels = pd.DataFrame(labels) if np.ndim(labels) == 2 else as_series(labels).to_frame()
@@ -83,16 +109,7 @@ def _with_label_columns(table: Any, labels: Any) -> tuple[Any, list[str]]:
     if not lazy:
         alignment.check_rows({"the covariates": table, "absorb": labels})
         alignment.check_lengths({"the covariates": len(table), "absorb": len(labels)})
-    table = table_of(table, "data")
-    columns = [labels] if labels.ndim == 1 else [labels[name] for name in labels.columns]
-    new_columns = {}
-    for k, column in enumerate(columns):
-        unnamed = "absorb" if len(columns) == 1 else f"absorb_{k}"
-        name = column.name if isinstance(column.name, str) else unnamed
-        while name in table.columns and not _same_values(table[name], column):
-            name = f"absorb_{name}"
-        new_columns[name] = column if lazy else column.array
-    return table.assign(**new_columns), list(new_columns)
+    return [labels] if labels.ndim == 1 else [labels[name] for name in labels.columns]
 
 
 def _same_values(column: Any, other: Any) -> bool:

@@ -48,6 +48,16 @@ def test_a_column_may_serve_both_the_model_and_an_option(rng, way):
     assert np.ravel(fit.predict(table)) == pytest.approx(np.ravel(expected.predict(table)))
 
 
+@pytest.mark.parametrize("kind", [pd.Series, np.asarray, list])
+def test_absorb_takes_a_list_of_columns(rng, kind):
+    a, b = rng.integers(4, size=(2, 80))
+    x = a - b + rng.normal(size=80)
+    y = 2 * x + a + b**2 + rng.uniform(size=80)
+    fit = ms.fit(y, covariates=x, absorb=[kind(a), kind(b)])
+    least_squares = np.linalg.lstsq(np.c_[x, np.eye(4)[a], np.eye(4)[b]], y)[0]
+    np.testing.assert_allclose(fit.params["coef"], least_squares[0], rtol=1e-4)
+
+
 def test_dummies_make_up_for_a_trend_in_calendar_years(rng):
     table = panel(rng, 100, 3)
     table["y"] = rng.normal(table["x"] + table["effect"], rng.lognormal(0, 0.3, 100)[table["g"]])
