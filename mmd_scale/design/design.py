@@ -57,6 +57,8 @@ class Design:
     #: The columns that held dates when the design was learnt.
     dates: tuple[str, ...] = ()
     lenient: bool = False
+    #: The labels of a response without a formula that only omitted rows had. They count as missing.
+    unused_labels: tuple[Any, ...] = ()
 
     @property
     def learns(self) -> bool:
@@ -198,7 +200,7 @@ class Design:
         if self.response_encoder is None:
             if covariates is None:
                 raise ValueError("give covariates if the fit was a regression, and only then")
-            return [response_column(data, labels), self.covariates(covariates)]
+            return [response_column(data, labels, self.unused_labels), self.covariates(covariates)]
         if covariates is not None:
             raise ValueError("the fit had a formula: give the table as data, and no covariates")
         table = _columns_read_by(table_of(data, "data"), self.response_encoder, "data")
@@ -369,22 +371,23 @@ def _factors_of(terms: Sequence[Term]) -> list[str]:
     return list(dict.fromkeys(factor for term in terms for factor in term.factors))
 
 
-def _places_among(labels: list[str], piece: Any) -> Array:
-    """Return each response's index among the class ``labels``, as one column. A gap is NaN."""
+def _places_among(labels: list[str], unused: list[str], piece: Any) -> Array:
+    """Return each response's index among the ``labels``, as one column. An ``unused`` one is NaN."""
     import pandas as pd
 
     codes, distinct = pd.factorize(only_column(piece))
-    places = level_rules.places(distinct, labels)
+    places = level_rules.places(distinct, labels + unused)
     if -1 in places:
         unknown = str(distinct[places.index(-1)])
         raise ValueError(f"the response has the class {unknown!r}, which the fit never saw")
-    return np.array([*places, np.nan])[codes, None]
+    indices = [place if place < len(labels) else np.nan for place in places]
+    return np.array([*indices, np.nan])[codes, None]
 
 
-def response_column(data: Any, labels: Sequence[Any] = ()) -> Columns:
+def response_column(data: Any, labels: Sequence[Any] = (), unused: Sequence[Any] = ()) -> Columns:
     """Return the response of a regression that has no formula. A label becomes its place."""
     if labels:
-        encode = functools.partial(_places_among, list(map(str, labels)))
+        encode = functools.partial(_places_among, list(map(str, labels)), list(map(str, unused)))
         return assembly.labels("data", data)._replace(encode=encode)
     columns = assembly.numbers("data", data)
     if columns.width != 1:

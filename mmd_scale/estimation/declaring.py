@@ -10,6 +10,7 @@ from typing import Any
 import dask
 import numpy as np
 
+from mmd_scale.data import assembly
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.alignment import in_column_order
 from mmd_scale.data.assembly import Columns
@@ -76,6 +77,11 @@ def declare_regression(
     designs = _designs(inputs, settings, family, labels)
     if designs and designs[""].labels:
         labels = designs[""].labels
+    elif designs and labels and settings.nan_policy == "omit":
+        used = responses.in_complete_rows(labels, inputs.data, _beside_the_response(inputs))
+        unused = tuple(label for label in labels if label not in used)
+        designs[""] = replace(designs[""], unused_labels=unused)
+        labels = used
     family = _family_for_the_response(family, labels, settings)
     if family.name == "multinomial":
         designs = _one_for_each_class(designs, family)
@@ -317,8 +323,20 @@ def _gaps_in(data: Any, names: Sequence[str]) -> list[Columns]:
     return [Columns("gaps", table[present], _nan_at_gaps, 1, ["gaps"])]
 
 
-def _nan_at_gaps(table: Any) -> Array:
-    return np.where(table.isna().any(axis=1), np.nan, 0.0)[:, None]
+def _beside_the_response(inputs: Inputs) -> list[Columns]:
+    """Return columns that have a NaN in each row that lacks a covariate or an option's value."""
+    if is_frame(inputs.covariates):
+        gaps = Columns("covariates", inputs.covariates, _nan_at_gaps, 1, ["gaps"])
+    else:
+        covariates = assembly.numbers("covariates", inputs.covariates)
+        gaps = covariates._replace(encode=_nan_at_gaps, width=1)
+    return [gaps, *inputs.option_columns((*GIVEN, *ROW_METADATA))]
+
+
+def _nan_at_gaps(rows: Any) -> Array:
+    import pandas as pd
+
+    return np.where(pd.DataFrame(rows, copy=False).isna().any(axis=1), np.nan, 0.0)[:, None]
 
 
 def _groupings(inputs: Inputs, settings: Settings, design: Design | None) -> tuple[Grouping, ...]:

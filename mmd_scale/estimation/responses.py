@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import dask
@@ -10,9 +11,10 @@ import numpy as np
 
 from mmd_scale.data import assembly
 from mmd_scale.data import levels as level_rules
+from mmd_scale.data.assembly import Columns
 from mmd_scale.data.frames import holds_labels, is_frame
 from mmd_scale.design import formulas
-from mmd_scale.design.design import table_of
+from mmd_scale.design.design import response_column, table_of
 from mmd_scale.design.formulas import Formula
 from mmd_scale.families.family import Family
 
@@ -58,6 +60,16 @@ def labels_of(data: Any, family: Family) -> list[Any]:
     if labels.dtype.kind == "f" and (labels % 1 == 0).all():  # a file's numbers are read as floats
         labels = labels.map(int)
     return level_rules.sorted_levels(labels.tolist())
+
+
+def in_complete_rows(labels: Sequence[Any], data: Any, others: Sequence[Columns]) -> list[Any]:
+    """Return those of a response's labels that have a row with no gap in the ``others``."""
+    matrix, _ = assembly.side_by_side([response_column(data, labels), *others])
+    complete = ~np.isnan(matrix).any(axis=1)
+    (places,) = dask.compute(np.unique(matrix[:, 0][complete]))
+    if not len(places):
+        raise ValueError("data is empty: every row has a missing value")
+    return [labels[int(place)] for place in places]
 
 
 def _has_labels(dtype: Any, family: Family) -> bool:

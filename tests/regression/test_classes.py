@@ -166,6 +166,17 @@ def test_text_needs_an_order_and_two_texts_are_0_and_1(survey):
         ms.fit(survey, "bernoulli", formula="mode ~ age")
 
 
+@pytest.mark.parametrize("model", ["multinomial", "bernoulli"])
+def test_a_label_of_omitted_rows_alone_is_no_class(rng, model):
+    labels, x = rng.choice(["aa", "cc"], 80), rng.normal(size=80)
+    labels[0], x[0] = "bb", np.nan
+    fit = ms.fit(labels, model, covariates=x, nan_policy="omit")
+    without = ms.fit(labels[1:], model, covariates=x[1:])
+    assert fit.params.keys() == without.params.keys()
+    for name, value in without.params.items():
+        np.testing.assert_allclose(fit.params[name], value, atol=1e-6)
+
+
 def test_an_array_of_numerals_with_a_gap_has_an_order(survey):
     grades, age = survey.grade.cat.codes.to_numpy(), survey.age.to_numpy()
     numerals = np.array([None, *map(str, grades[1:])])
