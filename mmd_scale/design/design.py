@@ -372,7 +372,7 @@ def _factors_of(terms: Sequence[Term]) -> list[str]:
 
 
 def _places_among(labels: list[str], unused: list[str], piece: Any) -> Array:
-    """Return each response's index among the ``labels``, as one column. An ``unused`` one is NaN."""
+    """Return each response's index among the ``labels``, or NaN for a gap or an ``unused`` one."""
     import pandas as pd
 
     codes, distinct = pd.factorize(only_column(piece))

@@ -140,7 +140,7 @@ class Expression:
 
     ``argument`` is what messages call it. ``context`` holds the Python caller's own functions and
     values that it uses, and is empty for text from anywhere else. ``orders`` has each column
-    of labels among its ``ranked_columns``: its ordered categories at the fit, or none for plain text.
+    of labels among its ``ranked_columns``: its ordered categories at the fit, or none for text.
     """
 
     text: str

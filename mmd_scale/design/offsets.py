@@ -12,8 +12,8 @@ from mmd_scale.data.assembly import Columns
 from mmd_scale.data.frames import with_numbers
 from mmd_scale.data.levels import NUMBER
 from mmd_scale.design.encoding import Encoder, Part, Product
-from mmd_scale.design.expressions import Expression, name_of, syntax_tree
-from mmd_scale.design.functions import ELEMENTWISE
+from mmd_scale.design.expressions import Expression, name_of, names_in, syntax_tree
+from mmd_scale.design.functions import ELEMENTWISE, is_listed
 from mmd_scale.design.variables import Variable
 
 
@@ -38,6 +38,8 @@ def with_constants(text: str, columns: Collection[str], context: Mapping[str, An
     if text in columns or not (is_expression(text) or text in context or NUMBER.fullmatch(text)):
         return text
     tree = syntax_tree(text, "offset")
+    if not columns and not all(map(is_listed, names_in(tree))):  # so it needs a table
+        return text
     given = Expression.checked(text, tree, "offset", columns, context)
     if given.context:
         text = ast.unparse(_NumbersWrittenOut(given).visit(tree))

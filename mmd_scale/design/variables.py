@@ -30,7 +30,7 @@ _SAME_WITHIN = {"rtol": 1e-9, "atol": 1e-12}
 
 
 class Beyond(NamedTuple):
-    """A mask of ``rows`` that have no value, with ``words`` for the first and a ``reason`` for all."""
+    """A mask of ``rows`` without a value, ``words`` for the first, and the ``reason`` for all."""
 
     rows: Array
     words: str
