@@ -15,6 +15,7 @@ from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.alignment import in_column_order
 from mmd_scale.data.assembly import Columns
 from mmd_scale.data.frames import as_pandas, is_frame
+from mmd_scale.data.rows import COUNT, WEIGHT
 from mmd_scale.design import formulas, groupings, parsing
 from mmd_scale.design.decoding import Decoder, first_rows
 from mmd_scale.design.design import Design, response_column, table_of
@@ -75,9 +76,10 @@ def declare_regression(
         responses.labels_of(inputs.data, family) if settings.formula is None else []
     )
     designs = _designs(inputs, settings, family, labels)
+    may_omit_rows = settings.nan_policy == "omit" or inputs.option_columns((WEIGHT, COUNT))
     if designs and designs[""].labels:
         labels = designs[""].labels
-    elif designs and labels and settings.nan_policy == "omit":
+    elif designs and labels and may_omit_rows:
         used = responses.in_complete_rows(labels, inputs.data, _beside_the_response(inputs))
         unused = tuple(label for label in labels if label not in used)
         designs[""] = replace(designs[""], unused_labels=unused)

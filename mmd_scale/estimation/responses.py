@@ -13,6 +13,7 @@ from mmd_scale.data import assembly
 from mmd_scale.data import levels as level_rules
 from mmd_scale.data.assembly import Columns
 from mmd_scale.data.frames import holds_labels, is_frame
+from mmd_scale.data.rows import COUNT, WEIGHT
 from mmd_scale.design import formulas
 from mmd_scale.design.design import response_column, table_of
 from mmd_scale.design.formulas import Formula
@@ -63,12 +64,18 @@ def labels_of(data: Any, family: Family) -> list[Any]:
 
 
 def in_complete_rows(labels: Sequence[Any], data: Any, others: Sequence[Columns]) -> list[Any]:
-    """Return those of a response's labels that have a row with no gap in the ``others``."""
+    """Return those of a response's labels that have a row with a weight and without a gap.
+
+    ``others`` are the fit's other columns, each of width 1.
+    """
     matrix, _ = assembly.side_by_side([response_column(data, labels), *others])
     complete = ~np.isnan(matrix).any(axis=1)
+    for k, each in enumerate(others, start=1):
+        if each.name in (WEIGHT, COUNT):
+            complete = complete & (matrix[:, k] != 0)
     (places,) = dask.compute(np.unique(matrix[:, 0][complete]))
     if not len(places):
-        raise ValueError("data is empty: every row has a missing value")
+        raise ValueError("data is empty: every row has a missing value or no weight")
     return [labels[int(place)] for place in places]
 
 

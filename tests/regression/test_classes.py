@@ -167,10 +167,12 @@ def test_text_needs_an_order_and_two_texts_are_0_and_1(survey):
 
 
 @pytest.mark.parametrize("model", ["multinomial", "bernoulli"])
-def test_a_label_of_omitted_rows_alone_is_no_class(rng, model):
+@pytest.mark.parametrize("by_a_gap", [True, False])
+def test_a_label_of_omitted_rows_alone_is_no_class(rng, model, by_a_gap):
     labels, x = rng.choice(["aa", "cc"], 80), rng.normal(size=80)
-    labels[0], x[0] = "bb", np.nan
-    fit = ms.fit(labels, model, covariates=x, nan_policy="omit")
+    labels[0], x[0] = "bb", np.nan if by_a_gap else 0.0
+    options = {"nan_policy": "omit"} if by_a_gap else {"counts": np.arange(80).clip(max=1)}
+    fit = ms.fit(labels, model, covariates=x, **options)
     without = ms.fit(labels[1:], model, covariates=x[1:])
     assert fit.params.keys() == without.params.keys()
     for name, value in without.params.items():
