@@ -157,7 +157,7 @@ def test_labels_are_compared_in_the_order_that_they_had_at_the_fit(rng, tmp_path
     fit = ms.fit(table, formula="y ~ I(e >= 'mid')")
     fit.save(tmp_path / "fit.json")
     new = pd.DataFrame({"e": ["low", "mid", "high"]}).astype(kinds[1])
-    for each in (fit, ms.Fit.load(tmp_path / "fit.json")):
+    for each in (fit, ms.open_fit(tmp_path / "fit.json")):
         np.testing.assert_allclose(each.predict(new), [0, 5, 5 * ordered], atol=0.1)
     if ordered:
         unseen = pd.DataFrame({"e": ["top", "mid"]})
@@ -185,7 +185,7 @@ def test_an_offset_may_hold_constants(rng, tmp_path):
     rate = table.y.sum() / (4 * table.t.sum())
     assert fit.params["intercept"] == pytest.approx(np.log(rate), abs=1e-4)
     fit.save(tmp_path / "fit.json")
-    predicted = ms.Fit.load(tmp_path / "fit.json").predict(table)
+    predicted = ms.open_fit(tmp_path / "fit.json").predict(table)
     np.testing.assert_allclose(predicted, 4 * rate * table.t, rtol=1e-4)
 
 
