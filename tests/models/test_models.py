@@ -231,6 +231,15 @@ def test_a_beta_law_of_very_small_rates(rng, b):
     assert [fit.params["a"], fit.params["b"]] == pytest.approx([2, b], rel=0.3)
 
 
+@pytest.mark.parametrize(("name", "shape"), [("lognorm", 3e-4), ("gamma", 1e7)])
+def test_a_law_that_is_narrow_beside_its_distance_from_zero(name, shape):
+    law = getattr(stats, name)
+    x = law.rvs(shape, size=400, random_state=1)
+    fit = ms.fit(x, name)
+    assert fit.converged
+    assert fit.params[law.shapes] == pytest.approx(law.fit(x, floc=0)[0], rel=0.1)
+
+
 def test_a_held_default_can_be_freed():
     found = ms.fit(drawn(CASES["expon"]) + 7, "expon", fixed={"loc": None})
     assert abs(found.params["loc"] - 7) < 4 * found.stderr["loc"] < 0.3

@@ -94,7 +94,7 @@ def shapes(
     if family in _BY_MOMENTS and (family != "beta" or {"loc", "scale"} <= fixed.keys()):
         columns = _from_moments(_BY_MOMENTS[family], parameters, x, fixed)
     else:
-        columns = _from_grids(parameters, x, expensive)
+        columns = _from_grids(parameters, x, expensive, "loc" in fixed)
     return {p.name: column.astype(float) for p, column in zip(parameters, columns, strict=True)}
 
 
@@ -114,9 +114,13 @@ def _from_moments(
     return np.broadcast_arrays(*columns, mean)[:-1]
 
 
-def _from_grids(parameters: Sequence[Parameter], x: Array, expensive: bool) -> Sequence[Array]:
+def _from_grids(
+    parameters: Sequence[Parameter], x: Array, expensive: bool, holds_loc: bool
+) -> Sequence[Array]:
     """Return each shape's values in all combinations of their grids, or in a random few."""
-    grids = [_grid(p, x, expensive) for p in parameters]
+    one_shape_sets_the_spread = holds_loc and sum(p.held is None for p in parameters) == 1
+    narrow = _for_a_narrow_law(x) if one_shape_sets_the_spread else x[:, :0]
+    grids = [_grid(p, x, expensive, narrow) for p in parameters]
     sizes = [grid.shape[1] for grid in grids]
     most = _MOST_IF_EXPENSIVE if expensive else _MOST
     if math.prod(sizes) > most:
@@ -127,8 +131,22 @@ def _from_grids(parameters: Sequence[Parameter], x: Array, expensive: bool) -> S
     return [grid[:, grid_places] for grid, grid_places in zip(grids, places, strict=True)]
 
 
-def _grid(p: Parameter, x: Array, expensive: bool) -> Array:
-    """Return each group's values of one shape: over its whole range, and from the data."""
+def _for_a_narrow_law(x: Array) -> Array:
+    """Return each group's shapes beyond the grid's ends that suit its spread, and NaN for others.
+
+    A law that is narrow beside its distance from loc has a shape near a power of that ratio: the
+    first for a lognormal, the second for an inverse Gaussian, -1 for a Weibull and -2 for a gamma.
+    """
+    centre = sorted_quantiles(x, 0.5)[:, None]
+    with np.errstate(all="ignore"):
+        ratio = robust_sigma(x[..., None], centre) / np.abs(centre)
+        powers = ratio ** np.array([1, 2, -1, -2])
+    beyond_the_grid = (powers < _DISTANCES[0]) | (powers > _DISTANCES[-1])
+    return np.where(beyond_the_grid & (ratio < _DISTANCES[0]), powers, np.nan)
+
+
+def _grid(p: Parameter, x: Array, expensive: bool, narrow: Array) -> Array:
+    """Return each group's values of a shape: over its range, from the data, and ``narrow``."""
     for_each_group = np.zeros((len(x), 1))
     if p.held is not None:
         return for_each_group + p.held
@@ -142,7 +160,7 @@ def _grid(p: Parameter, x: Array, expensive: bool) -> Array:
     distances = _DISTANCES_IF_EXPENSIVE if expensive else _DISTANCES
     end = next((bound for bound in (p.lower, p.upper) if math.isfinite(bound)), 0.0)
     common: Any = np.r_[end + distances, end - distances]
-    from_data = sorted_quantiles(x, [0.5, 0.02, 0.98]).T
+    from_data = np.hstack([sorted_quantiles(x, [0.5, 0.02, 0.98]).T, narrow])
     if p.integer:
         multiples = np.outer(sorted_quantiles(x, 0.55), _MULTIPLES_OF_A_COUNT)
         common = common.round()
