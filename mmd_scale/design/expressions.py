@@ -197,7 +197,7 @@ class Expression:
     @cached_property
     def ranked_columns(self) -> list[str]:
         """The columns that are a side of a comparison by order, as e is in e >= 'mid'."""
-        sides = []
+        sides: list[str | None] = []
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Compare) and not isinstance(node.ops[0], ast.Eq | ast.NotEq):
                 sides += map(name_of, [node.left, *node.comparators])
