@@ -59,7 +59,7 @@ class Cells:
         ``name`` is the column's, for messages. ``columns`` is the number of columns in a table,
         which share a limit on the number of labels.
         """
-        present = [each.dropna() for each in samples]
+        present = [_decoded(each.dropna()) for each in samples]
         kind = _common_kind(name, present)
         if kind == "labels":
             counts = pd.concat([_texts(each) for each in present]).value_counts().sort_index()
@@ -67,7 +67,8 @@ class Cells:
             most = min((counts >= _LEAST_ROWS).sum(), _ALL_LABELS // columns, _MOST_LABELS)
             labels = tuple(counts.index)
             return cls(kind, np.empty(0), labels[:most], repeated=labels[most:])
-        precision = _coarser_float(present) if kind == "numbers" else _coarser_unit(present)
+        are_times = kind == "dates" or all(_are_durations(each) for each in present if len(each))
+        precision = _coarser_unit(present) if are_times else _coarser_float(present)
         cells = cls(kind, np.empty(0), precision=precision)
         values = np.concatenate([cells.numbers(each) for each in present])
         return cls(kind, _edges(values), precision=precision)
@@ -81,10 +82,13 @@ class Cells:
 
     def numbers(self, column: pd.Series) -> Array:
         """Return floats, with NaN for a gap. Times are in seconds, and dates count from 1970."""
+        column = _decoded(column)
         if self.kind == "dates":
             times = _times(column).dt.floor(self.precision)
             return np.asarray((times - pd.Timestamp(0, tz="UTC").as_unit("s")).dt.total_seconds())
-        if column.dtype.kind == "m" or pd.api.types.infer_dtype(column) == "timedelta":
+        if self.precision in _UNITS:
+            return np.asarray(_durations(column).dt.floor(self.precision).dt.total_seconds())
+        if _are_durations(column):  # beside numbers, which are taken for seconds
             column = pd.to_timedelta(column).dt.total_seconds()
         elif column.dtype.kind == "O":  # a stray word, which the sample lacked, counts as a gap
             column = pd.to_numeric(column.astype(object), errors="coerce")
@@ -165,6 +169,20 @@ class Cells:
         return float(max(pooled_distance, clear.clip(0).sum(), (-clear).clip(0).sum()))
 
 
+def _decoded(column: pd.Series) -> pd.Series:
+    """Return categories of dates, durations or fractions as their values, and all else unchanged.
+
+    Categories of whole numbers may be codes, and so stay labels.
+    """
+    if not isinstance(column.dtype, pd.CategoricalDtype):
+        return column
+    categories = pd.Series(column.cat.categories)
+    are_whole = categories.dtype.kind in "iuf" and (categories % 1 == 0).all()
+    if are_whole or kind_of(categories) == "labels":
+        return column
+    return column.astype(categories.dtype)
+
+
 def _common_kind(name: str, present: Sequence[pd.Series]) -> Kind:
     """Return the kind of a column from each sample's values, or refuse kinds that differ."""
     if any(len(each) and pd.api.types.is_list_like(each.iloc[0]) for each in present):
@@ -228,9 +246,20 @@ def _times(column: pd.Series) -> pd.Series:
     return pd.to_datetime(column, utc=True, format="ISO8601", errors="coerce")
 
 
+def _are_durations(column: pd.Series) -> bool:
+    return column.dtype.kind == "m" or pd.api.types.infer_dtype(column) == "timedelta"
+
+
+def _durations(column: pd.Series) -> pd.Series:
+    """Return a column as durations of NumPy's type, with NaT where a value is no duration."""
+    values = column.to_numpy() if column.dtype.kind == "m" else column.to_numpy(object)
+    return pd.Series(pd.to_timedelta(values, errors="coerce"))
+
+
 def _coarser_unit(samples: Sequence[pd.Series]) -> str:
-    """Return the coarsest unit of time that a sample of dates has."""
-    return min((_times(each).dt.unit for each in samples if len(each)), key=_UNITS.index)
+    """Return the coarsest unit of time that a sample of dates or of durations has."""
+    times = (_durations(s) if _are_durations(s) else _times(s) for s in samples if len(s))
+    return min((each.dt.unit for each in times), key=_UNITS.index)
 
 
 def _coarser_float(samples: Sequence[pd.Series]) -> Any:

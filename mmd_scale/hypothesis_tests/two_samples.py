@@ -8,7 +8,7 @@ import numpy as np
 
 from mmd_scale.data.convert import as_rows
 from mmd_scale.data.examples import with_variation
-from mmd_scale.data.frames import is_frame
+from mmd_scale.data.frames import is_a, is_frame
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.summarised import Summarised
 from mmd_scale.data.survey import SUBSAMPLE
@@ -39,8 +39,9 @@ def as_two_samples(x: Any, y: Any, nan_policy: str) -> list[Rows]:
 def about_one_origin(samples: list[Any]) -> list[Any]:
     """Return two samples less a common origin, where their integers are too large for floats.
 
-    Each column of two tables has its own origin. If nothing moves, the same list is returned.
+    Each column of two tables has its own origin. Sparse columns become dense.
     """
+    samples = [_dense(sample) for sample in samples]
     if not all(is_frame(sample) and sample.ndim == 2 for sample in samples):
         return _arrays_about_one_origin(samples)
     x, y = samples
@@ -57,6 +58,19 @@ def about_one_origin(samples: list[Any]) -> list[Any]:
             samples = [sample.copy() for sample in samples]
             samples[0][x_name], samples[1][y_name] = moved
     return samples
+
+
+def _dense(sample: Any) -> Any:
+    """Return a table or a column of pandas without sparse types, and anything else as it is."""
+    if not is_a(sample, "pandas", "DataFrame", "Series"):
+        return sample
+    import pandas as pd
+
+    if sample.ndim == 1:
+        return sample.sparse.to_dense() if isinstance(sample.dtype, pd.SparseDtype) else sample
+    if not any(isinstance(dtype, pd.SparseDtype) for dtype in sample.dtypes):
+        return sample
+    return pd.concat([_dense(column) for _, column in sample.items()], axis=1)
 
 
 def _arrays_about_one_origin(samples: list[Any]) -> list[Any]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from datetime import date
 from typing import Any
 
+import dask
 import numpy as np
 
 from mmd_scale.data.convert import Labelled, as_rows
@@ -74,11 +76,17 @@ def _frame_width(sample: Any) -> int:
 
 
 def _holds_numbers(sample: Any) -> bool:
-    """Return whether a sample holds only numbers. Anything without a dtype is taken to."""
-    if not is_frame(sample):
-        return getattr(getattr(sample, "dtype", None), "kind", "f") not in "USMm"
-    table = with_numbers((sample.to_frame() if sample.ndim == 1 else sample).rename(columns=str))
-    return all(dtype.kind in "biufc" for dtype in table.dtypes)
+    """Return whether a sample holds only numbers. Objects do unless some are text or dates."""
+    if isinstance(sample, Summarised | Labelled):
+        return True
+    if is_frame(sample):
+        table = (sample.to_frame() if sample.ndim == 1 else sample).rename(columns=str)
+        return all(dtype.kind in "biufc" for dtype in with_numbers(table).dtypes)
+    kind = getattr(getattr(sample, "dtype", None), "kind", "f")
+    if isinstance(sample, list | tuple) or (kind == "O" and not dask.is_dask_collection(sample)):
+        types = set(map(type, np.asarray(sample, object).flat))
+        return not any(issubclass(each, str | bytes | date | np.datetime64) for each in types)
+    return kind not in "OUSTMm"
 
 
 def _on_whole_rows(

@@ -67,6 +67,38 @@ def test_rounding_to_a_coarser_type_is_no_difference(width, rng):
     assert ms.mmd_test(x.to_numpy(), x.to_numpy("float32")).pvalue > 0.5
 
 
+@pytest.mark.parametrize("form", ["timedelta64[ns]", "duration[ns][pyarrow]", "category", object])
+def test_durations_are_compared_in_the_coarser_unit(form, rng):
+    x = pd.Series(pd.to_timedelta(rng.uniform(0, 4, 300), "s")).mask(rng.random(300) < 0.1)
+    seconds = x.astype("timedelta64[s]")
+    assert kept(x.astype(form), seconds).by_column["effect_size"].max() < 1e-12
+    assert kept(x.astype(form), seconds + np.timedelta64(1, "s")).pvalue < 0.01
+
+
+def test_categories_of_fractions_and_of_dates_are_their_values(rng):
+    days = pd.Timestamp("2024-03-01") + pd.to_timedelta(rng.integers(5, size=300), "D")
+    x = pd.DataFrame({"dose": rng.choice([0.1, 0.7, np.nan], 300), "day": days})
+    x["text"] = x["day"].astype(str)
+    y = x.assign(dose=x["dose"].astype("float32"), text=x["day"])
+    assert kept(x.astype("category"), y).by_column["effect_size"].max() < 1e-12
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+def test_sparse_columns_are_their_values(dtype, rng):
+    x, y = (pd.DataFrame(rng.poisson(0.3, (99, 2)) * 1.1).astype(dtype) for _ in "xy")
+    sparse = x.astype(pd.SparseDtype(dtype, 0))
+    assert ms.mmd_test(sparse, y).statistic == ms.mmd_test(x, y).statistic
+    assert ms.mmd_test(sparse[0], y[0]).statistic == ms.mmd_test(x[0], y[0]).statistic
+    assert ms.mmd2(sparse, y) == ms.mmd2(x, y)
+
+
+@pytest.mark.parametrize("form", [list, tuple, pd.Categorical, pd.Index, pd.array, np.array])
+def test_text_is_tested_in_any_container(form, rng):
+    x, y = (rng.choice(["north", "south", "web"], 99).astype(object) for _ in "xy")
+    expected = ms.mmd_test(pd.Series(x), pd.Series(y))
+    assert ms.mmd_test(form(x), form(y)).statistic == expected.statistic
+
+
 def test_round_numbers_are_not_taken_for_a_coarser_type(rng):
     x = pd.DataFrame({"counter": np.full(300, 1e9), "b": rng.normal(size=300)})
     y = x.assign(counter=1e9 + rng.integers(1, 30, 300))
