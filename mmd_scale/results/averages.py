@@ -7,6 +7,7 @@ the delta method's, with the derivatives in theta taken by central differences.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,7 +20,7 @@ from mmd_scale import differences
 from mmd_scale.arrays import sums_by_code
 from mmd_scale.data import alignment
 from mmd_scale.data import levels as level_rules
-from mmd_scale.data.frames import in_days
+from mmd_scale.data.frames import as_pandas, as_series, in_days, only_column
 from mmd_scale.design.design import table_of
 from mmd_scale.errors import nearest
 from mmd_scale.families.links import IDENTITY, LOGIT, Link
@@ -56,6 +57,7 @@ _PROBE_MARGIN = 10.0  # a safety factor, since a few probes may miss the largest
 _LINK_STEP = 1e-6  # of differences of a link's inverse, which is exact enough for so short a step
 # Gauss-Hermite nodes, over which random effects are averaged. They are exact to degree 29.
 _NODES, _MASSES = normal_nodes(15)
+_RESPONSE = "(response)"  # the column that a table gets for responses that are given beside it
 
 
 #: A function from theta to an array of shape (classes, rows). A response that is a number counts as
@@ -206,13 +208,8 @@ class _Rows:
             raise ValueError(f"{column!r} is no covariate of the fit, which has {covariates}")
         if column in by:
             raise ValueError(f"by names {column!r}, which is the column that is varied")
-        response_column = None
-        if response is not None:
-            alignment.check_rows({"table": table, "response": response})
-            response_column = "(response)"
-            table = table.assign(**{response_column: response})
-        parts = table.to_delayed() if dask.is_dask_collection(table) else [table]
-        keep_rows = functools.partial(_without_rows_apart, fit, model, response_column)
+        parts = _parts(table) if response is None else _parts_with_response(table, response)
+        keep_rows = functools.partial(_without_rows_apart, fit, model)
         return cls(fit, model, [_apply_lazily(keep_rows, part) for part in parts], by)
 
     def _map_parts(self, function: Callable[[pd.DataFrame], Any]) -> list[Any]:
@@ -313,6 +310,32 @@ def _apply_lazily(function: Callable[[Any], Any], part: Any) -> Any:
     return dask.delayed(function)(part) if dask.is_dask_collection(part) else function(part)
 
 
+def _parts(table: Any) -> list[Any]:
+    """Return a Dask table's delayed partitions, or a table in memory as its only part."""
+    return list(table.to_delayed()) if dask.is_dask_collection(table) else [table]
+
+
+def _parts_with_response(table: Any, response: Any) -> list[Any]:
+    """Return a table's parts, each with a column of the responses that belong to its rows."""
+    response = as_pandas(response)
+    alignment.check_rows({"table": table, "response": response})
+    if alignment.of_one_table(table, response):
+        return _parts(_with_response(only_column(response), table))
+    (response,) = dask.compute(response, traverse=False)
+    values = as_series(only_column(response) if hasattr(response, "ndim") else response).array
+    parts = _parts(table)
+    ends = np.cumsum([0, *dask.compute(*(_apply_lazily(len, part) for part in parts))])
+    alignment.check_lengths({"table": ends[-1], "response": len(values)})
+    return [
+        _apply_lazily(functools.partial(_with_response, values[start:end]), part)
+        for part, (start, end) in zip(parts, itertools.pairwise(ends), strict=True)
+    ]
+
+
+def _with_response(response: Any, table: Any) -> Any:
+    return table.assign(**{_RESPONSE: response})
+
+
 def _covariates(model: Regression) -> list[str]:
     """Return the columns that the linear predictors or a user's function read."""
     designs = regressions.designs(model)
@@ -320,14 +343,12 @@ def _covariates(model: Regression) -> list[str]:
     return list(dict.fromkeys(name for each in names for name in each))
 
 
-def _without_rows_apart(
-    fit: Fit, model: Regression, response_column: str | None, table: pd.DataFrame
-) -> pd.DataFrame:
+def _without_rows_apart(fit: Fit, model: Regression, table: pd.DataFrame) -> pd.DataFrame:
     """Return the rows that the fit keeps. Without their responses, that is all of them."""
     encoder = model.design.response_encoder
     if encoder and set(encoder.columns) <= set(table.columns):
         return table[~fit.apart(table)]
-    return table if response_column is None else table[~fit.apart(table[response_column], table)]
+    return table[~fit.apart(table[_RESPONSE], table)] if _RESPONSE in table else table
 
 
 def _row_weights(fit: Fit, table: pd.DataFrame) -> Array:

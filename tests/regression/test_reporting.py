@@ -385,6 +385,19 @@ def test_an_average_drops_only_rows_that_have_a_gap_or_stand_apart(rng):
         fit.means(coded.set_index(table.index + 1000), "self", response=y)
 
 
+@pytest.mark.parametrize("form", [np.array, list, pd.Series, lambda y: dd.from_pandas(y, 3)])
+def test_the_responses_of_a_dask_table_are_paired_by_position(rng, form):
+    table = pd.DataFrame({"x": rng.normal(size=200), "g": rng.choice(["u", "v"], 200)})
+    y = table.x + rng.normal(size=200)
+    fit = ms.fit(y, covariates=table)
+    bad = table.index % 7 == 0
+    lazy = dd.from_pandas(table.assign(x=table.x.mask(bad, 9999)), 2)
+    found = fit.means(lazy, "g", response=form(y))
+    pd.testing.assert_frame_equal(found, fit.means(table[~bad], "g"))
+    with pytest.raises(ValueError, match="table has 200 rows and response 199"):
+        fit.means(lazy, "g", response=form(y[:-1]))
+
+
 @pytest.mark.parametrize("rows", [300, 100_000])
 def test_a_fit_that_kept_every_row_still_knows_a_code_among_new_ones(rng, rows):
     table = pd.DataFrame({"x": rng.normal(size=rows), "y": rng.lognormal(0, 0.7, rows)})
