@@ -10,12 +10,13 @@ from scipy.special import softmax
 from mmd_scale.data.convert import Labelled
 from mmd_scale.errors import require
 from mmd_scale.estimation.building import build_regression
-from mmd_scale.families.catalogue import family_for
+from mmd_scale.families.catalogue import family_for, usual_name
 from mmd_scale.notes import note, warn_of
 from mmd_scale.problems.problem import Problem
 from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.identification import ExactFit, Redundant, Separated
 from mmd_scale.results.fit import fit_problem
+from mmd_scale.results.regressions import labelled_classes
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.types import Array
 
@@ -199,6 +200,8 @@ class MMDRegressor(RegressorMixin, _Linear):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        if usual_name(self.family) == "multinomial":
+            raise ValueError("classes without an order have no mean: use MMDClassifier")
         X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True, ensure_min_samples=2)
         self.intercept_, self.coef_ = self._solve(
             X,
@@ -215,10 +218,13 @@ class MMDRegressor(RegressorMixin, _Linear):
         return self
 
     def predict(self, X: Any) -> Array:
-        """Return each row's mean response."""
+        """Return each row's mean response. For classes, that is the mean of their labels."""
         eta = self._linear(X)
-        family, params = family_for(self.family, {}), self.result_.params
+        classes = labelled_classes(self.result_._model)
+        family, params = classes or family_for(self.family, {}), self.result_.params
         values = [family.parts[0].link.inverse(eta), *(params[p.name] for p in family.parts[1:])]
+        if classes:
+            return np.array(classes.labels, float) @ classes.true_chances(values)
         # With implied zeros, the family's own mean is that of the other responses.
         return values[0] if family.implies_zeros else family.mean(values, None)
 

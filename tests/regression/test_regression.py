@@ -326,6 +326,16 @@ def test_estimators_drop_a_redundant_column_with_a_warning():
     assert found.coef_ == pytest.approx([*ms.fit(Y, covariates=X).params["coef"], 0])
 
 
+@pytest.mark.parametrize(("family", "labels"), [("ordinal", [1, 2, 5]), ("bernoulli", [0, 1])])
+def test_the_regressor_predicts_the_mean_label_of_classes(family, labels, rng):
+    x = np.repeat([0.0, 1.0], 300)
+    y = np.take(labels, np.digitize(x + rng.logistic(size=600), np.arange(len(labels) - 1)))
+    found = ms.MMDRegressor(family).fit(x[:, None], y).predict([[0.0], [1.0]])
+    assert found == pytest.approx(y.reshape(2, -1).mean(axis=1), abs=0.05)
+    with pytest.raises(ValueError, match="use MMDClassifier"):
+        ms.MMDRegressor("multinomial").fit(x[:, None], y)
+
+
 def test_a_cloud_of_bad_rows_that_a_tilted_fit_reaches_is_resisted_or_named():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1500, 2))
