@@ -163,7 +163,8 @@ def _draws_directly(model: Regression) -> bool:
 def _response_name(model: Model, columns: Any) -> str:
     """Return the name of the response's variable, or "y" if it has none that can be used."""
     if isinstance(model, Regression):
-        name = (model.design.formula or "y").partition("~")[0].strip(" `")
+        left = (model.design.formula or "y").partition("~")[0].strip()
+        name = left.removeprefix("C(").removesuffix(")").strip(" `")  # classes stand in C()
     else:
         name = columns[0] if columns else "y"
     return name if name.isidentifier() and name not in ("chain", "draw", "row") else "y"
@@ -197,7 +198,9 @@ def _of_a_law(
     model: Model, thetas: Array, y: Array, rng: np.random.Generator, extras: Extras
 ) -> dict[str, Array]:
     """Return ``_by_row`` for one batch of thetas, under a law of one column."""
-    values = model.space.with_held(thetas)
+    values = dict(model.space.with_held(thetas))
+    # NumPy's samplers refuse a float for a whole number, such as a binomial's trials.
+    values |= {p.name: values[p.name].astype(int) for p in model.space.parameters if p.integer}
     law = model.law(**{name: value[:, None] for name, value in values.items()})
     by_group = {}
     if extras.predictive:

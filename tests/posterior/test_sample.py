@@ -1,6 +1,7 @@
 """Posteriors against quadrature. Every tolerance is a multiple of the Monte Carlo error."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from reference import (
     assert_mean,
@@ -42,6 +43,18 @@ def test_arviz_reads_the_result():
 
     table = arviz_stats.summary(ms.sample(contaminated(300, 0.1, d=2)))
     assert list(table.index) == ["loc[0]", "loc[1]", "scale"]
+
+
+def test_a_law_with_a_whole_parameter_has_predictive_draws(rng):
+    counts = rng.binomial(10, 0.3, 100)
+    draws = ms.sample(counts, "binom", fixed={"n": 10}, predictive=True, draws=200)
+    assert draws.posterior_predictive["y"].mean() == pytest.approx(counts.mean(), abs=0.1)
+
+
+def test_the_predictive_draws_of_classes_have_the_response_s_name(rng):
+    table = pd.DataFrame({"x": rng.normal(size=80), "paid": rng.choice(["no", "yes"], 80)})
+    draws = ms.sample(table, "bernoulli", formula="paid ~ x", draws=200)
+    assert draws.observed_data["paid"].values.tolist() == (table["paid"] == "yes").tolist()
 
 
 @pytest.mark.parametrize("gradients", [False, True])
