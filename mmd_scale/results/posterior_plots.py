@@ -20,6 +20,7 @@ from mmd_scale.results.predictive import (
     draw_responses,
     each_draw,
     one_posterior,
+    recorded_facts,
     restored_regression,
 )
 from mmd_scale.results.tree import named_entries
@@ -122,7 +123,7 @@ def plot_predictive(
 
 def _are_of_a_regression(draws: Any, model: Any) -> bool:
     """Return whether draws are of a regression. In a store of format 1, only "coef" shows that."""
-    if "regression" in draws.attrs:
+    if "regression" in recorded_facts(draws):
         return True
     return model is None and ("coef" in draws["posterior"] or '"coef"' in draws.attrs["fixed"])
 
@@ -135,7 +136,8 @@ def _from_a_regression(
     ``tables`` is the pair of the user's data and covariates.
     """
     _, covariates = tables
-    saved_design = json.loads(draws.attrs.get("regression", '{"design": {}}'))["design"]
+    saved = recorded_facts(draws).get("regression")
+    saved_design = json.loads(saved)["design"] if saved else {}
     if covariates is None and saved_design is not None and "formula" not in saved_design:
         raise ValueError("the draws are of a regression: give its covariates")
     regression, named = restored_regression(draws, covariates, model)

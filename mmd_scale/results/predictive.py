@@ -48,6 +48,14 @@ def one_posterior(draws: Any) -> Any:
     return posterior.transpose("chain", "draw", ...)
 
 
+def recorded_facts(draws: Any) -> dict[str, Any]:
+    """Return a posterior's attributes. That of one group has its regression in ``sample_stats``."""
+    facts = dict(draws.attrs)
+    if facts.get("kind") == "groups" and "regression" in draws["sample_stats"]:
+        facts["regression"] = str(draws["sample_stats"]["regression"].values)
+    return facts
+
+
 def restored_regression(
     draws: Any, covariates: Any, model: Any = None
 ) -> tuple[Regression, dict[str, Any]]:
@@ -55,12 +63,9 @@ def restored_regression(
 
     Each such option maps to its column's name, or to None if it was given as values.
     """
-    facts = dict(draws.attrs)
-    if facts.get("kind") == "groups":
-        stats = draws["sample_stats"].to_dataset()
-        facts["regression"] = str(stats["regression"].values) if "regression" in stats else ""
-        if not facts["regression"]:
-            raise ValueError("the draws of this group hold no regression to predict from")
+    facts = recorded_facts(draws)
+    if facts.get("kind") == "groups" and not facts.get("regression"):
+        raise ValueError("the draws of this group hold no regression to predict from")
     fixed, named = json.loads(facts["fixed"]), json.loads(facts.get("options", "{}"))
     if "regression" in facts:
         saved = json.loads(facts["regression"])

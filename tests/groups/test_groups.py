@@ -332,6 +332,12 @@ def test_a_groups_posterior_predicts_and_has_a_bandwidth_for_each_column(rng, tm
     assert tree["sample_stats/bandwidth"].values.tolist() == [[1, 7]] * 2
 
 
+def test_a_groups_posterior_is_plotted_by_its_formula(rng):
+    t = pd.DataFrame({"x": rng.normal(size=60), "y": rng.normal(size=60), "g": "a"})
+    tree = ms.sample_groups(t, by="g", formula="y ~ x", draws=20, chains=1)
+    assert len(ms.plot_predictive(tree.sel(g="a"), t).axes[0].lines) == 30
+
+
 def test_a_store_of_a_square_grid_notices_swapped_names(rng, tmp_path):
     values, options = rng.normal(size=(2, 2, 40)), {"dim": "t", "out": tmp_path / "s", "draws": 200}
     ms.sample_groups(xr.DataArray(values, dims=["a", "b", "t"]), **options)
