@@ -6,8 +6,10 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import dask
 import numpy as np
 
+from mmd_scale.data.frames import as_pandas
 from mmd_scale.inference.diagnostics import mixing
 from mmd_scale.models import program_sites as sites
 from mmd_scale.models.bound_program import BoundProgram
@@ -147,6 +149,16 @@ def observed(model: Any, data: Any, covariates: Any) -> Array:
         return bound_to(model, data, covariates, "omit").observed
 
 
+def _in_memory(covariates: Any) -> Any:
+    """Return new rows as a table or an array in memory, whose length is their number."""
+    import pandas as pd
+
+    if covariates is None:
+        raise ValueError("give the new rows as covariates, even if the program reads no column")
+    (rows,) = dask.compute(as_pandas(covariates))
+    return pd.DataFrame(rows) if isinstance(rows, Mapping) else rows
+
+
 def new_responses(
     posterior: Any, model: Any, covariates: Any, seed: int, data: Any = None
 ) -> Array:
@@ -160,7 +172,8 @@ def new_responses(
         raise ValueError("the model is a program of yours, which is code: pass it again as model=")
     with sites.in_double_precision():
         if data is None:
-            program = bound_to(model, np.ones(len(covariates)), covariates)
+            rows = _in_memory(covariates)
+            program = bound_to(model, np.ones(len(rows)), rows)
         else:
             program = bound_to(model, data, covariates, "omit")
         program.check_indices()

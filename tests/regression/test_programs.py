@@ -1,17 +1,20 @@
 """NumPyro programs, against the exact normal posterior and the same model as a function."""
 
+import dask.dataframe as dd
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+import xarray as xr
 from reference import assert_mean
 from scipy import special, stats
 
 import mmd_scale as ms
 from mmd_scale.models.program_sites import traced
 from mmd_scale.posterior.programs import bound_to
+from mmd_scale.results.program_tree import new_responses
 
 
 @pytest.fixture
@@ -120,6 +123,17 @@ def test_columns_as_arguments_and_an_index_that_is_too_large(table):
     np.testing.assert_allclose(fit.params["heights"], [0, 1, 2], atol=0.35)  # four errors
     with pytest.raises(IndexError, match="cannot take some row"):
         fit.predict(pd.DataFrame({"u": [0.0], "g": [7]}))
+
+
+@pytest.mark.parametrize("form", [dict, lambda columns: dd.from_dict(columns, 2)])
+def test_a_whole_run_predicts_rows_of_any_table(form):
+    def program(x, y=None):
+        numpyro.sample("y", dist.Normal(numpyro.sample("b", dist.Normal()) * x, 1e-6), obs=y)
+
+    posterior = xr.Dataset({"b": (("chain", "draw"), [[2.0]])})
+    rows = form({"x": [1.0, 2.0, 3.0]})
+    new = new_responses(posterior, ms.from_numpyro(program, "y"), rows, seed=0)
+    assert new.ravel() == pytest.approx([2, 4, 6], abs=1e-4)
 
 
 def test_eight_schools_has_its_exact_posterior():
