@@ -318,6 +318,8 @@ def _parts(table: Any) -> list[Any]:
 def _parts_with_response(table: Any, response: Any) -> list[Any]:
     """Return a table's parts, each with a column of the responses that belong to its rows."""
     response = as_pandas(response)
+    if getattr(response, "shape", ())[1:] not in ((), (1,)):
+        raise ValueError("response must be one column, with a value for each row")
     alignment.check_rows({"table": table, "response": response})
     if alignment.of_one_table(table, response):
         return _parts(_with_response(only_column(response), table))

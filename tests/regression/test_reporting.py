@@ -396,6 +396,8 @@ def test_the_responses_of_a_dask_table_are_paired_by_position(rng, form):
     pd.testing.assert_frame_equal(found, fit.means(table[~bad], "g"))
     with pytest.raises(ValueError, match="table has 200 rows and response 199"):
         fit.means(lazy, "g", response=form(y[:-1]))
+    with pytest.raises(ValueError, match="one column"):
+        fit.means(lazy, "g", response=table)
 
 
 @pytest.mark.parametrize("rows", [300, 100_000])
