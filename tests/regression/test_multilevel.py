@@ -219,6 +219,18 @@ def test_absorbed_factors_give_least_squares_with_dummies(rng, monkeypatch, most
     assert by_values.params["coef"][0] == pytest.approx(slope, abs=1e-4)
 
 
+@pytest.mark.parametrize("clusters", [None, "g"])
+def test_an_absorbed_factor_leaves_the_intercept_the_error_of_the_random_effects(rng, clusters):
+    t = table_of(rng)  # in which k is balanced, so that its mean effect is the intercept of dummies
+    absorbed = ms.fit(t, formula="y ~ x + (1 | g)", absorb="k", clusters=clusters)
+    listed = ms.fit(t, formula="y ~ x + I(k - 0.5) + (1 | g)", clusters=clusters)
+    assert absorbed.stderr["intercept"] == pytest.approx(listed.stderr["intercept"], rel=0.02)
+    ours, wanted = (fit.predict(t[:5], interval="mean") for fit in (absorbed, listed))
+    assert list(ours.upper - ours.lower) == pytest.approx(
+        list(wanted.upper - wanted.lower), rel=0.1
+    )
+
+
 @pytest.mark.parametrize("design", ["crossed", "nested but for a row", "slopes", "absorbed"])
 def test_a_factor_that_holds_a_large_crossed_one_keeps_its_variance(rng, monkeypatch, design):
     """The approximation for large factors is set beside the dense elimination of the same rows."""

@@ -173,7 +173,7 @@ def _penalties(problem: Problem, system: System, extra: Array) -> Penalties:
             prior_cross, system.covariances_given_theta[k] @ prior_cross, ([0, 1], [0, 1])
         )
     if system.centred_factor in nested_factors:  # every cluster's sum for the intercept is then 0
-        of_the_shift = system.information @ system.common_shift
+        of_the_shift = (system.information - system.prior_information) @ system.common_shift
         products += np.outer(of_the_shift, of_the_shift) / (of_the_shift @ system.common_shift)
     return Penalties(
         products / system.tallies.weight**2,

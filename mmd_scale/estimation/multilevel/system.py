@@ -136,10 +136,12 @@ class System:
             return [], dense
         sides = [np.dstack([each.cross, each.score]) for each in self.factor_sums]
         solutions = self.elimination.solve(sides)
-        k = self.centred_factor
-        if k is not None:
-            of_the_shift = self.common_shift @ dense
-            solutions[k] -= of_the_shift / (of_the_shift[:-1] @ self.common_shift)
+        mean_move = sum(
+            np.tensordot(shift, side, 2)
+            for shift, side in zip(self._mean_shift, sides, strict=True)
+        )
+        for solution, shift in zip(solutions, self._mean_shift, strict=True):
+            solution -= shift[..., None] * mean_move
         explained = sum(
             np.tensordot(side[..., :-1], solution, ([0, 1], [0, 1]))
             for side, solution in zip(sides, solutions, strict=True)
@@ -172,6 +174,23 @@ class System:
         """
         absorbed = (k for k, each in enumerate(self.point.model.groupings) if each.absorbed)
         return next(absorbed, None) if self.common_shift.any() else None
+
+    @cached_property
+    def _mean_shift(self) -> list[Array]:
+        """How each factor's effects move, (levels, terms), with the absorbed effects' mean.
+
+        The move is for one standard error of that mean, and the random effects make up for most of
+        it. Holding the mean takes this move out of the effects. It is 0 if no mean is held.
+        """
+        if self.centred_factor is None:
+            return [np.zeros(each.score.shape) for each in self.factor_sums]
+        level_weights = [
+            sums.cross @ self.common_shift[:, None] * grouping.absorbed
+            for sums, grouping in zip(self.factor_sums, self.point.model.groupings, strict=True)
+        ]
+        moves = self.elimination.solve(level_weights)
+        variance = sum(np.vdot(*pair) for pair in zip(level_weights, moves, strict=True))
+        return [each[..., 0] / np.sqrt(variance) for each in moves]
 
     @property
     def loadings(self) -> list[Array]:
@@ -210,10 +229,13 @@ class System:
 
         They are the smooths' penalised coefficients, and for a continuous response all those of the
         first predictor too, as in REML. The other coordinates are taken as known, as in maximum
-        likelihood, and have zeros here.
+        likelihood, and have zeros here. Absorbed effects are integrated out, and so are the
+        coordinates that hold their mean.
         """
         model = self.point.model
         integrated = (self.penalty > 0) | ((model.owners == 0) & model.continuous)
+        if self.centred_factor is not None:
+            integrated |= self.common_shift != 0
         known = ~integrated & ~self.held
         with_known = self.covariance[:, known]
         explained = with_known @ inverse_of_positive(with_known[known]) @ with_known.T
@@ -252,7 +274,10 @@ class System:
     @cached_property
     def covariances_given_theta(self) -> list[Array]:
         """The covariance of each level's effects, were theta known."""
-        return self.elimination.diagonal() if self.factor_sums else []
+        if not self.factor_sums:
+            return []
+        pairs = zip(self.elimination.diagonal(), self._mean_shift, strict=True)
+        return [covariance - outer(shift, shift) for covariance, shift in pairs]
 
     def marginal(self, k: int, covariance: Array) -> Array:
         """Return the covariance of each level's effects in factor k, given theta's covariance.
