@@ -130,6 +130,15 @@ def test_bad_rows_and_bad_groups_move_nothing_and_are_scored(rng, terms, spoil):
     assert fit.outlier_scores(spoilt)[row & ~group].min() > 0.99
 
 
+def test_the_rows_of_a_far_level_that_is_kept_do_not_stand_apart(rng):
+    g = np.repeat(np.arange(100), 5)
+    effects = np.r_[stats.norm.ppf((np.arange(99) + 0.5) / 99), 4.5]
+    t = pd.DataFrame({"g": g, "y": rng.normal(effects[g], 0.3)})
+    fit = ms.fit(t, formula="y ~ (1 | g)")
+    assert fit.params["intercept"] == pytest.approx(t.y.mean(), abs=1e-3)
+    assert not fit.apart(t).any()
+
+
 def test_a_variance_of_zero_is_zero_and_its_posterior_mixes(rng):
     t = pd.DataFrame({"y": rng.normal(size=200), "g": np.arange(200) % 20})
     t["y"] -= 0.6 * t.groupby("g").y.transform("mean")

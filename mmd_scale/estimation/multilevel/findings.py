@@ -10,14 +10,14 @@ from scipy.special import chdtrc, ndtri
 
 from mmd_scale.arrays import TINY, diagonal, without_nan
 from mmd_scale.design.groupings import Grouping
-from mmd_scale.estimation.multilevel.point import Point
+from mmd_scale.estimation.multilevel.point import Factor, Point
 from mmd_scale.estimation.multilevel.system import FactorSums, SmoothTerm, System
 from mmd_scale.inference import components
 from mmd_scale.inference.components import Judgement
 from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.notes import Note, note
 from mmd_scale.regression import basis
-from mmd_scale.regression.effects import Effects, correlated_pairs
+from mmd_scale.regression.effects import OUTLYING, Effects, correlated_pairs
 from mmd_scale.regression.observations import cut_off
 from mmd_scale.regression.scores_metric import NARROW, ScoresRegression
 from mmd_scale.types import Array
@@ -78,7 +78,7 @@ def effects(
         by_factor[k] = Effects(
             values @ to_terms.T,
             np.sqrt(np.abs(diagonal(to_terms @ variances @ to_terms.T))),
-            _outlier_scores(distances, sums, values.shape[1]),
+            _outlier_scores(distances, sums, factor),
             to_terms @ fitted_variances @ to_terms.T,
             to_terms @ loadings @ to_user,
             centre,
@@ -145,13 +145,15 @@ def _variation(
     return _Variation(term_covariance, spreads, np.reshape(correlations, (-1, 2)))
 
 
-def _outlier_scores(distances: Array, sums: FactorSums, width: int) -> Array:
+def _outlier_scores(distances: Array, sums: FactorSums, factor: Factor) -> Array:
     """Return each level's outlier score from 0 to 1, or NaN for a level without rows.
 
-    It is on the scale of a row's. A level whose rows are mostly left out scores high too.
+    It is on the scale of a row's. A level whose rows are mostly left out scores high too. A score
+    over ``OUTLYING`` says that a level has no say in the fit, so no distance gives a kept one that.
     """
-    scores = cut_off(-ndtri(chdtrc(width, distances) / 2))
+    scores = cut_off(-ndtri(chdtrc(factor.values.shape[1], distances) / 2))
     far = 1 - np.minimum(basis.at_points(scores, NARROW, 0)[0], 1)
+    far = np.where(factor.attached, np.minimum(far, OUTLYING), 1.0)
     left_out = 1 - 2 * sums.closeness / np.maximum(sums.rows, TINY)
     return np.where(sums.rows > 0, np.clip(np.maximum(far, left_out), 0, 1), np.nan)
 
