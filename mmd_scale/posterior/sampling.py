@@ -166,6 +166,11 @@ class Sampling:
         if self.alpha or not has_a_prior or not refusal.lacks_information:
             raise refusal
         problem = from_the_prior.rough_problem(data, settings)
+        if isinstance(problem.model, Regression) and problem.model.specification.penalties:
+            refusal.add_advice(
+                f"A prior does not help here, since with {problem.model.specification.penalties[0]} "
+                "the posterior is built around the fit's estimate"
+            )
         if not bayes.has_a_likelihood(problem):
             raise refusal
         if not problem.variance.plain:

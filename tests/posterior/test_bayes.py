@@ -86,6 +86,13 @@ def test_separation_needs_only_a_prior():
         ms.sample(table, "bernoulli", formula="y ~ x", prior={"intercept": stats.norm()})
 
 
+def test_separation_beside_random_effects_says_why_a_prior_does_not_help():
+    x = np.linspace(-2, 2, 40)
+    table = pd.DataFrame({"x": x, "y": 1 * (x > 0), "g": np.arange(40) % 5})
+    with pytest.raises(ValueError, match=r"separation.*prior does not help.*random effects"):
+        ms.sample(table, "bernoulli", formula="y ~ x + (1 | g)", prior=WEAK)
+
+
 @pytest.mark.parametrize("events", [0, 1])
 @pytest.mark.parametrize("far", [0, 2])
 def test_a_level_with_hardly_any_events(events, far):
