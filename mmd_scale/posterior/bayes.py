@@ -21,7 +21,7 @@ from mmd_scale.inference.surrogate import Quadratic, Shifted
 from mmd_scale.inference.target import Target
 from mmd_scale.inference.variational import approximate
 from mmd_scale.matrices import inverse_of_positive
-from mmd_scale.models.base import Law
+from mmd_scale.models.base import Law, Model
 from mmd_scale.models.priors import Prior
 from mmd_scale.objectives.contamination import CONTAMINATION
 from mmd_scale.posterior import evidence, good_rows, streams
@@ -177,8 +177,22 @@ def _initially_apart(estimate: Estimate, block: Block) -> tuple[Array, Array]:
     if regression:  # a row has low leverage if it keeps over half of its weight
         weights = Equations(regression, block).leverage_weights(regression.fitted_rung)[0]
         low_leverage = weights > 0.5
+    elif model.continuous:  # a value on the support's lower end may have been rounded to it
+        chances[0] = np.where(chances[0] == 0, _chances_if_rounded(model, block, theta), chances[0])
     far = good_rows.in_either_tail(chances, block.counts, block.counts.sum())
     return far | ~possible | ~low_leverage, low_leverage & possible
+
+
+def _chances_if_rounded(model: Model, block: Block, theta: Array) -> Array:
+    """Return each row's chance of a response that rounds to its own or less, of shape (1, rows).
+
+    The step of rounding is the least gap between two responses.
+    """
+    gaps = np.diff(np.unique(block.x))
+    step = gaps.min() if len(gaps) else 0.0
+    upper_ends = block._replace(x=block.x + step / 2)
+    with np.errstate(all="ignore"):
+        return RowLikelihood(model, upper_ends).tail_chances(theta[None])[0]
 
 
 def _explained(posterior: Posterior, block: Block, suspects: Array) -> Array:

@@ -55,6 +55,17 @@ def test_rows_next_to_zero_are_all_kept(rng):
     assert_quantiles(draws.posterior["a"], grid_quantiles(shapes, masses))
 
 
+@pytest.mark.filterwarnings("ignore:.*outside the support", "ignore:.*exact zeros")
+def test_zeros_are_kept_if_rounding_gives_them_and_not_if_they_are_a_heap(rng):
+    y = rng.permutation(stats.expon(scale=3).ppf((np.arange(100) + 0.5) / 100))
+    rounded = ms.sample(y.round(), "expon", prior={"scale": stats.loguniform(0.01, 100)})
+    assert rounded.attrs["contamination"] == 0
+    exact = stats.invgamma(100, scale=y.round().sum())
+    assert float(rounded.posterior["scale"].mean()) == pytest.approx(exact.mean(), rel=0.02)
+    heaped = ms.sample(rng.permutation(np.r_[y, np.zeros(25)]), "expon")
+    assert heaped.attrs["contamination"] == pytest.approx(0.2, abs=0.02)
+
+
 def test_a_share_of_far_rows_has_a_beta_law(rng):
     draws = ms.sample(np.r_[rng.normal(size=27), 90, 99, -70], estimate_contamination=True)
     assert_quantiles(draws.posterior["contamination"], stats.beta(4, 28).ppf(LEVELS))
