@@ -378,6 +378,7 @@ def test_counts_are_repeated_rows_and_the_scale_of_weights_does_not_matter(rng):
         ({"formula": "y ~ x + 1 | g"}, "stand in brackets"),
         ({"formula": "y ~ (1 | gg)"}, "'gg', which the table lacks"),
         ({"formula": "y ~ (1 | g) + (x | g)"}, "random intercept twice"),
+        ({"formula": "y ~ x + (I(x + 1e9) | g)"}, "Subtract a typical value"),
         ({"formula": "y ~ (1 | g:h)", "absorb": "h:g"}, "named once more"),
         ({"formula": "y ~ (1 | log(g))"}, "is no column"),
         ({"formula": ["y ~ x", "scale ~ (1 | g)"]}, "for the first formula"),

@@ -22,6 +22,9 @@ _LEAST_WITHIN_SHARE = 10 * RIDGE
 _MOST_SUMS = 10**8
 _LEAST_ROWS_PER_LEVEL = 30  # with fewer, absorbed levels bias a nonlinear model by over 3%
 _LEAST_REPEATS = 20  # rows after the first of their level, which are not all alike by chance
+# A covariate that is 5 million of its deviations from 0 gives a term this condition number. The
+# effects' covariances have its square, and so keep only two digits.
+_MOST_CONDITION = 1e7
 
 
 def check_terms(model: ScoresRegression, rows: Rows) -> None:
@@ -86,12 +89,18 @@ def _check_rows_per_level(grouping: Grouping, count: int, trials: float) -> None
 
 
 def check_random_terms(grouping: Grouping, covariates: Array) -> None:
-    """Refuse collinear covariates of one term, and a term that another one already holds."""
+    """Refuse a term whose covariates are collinear or nearly so, or that another one holds."""
     sizes = np.sqrt((covariates**2).mean(axis=0))
     x = covariates / np.where(sizes > 0, sizes, 1.0)
     name = grouping.name
     if any(np.linalg.matrix_rank(x[:, block]) < len(block) for block in grouping.blocks):
         raise Refusal(f"the covariates of the random effects of {name!r} are collinear or 0")
+    for block in grouping.blocks:
+        if np.linalg.cond(x[:, block]) > _MOST_CONDITION:
+            raise Refusal(
+                f"a covariate of {_written(grouping, block)} varies too little for its size, so "
+                "rounding would swamp the effects' errors. Subtract a typical value from it"
+            )
     for inner, outer in itertools.permutations(grouping.blocks, 2):
         if np.linalg.matrix_rank(x[:, np.r_[inner, outer]]) == len(outer):
             terms = _written(grouping, inner), _written(grouping, outer)
