@@ -196,6 +196,17 @@ def test_effects_and_variances_are_drawn_with_the_coefficients(rng):
     assert level.std() == pytest.approx(200**-0.5, rel=0.1)
 
 
+@pytest.mark.filterwarnings("ignore:.*variance")
+@pytest.mark.parametrize(("term", "origin"), [("(x | g)", 0), ("(x || g)", 0), ("(x | g)", 4e6)])
+def test_the_effects_of_a_singular_fit_predict_with_the_rows_noise(term, origin):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=160)
+    table = pd.DataFrame({"g": np.arange(160) % 20, "x": origin + x, "y": rng.normal(x)})
+    draws = ms.sample(table, formula=f"y ~ x + {term}", chains=1, draws=200)
+    spreads = draws.posterior_predictive["y"].std(("chain", "draw"))
+    assert float(spreads.mean()) == pytest.approx((table.y - x).std(), rel=0.1)
+
+
 def test_the_priors_groups(rng):
     x = rng.normal(size=30)
     prior = WEAK | {"scale": stats.expon()}

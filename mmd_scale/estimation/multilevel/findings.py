@@ -70,8 +70,8 @@ def effects(
             final = components.final_covariance(judged, factor.covariance, grouping.blocks)
             variation = _variation(grouping, to_terms, final, judged, freedom)
             distances = judged.distances
-            if not final.any():  # without any variance, only outlying levels keep an effect
-                values = values * ~factor.attached[:, None]
+            # In a term without any variance, only outlying levels keep an effect.
+            values = values * ((np.diag(final) > 0) | ~factor.attached[:, None])
             least_freedom = variation.spreads[:, 2].min()
             freedom = min(freedom, least_freedom)
             factor_shares.append(_part_of_covariance(system, k, judged) / least_freedom**0.5)
