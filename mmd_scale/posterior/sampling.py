@@ -167,9 +167,10 @@ class Sampling:
             raise refusal
         problem = from_the_prior.rough_problem(data, settings)
         if isinstance(problem.model, Regression) and problem.model.specification.penalties:
+            term = problem.model.specification.penalties[0]
             refusal.add_advice(
-                f"A prior does not help here, since with {problem.model.specification.penalties[0]} "
-                "the posterior is built around the fit's estimate"
+                f"A prior does not help here, since with {term} the posterior is built around the "
+                "fit's estimate"
             )
         if not bayes.has_a_likelihood(problem):
             raise refusal

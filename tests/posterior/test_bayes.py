@@ -197,7 +197,7 @@ def test_effects_and_variances_are_drawn_with_the_coefficients(rng):
 
 
 @pytest.mark.filterwarnings("ignore:.*variance")
-@pytest.mark.parametrize(("term", "origin"), [("(x | g)", 0), ("(x || g)", 0), ("(x | g)", 4e6)])
+@pytest.mark.parametrize(("term", "origin"), [("(x | g)", 0), ("(x | g)", 4e6)])
 def test_the_effects_of_a_singular_fit_predict_with_the_rows_noise(term, origin):
     rng = np.random.default_rng(0)
     x = rng.normal(size=160)
@@ -205,6 +205,16 @@ def test_the_effects_of_a_singular_fit_predict_with_the_rows_noise(term, origin)
     draws = ms.sample(table, formula=f"y ~ x + {term}", chains=1, draws=200)
     spreads = draws.posterior_predictive["y"].std(("chain", "draw"))
     assert float(spreads.mean()) == pytest.approx((table.y - x).std(), rel=0.1)
+
+
+def test_a_term_without_variance_has_no_effects_beside_one_that_has(rng):
+    g, x = np.arange(160) % 20, np.repeat(np.linspace(-1, 1, 8), 20)
+    noise = np.tile(rng.normal(size=(8, 1)), 20).ravel() + rng.normal(0, 0.1, 20)[g] * x
+    table = pd.DataFrame({"g": g, "x": x, "y": x + rng.normal(size=20)[g] + noise})
+    effects = (
+        ms.fit(table, formula="y ~ x + (x || g)", serial=False).effects("g").estimate.unstack()
+    )
+    assert effects["intercept"].all() and not effects["x"].any()
 
 
 def test_the_priors_groups(rng):
