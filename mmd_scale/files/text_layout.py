@@ -86,8 +86,11 @@ class Layout:
     spaced: bool = False
     quote: ClassVar[str] = _QUOTE
 
-    def tidy(self, line: str) -> str:
-        """Return a line under the header, tidied. A comment or a short blank row becomes empty."""
+    def tidy(self, line: str) -> str | None:
+        """Return a line under the header, tidied. A comment or a short blank row becomes empty.
+
+        In a single column an empty line is a missing value, so there a comment becomes None.
+        """
         line = line.removeprefix("\ufeff")
         width = len(self.columns)
         if self.spaced:
@@ -95,7 +98,9 @@ class Layout:
             line = " ".join(cells if self.quote in line else _without_remark(cells, width))
         if not line.strip(self.delimiter + " \t"):
             return "" if line.count(self.delimiter) + 1 < width else line
-        return "" if _is_comment(line, self.delimiter, width, self.columns[0].kind) else line
+        if _is_comment(line, self.delimiter, width, self.columns[0].kind):
+            return "" if width > 1 else None
+        return line
 
     def may_span(self, line: str, quoted: bool) -> bool:
         """Return whether a line's odd quote can open or close a cell, and is no mark for inches.

@@ -80,7 +80,8 @@ def lines(text: io.TextIOWrapper, label: str) -> Iterator[str]:
 def tidied(text: io.TextIOWrapper, label: str, layout: Layout) -> Iterator[tuple[str, bool]]:
     """Yield blocks of the lines under the header, each with whether it had to be changed.
 
-    A line that holds no data stays as an empty one, so that the others keep their numbers.
+    A line that holds no data stays as an empty one, so that the others keep their numbers. Only
+    a single column's comments are left out.
     """
     rest = lines(text, label)
     quoted = False  # whether the next line starts inside a quoted cell
@@ -100,8 +101,11 @@ def tidied(text: io.TextIOWrapper, label: str, layout: Layout) -> Iterator[tuple
             continue
         kept = []
         for line in block.split("\n"):
-            kept.append(line if quoted else layout.tidy(line))
-            if kept[-1].count(layout.quote) % 2 and layout.may_span(line, quoted):
+            tidy_line = line if quoted else layout.tidy(line)
+            if tidy_line is None:
+                continue
+            kept.append(tidy_line)
+            if tidy_line.count(layout.quote) % 2 and layout.may_span(line, quoted):
                 quoted = not quoted
         tidy = "\n".join(kept)
         yield tidy, tidy != block

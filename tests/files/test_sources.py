@@ -133,6 +133,12 @@ def test_comments():
     assert_reads(write("b.csv", "#,y\n" + "".join(f"#{i}a,{y}\n" for i, y in enumerate(Y))))
 
 
+@pytest.mark.parametrize("head", ["y\n", "# read by hand\n"])
+def test_a_comment_in_a_single_column_is_no_missing_value(head):
+    with opened(write("a.csv", head + "1.5\n# c\n3.5\n\n4.5\n# end"), Request()) as source:
+        np.testing.assert_array_equal(source.data.values[:, 0], [1.5, 3.5, np.nan, 4.5])
+
+
 @pytest.mark.parametrize("fault", ["   \n", "\r\n", ",\n", "# remark\n", ""])
 def test_a_late_fault_is_read_as_an_early_one(monkeypatch, fault):
     monkeypatch.setattr(text_stream, "_BLOCK", 4096)
