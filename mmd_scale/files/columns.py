@@ -238,6 +238,13 @@ def matching(name: str, names: Sequence[str]) -> list[str]:
     return exact or [each for each in names if folded(each) == folded(name)]
 
 
+def places_of(wanted: Sequence[str], names: Sequence[str]) -> list[int] | None:
+    """Return where each ``wanted`` name is among the names, or None unless both have the same."""
+    if sorted(map(folded, wanted)) != sorted(map(folded, names)):
+        return None
+    return [names.index(matching(name, names)[0]) for name in wanted]
+
+
 def find(name: str, columns: Sequence[Column], path: str) -> int:
     """Return the index of the one column of this name. An exact match goes before a loose one."""
     names = [column.name for column in columns]

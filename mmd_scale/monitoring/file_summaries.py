@@ -20,12 +20,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from mmd_scale.data import bandwidth as bandwidths
-from mmd_scale.data.convert import as_rows
+from mmd_scale.data.convert import Labelled, as_matrix, as_rows
 from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.data.summarised import Summarised
 from mmd_scale.data.survey import Empty
 from mmd_scale.files import listing
-from mmd_scale.files.columns import NoRows
+from mmd_scale.files.columns import NoRows, places_of
 from mmd_scale.files.source import opened
 from mmd_scale.jobs.config import RefitJob
 from mmd_scale.kernels import kernel_named
@@ -83,14 +83,26 @@ class FileSummaries:
         locations.make_folder(file_summaries.folder)
         report = execution.progress.get()
         for done, file in enumerate(keys, 1):
-            # An absent or damaged summary is made again.
+            # A summary is made again if it is absent, damaged, or has its columns in another order.
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 file_summaries.held[file] = file_summaries._load_summary(file)
-            if file not in file_summaries.held:
+            summary = file_summaries.held.get(file)
+            if summary is None or file_summaries._new_order(summary):
                 file_summaries._summarise(file, None)
             if report:
                 report("files", done, len(keys))
         return file_summaries
+
+    @property
+    def _columns(self) -> tuple[str, ...]:
+        """The columns of the first file that has rows, whose order all the summaries take."""
+        summaries_held = (each for each in self.held.values() if not isinstance(each, int))
+        return next((each.columns or () for each in summaries_held), ())
+
+    def _new_order(self, data: Labelled | Summarised | int) -> list[int]:
+        """Return the order that gives a file's columns as the first's, or [] if none is needed."""
+        places = places_of(self._columns, getattr(data, "columns", None) or ()) or []
+        return [] if places == sorted(places) else places
 
     def _summary_location(self, file: str) -> str:
         return f"{self.folder}/{self.keys[file]}.json"
@@ -114,7 +126,11 @@ class FileSummaries:
             if system.size(path):
                 with opened(file, self.job.request) as source:
                     self.fingerprints[file] = fingerprint(source.data)
-                    rows = as_rows(source.data, file, "omit")
+                    data = Labelled(*as_matrix(source.data, file))
+                    order = self._new_order(data)
+                    if order:
+                        data = Labelled(data.values[:, order], self._columns)
+                    rows = as_rows(data, file, "omit")
                     if finest is None:
                         finest = bandwidths.given(self.job.bandwidth, rows.d)
                     summary = Summarised.of(rows, kernel_named(self.job.kernel), finest)

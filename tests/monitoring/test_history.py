@@ -191,6 +191,22 @@ def test_ordered_classes_may_grow_only_at_the_top(tmp_path, cli, rng):
     assert "cuts would change their meaning" in refit(3, [1, 2, 3]).err
 
 
+def test_summaries_take_the_first_files_order_of_columns(tmp_path, rng):
+    table = pd.DataFrame(rng.normal([0, 9], size=(90, 2)), columns=["y", "x"])
+    (tmp_path / "days").mkdir()
+    (tmp_path / "job.toml").write_text('incremental = true\n[data]\npath = "days"\n')
+    job, store = RefitJob.load(tmp_path / "job.toml"), str(tmp_path / "history.zarr")
+    table[:30].to_parquet(tmp_path / "days/2.parquet")
+    table[30:60][["x", "y"]].to_parquet(tmp_path / "days/3.parquet")
+    total = FileSummaries.of(job, store).total()
+    assert total.columns == ("y", "x")
+    np.testing.assert_allclose(total.sample.mean(axis=0), table[:60].mean())
+    assert not FileSummaries.of(job, store).read
+    table[60:][["x", "y"]].to_parquet(tmp_path / "days/1.parquet")
+    total = FileSummaries.of(job, store).total()
+    np.testing.assert_allclose(total.sample.mean(axis=0), table[list(total.columns)].mean())
+
+
 def test_a_header_may_change_its_case(tmp_path, cli, rng):
     (tmp_path / "days").mkdir()
     job = tmp_path / "job.toml"
