@@ -82,10 +82,14 @@ def _averages_text(frame: Any) -> str:
 
 def _averages(fit: Any, source: Any, flags: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
     """Yield the key in ``_AVERAGES``, the covariate and the table of each average asked for."""
+    from mmd_scale.files.columns import matching
+
+    columns = list(source.data.columns) if flags["formula"] else []
     for key in _AVERAGES:
-        for name in flags[key] or ():
+        for spelling in flags[key] or ():
             if source.covariates is not None:
                 raise ValueError(f"--{key.replace('_', '-')} needs a --formula")
+            name, *_ = matching(spelling, columns) or [spelling]
             named = with_column_names(fit, source)
             yield key, name, getattr(named, key)(source.data, name, by=flags["within"])
 

@@ -85,6 +85,16 @@ def test_adjusted_means_keep_their_digits_in_json(cli, tmp_path, rng):
     assert rows[0]["day"] == "2024-03-01"
 
 
+def test_averages_match_a_column_in_any_case(cli, tmp_path, rng):
+    frame = pd.DataFrame({"y": rng.normal(size=60), "site": ["n", "s"] * 30})
+    frame.to_parquet(path := tmp_path / "a.parquet")
+    flags = "--formula y~site --means Site --average-effects SITE --json"
+    found = cli("fit", path, *flags.split()).json
+    north, south = frame.groupby("site")["y"].mean()
+    assert found["means"]["site"][0]["estimate"] == pytest.approx(north)
+    assert found["average_effects"]["site"][0]["estimate"] == pytest.approx(south - north)
+
+
 def test_plots_show_both_fits_and_keep_names_as_text(cli, tmp_path):
     data = pd.Series(newcomb(), name=r"$\bad{$ [red]")
     axes = ms.plot_fit(ms.fit(data), data).axes[0]
