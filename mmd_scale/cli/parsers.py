@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import re
 from typing import Any
@@ -56,6 +57,24 @@ def fixed(given: list[str] | None) -> dict[str, Any]:
     }
 
 
+def _arguments(text: str, flag: str) -> tuple[list[Any], dict[str, Any]]:
+    """Return the arguments in a text such as 3, scale=2: those by place, and those by name."""
+    source = f"law({text})"
+    try:
+        call = ast.parse(source, mode="eval").body
+    except SyntaxError:
+        call = None
+    if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
+        raise ValueError(f"{flag}: {text!r} is not a list of arguments, such as 0,10 or 0,scale=10")
+
+    def value(node: ast.expr) -> Any:
+        return _numbers(ast.get_source_segment(source, node) or "", flag)
+
+    by_place = [value(node) for node in call.args]
+    by_name = {str(keyword.arg): value(keyword.value) for keyword in call.keywords}
+    return by_place, by_name
+
+
 def priors(given: list[str] | None) -> dict[str, Any]:
     """Return a frozen SciPy law for each NAME=LAW, such as loc=norm(0,10), by name."""
     from mmd_scale.families.catalogue import scipy_family
@@ -63,13 +82,12 @@ def priors(given: list[str] | None) -> dict[str, Any]:
     laws = {}
     for name, text in _pairs(given, "--prior").items():
         family, _, rest = text.removesuffix(")").partition("(")
-        is_flat = rest.strip() and "[" not in rest
-        numbers = _numbers(rest if is_flat else f"[{rest}]", f"--prior {name}")
-        arguments = numbers if isinstance(numbers, list) else [numbers]
+        by_place, by_name = _arguments(rest, f"--prior {name}")
+        law = scipy_family(family.strip(), "prior", ())
         try:
-            laws[name] = scipy_family(family.strip(), "prior", ())(*arguments)
+            laws[name] = law(*by_place, **by_name)
         except TypeError:
-            raise ValueError(
-                f"--prior {name}: {family} does not take {len(arguments)} numbers"
-            ) from None
+            place_and_size = "loc" if hasattr(law, "pmf") else "loc, scale"
+            taken = ", ".join(filter(None, [law.shapes, place_and_size]))
+            raise ValueError(f"--prior {name}: {family} takes ({taken}), not ({rest})") from None
     return laws

@@ -48,6 +48,16 @@ def test_numbers_in_brackets_are_written_as_any_others():
     assert parsers.priors(["coef=norm([0, .5], .1)"])["coef"].args == ([0, 0.5], 0.1)
 
 
+def test_a_priors_arguments_may_be_named():
+    laws = parsers.priors(["loc=norm(loc=-1,scale=10)", "scale=gamma(3, scale=.5)", "df=expon"])
+    assert (laws["loc"].mean(), laws["loc"].std()) == (-1, 10)
+    assert (laws["scale"].mean(), laws["df"].mean()) == (1.5, 1)
+    with pytest.raises(ValueError, match=r"norm takes \(loc, scale\)"):
+        parsers.priors(["loc=norm(0,sd=10)"])
+    with pytest.raises(ValueError, match="not a list of arguments"):
+        parsers.priors(["loc=norm(loc=0,10)"])
+
+
 def test_mmd_matches_columns_by_name(cli, tmp_path):
     x, y = np.random.default_rng(0).normal([0, 3], size=(2, 30, 2))
     pd.DataFrame(x, columns=["a", "b"]).to_csv(tmp_path / "x.csv")
