@@ -59,6 +59,7 @@ def _request_of(flags: dict[str, Any]) -> Any:
 
     given = {f.name: flags[f.name] for f in dataclasses.fields(Request) if f.name in flags}
     given |= {f"{name}s": flags.get(name) or [] for name in ("column", "covariate", "factor")}
+    given["censored_cells"] = flags.get("censored_cells")
     given["missing"] = flags["missing"] or []
     truncated = parsers.truncated(flags.get("truncated"))
     given["row_metadata"] = row_metadata_of(flags | {"truncated": truncated})

@@ -66,8 +66,8 @@ class Request(ReadingOptions):
     #: an expression or a number instead, and an end of truncation a number.
     row_metadata: Mapping[str, str] = field(default_factory=dict)
     formula: str | list[str] | None = None
-    #: Whether a response such as <0.5 is censored.
-    censored_cells: bool = False
+    #: Whether a response such as <0.5 is censored, or None for a command that has no such option.
+    censored_cells: bool | None = False
     #: Further columns of labels, by which the rows are grouped.
     keys: Sequence[str] = ()
     #: Further columns of labels that are read beside a formula's, and that its '.' still includes.

@@ -279,10 +279,11 @@ class TextTable:
             return second
         hint = "Correct it, or if it marks a missing value, give it to --missing"
         if re.match(r"\s*[<>≤≥]", cell):
-            hint = (
-                "It looks like a limit of detection, and leaving such rows out biases a fit. "
-                "--censored-cells reads a response like that as censored"
-            )
+            hint = "It looks like a limit of detection, and leaving such rows out biases a result. "
+            if self.request.censored_cells is None:
+                hint += "Write the limit in its place"
+            else:
+                hint += "--censored-cells reads a response like that as censored"
         elif re.fullmatch(r"[-+\d.,'’\s]+", cell):
             hint = f"{NUMBER_HINT}; for columns parted by spaces, --delimiter space"
         elif self.columns[k].kind in ("text", "date"):

@@ -66,6 +66,14 @@ def test_mmd_matches_columns_by_name(cli, tmp_path):
     assert float(result.out) == pytest.approx(dense_mmd2(x, y, bandwidth=2), abs=1e-12)
 
 
+@pytest.mark.parametrize("command", ["fit", "test", "mmd"])
+def test_only_a_command_that_has_censored_cells_advises_it(cli, tmp_path, command):
+    (path := tmp_path / "a.csv").write_text("y\n1.5\n<0.9\n3.5\n")
+    further = {"fit": [], "test": [path, "--whole-table"], "mmd": [path]}[command]
+    told = cli(command, path, *further).err
+    assert "limit of detection" in told and ("--censored-cells" in told) == (command == "fit")
+
+
 def test_regression_with_factors_scores_and_plots(cli, tmp_path):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"x": rng.normal(size=300), "site": rng.choice(["n", "s", "w"], 300)})
