@@ -9,11 +9,12 @@ from typing import Any
 
 import dask
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from mmd_scale.data.alignment import check_rows
 from mmd_scale.data.convert import Labelled, as_matrix
-from mmd_scale.data.frames import as_pandas, is_frame
+from mmd_scale.data.frames import POSITIONAL, as_pandas, is_frame
 from mmd_scale.errors import nearest
 from mmd_scale.families.catalogue import usual_name
 from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, has_rows, named_columns
@@ -68,7 +69,8 @@ class GridGroups(Groups):
     An option with a value for each row may be a DataArray or a coordinate's name. Then it is in
     ``arrays`` with the data, under its role: the name of its argument, such as "weights". Each of
     those has the shape (*cells, rows), and covariates have a last axis, labelled by ``names``.
-    Any other such option is the same for all cells, and is in ``common``.
+    Any other such option is the same for all cells, and is in ``common``. So are the tables of
+    covariates that are not all numbers, and of several absorbed factors.
 
     ``template`` is the data without ``dim``, and ``row_labels`` has the labels along ``dim``.
     """
@@ -96,8 +98,11 @@ class GridGroups(Groups):
             data = data.chunk({})
         for role, value in ({"data": data} | {k: getattr(settings, k) for k in BY_ROW}).items():
             names = named_columns(value)
-            if names:
-                value = _coordinates(role, names, data)
+            columns = _coordinates(role, names, data) if names else [value]
+            if _need_a_table(role, columns):
+                value = _shared_table(role, columns, data, dims)
+            elif names:
+                value = _stacked(columns)
             if isinstance(value, xr.DataArray):
                 self.arrays[role] = self._broadcast(role, value, data, dims)
             elif has_rows(value):
@@ -112,17 +117,12 @@ class GridGroups(Groups):
         self, role: str, value: xr.DataArray, data: xr.DataArray, dims: list[Any]
     ) -> Any:
         """Return an argument's values broadcast to (*cells, rows), and columns for covariates."""
-        try:
-            xr.align(value, data, join="exact")
-        except ValueError as error:
-            raise ValueError(f"{role} and data have different coordinates: {error}") from None
+        _check_aligned(role, value, data)
         extra = [name for name in value.dims if name not in data.dims]
         most_extra = 1 if role == "covariates" else 0
         if len(extra) > most_extra:
             raise ValueError(f"{role} has the dimension {extra[-1]!r}, which data lacks")
         if role == "covariates":
-            if value.dtype.kind not in "biuf":
-                raise TypeError(f"covariates must hold real numbers, not {value.dtype}")
             labels = value.get_index(extra[0]) if extra else [value.name or 0]
             self.names = tuple(map(str, labels))
         sizes_in_order = {name: data.sizes[name] for name in (*self.template.dims, *dims)}
@@ -182,17 +182,62 @@ def _cells(roles: list[str], common: Any, names: Any, codes: Array, *arrays: Arr
     return Cells(dict(zip(roles, arrays, strict=True)), common, names, codes)
 
 
-def _coordinates(role: str, names: list[str], data: xr.DataArray) -> xr.DataArray:
-    """Return the named coordinates as one DataArray, with several along "covariate"."""
+def _coordinates(role: str, names: list[str], data: xr.DataArray) -> list[xr.DataArray]:
+    """Return the named coordinates, or refuse a name that the data lacks."""
     for name in names:
         if name not in data.coords:
             hint = nearest(name, list(map(str, data.coords)))
             raise ValueError(f"{role} names the coordinate {name!r}, which data lacks{hint}")
-    if len(names) == 1:
-        return data.coords[names[0]]
+    return [data.coords[name] for name in names]
+
+
+def _stacked(columns: list[xr.DataArray]) -> xr.DataArray:
+    """Return coordinates as one DataArray, with several along "covariate"."""
+    if len(columns) == 1:
+        return columns[0]
     # The trailing space keeps a variable's name from clashing with its coordinate's.
     return (
-        xr.Dataset({f"{n} ": data.coords[n] for n in names})
+        xr.Dataset({f"{column.name} ": column for column in columns})
         .to_dataarray("covariate")
-        .assign_coords(covariate=names)
+        .assign_coords(covariate=[column.name for column in columns])
     )
+
+
+def _check_aligned(role: str, value: xr.DataArray, data: xr.DataArray) -> None:
+    """Refuse an argument whose labels differ from the data's."""
+    try:
+        xr.align(value, data, join="exact")
+    except ValueError as error:
+        raise ValueError(f"{role} and data have different coordinates: {error}") from None
+
+
+def _need_a_table(role: str, columns: list[Any]) -> bool:
+    """Return whether an argument's columns are DataArrays that one array cannot stand for."""
+    if not isinstance(columns[0], xr.DataArray):
+        return False
+    if role == "covariates":
+        return any(column.dtype.kind not in "biuf" for column in columns)
+    if role != "absorb" and len(columns) > 1:
+        raise ValueError(f"{role} takes one coordinate, and not {len(columns)}")
+    return len(columns) > 1
+
+
+def _shared_table(
+    role: str, columns: list[xr.DataArray], data: xr.DataArray, dims: list[Any]
+) -> pd.DataFrame:
+    """Return columns that lie along ``dims`` as a table, in which each keeps its type."""
+    for column in columns:
+        _check_aligned(role, column, data)
+        others = [name for name in column.dims if name not in dims]
+        if others:
+            what = "dates or text" if role == "covariates" else "several factors"
+            raise ValueError(
+                f"with {what}, {role} must be the same for every cell, and {column.name!r} has "
+                f"the dimension {others[0]!r}: give a table, with by"
+            )
+    variables = {k: column.variable.to_base_variable() for k, column in enumerate(columns)}
+    places = {name: np.arange(data.sizes[name]) for name in dims}
+    table = xr.Dataset(variables, places).to_dataframe(dims).reset_index(drop=True)
+    table.columns = [str(column.name or 0) for column in columns]
+    table.attrs[POSITIONAL] = True
+    return table

@@ -253,6 +253,25 @@ def test_a_grid_keeps_its_coordinates_and_stays_lazy():
 
 
 @quietly
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"covariates": "time"},
+        {"covariates": ["x", "f"]},
+        {"covariates": "x", "absorb": ["f", "h"]},
+    ],
+)
+def test_coordinates_of_dates_and_text_serve_as_a_tables_columns_do(rng, options):
+    rows = pd.DataFrame({"time": pd.date_range("2024-01-01", periods=60), "x": rng.normal(size=60)})
+    rows = rows.assign(f=list("abc") * 20, h=np.arange(60) % 4)
+    coords = {name: ("time", column.to_numpy()) for name, column in rows.items()}
+    y = xr.DataArray(rng.normal(size=(2, 60)), coords, ("site", "time"))
+    found = ms.fit_groups(y, dim="time", **options)
+    alone = ms.fit(y.values[1], **{role: rows[names] for role, names in options.items()})
+    same_as_alone(found.isel(site=1), alone)
+
+
+@quietly
 def test_draws_depend_on_a_groups_own_labels_and_a_store_resumes(tmp_path, monkeypatch):
     frame, options = table([50] * 4 + [1]), {"by": "key", "chains": 2, "draws": 100}
     tree = ms.sample_groups(frame, **options)
