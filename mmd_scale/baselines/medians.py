@@ -103,13 +103,38 @@ def _fit_centre(model: Law, rows: Rows) -> Values:
     return values
 
 
+def _levels(model: Law) -> Array:
+    """Return the levels of the quantiles that settle a model's free parameters.
+
+    One parameter takes the median, and several take as many levels from 1/4 to 3/4. A symmetric
+    law's median says nothing of its spread, and two opposite quantiles say one thing. So there each
+    parameter but the location takes a pair: the quartiles, then the outer octiles, and so on.
+    """
+    pairs = sum(label != "loc" for label in model.space.labels)
+    if pairs and isinstance(model, QuantileModel) and _is_symmetric(model):
+        tails = 0.25 / 2 ** np.arange(pairs)
+        return np.r_[tails[::-1], 1 - tails]
+    return np.linspace(0.25, 0.75, model.space.size) if model.space.size > 1 else np.array([0.5])
+
+
+def _is_symmetric(model: QuantileModel) -> bool:
+    """Return whether the median lies midway between the quartiles, at arbitrary parameters."""
+    values = model.space.values_at(1 / np.arange(2, model.space.size + 2))
+    lower, middle, upper = _quantiles(model, values, np.array([0.25, 0.5, 0.75]))
+    return bool(np.isclose(upper - middle, middle - lower, atol=0))
+
+
+def _quantiles(model: QuantileModel, values: Values, levels: Array) -> Array:
+    """Return the quantiles of one law, in the user's units."""
+    return model.quantiles({name: value[None] for name, value in values.items()}, levels)[0]
+
+
 def _match_quantiles(gaps: Callable[..., Array], model: Law, rows: Rows) -> Values:
     """Return the values at which the model's quantiles best match the rows'.
 
-    One parameter matches the median. Several match as many quantiles, from 1/4 to 3/4.
     ``gaps`` is ``_level_gaps`` or ``_value_gaps``, and the sum of its squares is minimised.
     """
-    levels = np.linspace(0.25, 0.75, model.space.size) if model.space.size > 1 else np.array([0.5])
+    levels = _levels(model)
     observed = np.array([quantile(rows, level) for level in levels])
     return minimise_cost(
         model, rows, lambda v: float((gaps(model, v, levels, observed) ** 2).sum())
@@ -123,8 +148,7 @@ def _level_gaps(model: Discrete, values: Values, levels: Array, observed: Array)
 
 def _value_gaps(model: QuantileModel, values: Values, levels: Array, observed: Array) -> Array:
     """Return the law's quantiles less the rows', in bandwidths."""
-    quantiles = model.quantiles({name: value[None] for name, value in values.items()}, levels)
-    return (quantiles[0] - observed) / model.units.bandwidth
+    return (_quantiles(model, values, levels) - observed) / model.units.bandwidth
 
 
 @functools.singledispatch

@@ -10,7 +10,10 @@ from scipy import optimize, stats
 from sweeping import configure, fill, planned
 
 import mmd_scale as ms
+from mmd_scale.baselines import medians
+from mmd_scale.estimation.building import build_problem
 from mmd_scale.jobs.config import DataJob, RefitJob, Sweep
+from mmd_scale.problems.settings import Settings
 from mmd_scale.sweeps import cells, population
 from mmd_scale.sweeps.plan import Plan
 
@@ -123,6 +126,20 @@ def test_other_models_recover_their_truth(tmp_path, model, truth, estimators):
         assert median.ppf(levels) == pytest.approx(np.quantile(x, levels), rel=1e-4)
     assert values["sample_stats/distance"][-1] < 2 / np.sqrt(4000)
     assert values["sample_stats/truth_distance"] < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("model", "truth", "fixed"),
+    [
+        ("t", {"df": 5.0, "loc": 1e6, "scale": 2.0}, {}),
+        ("laplace", {"scale": 2.0}, {"loc": 0.0}),
+    ],
+)
+def test_the_median_baseline_settles_a_symmetric_law(model, truth, fixed):
+    x = getattr(stats, model)(**truth).ppf(np.linspace(0, 1, 401)[1:-1])
+    problem = build_problem(x, Settings(model=model, fixed=fixed))
+    found = medians.median(problem.model)(problem.data)
+    assert {name: found[name] for name in truth} == pytest.approx(truth, abs=0.3)
 
 
 def test_mle_equals_scipys_or_is_undefined(tmp_path):
