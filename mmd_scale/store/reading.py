@@ -47,7 +47,7 @@ def open_draws(path_or_url: Any) -> xr.DataTree:
     store = format.store(location)
     done = None
     tree = xr.open_datatree(store, engine="zarr", consolidated=consolidated)
-    if "status" in tree:
+    if "status" in tree.children:
         lost, damaged_variables = lost_cells(location)
         done = tree["status"].dataset["done"].compute() & ~lost
         if damaged_variables:

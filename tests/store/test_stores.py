@@ -12,7 +12,8 @@ from sweeping import assert_same_results, fill, planned
 
 import mmd_scale as ms
 from mmd_scale.jobs.config import Sweep
-from mmd_scale.store import format, grid
+from mmd_scale.store import format, grid, single
+from mmd_scale.store.axes import encode_axis
 from mmd_scale.store.lease import writing
 from mmd_scale.sweeps import cells
 from mmd_scale.sweeps.plan import Plan
@@ -106,6 +107,17 @@ def test_a_released_sweep_still_grows(tmp_path, version):
         ].sum()
         == 8
     )
+
+
+def stored_and_opened(folder, name, labels):
+    axis = {name: (name, *encode_axis(name, labels))}
+    estimates = xr.Dataset({"loc": (name, np.ones(len(labels)))}, axis, format.stamp("estimates"))
+    single.write(xr.DataTree(estimates), str(folder / "a.zarr"))
+    return ms.open_draws(folder / "a.zarr").indexes[name]
+
+
+def test_a_key_may_be_called_status(tmp_path):
+    assert list(stored_and_opened(tmp_path, "status", ["open", "shut"])) == ["open", "shut"]
 
 
 def test_a_stored_summary_still_gives_the_fit_of_its_rows():
