@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 from decimal import Decimal
 from typing import Any
@@ -30,7 +31,7 @@ def encode_axis(name: str, labels: Any) -> tuple[Array, dict[str, str]]:
         index = pd.DatetimeIndex(index)
         attributes = {_LABEL_TYPE: "date"}
     if getattr(index, "tz", None):
-        attributes = {_LABEL_TYPE: f"zone {index.tz}"}
+        attributes = {_LABEL_TYPE: f"zone {_zone_name(index.tz)}"}
         index = index.tz_convert(None)
     values = index.to_numpy()
     if values.dtype.kind in "mM":
@@ -49,6 +50,14 @@ def encode_axis(name: str, labels: Any) -> tuple[Array, dict[str, str]]:
     if len(set(texts)) < len(values):
         raise ValueError(f"some labels of {name!r} differ only in type, which a store cannot hold")
     return np.array(texts), attributes
+
+
+def _zone_name(zone: Any) -> str:
+    """Return a name by which pandas knows a time zone, or else its fixed offset, or else "UTC"."""
+    with contextlib.suppress(KeyError, ValueError):
+        return str(pd.Timestamp(0, tz=str(zone)).tz)
+    offset = zone.utcoffset(None)  # which is None where the clocks change
+    return str(datetime.timezone(offset)) if offset else "UTC"
 
 
 def restore_axes(group: xr.Dataset) -> xr.Dataset:

@@ -46,7 +46,10 @@ def open_draws(path_or_url: Any) -> xr.DataTree:
     check_whole(location)
     store = format.store(location)
     done = None
-    tree = xr.open_datatree(store, engine="zarr", consolidated=consolidated)
+    # Times keep their stored unit, since nanoseconds reach only from 1677 to 2262.
+    times = xr.coders.CFDatetimeCoder(time_unit="s")
+    options: dict[str, Any] = {"consolidated": consolidated, "decode_times": times}
+    tree = xr.open_datatree(store, engine="zarr", **options)
     if "status" in tree.children:
         lost, damaged_variables = lost_cells(location)
         done = tree["status"].dataset["done"].compute() & ~lost
@@ -55,7 +58,7 @@ def open_draws(path_or_url: Any) -> xr.DataTree:
                 [note("lost-chunks", count=lost.sum(), names=abridged(damaged_variables, most=5))]
             )
     if tree.nbytes > _DASK_FROM or not (done is None or done.all()):
-        tree = xr.open_datatree(store, engine="zarr", consolidated=consolidated, chunks={})
+        tree = xr.open_datatree(store, engine="zarr", chunks={}, **options)
     groups = {node.path: _make_portable(node.to_dataset()) for node in tree.subtree}
     if done is not None:
         # An axis that grew is out of order, and so is sorted. The keys of a store of groups never

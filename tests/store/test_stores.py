@@ -1,9 +1,11 @@
 """Stores grow, resume, refuse what is not theirs, and open in every format."""
 
+import datetime
 import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 import zarr
@@ -118,6 +120,21 @@ def stored_and_opened(folder, name, labels):
 
 def test_a_key_may_be_called_status(tmp_path):
     assert list(stored_and_opened(tmp_path, "status", ["open", "shut"])) == ["open", "shut"]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [datetime.date(1600, 1, 1), datetime.date(9999, 12, 31)],
+        pd.to_datetime(["2024-01-01 00:00:00.000000001", "2024-01-01 00:00:00.000000002"]),
+        pd.to_timedelta([1, 1500], "ms"),
+        pd.date_range("2024", periods=2, tz="Europe/Paris"),
+        pd.date_range("2024", periods=2, tz="dateutil/Europe/Paris"),
+        pd.date_range("2024", periods=2, tz=datetime.timezone(datetime.timedelta(hours=2), "CEST")),
+    ],
+)
+def test_keys_of_any_year_and_time_zone_come_back(tmp_path, labels):
+    assert list(stored_and_opened(tmp_path, "day", labels)) == list(labels)
 
 
 def test_a_stored_summary_still_gives_the_fit_of_its_rows():
