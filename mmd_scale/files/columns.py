@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from mmd_scale.data.convert import Labelled
 from mmd_scale.data.rows import CLUSTERS
 from mmd_scale.design.formulas import without_offsets
 from mmd_scale.errors import abridged, nearest
@@ -238,11 +239,19 @@ def matching(name: str, names: Sequence[str]) -> list[str]:
     return exact or [each for each in names if folded(each) == folded(name)]
 
 
-def places_of(wanted: Sequence[str], names: Sequence[str]) -> list[int] | None:
-    """Return where each ``wanted`` name is among the names, or None unless both have the same."""
-    if sorted(map(folded, wanted)) != sorted(map(folded, names)):
-        return None
-    return [names.index(matching(name, names)[0]) for name in wanted]
+def is_reordered(names: Sequence[str] | None, wanted: Sequence[str] | None) -> bool:
+    """Return whether some names are the ``wanted`` ones in another order."""
+    first, second = (list(map(folded, each or ())) for each in (names, wanted))
+    return first != second and sorted(first) == sorted(second)
+
+
+def in_order(data: Any, wanted: Sequence[str] | None) -> Any:
+    """Return a matrix with its columns in the ``wanted`` order, and any other data as it is."""
+    if not (isinstance(data, Labelled) and is_reordered(data.columns, wanted)):
+        return data
+    names = data.columns or ()
+    order = [names.index(matching(name, names)[0]) for name in wanted or ()]
+    return Labelled(data.values[:, order], tuple(wanted or ()))
 
 
 def find(name: str, columns: Sequence[Column], path: str) -> int:

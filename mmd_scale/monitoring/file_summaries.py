@@ -16,22 +16,23 @@ import contextlib
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from mmd_scale.data import bandwidth as bandwidths
-from mmd_scale.data.convert import Labelled, as_matrix, as_rows
+from mmd_scale.data.convert import as_rows
 from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.data.summarised import Summarised
 from mmd_scale.data.survey import Empty
 from mmd_scale.files import listing
-from mmd_scale.files.columns import NoRows, places_of
+from mmd_scale.files.columns import NoRows, in_order, is_reordered
 from mmd_scale.files.source import opened
 from mmd_scale.jobs.config import RefitJob
 from mmd_scale.kernels import kernel_named
 from mmd_scale.monitoring.file_digests import digests_of
 from mmd_scale.runtime import execution, locations
-from mmd_scale.store import summaries
+from mmd_scale.store import format, summaries
 from mmd_scale.types import Array
 
 _KEY_LENGTH = 24  # hexadecimal digits of a file's key: 96 bits, so that no two files share one
@@ -59,6 +60,8 @@ class FileSummaries:
     read: set[str] = field(default_factory=set)
     fingerprints: dict[str, str] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
+    #: The order of every summary's columns: the history's, or else that of the first file.
+    columns: Sequence[str] | None = None
 
     @property
     def identities(self) -> dict[str, str]:
@@ -79,30 +82,27 @@ class FileSummaries:
         digests = digests_of(job, store, keys) if job.drift else {}
         if not (job.incremental and job.posterior):
             return cls(job, "", keys, digests=digests)
-        file_summaries = cls(job, f"{store}.summaries", keys, digests=digests)
+        columns = recorded_columns(store)
+        file_summaries = cls(job, f"{store}.summaries", keys, digests=digests, columns=columns)
         locations.make_folder(file_summaries.folder)
         report = execution.progress.get()
         for done, file in enumerate(keys, 1):
-            # A summary is made again if it is absent, damaged, or has its columns in another order.
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                file_summaries.held[file] = file_summaries._load_summary(file)
-            summary = file_summaries.held.get(file)
-            if summary is None or file_summaries._new_order(summary):
-                file_summaries._summarise(file, None)
+            file_summaries._hold(file)
             if report:
                 report("files", done, len(keys))
         return file_summaries
 
-    @property
-    def _columns(self) -> tuple[str, ...]:
-        """The columns of the first file that has rows, whose order all the summaries take."""
-        summaries_held = (each for each in self.held.values() if not isinstance(each, int))
-        return next((each.columns or () for each in summaries_held), ())
+    def _hold(self, file: str) -> None:
+        """Load a file's summary, or make it if it is absent, damaged or in another order."""
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            self.held[file] = self._load_summary(file)
+        if file not in self.held or is_reordered(self._columns_of(file), self.columns):
+            self._summarise(file, None)
+        self.columns = self.columns or self._columns_of(file)
 
-    def _new_order(self, data: Labelled | Summarised | int) -> list[int]:
-        """Return the order that gives a file's columns as the first's, or [] if none is needed."""
-        places = places_of(self._columns, getattr(data, "columns", None) or ()) or []
-        return [] if places == sorted(places) else places
+    def _columns_of(self, file: str) -> Sequence[str] | None:
+        summary = self.held[file]
+        return None if isinstance(summary, int) else summary.columns
 
     def _summary_location(self, file: str) -> str:
         return f"{self.folder}/{self.keys[file]}.json"
@@ -126,11 +126,7 @@ class FileSummaries:
             if system.size(path):
                 with opened(file, self.job.request) as source:
                     self.fingerprints[file] = fingerprint(source.data)
-                    data = Labelled(*as_matrix(source.data, file))
-                    order = self._new_order(data)
-                    if order:
-                        data = Labelled(data.values[:, order], self._columns)
-                    rows = as_rows(data, file, "omit")
+                    rows = as_rows(in_order(source.data, self.columns), file, "omit")
                     if finest is None:
                         finest = bandwidths.given(self.job.bandwidth, rows.d)
                     summary = Summarised.of(rows, kernel_named(self.job.kernel), finest)
@@ -192,6 +188,19 @@ class FileSummaries:
         for name in set(locations.contents(self.folder)) - wanted:
             if _OURS.fullmatch(name):
                 locations.remove(f"{self.folder}/{name}")
+
+
+def recorded_data(store: str) -> dict[str, Any] | None:
+    """Return the store's record of its first entry's columns, or None for a new store."""
+    if not format.committed(format.root(store)):
+        return None
+    return json.loads(format.group(store).attrs["configuration"]).get("data")  # type: ignore[no-any-return]
+
+
+def recorded_columns(store: str) -> Sequence[str] | None:
+    """Return the names of the columns of the store's first entry, or None if it records none."""
+    data = recorded_data(store)
+    return data.get("columns") if isinstance(data, dict) else None
 
 
 def same_file(first: str, second: str) -> bool:

@@ -20,11 +20,18 @@ from mmd_scale import __version__
 from mmd_scale.data.summarised import TooCoarse
 from mmd_scale.design.saving import restore_design
 from mmd_scale.errors import abridged
-from mmd_scale.files.columns import folded
+from mmd_scale.files.columns import folded, in_order
 from mmd_scale.files.source import Source
 from mmd_scale.jobs.chains import parameter_variables, stored_settings
 from mmd_scale.jobs.config import RefitJob
-from mmd_scale.monitoring.file_summaries import FileSummaries, file_keys, is_one_array, same_file
+from mmd_scale.monitoring.file_summaries import (
+    FileSummaries,
+    file_keys,
+    is_one_array,
+    recorded_columns,
+    recorded_data,
+    same_file,
+)
 from mmd_scale.monitoring.reference_rows import location_beside
 from mmd_scale.monitoring.watching import accepted, drift_of
 from mmd_scale.notes import Note, note
@@ -101,8 +108,9 @@ class RefitRecord:
                 for name, state in {"": stored_design, **stored_design.get("others", {})}.items()
             }
             settings = replace(settings, _earlier_designs=designs)
+        data = in_order(source.data, recorded_columns(store) if store else None)
         with borrowed_settings():
-            posterior = job.sampling(job.chains).posterior(source.data, settings)
+            posterior = job.sampling(job.chains).posterior(data, settings)
             drawn = Draws.of(posterior, job.chains, job.draws)
         state = posterior.estimate.problem.model.state()
         facts = dict(self.facts)
@@ -220,7 +228,7 @@ class RefitRecord:
         coordinates["bandwidth_column"] = np.arange(len(bandwidth))
         coordinates |= {"chain": np.arange(job.chains), "draw": np.arange(job.draws)}
         settings = stored_settings(job, drawn)
-        recorded = _recorded_data(store)
+        recorded = recorded_data(store)
         if "covariate" in coordinates and _last_text(store, "design"):
             _align_coefficients(store, coordinates, values)
             settings["data"] = recorded
@@ -318,13 +326,6 @@ def _align_coefficients(store: str, axes: dict[str, Array], values: dict[str, Ar
         draws = np.full((*values[path].shape[:-1], len(labels)), np.nan)
         draws[..., [labels.index(label) for label in entry_labels]] = values[path]
         axes[axis], values[path] = np.array(labels, object), draws
-
-
-def _recorded_data(store: str) -> dict[str, Any] | None:
-    """Return the store's record of its first entry's columns, or None for a new store."""
-    if not format.committed(format.root(store)):
-        return None
-    return json.loads(format.group(store).attrs["configuration"]).get("data")  # type: ignore[no-any-return]
 
 
 def _folded_columns(data: Any) -> list[str] | None:

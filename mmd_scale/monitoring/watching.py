@@ -15,7 +15,7 @@ from mmd_scale.data.convert import as_rows
 from mmd_scale.data.order import CLEAR_EFFECT
 from mmd_scale.data.summarised import Summarised
 from mmd_scale.data.survey import Empty
-from mmd_scale.files.columns import NoRows
+from mmd_scale.files.columns import NoRows, in_order
 from mmd_scale.files.source import opened
 from mmd_scale.hypothesis_tests.by_column import compared
 from mmd_scale.hypothesis_tests.tables import matched
@@ -167,7 +167,7 @@ def _against_a_summary(job: RefitJob, fresh: list[str]) -> Verdict | None:
     if not fresh:
         return None
     with contextlib.suppress(NoRows, Empty), opened(job.data.path, job.data.request, fresh) as new:
-        rows = as_rows(new.data, "the new files", "omit")
+        rows = as_rows(in_order(new.data, reference.columns), "the new files", "omit")
         serial = job.serial
         if serial is None and reference.order_effect > CLEAR_EFFECT:
             serial = True

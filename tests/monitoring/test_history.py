@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from mmd_scale.jobs.config import RefitJob
 from mmd_scale.monitoring.file_summaries import FileSummaries
 from mmd_scale.monitoring.history import FILES, RefitRecord
 from mmd_scale.monitoring.history_report import HistoryReport
+from mmd_scale.store import format
 from mmd_scale.store import grid as grids
 from mmd_scale.store.lease import writing
 
@@ -205,6 +207,25 @@ def test_summaries_take_the_first_files_order_of_columns(tmp_path, rng):
     table[60:][["x", "y"]].to_parquet(tmp_path / "days/1.parquet")
     total = FileSummaries.of(job, store).total()
     np.testing.assert_allclose(total.sample.mean(axis=0), table[list(total.columns)].mean())
+
+
+@pytest.mark.parametrize("keys", ["", "incremental = true", 'drift = true\nreference = "a.zarr"'])
+def test_a_history_keeps_its_order_of_columns(tmp_path, rng, keys):
+    table = pd.DataFrame(rng.normal([0, 9], size=(40, 2)), columns=["y", "x"])
+    ms.summarize(table).save(tmp_path / "a.zarr")
+    (tmp_path / "job.toml").write_text(f'{keys}\ndraws = 20\n[data]\npath = "a.parquet"\n')
+    table[["x", "y"]].to_parquet(tmp_path / "a.parquet")
+    job, store = RefitJob.load(tmp_path / "job.toml"), str(tmp_path / "history.zarr")
+    attributes = {"configuration": json.dumps({"data": {"columns": ["y", "x"]}})}
+    format.begin(store, format.stamp("history"))
+    format.commit(store, format.stamp("history") | attributes)
+    entry, files = RefitRecord(job, None), FileSummaries.of(job, store)
+    if job.drift:
+        assert entry.with_files(store, files, False).facts["drift_pvalue"] > 0.5
+        return
+    with opened(job.data.path, job.request) as source:
+        entry = entry.from_summaries(files) if keys else entry.with_posterior(source, store)
+    np.testing.assert_allclose(entry.drawn.values()["loc"].mean(axis=(0, 1)), [0, 9], atol=0.6)
 
 
 def test_a_header_may_change_its_case(tmp_path, cli, rng):
