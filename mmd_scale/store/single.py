@@ -22,9 +22,15 @@ def write(tree: xr.DataTree, location: str) -> None:
         _write_in_place(tree, draft)
 
 
+def _with_texts_of_any_length(group: xr.Dataset) -> xr.Dataset:
+    """Return a group without texts of a fixed width, for which zarr has no standard type."""
+    texts = {k: v.astype(object) for k, v in group.variables.items() if v.dtype.kind == "U"}
+    return group.assign(texts)
+
+
 def _write_in_place(tree: xr.DataTree, location: str) -> None:
     """Write a tree to a store, which counts as unfinished until its last write."""
-    unfinished = tree.copy()
+    unfinished = tree.map_over_datasets(_with_texts_of_any_length)
     unfinished.attrs = {**tree.attrs, "unfinished": True}
     format.begin(location, dict(tree.attrs))
     unfinished.to_zarr(
