@@ -120,7 +120,7 @@ def _chosen_kernel(x: Array) -> _Kernel:
     # By chance, a covariance's largest eigenvalue is off by a share of about 2 sqrt(d / n). The
     # limit on the log of the growth is that, with a margin.
     chance_growth = 3 * ((d + 4) / n) ** 0.5
-    narrow_count = min(int((np.log(growth) > chance_growth).sum()), _MOST_NARROW)
+    narrow_count = min(int((growth > np.exp(chance_growth)).sum()), _MOST_NARROW)
     if narrow_count:
         rotation = whitening @ axes[:, ::-1]
         rung_widths = np.where(np.arange(d) < narrow_count, _NARROW_WIDTH, widths)
