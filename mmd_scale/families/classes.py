@@ -163,6 +163,10 @@ class Ordinal(Classes):
     def places(self) -> range:
         return self._places
 
+    @property
+    def cuts(self) -> list[int]:
+        return list(range(1, len(self.parts)))
+
     def _gaps(self, values: PartValues) -> Array:
         """Return each cut less the predictor, with the cuts on a first axis."""
         return np.array(np.broadcast_arrays(*(cut - values[0] for cut in values[1:])))
@@ -244,6 +248,10 @@ class Mislabelled(Classes):
     @property
     def places(self) -> range:
         return self.clean.places
+
+    @property
+    def cuts(self) -> list[int]:
+        return self.clean.cuts
 
     def true_chances(self, values: PartValues) -> Array:
         return self.clean.chances(np.broadcast_arrays(*values)[:-1])

@@ -116,6 +116,11 @@ class Family:
         """
         return []
 
+    @property
+    def cuts(self) -> list[int]:
+        """The places among ``parts`` of any cuts between ordered classes."""
+        return []
+
     def unit_of(self, y: Array) -> float:
         """Return the number by which the responses are divided before a fit. It is usually 1."""
         return 1.0

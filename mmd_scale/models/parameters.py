@@ -52,9 +52,10 @@ class Parameter:
     held: Array | None = None
     #: The names of its axes in results.
     dims: tuple[str, ...] = ()
-    #: For an intercept, which theta holds at the covariates' centre. Its coordinate, less the dot
-    #: product of this with the coordinates that follow it, is the one at covariates of 0.
+    #: For an intercept or a cut, which theta holds at the covariates' centre. Its coordinate, less
+    #: the dot product of this with those of the parameter ``centred_by``, is the one at 0.
     centring: Array | None = None
+    centred_by: str = ""
     #: The bounds, even infinite ones, that are values at which it may be fixed.
     closed: tuple[float, ...] = ()
     #: The range of u on which the default prior is uniform, if it is not normal.
@@ -418,13 +419,19 @@ class Space:
                 bounds[side, :, cut] = np.reshape(end, (-1, p.size if np.ndim(end) else 1))
         return bounds
 
+    @property
+    def centrings(self) -> list[tuple[Array, slice, slice]]:
+        """Each free parameter's ``centring``, if it has one, with its slice and its slopes'."""
+        cuts = {p.name: cut for p, cut in self.free}
+        return [
+            (p.centring, cut, cuts[p.centred_by]) for p, cut in self.free if p.centring is not None
+        ]
+
     def uncentred(self, thetas: Array, sign: int = 1) -> Array:
         """Return thetas whose intercept is at covariates of 0. A sign of -1 undoes that."""
-        for p, cut in self.free:
-            if p.centring is not None:
-                thetas = thetas.copy()
-                slopes = thetas[:, cut.stop : cut.stop + p.centring.shape[-1]]
-                thetas[:, cut.start] -= sign * np.vecdot(slopes, p.centring)
+        for centring, cut, slopes in self.centrings:
+            thetas = thetas.copy()
+            thetas[:, cut.start] -= sign * np.vecdot(thetas[:, slopes], centring)
         return thetas
 
     def to_user(self, thetas: Array) -> Values:

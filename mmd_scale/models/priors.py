@@ -162,9 +162,8 @@ class Prior:
             for k, (p, law) in self.by_coefficient.items():
                 slopes[:, [k]] = _slopes(p, law, thetas[:, [k]], steps[[k]])
         slopes = np.where(np.isfinite(slopes), slopes, 0.0)
-        for p, cut in self.space.free:
-            if p.centring is not None:  # the user's intercept also moves with the coefficients
-                slopes[:, cut.stop : cut.stop + len(p.centring)] -= slopes[:, cut] * p.centring
+        for centring, cut, coefficients in self.space.centrings:  # which move the intercept too
+            slopes[:, coefficients] -= slopes[:, cut] * centring
         return slopes - self.normal * (thetas - self.centre) / self.width**2
 
     def draw(self, size: int, rng: np.random.Generator) -> Array:

@@ -69,9 +69,9 @@ def _with_label_columns(table: Any, labels: Any) -> tuple[Any, list[str]]:
     import pandas as pd
 
     if not is_frame(table):
-        matrix = as_matrix(table, "covariates")[0]
+        matrix, covariate_names = as_matrix(table, "covariates")
         if isinstance(matrix, np.ndarray):
-            table = pd.DataFrame(matrix)
+            table = pd.DataFrame(matrix, columns=covariate_names)
             table.attrs[POSITIONAL] = True
     sources = labels if _is_a_list_of_columns(labels) else [labels]
     columns = [column for source in sources for column in _paired_columns(table, source)]

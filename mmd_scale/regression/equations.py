@@ -378,22 +378,10 @@ class Equations:
         """Return each row's leverage on its own random effects, which is 0 without any."""
         return np.zeros(self.weights.shape)
 
-    def alike_across_cuts(self, by_predictor: Array) -> Array:
-        """Return a correction (predictors, groups, rows), averaged over an ordinal model's.
-
-        A row's scores in its predictor and its cuts add up to 0, so that moving them together
-        changes nothing. Unequal corrections would undo that, and the errors would then grow with a
-        covariate's distance from 0.
-        """
-        if self.model.name != "ordinal":
-            return by_predictor
-        return np.broadcast_to(by_predictor.mean(axis=0), by_predictor.shape)
-
     def left_out_contributions(self, terms: RowTerms, information: Array) -> Array:
         """Return the contributions as they would be had each row not been fitted, as in HC3."""
         contributions = terms.contributions.copy()
-        leverages = self.alike_across_cuts(self.leverages(terms, information))
-        contributions[:-1] /= 1 - np.minimum(leverages, _MOST_LEVERAGE)
+        contributions[:-1] /= 1 - np.minimum(self.leverages(terms, information), _MOST_LEVERAGE)
         return contributions
 
 

@@ -197,10 +197,9 @@ class Regression(Model):
     def parameters(self, units: Standardization) -> list[Parameter]:
         parameters = self._law_parameters()
         stacked = units.centre.ndim > 1
-        for each, *placing in zip(
-            self.predictors, self.origins.T, self.predictor_units.T, strict=True
-        ):
-            origin, step = (by_group if stacked else by_group[0] for by_group in placing)
+        groups = slice(None) if stacked else 0
+        for k, each in enumerate(self.predictors):
+            origin, step = self.origins[groups, k], self.predictor_units[groups, k]
             if each.design:
                 parameters += self._linear_parameters(each, units, origin, step)
             elif each.link == LOG:
@@ -208,7 +207,10 @@ class Regression(Model):
             else:
                 width = self.prior_width if self.categorical and each.link == IDENTITY else None
                 bounds = each.link.lower, each.link.upper
-                parameters.append(Parameter(each.intercept, (), *bounds, origin, step, width=width))
+                constant = Parameter(each.intercept, (), *bounds, origin, step, width=width)
+                if k in self.family.cuts:
+                    constant = _centred_against(constant, intercept=parameters[0])
+                parameters.append(constant)
         order = {"loc": 1, "scale": 2, "zero": 3}  # SciPy's, after the shapes
         return sorted(parameters, key=lambda p: order.get(p.name, 0)) if self.plain else parameters
 
@@ -231,10 +233,8 @@ class Regression(Model):
         if moving.any() and not moving.all():
             coef = Coefficients(**vars(coef), known=coef.from_user(known))
         centring = (centre / spread)[..., moving] if centre.any() else None
-        intercept = Parameter(
-            predictor.intercept, shift=origin, unit=step, width=self.prior_width, centring=centring
-        )
-        return [intercept, coef]
+        intercept = Parameter(predictor.intercept, shift=origin, unit=step, width=self.prior_width)
+        return [replace(intercept, centring=centring, centred_by=predictor.coef), coef]
 
     def labels(self, columns: tuple[str, ...] | None) -> list[str]:
         free = {
@@ -477,3 +477,14 @@ class Regression(Model):
             "groupings": [each.state() for each in self.groupings],
             "effects": [[array.tolist() for array in each] for each in self.effects],
         }
+
+
+def _centred_against(cut: Parameter, intercept: Parameter) -> Parameter:
+    """Return a cut between classes, which makes up for centred covariates in place of an intercept.
+
+    A fall of all the cuts does what a rise of the intercept would.
+    """
+    if intercept.centring is None:
+        return cut
+    centring = -intercept.centring * intercept.unit / cut.unit
+    return replace(cut, centring=centring, centred_by=intercept.centred_by)

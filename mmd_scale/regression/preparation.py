@@ -164,11 +164,15 @@ def _checked(rows: Rows, model: Regression) -> Rows:
 def standardization(rows: Rows, model: Regression, kernel: Kernel, seed: int) -> Standardization:
     """Return standard units with each covariate's centre and spread.
 
-    Covariates are centred only if the intercept and the coefficients can make up for it.
+    Covariates are centred only if their coefficients are free, and the intercept, or all the cuts
+    of ordered classes, can make up for it.
     """
     covariates = ..., slice(1, model.predictors[-1].columns.stop)
     x = rows.subsample[covariates]
     centred = np.concatenate([each[1:] & each[0] for each in model.moving])
+    cuts = [model.moving[k] for k in model.family.cuts]
+    if cuts and all(cut.tolist() == [True] for cut in cuts):  # each is free, and has no formula
+        centred[: model.width] = model.moving[0][1:]
     packing = model.design.packing
     if packing:  # which keeps its zeros
         centred[: model.width] &= np.isin(np.arange(model.width), packing.plain)

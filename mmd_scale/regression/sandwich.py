@@ -39,8 +39,7 @@ class Pooled(NamedTuple):
 
     def noise(self, equations: Equations) -> Array:
         """Return each row's dispersions, as (predictors, groups, rows or 1)."""
-        noise = _by_weight(self.dispersions, equations, self.inverse_variances)
-        return equations.alike_across_cuts(noise)
+        return _by_weight(self.dispersions, equations, self.inverse_variances)
 
     @classmethod
     def of(
@@ -204,7 +203,7 @@ def _restored_shares(
     by_coefficients = counted * (leverages - by_effects)
     usual_part = np.clip(by_coefficients, 0, min(usual, 1 - _LEAST_LEFT))
     shares = 1 - (1 - restored_share(by_coefficients)) / (1 - usual_part)
-    return equations.alike_across_cuts(np.minimum(counted * by_effects + shares, 1))
+    return np.minimum(counted * by_effects + shares, 1)
 
 
 def _expected_products(terms: RowTerms, rung: Rung) -> Array:

@@ -130,8 +130,8 @@ class Entries:
             if cut:
                 block[..., cut] = parameter.jacobian(thetas[:, cut])
                 if parameter.centring is not None:  # an intercept moves with the coefficients
-                    following = slice(cut.stop, cut.stop + parameter.centring.shape[-1])
-                    block[..., following] = -block[..., cut] * parameter.centring[..., None, :]
+                    slopes = cut_by_name[parameter.centred_by]
+                    block[..., slopes] = -block[..., cut] * parameter.centring[..., None, :]
         return np.hstack(blocks).reshape(*self.theta.shape[:-1], -1, thetas.shape[1])
 
     @cached_property

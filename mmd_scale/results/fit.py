@@ -175,8 +175,11 @@ class Fit:
         labels = [entries.entries[k].label for k in free]
         # This is the delta method's, so it is rescaled where ``stderr`` is wider or infinite.
         with np.errstate(all="ignore"):
-            ratios = entries.flat(self.stderr)[free] / np.sqrt(np.abs(np.diag(matrix)) + TINY)
-            return pd.DataFrame(matrix * np.outer(ratios, ratios), labels, labels)
+            errors = entries.flat(self.stderr)[free]
+            ratios = errors / np.sqrt(np.abs(np.diag(matrix)) + TINY)
+            rescaled = matrix * np.outer(ratios, ratios)
+        np.fill_diagonal(rescaled, errors**2)
+        return pd.DataFrame(rescaled, labels, labels)
 
     def test_terms(self) -> pd.DataFrame:
         """Return Wald's test that each term of a regression is absent: statistic, df and p_value.

@@ -208,6 +208,20 @@ def test_right_labels_get_no_share_of_wrong_ones(survey, model, response):
     assert fit.to_frame()["lower"]["contamination"] < 0.02
 
 
+def test_ordinal_random_effects_ignore_a_covariates_origin(rng):
+    x, site = rng.normal(size=300), np.arange(300) % 15
+    grades = np.digitize(x + rng.normal(size=15)[site] + rng.logistic(size=300), [-1, 0, 1])
+    table = pd.DataFrame({"grade": grades, "x": x, "year": x + 2000, "site": site})
+    centred, years = (
+        ms.fit(table, "ordinal", formula=f"grade ~ {name} + (1 | site)") for name in ("x", "year")
+    )
+    slope = centred.params["coef"][0]
+    assert years.params["coef"][0] == pytest.approx(slope, 1e-6)
+    assert years.stderr["coef"] == pytest.approx(centred.stderr["coef"], 1e-6)
+    assert years.params["cut1"] == pytest.approx(centred.params["cut1"] + 2000 * slope, 1e-6)
+    np.testing.assert_allclose(years.predict(table), centred.predict(table), 1e-6)
+
+
 def test_an_ordinal_model_absorbs_a_factor_as_its_dummies_would(survey):
     absorbed = ms.fit(survey, "ordinal", formula="grade ~ age", absorb="town")
     centred = survey.assign(b=(survey.town == "b") - (survey.town == "b").mean())

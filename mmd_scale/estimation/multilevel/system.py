@@ -155,10 +155,7 @@ class System:
         It raises the intercept, or lowers all the cuts of an ordinal model.
         """
         model = self.point.model
-        signs = {0: 1.0}
-        if model.family.name == "ordinal":
-            parts = enumerate(model.family.parts)
-            signs = {k: -1.0 for k, part in parts if part.name.startswith("cut")}
+        signs = dict.fromkeys(model.family.cuts, -1.0) or {0: 1.0}
         shift = np.zeros(model.space.size)
         if all(model.moving[k][0] for k in signs):
             for k, sign in signs.items():
