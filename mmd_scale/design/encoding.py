@@ -192,11 +192,15 @@ def faults(encoder: Encoder, table: Any) -> Array:
 
 
 class Smooth(NamedTuple):
-    """A curve's ``columns`` in its design, and those of them that are ``penalised``."""
+    """A curve's ``columns`` in its design, and those of them that are ``penalised``.
+
+    It ``has_codes`` if some values of its covariate lie far beyond its knots.
+    """
 
     name: str
     columns: Array
     penalised: Array
+    has_codes: bool
 
 
 def smooths_of(encoder: Encoder, names: Sequence[str]) -> list[Smooth]:
@@ -211,11 +215,12 @@ def smooths_of(encoder: Encoder, names: Sequence[str]) -> list[Smooth]:
             grid = np.arange(*span).reshape([part.width for part in product.parts], order="F")
             text = product.parts[k].variable
             # The first column is a straight line, which has no penalty, unless the curve is cyclic.
-            has_straight_column = not variables[k].learnt[text]["cyclic"]
+            state = variables[k].learnt[text]
+            has_straight_column = not state["cyclic"]
             for columns in np.moveaxis(grid, k, -1).reshape(-1, grid.shape[k]):
                 name = names[columns[0]].replace(f"{text}[1]", text)
                 penalised = columns[1:] if has_straight_column else columns
-                smooths.append(Smooth(name, columns, penalised))
+                smooths.append(Smooth(name, columns, penalised, "has_codes" in state))
     return smooths
 
 

@@ -365,6 +365,10 @@ class _Evaluation:
                 return constant
             case ast.List(elts=parts) | ast.Tuple(elts=parts):
                 return [self.value(part) for part in parts]
+            case ast.BinOp(left=left, op=ast.Add() | ast.Sub() as op, right=right) if (
+                self._stay_times(left, right)
+            ):
+                return _arithmetic(op, self.value(left), self.value(right))
             case ast.BinOp(left=left, op=op, right=right):
                 return _arithmetic(op, self.number(left), self.number(right))
             case ast.UnaryOp(op=op, operand=operand):
@@ -379,6 +383,12 @@ class _Evaluation:
         """Return a value with any dates and durations in days."""
         return _in_days(self.value(node))
 
+    def _stay_times(self, *nodes: ast.AST) -> bool:
+        """Return whether some nodes are all dates or durations in C(), whose labels are times."""
+        if not self.expression.factor_call:
+            return False
+        return all(_in_days(value) is not value for value in map(self.value, nodes))
+
     def _comparable(self, left: ast.AST, right: ast.AST) -> tuple[Any, Any]:
         """Return the two sides of a comparison, with dates and durations in days.
 
@@ -391,6 +401,8 @@ class _Evaluation:
         if isinstance(first, str) == isinstance(second, str):
             return _in_days(first), _in_days(second)
         text, other = (first, second) if isinstance(first, str) else (second, first)
+        if not np.size(other):  # a saved fit is laid out on no rows, whose type is not known
+            return other, other
         if is_time(text) and getattr(in_days(other), "dtype", None) == np.float64:
             time = pd.Series([meaning(text)])
             if isinstance(other.dtype, pd.DatetimeTZDtype) and time.dt.tz is None:

@@ -24,6 +24,9 @@ from mmd_scale.types import Array
 #: normal's is 0.4 times that range, and a lognormal's with s = 2 is 4 times.
 _INFLATED = 5.0
 _GAP = 10.0  # times the range within it, which a lognormal with s = 2 seldom leaves at its end
+# Far values in more than this share of a smooth's rows are taken for real, and not for codes. It is
+# over a tenth, and under the share of the highest of eight doses.
+_MOST_CODED = 0.11
 _MOST_REPEATED = 4 * MOST_SAMPLED  # a round limit on the sample's rows with their repeats
 #: Two results of one function are equal within this, which is far above the rounding of floats.
 _SAME_WITHIN = {"rtol": 1e-9, "atol": 1e-12}
@@ -160,6 +163,7 @@ def with_orders(expression: Expression, evidence: Evidence) -> Expression:
         name: level_rules.merged_order(evidence.orders.get(name, ()), name)
         for name in expression.ranked_columns
         if holds_labels(evidence.examples[name].dtype)
+        and not str(evidence.examples[name].dtype).startswith("period")  # which ranks itself
     }
     return replace(expression, orders=orders)
 
@@ -222,10 +226,12 @@ def learn_numbers(expression: Expression, evidence: Evidence, earlier: Variable 
             places_itself = name in ("bs", "cr", "poly", "s") and len(positional) < 2
             places_itself &= named.keys().isdisjoint(("knots", "lower_bound", "upper_bound"))
             near = _within_the_gaps(x) if places_itself and np.ndim(x) == 1 else x
+            if name == "s" and len(near) < (1 - _MOST_CODED) * len(x):
+                near = x
             with np.errstate(all="ignore"):
                 functions.transform(name, state, near, *positional, **named)
-            if name == "bs" and len(near) < len(x):
-                state["extend"] = True
+            if name in ("bs", "s") and len(near) < len(x):
+                state["extend" if name == "bs" else "has_codes"] = True
         except (LookupError, TypeError, ValueError) as error:
             raise ValueError(f"formula: {text} cannot be computed: {error}") from None
         moments = evidence.moments.get(text)

@@ -40,7 +40,11 @@ _ROWS_FOR_SHAPES = 25
 def faults(estimate: Estimate) -> NotesByGroup:
     """Yield a note for each group whose estimate is not a well-determined minimum."""
     problem, local = estimate.problem, estimate.local
-    closeness = problem.model.closeness(problem.sample) if isinstance(problem.model, Law) else 0.0
+    closeness = (
+        problem.model.mean_kernel_between_rows(problem.sample)
+        if isinstance(problem.model, Law)
+        else 0.0
+    )
     _, to_the_rows = local.at.terms.T  # the kernel's mean between a draw and a row
     distant = to_the_rows < _DISTANT * closeness
     plateau = (estimate.explained < _PLATEAU) | distant

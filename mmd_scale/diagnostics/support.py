@@ -34,6 +34,8 @@ def notes(estimate: Estimate) -> NotesByGroup:
         examples = ", ".join(_as_given(problem.model, value) for value in commonest)
         share = counts[k] / problem.data.count
         zero_share = frequencies[values == 0].sum() / y.shape[1]
+        if problem.model.categorical:  # whose response of 0 is only the first label's number
+            zero_share = 0.0
         outside_note = note(
             "outside-support",
             count=f"{'' if counted_exactly else 'about '}{counts[k]:,.0f}",

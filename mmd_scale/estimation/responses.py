@@ -19,7 +19,6 @@ from mmd_scale.design.design import response_column, table_of
 from mmd_scale.design.formulas import Formula
 from mmd_scale.families.family import Family
 
-_LABELS_CHECKED = 1000  # first rows, so that the check of their order needs no pass over the data
 _IN_C = re.compile(r"C\((.*)\)")
 
 
@@ -101,12 +100,9 @@ def _check_order(column: Any, family: Family) -> None:
         return
     if getattr(column.dtype, "ordered", False):
         return
-    if is_frame(column):
-        first_part = column.partitions[0].compute() if hasattr(column, "dask") else column
-        head = first_part.head(_LABELS_CHECKED).dropna()
-    else:
-        head = pd.Series(np.asarray(column[:_LABELS_CHECKED]).ravel()).dropna()
-    are_numbers = all(level_rules.NUMBER.fullmatch(str(label)) for label in head)
+    distinct = column.drop_duplicates() if is_frame(column) else column.ravel()
+    labels = pd.Series(dask.compute(distinct)[0]).dropna().unique()
+    are_numbers = all(level_rules.NUMBER.fullmatch(str(label)) for label in labels)
     if not (are_numbers and _categories_are_sorted(column.dtype)):
         raise ValueError(
             "the response is text, whose order is not known. Make it an ordered Categorical, or "

@@ -192,9 +192,10 @@ class Ordinal(Classes):
 def _without_codes(labels: Sequence[Any]) -> range:
     """Return the places of the labels that are grades, without codes such as 99 or -9.
 
-    Codes are looked for only among rising numbers whose least step is 1. The grades are the longest
-    run of consecutive ones, if they outnumber the other runs and those on both sides lie far from
-    them. Otherwise every label is a grade, as on the scale 0, 1, 7, 14, 30.
+    Codes are looked for only among rising numbers whose least step is 1. The grades are the run of
+    consecutive ones that includes 1, or else the longest, if they outnumber the other runs and
+    those on both sides lie far from them. Otherwise every label is a grade, as on the scale 0, 1,
+    7, 14, 30.
     """
     try:
         numbers = np.array(labels, float)
@@ -204,7 +205,8 @@ def _without_codes(labels: Sequence[Any]) -> range:
     if len(numbers) < 3 or (steps <= 0).any() or steps.min() != 1:
         return range(len(labels))
     runs = np.split(np.arange(len(numbers)), np.flatnonzero(steps > 1) + 1)
-    grades = max(runs, key=len)
+    with_one = [run for run in runs if len(run) > 1 and 1 in numbers[run]]
+    grades = max(with_one or runs, key=len)
     first, last = grades[0], grades[-1]
     gap_below, gap_above = steps[:first][-1:], steps[last:][:1]  # empty if no label is there
     least_gap = max(_CODE_GAP * (len(grades) - 1), _LEAST_CODE_GAP)

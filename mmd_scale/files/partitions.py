@@ -72,4 +72,12 @@ def key_kinds(folder_keys: Sequence[Mapping[str, str | None]]) -> dict[str, str]
         values = list(filter(None, (keys.get(name) for keys in folder_keys)))
         fitting = (kind for kind, form in _FORMS.items() if all(map(form.fullmatch, values)))
         kinds[name] = next(fitting, "text")
+        if kinds[name] == "date" and not _are_dates(values):  # such as 2024-03-01T10-00-00
+            kinds[name] = "text"
     return kinds
+
+
+def _are_dates(texts: list[str]) -> bool:
+    import pandas as pd
+
+    return not pd.to_datetime(texts, utc=True, format="ISO8601", errors="coerce").hasnans

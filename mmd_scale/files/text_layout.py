@@ -45,7 +45,7 @@ _ROWS_JUDGED, _MOST_ABOVE_HEADER, _LEAST_TO_DOUBT = 50, 10, 9
 _QUOTE = '"'
 _WHOLE = re.compile(r"\d+")
 # Digits whose commas may be a decimal mark, and those whose commas may group thousands.
-_COMMA_DECIMAL = re.compile(r"\d,\d+")
+_COMMA_DECIMAL = re.compile(r"\d,\d+|^\s*[-+]?(,\d+|\d+,)\s*$")
 _COMMA_GROUPED = re.compile(r"(?<![\d.])\d{1,3}(,\d{3})+(?!\d)")
 _NO_DELIMITER = "\x1f"  # stands for the delimiter of a single column whose numbers hold commas
 

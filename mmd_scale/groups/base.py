@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.problems.inputs import ROW_METADATA, column_names
+from mmd_scale.problems.inputs import ROW_METADATA, named_columns
 from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.specification import GIVEN_OPTIONS
 from mmd_scale.runtime import execution
@@ -164,12 +164,6 @@ def without_rows(settings: Settings) -> Settings:
 def has_rows(value: Any) -> bool:
     """Return whether an argument holds values, and is no column's name or single number."""
     return not (value is None or np.isscalar(value) or named_columns(value))
-
-
-def named_columns(value: Any) -> list[str]:
-    """Return the columns that an option names. Texts that repeat are the rows' own labels."""
-    names = column_names(value)
-    return names if len(set(names)) == len(names) else []
 
 
 def check_storable(groups: Groups) -> None:

@@ -17,7 +17,8 @@ from mmd_scale.data.convert import Labelled, as_matrix
 from mmd_scale.data.frames import POSITIONAL, as_pandas, is_frame
 from mmd_scale.errors import nearest
 from mmd_scale.families.catalogue import usual_name
-from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, has_rows, named_columns
+from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, has_rows
+from mmd_scale.problems.inputs import named_columns
 from mmd_scale.problems.settings import Settings
 from mmd_scale.store import migrations
 from mmd_scale.types import Array

@@ -15,9 +15,9 @@ import pandas as pd
 from mmd_scale.data.levels import merged_order
 from mmd_scale.design.formulas import has_dot
 from mmd_scale.errors import nearest
-from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, has_rows, named_columns
+from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, has_rows
 from mmd_scale.groups.joining import Roles, as_table, is_lazy, joined
-from mmd_scale.problems.inputs import column_names
+from mmd_scale.problems.inputs import column_names, named_columns
 from mmd_scale.problems.settings import Settings
 from mmd_scale.store import migrations
 from mmd_scale.types import Array

@@ -30,7 +30,7 @@ from mmd_scale.models.units import FAR, Standardization
 from mmd_scale.types import Array
 
 _QUANTILE_DRAWS = 2**18  # for a model that can only be simulated: a level is then right to 0.001
-_CLOSENESS_ROWS = 128  # whose 8,000 pairs give a mean of the kernel roughly, at little cost
+_PAIRED_ROWS = 128  # whose 8,000 pairs give a mean of the kernel roughly, at little cost
 # These have a density that may be infinite at their location, and so no likelihood's maximum.
 _SPIKED = ("dgamma", "dweibull")
 # The numerical error that a fit may leave, in standard errors. It adds 0.04% to the estimate's mean
@@ -87,7 +87,7 @@ class Model(ABC):
     #: What the kernel measures distances in: "response" is the data's own scale, "scores" the
     #: rows' normal scores under the fitted law, and "mahalanobis" that law's covariance.
     metric = "response"
-    #: Which rung of its ladder of widths such a metric took, from 0, if it had the choice.
+    #: The index of the kernel's width on its ladder, or None if the fit did not choose one.
     rung: int | None = None
     #: A closed form needs no refining and has no error.
     numerics = Numerics(levels=0)
@@ -338,9 +338,9 @@ class Law(LossModel):
         """Return the bandwidth of each column that a named rule gives a sample of the rows."""
         return bandwidths.by_rule(rule, sample)
 
-    def closeness(self, sample: Array) -> Any:
+    def mean_kernel_between_rows(self, sample: Array) -> Any:
         """Return roughly E k(X, X') for each group, which a perfect model's E k(X, Y) would be."""
-        rows = sample[:, :_CLOSENESS_ROWS]
+        rows = sample[:, :_PAIRED_ROWS]
         count = rows.shape[1]
         return (self.units.kernel.field(rows, rows).sum(axis=(1, 2)) - count) / count**2
 

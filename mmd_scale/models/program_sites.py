@@ -140,10 +140,10 @@ def _with_responses(
 ) -> Callable[..., Any]:
     """Return the run with y as one of its ``unfilled`` arguments, or as it is if none is for y.
 
-    That is the argument with the site's name, or else the only one without a value, provided that
-    the site is observed with it and not without it.
+    That is the argument with the site's name and no value, or else the only one without a value,
+    provided that the site is observed with it and not without it.
     """
-    if any(p.name == response for p in unfilled):
+    if any(p.name == response and (p.default is None or p.default is p.empty) for p in unfilled):
         return functools.partial(run, **{response: y})
     by_name = [p for p in unfilled if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     required = [p.name for p in by_name if p.default is p.empty]

@@ -13,13 +13,8 @@ from mmd_scale.data import alignment
 from mmd_scale.data.convert import as_matrix
 from mmd_scale.data.frames import POSITIONAL, as_pandas, as_series, is_frame
 from mmd_scale.design.design import table_of
-from mmd_scale.problems.inputs import column_names
+from mmd_scale.problems.inputs import column_names, columns_of, named_columns
 from mmd_scale.problems.settings import Settings
-
-
-def columns_of(names: Sequence[str]) -> list[str]:
-    """Return the columns that some factors may read, such as a and b for "a:b"."""
-    return list(dict.fromkeys(part for name in names for part in (name, *name.split(":"))))
 
 
 def with_columns(data: Any, settings: Settings) -> tuple[Any, Any, list[str]]:
@@ -33,9 +28,7 @@ def with_columns(data: Any, settings: Settings) -> tuple[Any, Any, list[str]]:
     given = settings.absorb
     if given is None:
         return data, settings.covariates, []
-    names = column_names(given)
-    if len(set(names)) < len(names):  # texts that repeat are the rows' labels, and name no columns
-        names = []
+    names = named_columns(given)
     covariate_names = column_names(covariates)
     if settings.formula is None and not covariate_names:
         if not names:

@@ -94,8 +94,7 @@ class Inputs:
             read = _READERS.get(name, _one_column)
             option = value if isinstance(value, Columns) else read(name, value)
             options[CENSORED if name == EVENT else name] = option
-        factors = column_names(given.get("absorb"))
-        kept = {*model_columns, *factors, *(part for name in factors for part in name.split(":"))}
+        kept = {*model_columns, *columns_of(column_names(given.get("absorb")))}
         used_columns[_COVARIATES] = [c for c in used_columns[_COVARIATES] if str(c) not in kept]
         for k, columns in enumerate(used_columns):
             if columns and not keep_columns:
@@ -204,6 +203,17 @@ def column_names(value: Any) -> list[str]:
     """Return the column names that an argument gives, or an empty list if it gives values."""
     names = [value] if isinstance(value, str) else value if isinstance(value, list | tuple) else []
     return list(names) if all(isinstance(name, str) for name in names) else []
+
+
+def named_columns(value: Any) -> list[str]:
+    """Return the columns that an option names. Texts that repeat are the rows' own labels."""
+    names = column_names(value)
+    return names if len(set(names)) == len(names) else []
+
+
+def columns_of(names: Sequence[str]) -> list[str]:
+    """Return the columns that some factors may read, such as a and b for "a:b"."""
+    return list(dict.fromkeys(part for name in names for part in (name, *name.split(":"))))
 
 
 def _in_pandas(data: Any, has_formula: bool) -> Any:

@@ -175,7 +175,7 @@ def falling_weights(squared_radii: Array) -> Array:
 def bulk_columns(model: Regression) -> Array:
     """Return the places in a row of the covariates that are not packed, and of any offset.
 
-    Of a smooth's columns only the straight line is among them, and those come last.
+    A smooth's are left out, since it follows its rows only locally, but for ``smooths_lines``.
     """
     places: dict[str, int] = {}
     for each in model.predictors:
@@ -200,12 +200,12 @@ def bulk_columns(model: Regression) -> Array:
 
 
 def smooths_lines(model: Regression) -> list[int]:
-    """Return the places in a row of the straight lines of the smooths that are not packed."""
+    """Return the places in a row of the straight lines of unpacked smooths that have codes."""
     places = []
     for each in model.predictors:
         if each.design:
             packing = each.design.packing
-            for smooth in each.design.smooths:
+            for smooth in (smooth for smooth in each.design.smooths if smooth.has_codes):
                 lines = np.setdiff1d(smooth.columns, smooth.penalised)
                 lines = np.intersect1d(lines, packing.plain) if packing else lines
                 places += (each.columns.start + lines).tolist()

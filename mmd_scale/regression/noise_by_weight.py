@@ -59,4 +59,5 @@ class NoiseByWeight(NamedTuple):
         """Return the noise of rows with some weights, over that of their laws."""
         if weights is None or not self.power:
             return 1.0
-        return (weights / self.unit_weight) ** -self.power
+        # A row without weight is outside the fit, and is judged as an average one.
+        return np.where(weights > 0, weights / self.unit_weight, 1.0) ** -self.power

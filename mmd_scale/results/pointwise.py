@@ -227,6 +227,7 @@ def _of_a_regression(
             drawn = laws.draw(rng, shape) * model.response_unit
             by_group["posterior_predictive"] = drawn + model.units.centre[0]
         if extras.log_likelihood:
+            # The unit is 1, except where a law of counts is fitted to amounts.
             logs = log_likelihoods(laws, rows) - np.log(model.response_unit)
             by_group["log_likelihood"] = logs + np.zeros(shape)
     return by_group

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import mmd_scale as ms
 from mmd_scale.data.assembly import side_by_side
 from mmd_scale.design.design import Design
 
@@ -61,3 +62,26 @@ def test_random_formulas(rng, tmp_path):
         ranks = {np.linalg.matrix_rank(each, 1e-7) for each in (ours, theirs, np.c_[ours, theirs])}
         differing += [formula] * (len(ranks) > 1)
     assert not differing and refused < len(formulas) / 2
+
+
+@pytest.mark.parametrize(
+    ("term", "label"),
+    [("C(end - start)", "3 days"), ("I(word > 'b')", "word"), ("I(month >= '2024-02')", "month")],
+)
+def test_terms_of_times_and_of_text_keep_their_meaning_when_saved(rng, term, label):
+    start = pd.Series(pd.date_range("2024-01-01", periods=60))
+    table = pd.DataFrame(
+        {
+            "start": start,
+            "end": start + pd.to_timedelta(np.resize([1, 3], 60), "D"),
+            "month": start.dt.to_period("M"),
+            "word": np.resize(["a", "c"], 60),
+            "y": rng.normal(size=60),
+        }
+    )
+    fit = ms.fit(table, formula=f"y ~ {term}")
+    (column,) = fit.columns
+    assert label in column
+    saved = fit.to_dict()
+    del saved["state"]["model"]["design"]["orders"]  # which fits of version 2 lack
+    np.testing.assert_allclose(ms.Fit.from_dict(saved).predict(table), fit.predict(table))

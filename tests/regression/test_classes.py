@@ -208,6 +208,23 @@ def test_right_labels_get_no_share_of_wrong_ones(survey, model, response):
     assert fit.to_frame()["lower"]["contamination"] < 0.02
 
 
+def test_a_late_word_among_numerals_is_refused_as_an_early_one_is(rng):
+    grades = rng.choice(["1", "2", "10"], 1500).astype(object)
+    grades[1200:1230] = "unsure"
+    with pytest.raises(ValueError, match="order is not known"):
+        ms.fit(pd.Series(grades), "ordinal", covariates=rng.normal(size=1500))
+
+
+@pytest.mark.parametrize("codes", [(-9, -8, -7), (96, 97, 98, 99)])
+def test_a_run_of_codes_is_not_taken_for_the_grades(rng, codes):
+    x = rng.normal(size=1000)
+    grades = 1 + np.digitize(x + rng.logistic(size=1000), [-1, 1])
+    grades[:30] = np.resize(codes, 30)
+    good = ms.fit(grades[30:], "ordinal", covariates=x[30:])
+    coded = ms.fit(grades, "ordinal", covariates=x)
+    assert coded.params["coef"] == pytest.approx(good.params["coef"], 1e-4)
+
+
 def test_ordinal_random_effects_ignore_a_covariates_origin(rng):
     x, site = rng.normal(size=300), np.arange(300) % 15
     grades = np.digitize(x + rng.normal(size=15)[site] + rng.logistic(size=300), [-1, 0, 1])

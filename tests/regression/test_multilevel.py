@@ -462,6 +462,13 @@ def test_a_smooth_leaves_out_a_code_in_its_covariate(rng, code):
     np.testing.assert_allclose(coded.predict(good), expected, atol=0.02)  # a tenth of the noise
 
 
+def test_a_smooth_follows_a_highest_dose_far_from_the_others(rng):
+    dose = np.repeat([0, 1, 2, 3, 100.0], 40)
+    table = pd.DataFrame({"dose": dose, "y": rng.normal(np.log1p(dose), 0.2)})
+    fit = ms.fit(table, formula="y ~ s(dose)")
+    assert fit.predict(table)[-1] == pytest.approx(np.log(101), abs=4 * 0.2 / np.sqrt(40))
+
+
 def test_a_spline_of_the_weights_themselves_is_fitted(rng):
     for _ in range(5):  # most rows of its columns lie on a curve, where their scatter collapses
         table = pd.DataFrame({"w": rng.uniform(1, 2, 400), "y": rng.normal(size=400)})

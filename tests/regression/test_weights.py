@@ -94,6 +94,7 @@ def test_inverse_variances_judge_each_row_by_its_own_noise(rng, model, count, op
     saved = ms.open_fit(tmp_path / "fit.json")
     np.testing.assert_array_equal(saved.apart(table), bad)
     np.testing.assert_array_equal(fit.apart(table.drop(columns="w"), weights=table.w), bad)
+    assert fit.apart(table[:1].assign(y=9999.0, w=0.0)).all()
     residuals, is_heavy = fit.residuals(table), table.w > 20
     ratio = residuals[is_heavy & ~bad].std() / residuals[~is_heavy].std()
     assert 0.7 < ratio < 1.4  # four errors, from over a hundred rows of each kind

@@ -48,7 +48,7 @@ def smooth_terms(model: ScoresRegression) -> list[SmoothTerm]:
     for k, (predictor, moving) in enumerate(zip(model.predictors, model.moving, strict=True)):
         if not predictor.design:
             continue
-        for name, columns, penalised in predictor.design.smooths:
+        for name, columns, penalised, _ in predictor.design.smooths:
             if not moving[1 + columns].all():
                 raise ValueError(f"fixed names a coefficient of the smooth {name}, which it cannot")
             places = np.flatnonzero(labels == predictor.coef)[0] + np.cumsum(moving[1:]) - 1

@@ -100,11 +100,11 @@ class ResponseRegression(Regression, LossModel):
         starts = np.dstack([coefficients, constants[..., 1:]])
         starts[..., 0] += constants[..., 0]
         # Half of some counts may be equal, and least trimmed squares then fits only those.
-        trusted = np.abs(lines.residuals).mean(axis=-2).argmin() if self.family.discrete else 0
-        means, steepness = model._typical(lines, trusted)
+        best_line = np.abs(lines.residuals).mean(axis=-2).argmin() if self.family.discrete else 0
+        means, steepness = model._typical(lines, best_line)
         if isinstance(bandwidth, str):
             bandwidth = self._bandwidth_by_rule(
-                bandwidth, lines.rows.y - means, lines.residuals[..., trusted]
+                bandwidth, lines.rows.y - means, lines.residuals[..., best_line]
             )
 
         def by_group(value: Any) -> Any:
@@ -128,7 +128,11 @@ class ResponseRegression(Regression, LossModel):
         return trials * link.inverse(etas), float(np.median(trials * rises))
 
     def _bandwidth_by_rule(self, rule: str, residuals: Array, on_the_link: Array) -> Any:
-        """Return the bandwidth. The robust rule gives the residuals' sigma, or a known scale."""
+        """Return each group's bandwidth, from residuals on the response's scale and on the link's.
+
+        The robust rule's width over sqrt(2) is the residuals' sigma, which a fixed scale replaces.
+        The bandwidth of counts is at least 1.
+        """
         if self.categorical:
             return 1.0
         # Residuals that are 0 on the link's scale are only rounding on the response's.
@@ -143,7 +147,7 @@ class ResponseRegression(Regression, LossModel):
         if in_bandwidths(self.family):
             known = self.fixed.get(self.predictors[1].intercept, widths)
             return np.where((rule == "robust") | ~varied, known, widths)
-        return np.maximum(widths, self.family.discrete)
+        return np.maximum(widths, 1.0) if self.family.discrete else widths
 
     def _with_bandwidth(self, bandwidth: Any, shift: Any) -> Self:
         """Return the model in units in which a step of 1 moves a typical law by a bandwidth."""
