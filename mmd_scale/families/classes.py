@@ -283,5 +283,11 @@ class Mislabelled(Classes):
         return np.where(self.inside(y), _of_the_label(wrong / self.chances(values), y), 1.0)
 
     def start(self, y: Array) -> list[float]:
-        clean = self.clean.start(y) or [logit(self._shares(y)[1])]
-        return [*clean, _UNDER_A_HALF.apply(_FIRST_SHARE)]
+        """Return a start at which wrong labels make up at most half of the rarest class.
+
+        If they made up all of it, its true chance would be driven to 0, or its cuts to cross.
+        """
+        shares = self._shares(y)
+        clean = self.clean.start(y) or [logit(shares[1])]
+        fills_the_rarest = shares.min() * (len(shares) - 1)
+        return [*clean, _UNDER_A_HALF.apply(min(_FIRST_SHARE, fills_the_rarest / 2))]

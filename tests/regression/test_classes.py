@@ -202,6 +202,16 @@ def test_the_share_of_wrong_labels_is_fitted(rng):
     assert fit.predict([5.0]) > 0.999
 
 
+@pytest.mark.parametrize("model", ["ordinal", "multinomial"])
+def test_a_rare_class_is_not_taken_for_wrong_labels_alone(rng, model):
+    x = rng.normal(size=1500)
+    y = np.digitize(4 * x + rng.logistic(size=1500), [-1, -0.95, 2])
+    plain = ms.fit(y, model, covariates=x).to_frame().query("stderr > 0")
+    fit = ms.fit(y, model, covariates=x, estimate_contamination=True)
+    changes = fit.to_frame()["estimate"][plain.index] - plain["estimate"]
+    assert fit.converged and (changes.abs() < 2 * plain["stderr"]).all()
+
+
 @pytest.mark.parametrize(("model", "response"), [("ordinal", "grade"), ("multinomial", "mode")])
 def test_right_labels_get_no_share_of_wrong_ones(survey, model, response):
     fit = ms.fit(survey, model, formula=f"{response} ~ age + town", estimate_contamination=True)
