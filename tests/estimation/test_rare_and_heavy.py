@@ -20,6 +20,13 @@ def test_codes_are_not_taken_for_rare_events(rng, law, name, count, rate, codes)
     assert fit.params[name] == pytest.approx(good, abs=0.5 * (good / count) ** 0.5)
 
 
+@pytest.mark.parametrize("trials", [10**5, 10**9])
+def test_rare_failures_in_many_trials_are_fitted(rng, trials):
+    failures = rng.poisson(10, 300)
+    fit = ms.fit(trials - failures, "binom", fixed={"n": trials})
+    assert trials * (1 - fit.params["p"]) == pytest.approx(failures.mean(), abs=0.2)
+
+
 @pytest.mark.parametrize(("events", "count", "prior"), [(2, 5000, (20, 2000)), (3, 1900, (1, 1))])
 def test_the_posterior_of_rare_events_is_the_conjugate_one(events, count, prior):
     rows = np.random.default_rng(0).permutation(np.arange(count) < events) * 1.0

@@ -48,7 +48,9 @@ def _binom(mean: Array, variance: Array, x: Array, fixed: Mapping[str, Any]) -> 
     """Return starts for the binomial law: the method of moments' chance, and four others."""
     p = np.clip(np.c_[1 - variance / mean, [0.2, 0.5, 0.8, 0.95] + 0 * mean], 0.02, 0.98)
     n = np.maximum(fixed.get("n", np.round(mean / np.asarray(fixed.get("p", p)))), 1)
-    return {"n": n, "p": np.clip(mean / n, 1e-9, 1 - 1e-3)}
+    # Rows that are all n get the mean that half a failure would give.
+    successes = np.minimum(mean, n - 0.5 / x.shape[1])
+    return {"n": n, "p": np.maximum(successes / n, 1e-9)}
 
 
 def _nbinom(mean: Array, variance: Array, x: Array, fixed: Mapping[str, Any]) -> dict[str, Any]:
