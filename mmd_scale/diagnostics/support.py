@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mmd_scale.estimation.estimate import Estimate
-from mmd_scale.families.classes import Ordinal
+from mmd_scale.families.classes import Classes
 from mmd_scale.models.base import Model
 from mmd_scale.notes import Note, NotesByGroup, Severity, note
 from mmd_scale.regression.model import Regression
@@ -50,8 +50,9 @@ def notes(estimate: Estimate) -> NotesByGroup:
 
 def _as_given(model: Model, response: float) -> str:
     """Return a response as the user wrote it, which for a numbered class is its label."""
-    if isinstance(model, Regression) and isinstance(model.family, Ordinal):
-        response = float(model.family.labels[int(response)])
+    family = model.family if isinstance(model, Regression) else None
+    if isinstance(family, Classes) and family.name == "ordinal":  # with wrong labels or without
+        response = float(family.labels[int(response)])
     return f"{response:.10g}"
 
 

@@ -225,6 +225,15 @@ def test_a_late_word_among_numerals_is_refused_as_an_early_one_is(rng):
         ms.fit(pd.Series(grades), "ordinal", covariates=rng.normal(size=1500))
 
 
+@pytest.mark.parametrize("estimated", [None, True])
+def test_a_code_is_named_as_it_was_written(rng, estimated):
+    x = rng.normal(size=500)
+    grades = 1 + np.digitize(3 * x + rng.logistic(size=500), [-1, 1])
+    grades[:10] = 99
+    fit = ms.fit(grades, "ordinal", covariates=x, estimate_contamination=estimated)
+    assert any("10 in all, such as 99" in note for note in fit.notes)
+
+
 @pytest.mark.parametrize("codes", [(-9, -8, -7), (96, 97, 98, 99)])
 def test_a_run_of_codes_is_not_taken_for_the_grades(rng, codes):
     x = rng.normal(size=1000)
