@@ -79,7 +79,7 @@ class _Response(ScipyFamily):
         is_integer = {shape.name: shape.integer for shape in family.shape_parameters()}
         shapes = sorted(family.parts[: len(self.shapes)], key=lambda part: is_integer[part.name])
         if self.discrete or self.name == "beta":
-            self.central, self.support = False, "within its support"
+            self.central, self.support = False, self._support_in_words()
             self.parts = tuple(shapes)
         elif self.ends[0] == 0:
             self.moves, self.support = "scale", "positive"
@@ -87,6 +87,13 @@ class _Response(ScipyFamily):
         else:
             self.moves = "loc"
             self.parts = Part("loc", IDENTITY), Part("scale", LOG), *shapes
+
+    def _support_in_words(self) -> str:
+        """Return what the responses are, in words, for a family of counts or of proportions."""
+        if not self.discrete:
+            return "strictly between 0 and 1"
+        low, _ = self.ends
+        return f"whole numbers from {low:g} up" if math.isfinite(low) else "whole numbers"
 
     @property
     def response_link(self) -> Link:
