@@ -25,7 +25,8 @@ _JITTERED_ROWS = 512  # the fewest copies, which must be several times the landm
 _JITTER = 0.3  # the noise's length in bandwidths, within which a copy stays close to its row
 _FIRST_GENERATION_PART = 4  # the first generation takes one in so many of the search's calls
 _NEAR_START_PART = 8  # one in so many of its thetas lies near the user's start, which may be wrong
-_NEAR_START = 0.3  # their standard deviation, as a share of the start's size or in its logarithm
+_NEAR_START = 0.3  # their standard deviation, in a logarithm, or as a share of the steps' unit
+_LONGEST_UNIT = 100  # bandwidths. From steps of that size a small budget still finds a location
 _MEMBERS, _MEMBERS_PER_PARAMETER = 12, 8  # in the population: a base, and more for each parameter
 _LEAST_GENERATIONS = 6  # the population is made smaller if the calls would not pay for so many
 # A child is its parent, plus a random share in this range of the gap between two other members.
@@ -121,12 +122,14 @@ def _first_values(
     if parameter.linear and not (has_a_start or prior):
         raise ValueError(f"the Simulator needs bounds, a prior or a start for {parameter.name!r}")
     centre = parameter.encode(np.array([start])).item() if has_a_start else 0.0
-    unit = (abs(centre) or 1.0) if parameter.linear else 1.0
+    size = (abs(centre) or 1.0) if parameter.linear else 1.0
+    unit = min(size, _reach_of_the_data(model, centre)) if parameter.linear and centre else size
     if prior:
         low, high = prior.cdf([lower, upper])
         coordinates = parameter.encode(prior.ppf(low + levels * (high - low)))[:, 0]
     elif parameter.linear:  # steps of every size, since the scale is not known
-        coordinates = centre + np.sinh(2 * scores) * unit
+        growth = 2 + np.log(size / unit) / scores.max()  # a small unit keeps the longest step
+        coordinates = centre + np.sinh(growth * scores) * unit
     else:
         coordinates = centre + LOG_PRIOR_WIDTH * scores
         if upper - lower < np.inf:  # such logits crowd both bounds, so half are spread evenly
@@ -136,6 +139,15 @@ def _first_values(
         coordinates[near] = centre + _NEAR_START * scores[near] * unit
         coordinates[0] = centre
     return coordinates
+
+
+def _reach_of_the_data(model: BlackBox, start: float) -> float:
+    """Return the longest unit for steps from a start, were it the location of the nearest column.
+
+    For data far from 0, such as times, that is much less than the start's own size.
+    """
+    units = model.units
+    return float((np.abs(start - units.centre) + _LONGEST_UNIT * units.bandwidth).min())
 
 
 def _children(members: Array, count: int, spread: Array, rng: np.random.Generator) -> Array:

@@ -35,6 +35,14 @@ def test_it_agrees_with_the_built_in_family(outliers):
     assert found.converged and found.stderr == pytest.approx(exact.stderr, rel=0.15)
 
 
+def test_a_start_near_data_that_lies_far_from_zero():
+    x = 1e7 + data(100)
+    given = {"start": [1e7 + 9, 4], "bounds": {"scale": (0, None)}, "budget": 800}
+    found = ms.fit(x, ms.Simulator(normal, **BOX | given))
+    assert found.converged
+    assert found.params["loc"] == pytest.approx(x.mean(), abs=stats.sem(x))
+
+
 def test_errors_include_the_noise_of_few_simulated_rows():
     x = data(2_000_000)
     found, exact = ms.fit(x, ms.Simulator(normal, budget=600, **BOX)), ms.fit(x)
