@@ -88,6 +88,8 @@ def priors(given: list[str] | None) -> dict[str, Any]:
             laws[name] = law(*by_place, **by_name)
         except TypeError:
             place_and_size = "loc" if hasattr(law, "pmf") else "loc, scale"
-            taken = ", ".join(filter(None, [law.shapes, place_and_size]))
-            raise ValueError(f"--prior {name}: {family} takes ({taken}), not ({rest})") from None
+            signature = ", ".join(filter(None, [law.shapes, place_and_size]))
+            raise ValueError(
+                f"--prior {name}: {family} takes ({signature}), not ({rest})"
+            ) from None
     return laws

@@ -41,7 +41,12 @@ def only_column(data: Any) -> Any:
 
 
 def as_pandas(data: Any) -> Any:
-    """Return a table or column of polars, Arrow or the like in pandas, and all else unchanged."""
+    """Return a dict of columns, or a table or column of polars, Arrow or the like, in pandas.
+
+    All else is returned unchanged.
+    """
+    if isinstance(data, dict):
+        return _from_columns(data)
     library = type(data).__module__.partition(".")[0]
     if library in ("builtins", "numpy", "pandas") or dask.is_dask_collection(data):
         return data
@@ -55,6 +60,16 @@ def as_pandas(data: Any) -> Any:
     if isinstance(frame, nw.LazyFrame):
         frame = frame.collect()
     return _from_narwhals(frame, library) if isinstance(frame, nw.DataFrame) else data
+
+
+def _from_columns(columns: dict[Any, Any]) -> Any:
+    """Return a dict of columns as a table. Its rows go by position, unless a column has labels."""
+    import pandas as pd
+
+    table = pd.DataFrame(columns)
+    if not any(isinstance(column, pd.Series | dict) for column in columns.values()):
+        table.attrs[POSITIONAL] = True
+    return table
 
 
 def _from_narwhals(frame: Any, library: str) -> Any:

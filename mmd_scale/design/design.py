@@ -400,9 +400,7 @@ def response_column(data: Any, labels: Sequence[Any] = (), unused: Sequence[Any]
 
 def table_of(data: Any, argument: str) -> Any:
     """Return a formula's table, with text for its columns' names."""
-    import pandas as pd
-
-    data = pd.DataFrame(data) if isinstance(data, Mapping) else as_pandas(data)
+    data = as_pandas(dict(data) if isinstance(data, Mapping) else data)
     if not is_frame(data):
         raise TypeError(f"with a formula, {argument} must be a table, not {type(data).__name__}")
     return _with_text_names(data, argument)

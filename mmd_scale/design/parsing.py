@@ -281,9 +281,9 @@ def _power(base: Any, exponent: Any) -> Any:
 
 def _limited(terms: Iterable[Any]) -> Iterator[Any]:
     """Yield the terms, and refuse them as soon as too many different ones have come."""
-    seen = set()
+    distinct_terms = set()
     for term in terms:
-        seen.add(term)
-        if len(seen) > MOST_PARAMETERS:
+        distinct_terms.add(term)
+        if len(distinct_terms) > MOST_PARAMETERS:
             raise too_large(f"over {MOST_PARAMETERS:,} terms")
         yield term

@@ -107,7 +107,7 @@ def _offset(data: Any, settings: Settings) -> Any:
 
 def _column_names(table: Any) -> list[Any]:
     """Return the names of the columns of a table or a dict, and none for anything else."""
-    return list(table if isinstance(table, Mapping) else getattr(as_pandas(table), "columns", ()))
+    return list(getattr(as_pandas(table), "columns", ()))
 
 
 def _fixed_by_design(
@@ -205,8 +205,6 @@ def _declare_conditional(
         raise ValueError("a model that is your own function needs covariates, which it takes")
     options = dict(vars(settings))
     constants = _pop_constants(options)
-    if isinstance(settings.covariates, Mapping):
-        raise TypeError("covariates must be a table or an array: give pandas.DataFrame(covariates)")
     inputs = Inputs.of(data, settings.covariates, options, keep_columns=False)
     covariates = as_pandas(inputs.covariates)
     definition, head = probing.first_call(settings.model, first_rows(covariates))

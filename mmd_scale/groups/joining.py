@@ -6,7 +6,6 @@ A role is the name of such an argument, such as "data", "by" or "weights".
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
 from typing import Any
 
 import dask
@@ -29,8 +28,6 @@ def is_lazy(table: Any) -> bool:
 def as_table(role: str, value: Any) -> Any:
     """Return an argument as a table of pandas or Dask. One from an array is matched by position."""
     value, columns = value if isinstance(value, Labelled) else (as_pandas(value), None)
-    if isinstance(value, Mapping):
-        value = pd.DataFrame(value)
     if is_frame(value):
         return value.to_frame() if value.ndim == 1 else value
     if is_a(value, "xarray", "DataArray"):

@@ -260,9 +260,11 @@ def _test_for_drift(
     """
 
     def verdict_on(tested: list[str], left_out: list[str]) -> tuple[Verdict | None, list[str]]:
-        used = {file: key for file, key in keys.items() if file in tested or file not in left_out}
+        keys_in_the_test = {
+            file: key for file, key in keys.items() if file in tested or file not in left_out
+        }
         with borrowed_settings():
-            return drift_of(job, store, used, tested)
+            return drift_of(job, store, keys_in_the_test, tested)
 
     unmarked = [file for file in fresh if file not in marked]
     retested = [file for file in fresh if file in marked]

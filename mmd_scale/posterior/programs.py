@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import dask
@@ -80,8 +79,6 @@ def bound_to(model: Any, data: Any, covariates: Any, nan_policy: str = "raise") 
 
     y = _response(data)
     table = pd.DataFrame(index=range(len(y))) if covariates is None else as_pandas(covariates)
-    if isinstance(table, Mapping):
-        table = pd.DataFrame(table)
     table = table.rename(columns=str) if is_frame(table) and table.ndim == 2 else np.asarray(table)
     if len(table) != len(y):
         raise ValueError(f"data has {len(y):,} rows, and covariates {len(table):,}")

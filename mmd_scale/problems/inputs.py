@@ -14,7 +14,6 @@ from mmd_scale.data.assembly import Columns
 from mmd_scale.data.convert import Labelled, as_matrix, as_rows
 from mmd_scale.data.frames import as_pandas, is_frame
 from mmd_scale.data.rows import CLUSTER, CLUSTERS, COUNT, WEIGHT, Rows
-from mmd_scale.design.design import table_of
 from mmd_scale.design.offsets import is_expression, offset_column, parse_offset
 from mmd_scale.errors import nearest
 from mmd_scale.models.base import Model
@@ -68,7 +67,7 @@ class Inputs:
         a formula. The covariates also keep the columns of absorbed factors, and any
         ``model_columns``, which a fitted model reads.
         """
-        tables = [_in_pandas(each, keep_columns) for each in (data, covariates)]
+        tables = [as_pandas(data), as_pandas(covariates)]
         options = {}
         named = {}
         used_columns: list[list[Any]] = [[], []]  # of each of the tables
@@ -88,9 +87,9 @@ class Inputs:
                 raise ValueError(f"clusters takes one factor or two, and not the columns {value}")
             named[name] = value if isinstance(value, str) else None
             if isinstance(value, str):
-                found = _look_up(name, value, tables)
-                used_columns[found.table_index] += found.columns
-                value = found.values
+                source = _look_up(name, value, tables)
+                used_columns[source.table_index] += source.columns
+                value = source.values
             read = _READERS.get(name, _one_column)
             option = value if isinstance(value, Columns) else read(name, value)
             options[CENSORED if name == EVENT else name] = option
@@ -126,7 +125,7 @@ class Inputs:
         data, censored = censoring.taken_apart(data, arguments | {"covariates": covariates})
         by_row = _options_by_row(model, named, arguments | censored)
         has_formula = isinstance(model, Regression) and model.design.formula is not None
-        data, covariates = _in_pandas(data, has_formula), _in_pandas(covariates, has_formula)
+        data, covariates = as_pandas(data), as_pandas(covariates)
         options = _completed_options(by_row, named, needed, data, covariates)
         inputs = cls.of(data, covariates, options, has_formula, _columns_read_by(model))
         wanted = {*needed, *optional}
@@ -214,11 +213,6 @@ def named_columns(value: Any) -> list[str]:
 def columns_of(names: Sequence[str]) -> list[str]:
     """Return the columns that some factors may read, such as a and b for "a:b"."""
     return list(dict.fromkeys(part for name in names for part in (name, *name.split(":"))))
-
-
-def _in_pandas(data: Any, has_formula: bool) -> Any:
-    """Return any library's table in pandas. With a formula, a dict of columns is a table too."""
-    return table_of(data, "data") if has_formula and isinstance(data, Mapping) else as_pandas(data)
 
 
 def _columns_read_by(model: Model | None) -> list[str]:

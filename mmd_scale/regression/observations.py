@@ -86,11 +86,18 @@ def check_responses(model: Regression, rows: Split) -> None:
             raise Refusal("zeros cannot go with rows censored on the left, which may be 0 or not")
         if not (zero.any() or model.family.implies_zeros):
             raise Refusal("zeros is for responses of which some are exactly 0, and none is")
+        nonzero = rows.y[exact & (rows.y != 0)]
+        if model.name == "poisson" and 2 * np.count_nonzero(nonzero % 1) > nonzero.size:
+            raise Refusal(
+                "poisson with zeros is for counts, and most responses are not whole numbers. "
+                "Leave out zeros, or fit 'tweedie', or 'gamma' with zeros='hurdle'"
+            )
     judged = exact & ~(zero & bool(model.specification.zeros))
     inside = model.family.inside(rows.y, rows.trials)
     mostly_outside = (judged & ~inside).sum(axis=-1) >= np.maximum(judged.sum(axis=-1) / 2, 1)
     if mostly_outside.any():
-        advice = ". Many are exactly 0, for which give zeros='hurdle'" if zero.mean() > 0.25 else ""
+        many_zeros = zero.mean() > 0.25 and not model.categorical
+        advice = ". Many are exactly 0, for which give zeros='hurdle'" if many_zeros else ""
         raise Refusal(
             f"the {model.name} model is for responses that are {model.family.support}, and most "
             f"of data is not{advice}",

@@ -196,8 +196,8 @@ class ScoresRegression(Regression):
         if not self.stacked:
             return self
         groups = which if np.ndim(which) else [which]
-        taken = super().take(which)
-        return taken.changed(
+        of_the_groups = super().take(which)
+        return of_the_groups.changed(
             bulk=take_each(self.bulk, groups),
             starts=self.starts[groups],
             attachment=self.attachment and take_each(self.attachment, groups),

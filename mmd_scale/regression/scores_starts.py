@@ -106,7 +106,8 @@ def in_unit_of_dispersion(model: ScoresRegression, rows: Rows) -> Standardizatio
     pearson_residuals = (sample[:, 0] - means) / np.sqrt(means + TINY)
     dispersion = float(MAD_TO_DEVIATION * np.median(np.abs(pearson_residuals))) ** 2
     column_units = model.units.bandwidth.copy()
-    column_units[0] *= dispersion or 1.0
+    if dispersion:
+        column_units[0] *= dispersion
     return replace(model.units, bandwidth=column_units)
 
 

@@ -151,12 +151,10 @@ def observed(model: Any, data: Any, covariates: Any) -> Array:
 
 def _in_memory(covariates: Any) -> Any:
     """Return new rows as a table or an array in memory, whose length is their number."""
-    import pandas as pd
-
     if covariates is None:
         raise ValueError("give the new rows as covariates, even if the program reads no column")
     (rows,) = dask.compute(as_pandas(covariates))
-    return pd.DataFrame(rows) if isinstance(rows, Mapping) else rows
+    return rows
 
 
 def new_responses(

@@ -325,10 +325,10 @@ def _every_column(data: Data) -> Request:
 
     A whole table has its dates as labels, so it serves only to find the names.
     """
-    whole = replace(data.request, whole_table=True, mixed=True)
-    with opened(data.path, whole) as source:
+    every_column = replace(data.request, whole_table=True, mixed=True)
+    with opened(data.path, every_column) as source:
         names = [name for name in source.header if name in as_table(source.data).columns]
-    return replace(whole, wanted=dict.fromkeys(names, "any"))
+    return replace(every_column, wanted=dict.fromkeys(names, "any"))
 
 
 @functools.lru_cache(maxsize=1)

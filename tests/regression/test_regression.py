@@ -348,3 +348,14 @@ def test_a_cloud_of_bad_rows_that_a_tilted_fit_reaches_is_resisted_or_named():
     assert right or "remote-rows" in fit.note_codes
     y[:450] = -0.5 * x[:450, 0] + rng.normal(size=450)  # as remote, but on the line
     assert not ms.fit(y, covariates=x).notes
+
+
+def test_a_dict_of_columns_is_a_table(rng):
+    columns = {"x": rng.normal(size=60), "g": np.resize(["a", "b"], 60)}
+    y = pd.Series(rng.normal(columns["x"]), index=np.arange(60) + 100)
+    fit, expected = (
+        ms.fit(y, covariates=columns),
+        ms.fit(y.values, covariates=pd.DataFrame(columns)),
+    )
+    assert fit.columns == expected.columns
+    np.testing.assert_array_equal(fit.predict(columns), expected.predict(pd.DataFrame(columns)))

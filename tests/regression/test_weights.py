@@ -205,6 +205,11 @@ def test_amounts_are_compared_over_one_interval_whatever_their_unit(rng):
     assert ranking.index[0] == "tweedie"
 
 
+def test_a_poisson_hurdle_refuses_amounts(rng):
+    with pytest.raises(ValueError, match="not whole numbers"):
+        ms.fit(rng.poisson(1, 200) / 3.7, "poisson", covariates=rng.random(200), zeros="hurdle")
+
+
 def test_the_interval_for_a_new_amount_follows_its_unit_and_dispersion(rng):
     x = rng.normal(size=2000)
     amounts = rng.gamma(8 * np.exp(0.5 * x), 30)  # whose variance is 30 times the mean
