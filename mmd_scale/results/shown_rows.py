@@ -73,7 +73,9 @@ def shown_rows(
     sampling_weights = row_weights[:, 0] if weighted else None
     counts = row_weights[:, -1] if COUNT in inputs.options else 1.0
     counts = counts * np.where(outlying, rows_per_outlier, rows_per_ordinary)
-    weight = counts if sampling_weights is None else counts * sampling_weights
+    weight = counts
+    if sampling_weights is not None and not by_row.follows_weights(model):
+        weight = counts * sampling_weights
     if model.design.packing and width != model.d:
         rows = model.design.packing.dense(rows)
     with np.errstate(all="ignore"):
