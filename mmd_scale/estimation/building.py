@@ -335,7 +335,7 @@ def regression_on(
     problem = assemble(model, rows, settings, rule=rule, alpha=alpha, notes=notes)
     if model.groupings or model.design.packing:  # a level's fit ties its rows' scores together
         problem = replace(problem, check_order=False)
-    if model.specification.penalties:  # the multilevel start will set the standard units
+    if model.specification.multilevel_terms:  # the multilevel start will set the standard units
         return replace(problem, why_exact=rule.outcome(rows, None).why_exact)
     return problem.standardised_on(rule.outcome(rows, None))
 

@@ -167,6 +167,7 @@ def _family_for_the_response(family: Family, labels: Sequence[Any], settings: Se
             f"the response is a factor, which the {family.name} model cannot take: use "
             "'bernoulli', 'ordinal' or 'multinomial'"
         )
+    # Bernoulli's ``requirement`` checks for 0 and 1, so it alone can do without labels.
     if family.categorical and not (labels or family.requirement):
         raise ValueError(f"the response of the {family.name} model must be one column as it stands")
     mislabelled = bool(settings.estimate_contamination)
@@ -388,7 +389,7 @@ def _with_a_metric(
     if settings.metric == "mahalanobis":
         raise ValueError("metric='mahalanobis' is for the mvnormal model")
     has_a_width = isinstance(settings.bandwidth, numbers.Real)
-    if specification.penalties and has_a_width and not settings.metric:
+    if specification.multilevel_terms and has_a_width and not settings.metric:
         width = float(bandwidths.given(settings.bandwidth, 1)[0])  # type: ignore[index]
         model = _on_scores(specification, fixed, replace(settings, bandwidth="robust"))
         return model.changed(response_width=width)
@@ -414,7 +415,7 @@ def _needing_scores(specification: Specification) -> list[str]:
     parts = {
         "link": specification.link,
         "a further formula": specification.others,
-        **dict.fromkeys(specification.penalties, True),
+        **dict.fromkeys(specification.multilevel_terms, True),
         f"the {family.name} model": family.name in ONLY_REGRESSIONS,
         "a share of wrong labels": isinstance(family, Mislabelled),
         "your own function": specification.function,

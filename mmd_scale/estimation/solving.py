@@ -62,7 +62,7 @@ def estimate_groups(problem: Problem) -> Iterator[Part]:
     which is a parameter for the share of the rows that the law does not explain.
     """
     if isinstance(problem.model, ScoresRegression):
-        if problem.model.specification.penalties:
+        if problem.model.specification.multilevel_terms:
             yield np.zeros(1, int), penalised_estimate(problem)
         else:
             yield from fixed_points(problem)

@@ -149,6 +149,7 @@ def _for_json(label: Any) -> Any:
 def resolve(model: Any, fixed: Any, d: int) -> Law:
     """Return the law without covariates that ``model`` names, for d columns in the user's units."""
     fixed = as_fixed(fixed)
+    # "Normal" and "Uniform", so spelt, are SciPy's newer classes, which have other parameters.
     if isinstance(model, str) and model in NEWER_CLASSES:
         return NEWER_CLASSES[model](fixed, d)
     model = usual_name(model)
@@ -245,7 +246,8 @@ def scipy_family(name: str, role: str, others: tuple[str, ...]) -> Any:
     univariate = (stats.rv_continuous, stats.rv_discrete)
     known = {key: law for key, law in vars(stats).items() if isinstance(law, univariate)}
     if name not in known:
-        close = difflib.get_close_matches(name.lower(), [*others, *known], 1)
+        aliases = ALIASES if role == "model" else ()
+        close = difflib.get_close_matches(name.lower(), [*others, *known, *aliases], 1)
         suggestion = f" (did you mean {close[0]!r}?)" if close else ""
         raise ValueError(
             f"unknown {role} {name!r}{suggestion}; "

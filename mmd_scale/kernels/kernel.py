@@ -63,7 +63,8 @@ class Kernel(ABC):
     ) -> Array:
         """Return, for each query q, the sum over the sources x of w(x) k(u).
 
-        Here u^2 = rate |stretch (q - x)|^2, with a rate for each query and a stretch by column.
+        Here u^2 = r |stretch (q - x)|^2, where r is the query's entry in ``rates``, and ``stretch``
+        has a factor for each column.
         ``queries`` is (m, d) and ``sources`` (n, d), or both have a leading batch axis.
         ``weights`` is (n,), or has one row for each batch, or has rows that ``owners`` assigns to
         the queries. The last axis of the result holds the sum and, with ``gradient``, its

@@ -1,6 +1,7 @@
 """The loss L(theta) over all the rows, for a batch of thetas in one pass.
 
-A and B are the means over the rows of a criterion's two terms. H is the loss's Hessian, and J the
+For draws Y and Y' of the model, A is the rows' mean of E k(Y, Y'), and B that of E k(x, Y). Then
+L = A - 2B, or w^2 A - 2wB with a contamination of 1 - w. H is the loss's Hessian, and J the
 covariance of the rows' scores, which are the gradients of their own losses.
 """
 

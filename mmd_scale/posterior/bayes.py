@@ -101,7 +101,7 @@ def has_a_likelihood(problem: Problem) -> bool:
     if problem.alpha or problem.wants_the_loss:
         return False
     if isinstance(model, ScoresRegression):
-        return not model.specification.penalties
+        return not model.specification.multilevel_terms
     return isinstance(model, Law) and model.has_a_regular_likelihood
 
 

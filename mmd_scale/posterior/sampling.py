@@ -76,7 +76,9 @@ class Sampling:
     def check(self, space: Space, model: Model, columns: tuple[str, ...] | None) -> None:
         """Refuse a method, a prior or a number of draws that does not suit the parameters."""
         labels = [*model.labels(columns), *variances.prior_names(model)]
-        penalised_terms = model.specification.penalties if isinstance(model, Regression) else []
+        penalised_terms = (
+            model.specification.multilevel_terms if isinstance(model, Regression) else []
+        )
         if penalised_terms and self.method == "bootstrap":
             raise ValueError(
                 f"method='bootstrap' cannot go with {penalised_terms[0]}: use 'mcmc' or 'vi'"
@@ -166,8 +168,8 @@ class Sampling:
         if self.alpha or not has_a_prior or not refusal.lacks_information:
             raise refusal
         problem = from_the_prior.rough_problem(data, settings)
-        if isinstance(problem.model, Regression) and problem.model.specification.penalties:
-            term = problem.model.specification.penalties[0]
+        if isinstance(problem.model, Regression) and problem.model.specification.multilevel_terms:
+            term = problem.model.specification.multilevel_terms[0]
             refusal.add_advice(
                 f"A prior does not help here, since with {term} the posterior is built around the "
                 "fit's estimate"

@@ -183,7 +183,7 @@ def _linear_starts(model: Regression, design: Any, linked: Array) -> Array:
         held[..., 0] = value if first.design else first.link.apply(value)
     coef = without_nan(model.fixed.get("coef", model.known.get("coef", 0.0)))
     held[..., 0, 1:] = coef * model.units.bandwidth[..., model.covariate_columns]
-    if not free.any() or not model.family.central or model.specification.penalties:
+    if not free.any() or not model.family.central or model.specification.multilevel_terms:
         return held
     unexplained = linked - (design @ held.mT)[..., 0]
     if sparse.issparse(design):

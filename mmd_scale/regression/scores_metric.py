@@ -133,7 +133,7 @@ class ScoresRegression(Regression):
         super().__init__(specification, fixed)
         simple = self.continuous and self.family.central and not self.design.packing
         self.stackable = simple and self.moving[0].all() and not specification.zeros
-        self.stackable &= not specification.penalties
+        self.stackable &= not specification.multilevel_terms
 
     @property
     def bandwidth(self) -> Array:
@@ -160,7 +160,9 @@ class ScoresRegression(Regression):
     def stretch(self) -> float:
         """The factor on exact scores that makes up for the fitted slopes, as REML does."""
         slopes = (
-            max(self.coefficient_count - 1, 0) if self.specification.penalties else self.slope_count
+            max(self.coefficient_count - 1, 0)
+            if self.specification.multilevel_terms
+            else self.slope_count
         )
         return (1 - slopes / max(self.units.n, 2 * slopes, 1)) ** -0.5
 

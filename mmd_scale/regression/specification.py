@@ -59,7 +59,7 @@ class Specification:
         return not {LOW, HIGH}.isdisjoint([*self.row_options, *self.constants])
 
     @property
-    def penalties(self) -> list[str]:
+    def multilevel_terms(self) -> list[str]:
         """A name for each term that is a random effect, an absorbed factor or a smooth."""
         designs = (each for each in (self.design, *self.others.values()) if each)
         kinds = ["absorb" if each.absorbed else "random effects" for each in self.groupings]

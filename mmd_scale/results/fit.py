@@ -254,8 +254,10 @@ class Fit:
         Give the fit's own rows, with any ``weights``, ``counts``, ``offset`` or ``trials``.
         """
         check_epsilon(epsilon)
-        if isinstance(self._model, Regression) and self._model.specification.penalties:
-            raise ValueError(f"sensitivity cannot go with {self._model.specification.penalties[0]}")
+        if isinstance(self._model, Regression) and self._model.specification.multilevel_terms:
+            raise ValueError(
+                f"sensitivity cannot go with {self._model.specification.multilevel_terms[0]}"
+            )
         inputs = by_row.inputs_as_fitted(self._model, self._named, (data, covariates), options)
         frame = self.to_frame(level)
         with borrowed_settings():

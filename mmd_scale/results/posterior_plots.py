@@ -144,8 +144,10 @@ def _from_a_regression(
     inputs = by_row.inputs_as_fitted(regression, named, tables, options)
     rows = survey(inputs.rows_for_model(regression, None))[0]
     split = regression.split(rows.subsample)
+    # For classes, "contamination" is the share of wrong labels, which the drawn responses include.
+    no_outliers = {"contamination": np.zeros(())} if regression.categorical else {}
     return rows, [
-        (draw_responses(regression, values, split, rng)[:, None], values)
+        (draw_responses(regression, values, split, rng)[:, None], {**values, **no_outliers})
         for values in each_draw(regression, chosen, regression.design.names)
     ]
 

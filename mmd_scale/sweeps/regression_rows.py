@@ -67,7 +67,7 @@ class RegressionRows:
         with_a_response = table.assign(**placeholder)
         model = declare(with_a_response, settings_of(config, 0))[2]
         assert isinstance(model, Regression)
-        if "a smooth" in model.specification.penalties:
+        if "a smooth" in model.specification.multilevel_terms:
             raise ValueError("a sweep cannot take a smooth, whose coefficients have no truth")
         source = cls(config, model, {}, fingerprint(table) if config.data else "")
         source._outlier_columns(table)  # which refuses outliers that have no column to go in

@@ -156,6 +156,7 @@ X = contaminated(50, 0)
         (["a", "b"], {}, "real numbers"),
         (X + 1j, {}, "real numbers"),
         (X, {"model": "gama"}, "did you mean 'gamma'"),
+        (X, {"model": "weibul"}, "did you mean 'weibull'"),
         (X, {"model": stats.norm(0, 1)}, "family itself"),
         (X, {"kernel": "rbf"}, "unknown kernel"),
         (X, {"fixed": {"sigma": 1}}, "unknown parameter 'sigma'"),

@@ -218,6 +218,15 @@ def test_right_labels_get_no_share_of_wrong_ones(survey, model, response):
     assert fit.to_frame()["lower"]["contamination"] < 0.02
 
 
+def test_the_predictive_plot_does_not_take_wrong_labels_for_outliers(rng):
+    x = rng.normal(size=600)
+    table = pd.DataFrame({"x": x, "y": 1 * ((rng.logistic(4 * x) > 0) ^ (rng.random(600) < 0.2))})
+    options = {"formula": "y ~ x", "estimate_contamination": True, "chains": 1, "draws": 200}
+    (axes,) = ms.plot_predictive(ms.sample(table, "bernoulli", **options), table).axes
+    totals = [np.sum(line.get_ydata()) for line in axes.lines]
+    assert totals == pytest.approx([1.0] * len(totals)) and totals
+
+
 def test_a_late_word_among_numerals_is_refused_as_an_early_one_is(rng):
     grades = rng.choice(["1", "2", "10"], 1500).astype(object)
     grades[1200:1230] = "unsure"

@@ -32,11 +32,12 @@ _LEAST_TRUST = 1e-6
 
 
 class Factor(NamedTuple):
-    """One factor's effects as they stand, for covariates that are multiplied by a ``basis``.
+    """One factor's effects as they stand, for covariates made orthonormal by a ``basis``.
 
-    ``values`` are the effects, of shape (levels, terms), and ``covariance`` is that of their prior.
-    ``variances``, of shape (levels, terms, terms), are each level's part in the variance of its
-    rows' fitted values.
+    ``basis`` is (terms, terms). ``values``, of shape (levels, terms), are the effects in that
+    basis, so ``values @ basis.T`` are those of the original covariates. ``covariance`` is that of
+    their prior. ``variances`` hold a matrix V for each level, which adds z' V z to the variance of
+    the fitted value of a row whose covariates in the basis are z.
 
     The last three fields have a number for each level. ``trust`` multiplies its rows' weights, and
     is 1, or nearly 0 if the level stands apart. ``prior_weights`` multiply its prior's precision,
