@@ -14,8 +14,6 @@ from mmd_scale.types import Array
 
 # This share of a level's sampling variance is added to a covariance, so that 0 can be inverted.
 _RIDGE = 1e-7
-# Terms are tied if their correlations have an eigenvalue under this, as two have from 0.99.
-_TIED = 0.01
 
 
 def drawn_effects(
@@ -27,7 +25,7 @@ def drawn_effects(
     covariances_by_factor = covariances(model.groupings, values)
     for effects, covariance_draws in zip(model.effects, covariances_by_factor, strict=True):
         parts = []
-        if covariance_draws is not None and _has_tied_terms(effects):
+        if covariance_draws is not None and effects.has_tied_terms:
             covariance_draws = None
         # A draw needs a few temporary arrays of the size of the effects' covariances.
         for cut in cuts(len(coefficients), 4 * effects.variances.size):
@@ -45,19 +43,6 @@ def normal_noise(covariances: Array, shape: tuple[int, ...], rng: np.random.Gene
     """Return normal vectors of mean 0 along the last axis of a shape, with some covariances."""
     eigenvalues, axes = np.linalg.eigh(covariances)
     return times_vector(axes, np.sqrt(np.abs(eigenvalues)) * rng.standard_normal(shape))
-
-
-def _has_tied_terms(effects: Effects) -> bool:
-    """Return whether a factor's terms are all but perfectly correlated, as in a singular fit.
-
-    The fitted effects then do not show what the rows say across that tie. So they cannot be shrunk
-    anew, and keep the fitted covariance.
-    """
-    outlying = effects.outlier_scores > OUTLYING
-    covariance = effects.covariance + effects.variances.mean(axis=0, where=~outlying[:, None, None])
-    sizes = np.sqrt(np.diag(covariance))
-    correlations = covariance / np.outer(sizes, sizes)
-    return bool(np.linalg.eigvalsh(correlations)[0] < _TIED)
 
 
 def _shrunk(effects: Effects, means: Array, covariance_draws: Array) -> tuple[Array, Array]:

@@ -15,6 +15,8 @@ from mmd_scale.types import Array
 
 #: A level whose outlier score is above this is left out of a fit.
 OUTLYING = 0.99
+# Terms are tied if their correlations have an eigenvalue under this, as two have from 0.99.
+_TIED = 0.01
 
 
 class Effects(NamedTuple):
@@ -47,6 +49,19 @@ class Effects(NamedTuple):
         """Return effects that have only values and variances, as they do while being fitted."""
         empty = np.zeros(0)
         return cls(values, empty, empty, variances, empty, empty, empty, empty, empty)
+
+    @property
+    def has_tied_terms(self) -> bool:
+        """Whether the terms are all but perfectly correlated, as with the slope of a year.
+
+        A posterior's draws of their deviations and correlations are then too rough to keep that
+        tie, so effects are drawn under the fitted covariance.
+        """
+        counted = ~(self.outlier_scores > OUTLYING)
+        covariance = self.covariance + self.variances.mean(axis=0, where=counted[:, None, None])
+        sizes = np.sqrt(np.diag(covariance))
+        correlations = covariance / np.outer(sizes, sizes)
+        return bool(np.linalg.eigvalsh(correlations)[0] < _TIED)
 
     def drawn(self, coefficients: Array, rng: np.random.Generator) -> Array:
         """Return a draw of the values, given one of the intercept and the coefficients."""

@@ -139,7 +139,8 @@ def draw_responses(
             drawn = effects.drawn(np.r_[values["intercept"], values["coef"]], rng)
         # The predictor has the estimated effects, which give way to the drawn ones.
         etas[0] += members.times(drawn.reshape(effects.values.shape) - effects.values)
-        if members.new.any() and "sd" in values and not grouping.absorbed:
+        has_drawn_variances = "sd" in values and not grouping.absorbed
+        if members.new.any() and has_drawn_variances and not effects.has_tied_terms:
             variance_parameters = {
                 name: values[name][None] for name in DIMENSIONS if name in values
             }

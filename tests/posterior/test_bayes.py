@@ -196,6 +196,18 @@ def test_effects_and_variances_are_drawn_with_the_coefficients(rng):
     assert level.std() == pytest.approx(200**-0.5, rel=0.1)
 
 
+def test_a_new_level_with_a_slope_of_the_year_is_as_wide_as_the_fit_says(rng):
+    g, x = np.arange(400) % 20, rng.normal(size=400)
+    y = rng.normal(x * rng.normal(1, 0.5, 20)[g] + rng.normal(size=20)[g])
+    table = pd.DataFrame({"g": g, "year": 2000 + x, "y": y})
+    formula, new = "y ~ year + (year | g)", pd.DataFrame({"g": [99], "year": [2000.0]})
+    draws = ms.sample(table, formula=formula, chains=1, draws=400)
+    spread = float(ms.posterior_predictive(draws, new, unseen="nan").std())
+    ends = ms.fit(table, formula=formula).predict(new, interval="response", unseen="nan").iloc[0]
+    # 400 draws give a deviation to 3.5%.
+    assert spread == pytest.approx((ends["upper"] - ends["lower"]) / (2 * 1.96), rel=0.14)
+
+
 @pytest.mark.filterwarnings("ignore:.*variance")
 @pytest.mark.parametrize(("term", "origin"), [("(x | g)", 0), ("(x | g)", 4e6)])
 def test_the_effects_of_a_singular_fit_predict_with_the_rows_noise(term, origin):
