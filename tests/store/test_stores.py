@@ -118,7 +118,7 @@ def stored_and_opened(folder, name, labels):
     return ms.open_draws(folder / "a.zarr").indexes[name]
 
 
-@pytest.mark.filterwarnings("error::zarr.errors.UnstableSpecificationWarning")
+@pytest.mark.filterwarnings("error:.*does not have a Zarr V3 specification")
 def test_a_key_may_be_called_status(tmp_path):
     assert list(stored_and_opened(tmp_path, "status", ["open", "shut"])) == ["open", "shut"]
 
