@@ -28,7 +28,7 @@ def encode_axis(name: str, labels: Any) -> tuple[Array, dict[str, str]]:
     index = pd.Index(labels)
     attributes = {}
     if index.dtype == object and all(type(label) is datetime.date for label in index):
-        index = pd.DatetimeIndex(index)
+        index = pd.DatetimeIndex(np.array(index, "datetime64[s]"))
         attributes = {_LABEL_TYPE: "date"}
     if getattr(index, "tz", None):
         attributes = {_LABEL_TYPE: f"zone {_zone_name(index.tz)}"}
