@@ -259,12 +259,14 @@ def _test_for_drift(
     it is the only one, or if it alone finds drift.
     """
 
-    def verdict_on(tested: list[str], left_out: list[str]) -> tuple[Verdict | None, list[str]]:
+    def verdict_on(
+        files_to_test: list[str], left_out: list[str]
+    ) -> tuple[Verdict | None, list[str]]:
         keys_in_the_test = {
-            file: key for file, key in keys.items() if file in tested or file not in left_out
+            file: key for file, key in keys.items() if file in files_to_test or file not in left_out
         }
         with borrowed_settings():
-            return drift_of(job, store, keys_in_the_test, tested)
+            return drift_of(job, store, keys_in_the_test, files_to_test)
 
     unmarked = [file for file in fresh if file not in marked]
     retested = [file for file in fresh if file in marked]
