@@ -365,12 +365,8 @@ class _Evaluation:
                 return constant
             case ast.List(elts=parts) | ast.Tuple(elts=parts):
                 return [self.value(part) for part in parts]
-            case ast.BinOp(left=left, op=ast.Add() | ast.Sub() as op, right=right) if (
-                self._stay_times(left, right)
-            ):
-                return _arithmetic(op, self.value(left), self.value(right))
             case ast.BinOp(left=left, op=op, right=right):
-                return _arithmetic(op, self.number(left), self.number(right))
+                return _arithmetic(op, *self._operands(op, left, right))
             case ast.UnaryOp(op=op, operand=operand):
                 return _arithmetic(op, self.number(operand))
             case ast.Compare(left=left, ops=[op], comparators=[right]):
@@ -383,11 +379,17 @@ class _Evaluation:
         """Return a value with any dates and durations in days."""
         return _in_days(self.value(node))
 
-    def _stay_times(self, *nodes: ast.AST) -> bool:
-        """Return whether some nodes are all dates or durations in C(), whose labels are times."""
-        if not self.expression.factor_call:
-            return False
-        return all(_in_days(value) is not value for value in map(self.value, nodes))
+    def _operands(self, op: ast.operator, left: ast.AST, right: ast.AST) -> list[Any]:
+        """Return the two sides of an operation, with dates and durations in days.
+
+        In C(), a sum or difference of two times stays a time, so that its labels are times.
+        """
+        values = [self.value(left), self.value(right)]
+        numbers = [_in_days(value) for value in values]
+        both_are_times = all(map(operator.is_not, numbers, values))
+        if both_are_times and self.expression.factor_call and isinstance(op, ast.Add | ast.Sub):
+            return values
+        return numbers
 
     def _comparable(self, left: ast.AST, right: ast.AST) -> tuple[Any, Any]:
         """Return the two sides of a comparison, with dates and durations in days.
