@@ -36,6 +36,9 @@ _SLOW_TAIL_LEVEL = 10.0
 # An overlap counts only if the p-value that the bulk is like the model's own is at least this,
 # since a small sample of overdispersed counts often passes 0.02.
 _SURELY_ALIKE = 0.2
+# A tenth of the rows at ``_NEAR`` deviations raises the top rung's spread of scores to about this.
+# Counts that spread wider are overdispersed throughout.
+_MOST_OVERLAP_SPREAD = 2.0
 # A kernel is tried only if Kish's effective sample size is at least this share of the rows, as it
 # is under most surveys' weights.
 _LEAST_EFFECTIVE = 0.5
@@ -95,6 +98,7 @@ class KernelFit:
         scores = self._compared.plain_scores.nearest
         attached = at.attached(self._compared)
         keeps_too_many = _too_many_in_a_tail(counts_by_side(scores, at.counts * attached))
+        keeps_too_many &= limits.spread[:, None] < _MOST_OVERLAP_SPREAD
         if not keeps_too_many.any():
             return self._no_groups
         eligibility = Eligibility(limits.squared_radius, limits.lowest, limits.highest)

@@ -40,13 +40,20 @@ Refit = Callable[[Equations, Array, Array], tuple[Array, Sequence[Effects]]]
 
 
 def dense_refit(bounds: Limits) -> Refit:
-    """Return the refit of a regression that has no effects."""
+    """Return the refit of a regression that has no effects.
+
+    Under a log link, a robust line may give a remote row a mean of 1e30, and each of Newton's steps
+    lowers that only by a factor of e. So a group that finds no root starts again from a theta of 0,
+    at which a line is flat.
+    """
 
     def refit(equations: Equations, theta: Array, groups: Array) -> tuple[Array, Sequence[Effects]]:
         function = slopes_function(equations.take(groups), TOP)
-        rough_count = ROUGH_SHARE * equations.size
-        refitted, _ = solve(function, theta[groups], bounds.take(groups), rough_count)
-        return refitted, ()
+        limits, rough_count = bounds.take(groups), ROUGH_SHARE * equations.size
+        root, converged = solve(function, theta[groups], limits, rough_count)
+        flat = np.where(converged[:, None], np.nan, np.zeros(root.shape))
+        other_root, other_converged = solve(function, flat, limits, rough_count)
+        return np.where(other_converged[:, None], other_root, root), ()
 
     return refit
 

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import bdtrc, chdtri, ndtri, stdtrit
+from scipy.special import bdtrc, chdtri, ndtr, ndtri, stdtrit
 
 from mmd_scale.arrays import TINY, times_vector, weighted_quantile, without_nan
 from mmd_scale.matrices import inverse_of_positive
@@ -44,9 +44,12 @@ _COMPACT_TAIL_SHARE = 0.04
 # A cloud of remote covariates is tight if its distances' upper quartile is under this many times
 # their lower quartile.
 _TIGHT_QUARTILE_RATIO = 2.0
-# Where this share of the rows may lie anywhere in the bulk, as censored rows and the zeros of a
-# rare count may, nothing shows that the bulk has the model's shape.
+# Where this share of continuous responses may lie anywhere in the bulk, as censored ones may,
+# nothing shows that the bulk has the model's shape.
 _MOST_UNSEEN = 0.5
+# A bulk of counts is coarse if its counts have on average this chance under their laws, as under a
+# Poisson mean of 0.9. Its two or three values then fit that law however overdispersed the rest is.
+_COARSE_CHANCE = 1 / 3
 _MATCHED_TAIL = 0.005  # the tail probability at which a t quantile is compared with a normal one
 _TEST_LEVEL = 0.01  # of the tests for a long tail of covariates, and for scores that follow them
 # Rows with remote covariates are left out if they differ from the other rows' fit at this level,
@@ -345,20 +348,29 @@ class Scoring:
 
         The lower side comes first. A small one means that a long tail there may be genuine.
         """
-        low, high = self._unrounded_scores
         # A far row among few widens even a robust fit, so the other rows' spread may be the truer.
         units = np.minimum(
             np.sqrt(self._residual_variances), self._studentising_divisors / self._widening
         )
         scores = self._unrounded_scores.over(units)
         p_value = tails.bulk_likeness(scores, self.equations.counts * self.eligible)
-        if high is not None:
-            counts = self.equations.counts
-            unseen_share = np.vecdot((low < -1) & (high > 1), counts) / counts.sum(axis=1)
-            p_value = np.where(unseen_share > _MOST_UNSEEN, 0.0, p_value)
+        p_value = np.minimum(p_value, self._most_likeness())
         # Far rows that follow a covariate may be only louder ones, so they need a real valley.
         at_random = lies_at_random(self.equations, scores, self.eligible)
         return np.where(at_random, p_value, np.minimum(p_value, tails.VALLEY.least_likeness))
+
+    def _most_likeness(self) -> Array:
+        """Return each group's cap on the ``likeness``, since wide intervals show no shape."""
+        low, high = self._unrounded_scores
+        counts = self.equations.counts
+        if high is None:
+            return np.ones(len(counts))
+        if self.equations.model.family.discrete:
+            chances = np.where(self.kept, ndtr(high) - ndtr(low), 0.0)
+            coarse = np.vecdot(chances, counts) > _COARSE_CHANCE * self._kept_count
+            return np.where(coarse, tails.STEEP_VALLEY.least_likeness, 1.0)
+        unseen_share = np.vecdot((low < -1) & (high > 1), counts) / counts.sum(axis=1)
+        return np.where(unseen_share > _MOST_UNSEEN, 0.0, 1.0)
 
     def _rows_between(self, below: Array, above: Array) -> Array:
         """Return the eligible rows whose scores against the others lie from -below to above."""

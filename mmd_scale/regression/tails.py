@@ -56,6 +56,8 @@ class ValleyRule(NamedTuple):
 
 #: The rule of a valley in a level tail, unless the bulk is far from the model's shape.
 VALLEY = ValleyRule(least_likeness=1e-6, power=2.0, nearest=NEAREST, share=0.5, depth=1.5)
+#: The rule of a valley in a steeper tail, which is all that a single bad row among a few can show.
+STEEP_VALLEY = ValleyRule(least_likeness=0.002, power=4.0, nearest=NEAREST, share=0.5, depth=1.5)
 #: The rules for the scores of the responses, of which any one suffices.
 RESPONSES = (
     # A bulk of another shape than the model's may have any tail, so the valley must lie far out.
@@ -64,8 +66,7 @@ RESPONSES = (
     # Where it has the model's shape, a tail that stays level is contamination even without a
     # valley.
     ValleyRule(least_likeness=0.02, power=2.0, nearest=NEAREST, share=np.inf, depth=-np.inf),
-    # So is a valley in a steeper tail, which is all that a single bad row among a few can show.
-    ValleyRule(least_likeness=0.002, power=4.0, nearest=NEAREST, share=0.5, depth=1.5),
+    STEEP_VALLEY,
 )
 #: The model says nothing of the covariates' shape. Beside a bulk with a long tail, as a skewed
 #: covariate has, only a gap of about a factor of 4 counts.
