@@ -53,7 +53,7 @@ def notes(estimate: Estimate) -> NotesByGroup:
     noise = design_effect(estimate)
     plain_counts = model.family.discrete and not model.specification.zeros
     if plain_counts and np.all(seen_exactly(equations.rows)):
-        yield from ((0, each) for each in _excess_zeros(compared, noise))
+        yield from _excess_zeros(compared, noise)
     used = (equations.leverage_weights(model.fitted_rung) == 1) & model.heeded(equations.rows)
     if model.specification.zeros:
         used = used & (equations.rows.y != 0)
@@ -96,22 +96,25 @@ def _advice_on_long_tails(model: ScoresRegression) -> str:
     return f"{family}, or give the spread a formula, such as '{model.family.parts[1].name} ~ x'"
 
 
-def _excess_zeros(compared: Comparison, noise: float) -> Iterator[Note]:
+def _excess_zeros(compared: Comparison, noise: float) -> NotesByGroup:
     """Yield a note on more zeros than the laws give, which warns if they move the fit.
 
-    It is for a single group, since fits of counts are never stacked. ``noise`` is the design
-    effect.
+    ``noise`` is the design effect.
     """
-    zero = compared.rows.y == 0
-    chances = np.nan_to_num(ndtr(compared.laws.score(np.zeros(1))[0]))
-    least = max(_EXCESS, _CLEAR * (noise * zero.mean() / len(zero)) ** 0.5)
-    if zero.mean() - chances.mean() > least:
+    zero = np.atleast_2d(compared.rows.y == 0)
+    chances = np.nan_to_num(ndtr(compared.laws.score(np.zeros(1))))
+    shares, expected = zero.mean(axis=1), chances.mean(axis=1)
+    least = np.maximum(_EXCESS, _CLEAR * np.sqrt(noise * shares / zero.shape[1]))
+    groups = np.flatnonzero(shares - expected > least)
+    if not len(groups):
+        return
+    pulling = compared.terms(NARROW, False).closeness > _PULLING
+    move_the_fit = ((zero - chances) * pulling).mean(axis=1) > least
+    for k in groups.tolist():
         excess = note(
-            "excess-zeros", share=zero.mean(), expected=chances.mean(), model=compared.model.name
+            "excess-zeros", share=shares[k], expected=expected[k], model=compared.model.name
         )
-        closeness = compared.terms(NARROW, False).closeness[0]
-        near = np.mean((zero - chances) * (closeness > _PULLING)) > least
-        yield excess if near else excess._replace(severity=Severity.REMARK)
+        yield k, excess if move_the_fit[k] else excess._replace(severity=Severity.REMARK)
 
 
 def _has_a_fixed_shape(model: ScoresRegression) -> bool:

@@ -30,16 +30,18 @@ _WIDE_SCORES = (-2.5, 2.5)
 def best_start(equations: Equations, bounds: Limits) -> Array:
     """Return the best of the fixed points that the model's starts lead to on the lowest rung.
 
-    A model with a single start gets that start back, unsolved. For classes with a share of wrong
+    A group with a single start gets that start back, unsolved. For classes with a share of wrong
     labels, it is the fixed point at which that share is held.
     """
     starts = equations.model.starts
     function = slopes_function(equations, equations.model.blurred(LADDER[0]))
     if equations.model.categorical and equations.model.family.vanishing:
         return _with_the_share_held(equations, function, bounds)
-    if np.isnan(starts[:, 1:]).all():
+    has_rivals = ~np.isnan(starts[:, 1:]).all(axis=(1, 2))
+    if not has_rivals.any():
         return starts[:, 0]
     roots = starts.copy()
+    starts = np.where(has_rivals[:, None, None], starts, np.nan)
     shares, spreads = np.full((2, *starts.shape[:2]), np.nan)
     for k in range(starts.shape[1]):
         theta, converged = solve(function, starts[:, k], bounds, ROUGH_SHARE * equations.size)

@@ -178,6 +178,8 @@ class Fitter:
         pending = complete_counts > 0
         stackable = (complete_counts == piece.sizes) | (self.settings.nan_policy == "omit")
         stackable[group_of_row[np.isinf(x).any(axis=1)]] = False
+        if rows.cleaner.requirement:  # a group that fails it is refused alone, with the cause
+            stackable[group_of_row[complete & ~rows.cleaner.requirement.test(x[:, 0])]] = False
         stackable &= pending & (piece.sizes <= longest_stacked(model, self.settings))
         x = x[complete]
         starts = complete_counts.cumsum() - complete_counts

@@ -66,16 +66,18 @@ def directions(
         return memory[key]
 
     coordinates = _shape_coordinates(laws)
-    shared = np.empty((len(coordinates), groups, 1))
+    shared = np.zeros((len(coordinates), groups, 1))
     varying = []
     for k, each in enumerate(coordinates):
         if np.ndim(each) and each.shape[-1] > 1:
             varying.append(k)
-            each = each[..., :1]
-        shared[k] = each
+        else:
+            shared[k] = each
     if not varying:
         return Directions(*(each[..., None] for each in of_shapes(shared)))
-    points, places, weights = _lattice([np.atleast_2d(coordinates[k]) for k in varying], groups)
+    # Groups whose other coordinates are equal, as those of Poisson laws are, share one lattice.
+    owners = np.arange(groups) if np.ptp(shared, axis=1).any() else np.zeros(groups, int)
+    points, places, weights = _lattice([np.atleast_2d(coordinates[k]) for k in varying], owners)
     point_groups, *point_positions = points
     shapes = shared[:, point_groups]
     for k, position in zip(varying, point_positions, strict=True):
@@ -140,18 +142,20 @@ def _laws_of_shape(template: RowLaws, coordinates: list[Array]) -> RowLaws:
     )
 
 
-def _lattice(coordinates: list[Array], groups: int) -> tuple[Array, list[Array], list[Array]]:
+def _lattice(coordinates: list[Array], owners: Array) -> tuple[Array, list[Array], list[Array]]:
     """Return the lattice's points that the rows lie among, and how to interpolate between them.
 
-    Each point is a column: its group, and then its position along each coordinate in steps of
-    ``_SPACING``. The two lists have an array (groups, rows) for each corner of a row's cell: the
-    index of that corner among the points, and its weight in multilinear interpolation.
+    ``owners`` gives each group the group whose lattice it uses. Each point is a column: its owner,
+    and then its position along each coordinate in steps of ``_SPACING``. The two lists have an
+    array (groups, rows) for each corner of a row's cell: the index of that corner among the points,
+    and its weight in multilinear interpolation.
     """
     import pandas as pd
 
+    groups = len(owners)
     shape = groups, max(each.shape[1] for each in coordinates)
     axis_length = int(2 * _REACH / _SPACING) + 2
-    cell_keys = np.arange(groups)[:, None]
+    cell_keys = owners[:, None]
     fractions = []
     for each in coordinates:
         place = (np.fmax(np.fmin(each, _REACH), -_REACH) + _REACH) / _SPACING

@@ -86,23 +86,21 @@ def unseparated(rows: Rows, margins: Margins, names: list[str]) -> Rows:
     A separating direction widens some of the rows' ``margins``, and narrows none. ``names`` are
     those of the first coefficients. Any others are cuts between classes, which no message names.
     """
-    from scipy.optimize import linprog
-
+    if rows.stacked:
+        of_groups = _bounded(margins(rows.subsample)).swapaxes(0, 1)
+        separated = np.array([_separating_direction(*each) is not None for each in of_groups])
+        if separated.any():
+            raise Separated("covariates separate the responses of some groups", groups=separated)
+        return rows
     for _ in range(_ROUNDS):
-        below, above = _bounded(margins(rows.subsample))
-        pinned = below[(below == -above).all(axis=1)]  # rows whose predictions cannot move at all
-        if len(pinned) and np.linalg.matrix_rank(pinned) == below.shape[1]:
+        direction = _separating_direction(*_bounded(margins(rows.subsample)))
+        if direction is None:
             return rows
-        limits = -np.vstack([below, above])
-        limits = limits[limits.any(axis=1)]
-        solution = linprog(limits.sum(axis=0), limits, np.zeros(len(limits)), bounds=(-1, 1))
-        if not solution.success or -solution.fun < _NOT_ZERO:
-            return rows
-        test = functools.partial(_on_the_wrong_side, margins, solution.x)
+        test = functools.partial(_on_the_wrong_side, margins, direction)
         with_witnesses = _with_witnesses(rows, test)
         if with_witnesses is None:
             involved = [
-                name for name, v in zip(names, solution.x, strict=False) if abs(v) > 10 * _NOT_ZERO
+                name for name, v in zip(names, direction, strict=False) if abs(v) > 10 * _NOT_ZERO
             ]
             verb = "predicts" if len(involved) == 1 else "predict"
             raise Separated(
@@ -112,6 +110,19 @@ def unseparated(rows: Rows, margins: Margins, names: list[str]) -> Rows:
             )
         rows = with_witnesses
     return rows
+
+
+def _separating_direction(below: Array, above: Array) -> Array | None:
+    """Return coefficients that widen some of one group's margins and narrow none, or None."""
+    from scipy.optimize import linprog
+
+    pinned = below[(below == -above).all(axis=1)]  # rows whose predictions cannot move at all
+    if len(pinned) and np.linalg.matrix_rank(pinned) == below.shape[1]:
+        return None
+    limits = -np.vstack([below, above])
+    limits = limits[limits.any(axis=1)]
+    solution = linprog(limits.sum(axis=0), limits, np.zeros(len(limits)), bounds=(-1, 1))
+    return solution.x if solution.success and -solution.fun >= _NOT_ZERO else None
 
 
 def _bounded(design: Array) -> Array:

@@ -73,14 +73,14 @@ def _margins_of(model: Regression, designer: Designer) -> Margins | None:
 
 def _margins_from_ends(model: Regression, designer: Designer, x: Array) -> Array:
     """Return the margins of raw counts. One outside the support is an outlier, and has none."""
-    y, trials = x[:, 0], None
+    y, trials = x[..., 0], None
     largest = max(model.family.atoms) or np.inf
     if model.family.takes_trials:
         rows = model.split(x)
         y, trials = rows.y, rows.trials
         largest = trials
-    design = designer(x) * model.family.inside(y, trials)[:, None]
-    return np.array([design * (y > 0)[:, None], -design * (y < largest)[:, None]])
+    design = designer(x) * model.family.inside(y, trials)[..., None]
+    return np.array([design * (y > 0)[..., None], -design * (y < largest)[..., None]])
 
 
 def _margins_from_cuts(family: Ordinal, free_cuts: Array, designer: Designer, x: Array) -> Array:
@@ -180,8 +180,11 @@ def standardization(rows: Rows, model: Regression, kernel: Kernel, seed: int) ->
     centre, spread = 0 * ones, ones.copy()
     centre[covariates] = median(x, axis=-2) * centred
     spread[covariates] = _widths(x.mT, robust_sigma(x, centre[covariates]))
-    if model.takes_a_unit and not rows.stacked:
-        spread[0] = model.family.unit_of(rows.subsample[:, 0])
+    if model.takes_a_unit:
+        response_units = np.array([model.family.unit_of(each[:, 0]) for each in rows.samples])
+        if rows.stacked and (response_units != 1).any():
+            raise Refusal("some groups need a unit of their own", groups=response_units != 1)
+        spread[..., 0] = response_units[0]
     return Standardization(centre, spread, ones, ones, kernel, rows.count, seed)
 
 

@@ -131,7 +131,9 @@ class ScoresRegression(Regression):
 
     def __init__(self, specification: Specification, fixed: Mapping[str, Any]) -> None:
         super().__init__(specification, fixed)
-        simple = self.continuous and self.family.central and not self.design.packing
+        # A start for several classes, or for wrong labels, comes from all the rows' shares.
+        starts_from_shares = self.categorical and len(self.family.parts) > 1
+        simple = self.family.central and not (starts_from_shares or self.design.packing)
         self.stackable = simple and self.moving[0].all() and not specification.zeros
         self.stackable &= not specification.multilevel_terms
 

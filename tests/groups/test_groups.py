@@ -90,6 +90,24 @@ def test_regressions_with_codes_equal_their_own_fits_at_any_size(columns):
 
 
 @quietly
+@pytest.mark.parametrize("model", ["poisson", "nbinom", "bernoulli"])
+def test_regressions_of_counts_and_events_equal_their_own_fits(rng, model):
+    x = rng.normal(size=(16, 60))
+    y = 1.0 * rng.poisson(rng.gamma(1, np.exp(x / 2) * np.geomspace(0.5, 8, 16)[:, None]))
+    if model == "bernoulli":
+        y = 1.0 * (y > np.median(y, axis=1, keepdims=True))
+    y[[2] if model == "bernoulli" else [2, 5, 8], :4] = 999
+    if model == "poisson":
+        y[5] /= 7  # amounts, which take a unit of their own
+    y[1] = x[1] == x[1].max()  # separated
+    found = ms.fit_groups(y.ravel(), model, by=np.arange(16).repeat(60), covariates=x.ravel())
+    assert "separation" in found["note"][1].item()
+    assert ("other than 0 or 1" in found["note"][2].item()) == (model == "bernoulli")
+    for k in np.setdiff1d(range(16), [1, 2] if model == "bernoulli" else [1]):
+        same_as_alone(found.isel(group=k), ms.fit(y[k], model, covariates=x[k]))
+
+
+@quietly
 @pytest.mark.parametrize("model", list(LAWS)[:-1])
 def test_the_intervals_of_groups_with_codes_cover(model):
     x = xr.DataArray(LAWS[model].rvs((400, 200), random_state=1), dims=("cell", "time"))
