@@ -14,6 +14,7 @@ from mmd_scale.types import Array
 # more than the arithmetic that they spare.
 _LEAST_HALF = 32
 _ROUNDING = 1e-14  # how far rounding may move an eigenvalue of a correlation matrix
+_CLEAR = 1e-9  # an eigenvalue of a correlation matrix that is far over any rounding
 _LEAST_SEARCHED = 200  # columns, under which finding blocks takes about as long as an inverse
 
 
@@ -46,6 +47,26 @@ def _inverse_of_lower(triangles: Array) -> Array:
     second = inverses[..., lower, lower] = _inverse_of_lower(triangles[..., lower, lower])
     inverses[..., lower, upper] = -second @ triangles[..., lower, upper] @ first
     return inverses
+
+
+def clearly_positive(matrices: Array) -> bool:
+    """Return whether all the symmetric matrices are positive definite, by far more than rounding.
+
+    The test takes a tenth of the time of finding their eigenvalues.
+    """
+    _, correlations = _correlations(matrices)
+    try:
+        np.linalg.cholesky(correlations - _CLEAR * np.eye(matrices.shape[-1]))
+    except np.linalg.LinAlgError:
+        return False
+    return True
+
+
+def plain_inverse(matrices: Array) -> Array:
+    """Return the inverses of square matrices, whose coordinates may have very different units."""
+    sizes = _sizes(matrices)
+    units = outer(sizes, sizes)
+    return np.linalg.inv(matrices / units) / units
 
 
 def principal_whitening(matrices: Array) -> Array:
@@ -166,6 +187,10 @@ def sandwiched(outside: Array, inside: Array) -> Array:
     inside = without_nan(inside)
     sizes = np.sqrt(np.abs(diagonal(inside)))
     sizes = np.where(sizes > 1e-10 * sizes.max(axis=-1, keepdims=True), sizes, 1.0)
-    values, axes = np.linalg.eigh(inside / outer(sizes, sizes))
-    root = outside @ (sizes[..., None] * axes)
+    outside, inside = outside * sizes[..., None, :], inside / outer(sizes, sizes)
+    if clearly_positive(inside):
+        root = outside @ np.linalg.cholesky(inside)
+        return root @ root.mT
+    values, axes = np.linalg.eigh(inside)
+    root = outside @ axes
     return (root * values[..., None, :]) @ root.mT

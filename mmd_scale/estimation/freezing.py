@@ -200,9 +200,9 @@ def _widening(
     # The two cuts around a rare class move together, so its few rows do not settle their errors.
     # All coordinates then take the degrees of freedom of the first predictor.
     places = np.multiply(model.predictor_places, not model.family.further_parts_shift)
-    freedom = np.minimum(solution.freedom, residual_freedom[:, None])[:, places]
+    freedom = np.minimum(solution.freedom, residual_freedom[:, None])
     factors = np.pad(
-        t_widening(np.maximum(freedom, LEAST_FREEDOM)),
+        t_widening(np.maximum(freedom, LEAST_FREEDOM))[:, places],
         [(0, 0), (0, int(problem.contamination.estimated))],
     )
     return np.maximum(factors / (score_covariance.widening if score_covariance else 1.0), 1.0)

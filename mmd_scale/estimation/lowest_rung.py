@@ -37,7 +37,7 @@ def best_start(equations: Equations, bounds: Limits) -> Array:
     function = slopes_function(equations, equations.model.blurred(LADDER[0]))
     if equations.model.categorical and equations.model.family.vanishing:
         return _with_the_share_held(equations, function, bounds)
-    has_rivals = ~np.isnan(starts[:, 1:]).all(axis=(1, 2))
+    has_rivals = (~np.isnan(starts[:, 1:])).sum(axis=(1, 2)) > 0
     if not has_rivals.any():
         return starts[:, 0]
     roots = starts.copy()

@@ -23,8 +23,8 @@ _FLOOR = 1e-7
 # this is a straight line already, and its variance falls no further.
 _NEGLIGIBLE = 1e-3
 _TO_THE_EDGE = 0.9  # the share of the way that one step takes a variance towards 0
-_MOST_FALL = 2.3  # of the logarithm of a smooth's variance in one step: a factor of 10
-_MOST_RISE = 4.6  # likewise: a factor of 100
+# The steps that are tried in the logarithm of a smooth's variance: from a tenth of it to 100 times.
+_LOG_FACTORS = 0.1 * np.arange(-23, 47)
 # A rise of 1 in that logarithm counts as a step of at least this many standard errors. From a
 # straight line even a long rise is slight in errors, and the fit would stop too early.
 _ERRORS_PER_RISE = 0.02
@@ -194,17 +194,34 @@ def smoothness_step(coefficients: Array, covariance: Array, variance: float) -> 
     """Return a smooth's next variance, and that step in standard errors.
 
     The penalised ``coefficients`` have the prior ``variance`` and the posterior ``covariance``. The
-    step is Fellner and Schall's update, lengthened towards Fisher's where that is the longer.
+    step goes to the nearest peak of the marginal likelihood, given the other smooths' variances.
     """
-    hat = np.eye(len(covariance)) - covariance / variance
-    freedom = max(np.trace(hat), 1e-12)
-    squares = max((hat * hat).sum(), 1e-24)
-    ratio = max(coefficients @ coefficients / (variance * freedom), 1e-12)
-    lengthening = min(freedom / squares, 2.0)  # more could overshoot without end
-    most_fall = _MOST_FALL if freedom > _NEGLIGIBLE else 0.0
-    step = np.clip(np.log(ratio) * lengthening, -most_fall, _MOST_RISE)
-    in_errors = abs(step) * (squares / 2) ** 0.5
+    # Along each axis, the posterior keeps a share of the prior's variance. The rest is its freedom.
+    kept_shares, axes = np.linalg.eigh(covariance / variance)
+    kept_shares = np.clip(kept_shares, TINY, 1)
+    freedoms = 1 - kept_shares
+    squares = (coefficients @ axes) ** 2 / variance
+    factors = np.exp(_LOG_FACTORS)[:, None]
+    divisors = kept_shares + factors * freedoms
+    # Twice the slope of the log likelihood in the log variance, at each multiple of the variance.
+    slopes = (factors * (squares / divisors - freedoms) / divisors).sum(axis=1)
+    step = _nearest_peak(_LOG_FACTORS, slopes)
+    if freedoms.sum() < _NEGLIGIBLE:
+        step = max(step, 0.0)
+    in_errors = abs(step) * (freedoms @ freedoms / 2) ** 0.5
     return variance * float(np.exp(step)), max(in_errors, _ERRORS_PER_RISE * step)
+
+
+def _nearest_peak(grid: Array, slopes: Array) -> float:
+    """Return where a climb from 0 ends, given a function's ``slopes`` on a grid through 0."""
+    uphill = np.sign(slopes[grid == 0][0]) or 1.0
+    ahead = np.flatnonzero(uphill * grid >= 0)[:: int(uphill)]
+    past_the_peak = np.flatnonzero(uphill * slopes[ahead] < 0)
+    if not len(past_the_peak):
+        return float(grid[ahead[-1]])
+    before, after = ahead[past_the_peak[0] - 1], ahead[past_the_peak[0]]
+    share = slopes[before] / (slopes[before] - slopes[after])
+    return float(grid[before] + share * (grid[after] - grid[before]))
 
 
 class Spread(NamedTuple):

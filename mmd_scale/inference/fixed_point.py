@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmd_scale.arrays import TINY, diagonal, outer, times_vector, without_nan
-from mmd_scale.matrices import whitening
+from mmd_scale.matrices import clearly_positive, plain_inverse, whitening
 from mmd_scale.types import Array
 
 _MOST_STEPS = 60  # from a fair start 3 to 10 suffice
@@ -106,6 +106,8 @@ def redundant(information: Array) -> Array:
     information = without_nan(information)
     sizes = np.sqrt(np.abs(diagonal(information)))
     is_redundant = ~(sizes > 1e-150)
+    if clearly_positive(information):
+        return is_redundant
     identity = np.eye(sizes.shape[1])
     while True:
         remaining = np.where(is_redundant, np.inf, sizes)
@@ -126,8 +128,12 @@ def stable_inverse(slopes: Slopes, held: Array, least: Array | float) -> Array:
     """
     free = outer(~held, ~held)
     held_identity = held[..., None] * np.eye(held.shape[1])
-    white = whitening(np.where(free, slopes.information, held_identity))
-    relative = white @ np.where(free, without_nan(slopes.jacobian), held_identity) @ white.mT
+    information = np.where(free, slopes.information, 0.0)
+    jacobian = np.where(free, without_nan(slopes.jacobian), held_identity)
+    if clearly_positive((jacobian + jacobian.mT) / 2 - np.reshape(least, (-1, 1, 1)) * information):
+        return plain_inverse(jacobian) * free
+    white = whitening(information + held_identity)
+    relative = white @ jacobian @ white.mT
     eigenvalues, axes = np.linalg.eigh((relative + relative.mT) / 2)
     rounding = _SINGULAR * np.abs(relative).max(axis=(1, 2))[:, None]
     floor = np.maximum(np.reshape(least, (-1, 1)), rounding)
