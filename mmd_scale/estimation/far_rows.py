@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmd_scale.data.rows import Block, Rows
-from mmd_scale.regression import attachment, bulk, tails
+from mmd_scale.regression import attachment, bulk, remote_covariates, tails
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.observations import Scores
 from mmd_scale.regression.scores_metric import Attachment, ScoresRegression
@@ -69,7 +69,7 @@ class Zone:
         outer = self.outer
         least_squared_radius = self.inner.squared_radius[0]
         squared_radius = np.clip(
-            attachment.covariate_limits(equations, least_squared_radius),
+            remote_covariates.limits(equations, least_squared_radius),
             least_squared_radius,
             outer.squared_radius,
         )

@@ -17,7 +17,7 @@ from mmd_scale.estimation.lowest_rung import ROUGH_SHARE
 from mmd_scale.estimation.roots import Solution, slopes_function
 from mmd_scale.inference.fixed_point import Limits, solve
 from mmd_scale.matrices import sandwiched
-from mmd_scale.regression import attachment
+from mmd_scale.regression import attachment, remote_covariates
 from mmd_scale.regression.attachment import Eligibility, Scoring
 from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.equations import Equations
@@ -84,7 +84,7 @@ class _KeptRows:
 
     def __init__(self, equations: Equations, start: Array) -> None:
         self.ties = Ties.of(np.atleast_2d(equations.rows.y), equations.counts)
-        squared_radius = attachment.covariate_limits(equations)
+        squared_radius = remote_covariates.limits(equations)
         self.eligibility = Eligibility(squared_radius, self.ties.lowest, self.ties.highest)
         eligible = self.eligibility.rows(equations)
         self.kept = attachment.first_kept(equations.at(start), start, eligible)

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import bdtrc, chdtri, ndtr, ndtri, stdtrit
+from scipy.special import chdtri, ndtr
 
 from mmd_scale.arrays import TINY, times_vector, weighted_quantile, without_nan
 from mmd_scale.matrices import inverse_of_positive
@@ -37,21 +37,13 @@ _INTERVAL_PLACES = (np.arange(4) + 0.5) / 4
 # The largest variance of a left-out row's prediction, over that of its noise. Without a limit, a
 # level whose rows are all left out would take any of them back.
 _MOST_PREDICTION_VARIANCE = 100.0
-# The covariates' tail begins at this score, as ``Bulk.scores`` gives it.
-_TAIL_SCORE = 2.5
-# A bulk of covariates is compact if its tail has at most this share of it: twice a normal law's.
-_COMPACT_TAIL_SHARE = 0.04
-# A cloud of remote covariates is tight if its distances' upper quartile is under this many times
-# their lower quartile.
-_TIGHT_QUARTILE_RATIO = 2.0
 # Where this share of continuous responses may lie anywhere in the bulk, as censored ones may,
 # nothing shows that the bulk has the model's shape.
 _MOST_UNSEEN = 0.5
 # A bulk of counts is coarse if its counts have on average this chance under their laws, as under a
 # Poisson mean of 0.9. Its two or three values then fit that law however overdispersed the rest is.
 _COARSE_CHANCE = 1 / 3
-_MATCHED_TAIL = 0.005  # the tail probability at which a t quantile is compared with a normal one
-_TEST_LEVEL = 0.01  # of the tests for a long tail of covariates, and for scores that follow them
+_TEST_LEVEL = 0.01  # of the test for scores that follow the covariates
 # Rows with remote covariates are left out if they differ from the other rows' fit at this level,
 _DISAGREEMENT_LEVEL = 0.05
 # and by at least this many normal scores in root mean square. No model is exactly right, so with
@@ -62,7 +54,7 @@ _LEAST_LEVERAGE = 1e-12  # is added to each, so that rows count alike if none ha
 _LEAST_INFORMATION = 1e-16  # stands for that of a class whose probability rounds to 0 or 1
 # Where the law sets the spread, as for counts, ties may raise the scores' spread from 1 up to this.
 _MOST_SPREAD_FLOOR = 2.0
-#: A row whose score against the other rows is larger than this always lies beyond a valley.
+#: A lone row whose score against the other rows is larger than this lies beyond a valley.
 FAR_BY_ITSELF = 12.0
 
 
@@ -94,49 +86,6 @@ def points_of(scores: Scores, units: Array, masses: Array, heap: Array) -> Point
     masses = (masses * np.isfinite(nearest) / points.shape[2])[..., None]
     arrays = np.broadcast_arrays(points, masses, masses * ~heap[..., None])
     return Points(*(each.reshape(len(points), -1) for each in arrays))
-
-
-def covariate_limits(equations: Equations, attached: float = 0.0) -> Array:
-    """Return each group's squared radius beyond which covariates stand apart from the others.
-
-    Those within the squared radius ``attached`` do not. A tight cloud beside a compact bulk needs
-    only a valley before it. Otherwise a covariate may be merely skewed, and it takes a wide gap.
-    """
-    ellipsoid = equations.model.bulk
-    counts = equations.counts
-    widening = tail_widening(equations.model.units.n / 2)  # the bulk rests on half of the rows
-    scores = ellipsoid.scores(equations.squared_radii) / widening
-    nearest = ellipsoid.scores(np.full((len(scores), 1), attached)).max() / widening
-
-    def limits_at(likeness: float) -> Array:
-        points = Points(scores, counts, counts)
-        likenesses = np.full(len(scores), likeness)
-        reach = tails.reach(points, tails.COVARIATES, likenesses, nearest)
-        return np.maximum(ellipsoid.squared_radii_at(widening * reach), 1.0)
-
-    # A likeness of 1 admits both rules of ``tails.COVARIATES``, and one of 0 only the wide gap.
-    at_a_valley, at_a_wide_gap = limits_at(1.0), limits_at(0.0)
-    bulk_counts = counts * (equations.squared_radii <= at_a_valley[:, None])
-    tail_count = (bulk_counts * (scores > _TAIL_SCORE)).sum(axis=1)
-    total = bulk_counts.sum(axis=1)
-    compact_bulk = (
-        bdtrc(np.round(tail_count) - 1, np.round(total).astype(int), _COMPACT_TAIL_SHARE)
-        > _TEST_LEVEL
-    )
-    cloud_counts = counts * (equations.squared_radii <= at_a_wide_gap[:, None]) - bulk_counts
-    lower_quartile, upper_quartile = (
-        weighted_quantile(scores, cloud_counts, level) for level in (0.25, 0.75)
-    )
-    return np.where(
-        compact_bulk & (upper_quartile < _TIGHT_QUARTILE_RATIO * lower_quartile),
-        at_a_valley,
-        at_a_wide_gap,
-    )
-
-
-def tail_widening(freedom: Array | float) -> Array:
-    """Return a far quantile of the t law with this ``freedom``, over the normal law's."""
-    return stdtrit(np.maximum(freedom, 2), _MATCHED_TAIL) / ndtri(_MATCHED_TAIL)
 
 
 def with_noise_by_weight(equations: Equations, theta: Array) -> Equations:
@@ -325,7 +274,7 @@ class Scoring:
     @cached_property
     def _widening(self) -> Array:
         """The factor by which limits widen, since a spread from few rows is itself in doubt."""
-        return tail_widening(self._freedom - 1)
+        return tails.widening(self._freedom - 1)
 
     @cached_property
     def _unrounded_scores(self) -> Scores:

@@ -85,10 +85,15 @@ class Bulk(NamedTuple):
                 bulk.whitening[np.ix_(members, columns, columns)] = whitening
         return bulk
 
-    def squared_radii(self, x: Array) -> Array:
-        """Return each row's squared radius, as (groups, rows). It is at most 1 inside the bulk."""
+    def whitened(self, x: Array) -> Array:
+        """Return the rows' whitened gaps from the centre, as (groups, columns, rows)."""
         whitened = self.whitening.mT @ x.mT
         whitened -= (self.centre[:, None] @ self.whitening).mT
+        return whitened
+
+    def squared_radii(self, x: Array) -> Array:
+        """Return each row's squared radius, as (groups, rows). It is at most 1 inside the bulk."""
+        whitened = self.whitened(x)
         with np.errstate(over="ignore"):
             squares = np.einsum("gcr,gcr->gr", whitened, whitened)
             for k in np.flatnonzero(self.inverse_reach.any(axis=0)):

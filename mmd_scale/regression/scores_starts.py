@@ -235,12 +235,11 @@ def _observed_quantiles(
             residuals = model.family.linked(y, lines.rows.trials)[..., None] - fitted
         lines = lines._replace(residuals=without_nan(residuals))
     by_line = lines.residuals.mT.reshape(-1, y.shape[-1])
-    observed, used_count = _middle_quantiles(without_nan(by_line))
+    least = np.repeat(lines.least_spread(), lines.residuals.shape[-1])[:, None] * model.continuous
+    observed, used_count = _middle_quantiles(without_nan(by_line), least[:, 0])
     medians = observed[:, [_MEDIAN]]
-    if model.continuous:
-        least = np.repeat(lines.least_spread(), len(observed) // len(np.atleast_2d(y)))[:, None]
-        collapsed = observed[:, _SCORES == 1] - observed[:, _SCORES == -1] < 2 * least
-        observed = np.where(collapsed, medians + least * _SCORES, observed)
+    collapsed = observed[:, _SCORES == 1] - observed[:, _SCORES == -1] < 2 * least
+    observed = np.where(collapsed, medians + least * _SCORES, observed)
     return medians + (observed - medians) / exact_share**0.5, used_count
 
 
@@ -274,12 +273,16 @@ def _costs(observed: Array, expected: Array, typical: Any, discrete: bool) -> Ar
     return ((observed[:, None] - expected) ** 2).mean(axis=2) / variance
 
 
-def _middle_quantiles(residuals: Array) -> tuple[Array, Array]:
-    """Return the quantiles of each list of residuals without its far ones, and their number."""
+def _middle_quantiles(residuals: Array, least_spread: Array) -> tuple[Array, Array]:
+    """Return the quantiles of each list of residuals without its far ones, and their number.
+
+    Where most residuals are 0, the ``least_spread`` says which are far.
+    """
     ordered = np.sort(residuals)
     first, stop = np.zeros(len(ordered), int), np.full(len(ordered), ordered.shape[1])
     for _ in range(2):
         sigma = MAD_TO_DEVIATION * sorted_quantiles(np.sort(np.abs(ordered)), 0.5, 0, stop - first)
+        sigma = np.where(sigma > 0, sigma, least_spread)
         reach = np.where(sigma > 0, _FAR * sigma, np.inf)[:, None]
         first, stop = (ordered < -reach).sum(axis=1), (ordered <= reach).sum(axis=1)
     return sorted_quantiles(ordered, _LEVELS, first, stop).T, stop - first

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc, ndtr, rel_entr
+from scipy.special import chdtrc, ndtr, ndtri, rel_entr, stdtrit
 
 from mmd_scale.arrays import TINY, histogram
 from mmd_scale.regression.observations import Scores, shares_by_bin
@@ -37,6 +37,7 @@ _BULK_EDGES = np.linspace(-2.6, 2.6, 14)
 # The Kullback-Leibler divergence from a normal law that a bulk may have beyond chance. It is half
 # of what Lomax rows show under a gamma law.
 _SLIGHT_DIVERGENCE = 0.004
+_MATCHED_TAIL = 0.005  # the tail probability at which a t quantile is compared with a normal one
 
 
 class ValleyRule(NamedTuple):
@@ -52,6 +53,8 @@ class ValleyRule(NamedTuple):
     share: float
     #: and more than this many standard errors under that peak.
     depth: float
+    #: At most this share of all the rows lies in the valley.
+    most_rows: float = 1.0
 
 
 #: The rule of a valley in a level tail, unless the bulk is far from the model's shape.
@@ -62,6 +65,8 @@ STEEP_VALLEY = ValleyRule(least_likeness=0.002, power=4.0, nearest=NEAREST, shar
 RESPONSES = (
     # A bulk of another shape than the model's may have any tail, so the valley must lie far out.
     ValleyRule(least_likeness=0.0, power=2.0, nearest=4.0, share=0.5, depth=1.5),
+    # Or it must be empty, for a factor of about 3. A single row beyond it then suffices.
+    ValleyRule(least_likeness=0.0, power=3.0, nearest=4.0, share=0.01, depth=1.5),
     VALLEY,
     # Where it has the model's shape, a tail that stays level is contamination even without a
     # valley.
@@ -72,7 +77,7 @@ RESPONSES = (
 #: covariate has, only a gap of about a factor of 4 counts.
 COVARIATES = (
     ValleyRule(least_likeness=0.0, power=2.0, nearest=4.0, share=1e-5, depth=0.0),
-    ValleyRule(least_likeness=1.0, power=3.0, nearest=2.5, share=0.8, depth=0.5),
+    ValleyRule(least_likeness=1.0, power=3.0, nearest=2.5, share=0.8, depth=0.5, most_rows=0.06),
 )
 #: Real effects are often skewed, and too few to show it, so they always need a real valley.
 LEVELS = (ValleyRule(least_likeness=0.0, power=3.0, nearest=3.0, share=0.5, depth=1.5),)
@@ -91,6 +96,11 @@ class Points(NamedTuple):
     def mirrored(self) -> Points:
         """Return the points with their signs changed, so that the lower tail is the upper."""
         return self._replace(scores=-self.scores)
+
+
+def widening(freedom: Array | float) -> Array:
+    """Return a far quantile of the t law with this ``freedom``, over the normal law's."""
+    return stdtrit(np.maximum(freedom, 2), _MATCHED_TAIL) / ndtri(_MATCHED_TAIL)
 
 
 def bulk_likeness(scores: Scores, masses: Array) -> Array:
@@ -142,13 +152,16 @@ def reach(
     size = bins.max(initial=0) + 1
     # Bin 0 gathers the scores under the first edge, and is dropped.
     counts = histogram(bins, points.masses, size)[:, 1:]
+    totals = points.masses.sum(axis=1, keepdims=True)
     spread_counts = histogram(bins, points.spread_masses, size)[:, 1:]
     first = int(np.searchsorted(_EDGES, np.log(max(nearest, NEAREST)) - 1e-9))
     limits = np.full(len(counts), np.inf)
     groups = np.arange(len(counts))
     # Far rows level the whole tail before them, so it is looked at again without them.
     while len(groups) and counts.shape[1] > first + _STRETCHES[0]:
-        valleys = _deepest_valley(counts, spread_counts, rules, likeness[groups], first)
+        valleys = _deepest_valley(
+            counts, spread_counts, totals[groups], rules, likeness[groups], first
+        )
         has_a_valley = valleys > 0
         groups, valleys = groups[has_a_valley], valleys[has_a_valley]
         limits[groups] = np.exp(_EDGES[valleys])
@@ -159,12 +172,18 @@ def reach(
 
 
 def _deepest_valley(
-    counts: Array, spread_counts: Array, rules: Sequence[ValleyRule], likeness: Array, first: int
+    counts: Array,
+    spread_counts: Array,
+    totals: Array,
+    rules: Sequence[ValleyRule],
+    likeness: Array,
+    first: int,
 ) -> Array:
     """Return the place in ``_EDGES`` of each group's deepest valley with enough evidence.
 
     It is 0 for a group that has none. ``counts`` and ``spread_counts`` are the histograms of the
-    points' two kinds of mass, and no valley lies before the place ``first``.
+    points' two kinds of mass, and ``totals`` has each group's number of rows. No valley lies before
+    the place ``first``.
     """
     smoother, broad_smoother = (
         _smoother(k * _SMOOTHING)[: counts.shape[1], : counts.shape[1]] for k in (1, 2)
@@ -182,6 +201,7 @@ def _deepest_valley(
     apart = np.zeros(counts.shape, bool)
     for rule in rules:
         valley = (density < rule.share * lower_peak) & (depth > rule.depth)
+        valley &= density <= rule.most_rows * totals
         far = _EDGES[: counts.shape[1]] >= np.log(rule.nearest)
         apart |= (likeness[:, None] >= rule.least_likeness) & too_level[rule.power] & valley & far
     # In an empty valley the density is flat, so a broader smoothing finds its middle.

@@ -10,7 +10,7 @@ from mmd_scale.estimation.multilevel.system import System
 from mmd_scale.inference import components
 from mmd_scale.inference.components import Judgement, LevelEvidence
 from mmd_scale.regression import tails
-from mmd_scale.regression.attachment import FIRST_REACH, HALF_BAD, tail_widening
+from mmd_scale.regression.attachment import FIRST_REACH, HALF_BAD
 from mmd_scale.types import Array
 
 # The estimate of a level's log rate is about normal from this many events, which is its precision.
@@ -75,7 +75,7 @@ def _normal_scores(distances: Array, width: int) -> Array:
     """
     scores = np.sqrt(distances) - np.sqrt(width) + 1
     spread = max(float(quantiles(scores, 0.25)) / HALF_BAD, 1)
-    return scores / (spread * tail_widening(len(distances) / 2))
+    return scores / (spread * tails.widening(len(distances) / 2))
 
 
 def _before_a_valley(scores: Array) -> Array:
