@@ -8,6 +8,7 @@ ends, so no further pass is needed. It is for one group.
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,8 +78,9 @@ class Zone:
         scores = equations.compared(theta).plain_scores
         points = attachment.points_of(scores, outer.spread, masses, np.zeros(masses.shape, bool))
         under, over = self.counts_beyond
-        below = self._side_limit(points.mirrored(), -self.inner.low, -outer.low, under)
-        above = self._side_limit(points, self.inner.high, outer.high, over)
+        rules = tails.response_rules(model.family)
+        below = self._side_limit(points.mirrored(), rules, -self.inner.low, -outer.low, under)
+        above = self._side_limit(points, rules, self.inner.high, outer.high, over)
         kept = (masses > 0) & (scores.nearest > -below) & (scores.nearest < above)
         furthest = np.maximum(outer.furthest, np.abs(scores.nearest).max(where=kept, initial=0))
         return outer._replace(
@@ -86,7 +88,12 @@ class Zone:
         )
 
     def _side_limit(
-        self, points: tails.Points, inner: Array, outer: Array, counts_beyond: Array
+        self,
+        points: tails.Points,
+        rules: Sequence[tails.ValleyRule],
+        inner: Array,
+        outer: Array,
+        counts_beyond: Array,
     ) -> Array:
         """Return one tail's limit, as an absolute normal score.
 
@@ -99,9 +106,7 @@ class Zone:
             Scores(outer[None], None), spread, counts_beyond[None], as_a_heap
         )
         points = tails.Points(*map(np.hstack, zip(points, last, strict=True)))
-        reach = tails.reach(
-            points, tails.RESPONSES, self.outer.likeness, float(inner[0] / spread[0])
-        )
+        reach = tails.reach(points, rules, self.outer.likeness, float(inner[0] / spread[0]))
         return np.minimum(reach * spread, outer)
 
 

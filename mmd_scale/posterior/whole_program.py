@@ -249,7 +249,7 @@ class _PredictiveCheck:
         )
         likeness = tails.bulk_likeness(Scores(self._scores[None], None), ones)
         points = tails.Points(self._scores[None], ones, ones)
-        below, above = tails.reaches(points, likeness)
+        below, above = tails.reaches(points, tails.RESPONSES, likeness)
         return improbable & ((self._scores < -below) | (self._scores > above))
 
     def power(self) -> float:

@@ -347,7 +347,8 @@ class Scoring:
         points = points_of(
             self._unrounded_scores, self._studentising_divisors, masses, self.ties.heap
         )
-        below, above = tails.reaches(points, self.likeness)
+        rules = tails.response_rules(self.equations.model.family)
+        below, above = tails.reaches(points, rules, self.likeness)
         below, above = self._past_continuing_rows(below, above)
         kept = self._rows_between(below, above)
         unit = (self.spread * self._widening)[:, 0]

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from mmd_scale.arrays import median, pick, without_nan
 from mmd_scale.data.rows import Rows
-from mmd_scale.regression import identification
+from mmd_scale.regression import captured_levels, identification
 from mmd_scale.regression.level_starts import DenseSearch, SparseFit, by_levels
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import seen_exactly
@@ -191,10 +191,24 @@ def _linear_starts(model: Regression, design: Any, linked: Array) -> Array:
         fit = by_levels(flat, flat.x[:, flat.dense_places].toarray(), dense_search(model))
         free_coefficients = fit.coefficients[None]
     else:
-        free_coefficients = dense_search(model)(design[..., free], unexplained)
+        free_coefficients = _dense_starts(model, design[..., free], unexplained)
     starts = np.repeat(held, free_coefficients.shape[-2], axis=-2)
     starts[..., free] = free_coefficients
     return starts
+
+
+def _dense_starts(model: Regression, design: Array, linked: Array) -> Array:
+    """Return robust coefficients of a dense design's free columns, as (..., starts, columns)."""
+    if linked.ndim == 1:
+        return _dense_starts(model, design[None], linked[None])[0]
+    starts = dense_search(model)(design, linked)
+    if model.categorical:
+        return starts
+    encoder = model.design.encoder
+    spans = encoder.spans if encoder else [(k, k + 1) for k in range(model.width)]
+    free_before = np.cumsum(model.moving[0])  # the free columns that come before each covariate
+    factors = [slice(free_before[first], free_before[end]) for first, end in spans]
+    return captured_levels.released(design, linked, starts, factors)
 
 
 def dense_search(model: Regression) -> DenseSearch:

@@ -20,9 +20,9 @@ _TAIL_SCORE = 2.5
 # A bulk is compact unless a test at this level shows that its tail has over this share of it, which
 # is twice a normal law's.
 _TEST_LEVEL, _COMPACT_TAIL_SHARE = 0.01, 0.04
-# A cloud is tight if half of its rows lie within this share of its distance from the bulk. The tail
-# of a skewed covariate reaches further, and so do rows that surround the bulk.
-_TIGHT_RADIUS = 0.4
+# A cloud is tight if half of its rows lie within this share of its distance from the bulk, and
+# within this many of the bulk's own radii. The tail of a skewed covariate reaches further.
+_TIGHT_SHARE, _TIGHT_RADII = 0.4, 3.0
 
 
 def limits(equations: Equations, attached: float = 0.0) -> Array:
@@ -47,8 +47,10 @@ def limits(equations: Equations, attached: float = 0.0) -> Array:
         in_the_bulk = counts * (scores <= valley[:, None])
         in_the_cloud = counts * (scores <= wide_gap[:, None]) - in_the_bulk
         whitened = ellipsoid.whitened(equations.bulk_covariates)
-        valley_serves = _is_compact(scores, in_the_bulk) & _is_tight(whitened, in_the_cloud)
-        reach = np.where(valley_serves, valley, wide_gap)
+        distance, cloud_radius = _distance_and_radius(whitened, in_the_cloud)
+        _, bulk_radius = _distance_and_radius(whitened, in_the_bulk)
+        tight = cloud_radius < np.minimum(_TIGHT_SHARE * distance, _TIGHT_RADII * bulk_radius)
+        reach = np.where(tight & _is_compact(scores, in_the_bulk), valley, wide_gap)
     return np.maximum(ellipsoid.squared_radii_at(widening * reach), 1.0)
 
 
@@ -59,13 +61,12 @@ def _is_compact(scores: Array, counts: Array) -> Array:
     return bdtrc(in_the_tail - 1, total, _COMPACT_TAIL_SHARE) > _TEST_LEVEL
 
 
-def _is_tight(whitened: Array, counts: Array) -> Array:
-    """Return for each group whether the rows with some ``counts`` lie close together.
+def _distance_and_radius(whitened: Array, counts: Array) -> tuple[Array, Array]:
+    """Return how far the mean of some rows is from the bulk's centre, and their median gap from it.
 
-    ``whitened`` has their gaps from the bulk's centre, as (groups, columns, rows).
+    ``counts`` says which rows those are, and ``whitened`` is as ``Bulk.whitened`` gives it.
     """
     whitened = np.where(counts[:, None] > 0, whitened, 0.0)
     centre = np.vecdot(whitened, counts[:, None]) / (counts.sum(axis=1, keepdims=True) + TINY)
     from_the_centre = np.linalg.norm(whitened - centre[..., None], axis=1)
-    radius = weighted_quantile(from_the_centre, counts, 0.5)
-    return radius < _TIGHT_RADIUS * np.linalg.norm(centre, axis=1)
+    return np.linalg.norm(centre, axis=1), weighted_quantile(from_the_centre, counts, 0.5)

@@ -16,6 +16,7 @@ import numpy as np
 from scipy.special import chdtrc, ndtr, ndtri, rel_entr, stdtrit
 
 from mmd_scale.arrays import TINY, histogram
+from mmd_scale.families.family import Family
 from mmd_scale.regression.observations import Scores, shares_by_bin
 from mmd_scale.types import Array
 
@@ -65,14 +66,15 @@ STEEP_VALLEY = ValleyRule(least_likeness=0.002, power=4.0, nearest=NEAREST, shar
 RESPONSES = (
     # A bulk of another shape than the model's may have any tail, so the valley must lie far out.
     ValleyRule(least_likeness=0.0, power=2.0, nearest=4.0, share=0.5, depth=1.5),
-    # Or it must be empty, for a factor of about 3. A single row beyond it then suffices.
-    ValleyRule(least_likeness=0.0, power=3.0, nearest=4.0, share=0.01, depth=1.5),
     VALLEY,
     # Where it has the model's shape, a tail that stays level is contamination even without a
     # valley.
     ValleyRule(least_likeness=0.02, power=2.0, nearest=NEAREST, share=np.inf, depth=-np.inf),
     STEEP_VALLEY,
 )
+# Far out in a gamma law or one of counts, a score grows only as the root of the response. So an
+# empty valley of a factor of 3 in the scores, which is 9 in the responses, parts even a single row.
+_EMPTY_VALLEY = ValleyRule(least_likeness=0.0, power=3.0, nearest=4.0, share=0.01, depth=1.5)
 #: The model says nothing of the covariates' shape. Beside a bulk with a long tail, as a skewed
 #: covariate has, only a gap of about a factor of 4 counts.
 COVARIATES = (
@@ -133,10 +135,15 @@ def _shape_contrasts() -> Array:
     return contrasts * np.sign(contrasts[-1])
 
 
-def reaches(points: Points, likeness: Array) -> Array:
+def response_rules(family: Family) -> tuple[ValleyRule, ...]:
+    """Return the rules for a family's responses. A normal law's scores grow as they do."""
+    return RESPONSES if family.name == "normal" else (*RESPONSES, _EMPTY_VALLEY)
+
+
+def reaches(points: Points, rules: Sequence[ValleyRule], likeness: Array) -> Array:
     """Return the ``reach`` of the responses under the fit and over it, as (sides, groups)."""
     both_sides = Points(*map(np.vstack, zip(points.mirrored(), points, strict=True)))
-    return reach(both_sides, RESPONSES, likeness.ravel()).reshape(likeness.shape)
+    return reach(both_sides, rules, likeness.ravel()).reshape(likeness.shape)
 
 
 def reach(

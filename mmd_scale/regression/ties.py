@@ -59,11 +59,11 @@ class Ties(NamedTuple):
         return cls(heap, step, lowest, highest)
 
     def nearest_others(self, distances: Array, counts: Array) -> Array:
-        """Return the distance from a fit within which a quarter of the rows outside the heap lie.
+        """Return the distance from a fit within which a tenth of the rows outside the heap lie.
 
         A heap has no spread, so this is the least that a fit through it may take for one.
         """
-        return weighted_quantile(distances, counts * ~self.heap, 0.25)
+        return weighted_quantile(distances, counts * ~self.heap, 0.1)
 
 
 def _code_threshold(ordered: Array, ranks: Array, repeats: Array) -> Array:

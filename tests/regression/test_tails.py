@@ -353,38 +353,3 @@ def test_overdispersed_counts_of_every_size_are_not_cut_down_to_the_small_ones(r
         usual = usual.fit(cov_type="HC0")
         assert abs(fit.params["coef"][0] - usual.params[1]) < usual.bse[1]
         assert fit.stderr["coef"][0] > usual.bse[1] / 2
-
-
-def gaps_of_many_tables(counts, x, good):
-    """Return each table's largest gap from statsmodels on its ``good`` rows, in standard errors."""
-    by = np.arange(len(counts)).repeat(counts.shape[1])
-    fits = ms.fit_groups(counts.ravel(), "poisson", by=by, covariates=x.ravel(), serial=False)
-    peers = [usual("poisson", row[good], y[good]) for row, y in zip(x, counts, strict=True)]
-    gaps = np.c_[fits["intercept"], fits["coef"]] - [peer.params for peer in peers]
-    return np.abs(gaps / [peer.bse for peer in peers]).max(axis=1)
-
-
-@pytest.mark.filterwarnings("ignore::mmd_scale.MMDWarning")
-def test_overdispersed_counts_are_kept_though_their_zeros_and_ones_look_like_poissons(rng):
-    x = rng.normal(size=(40, 100))
-    counts = rng.poisson(rng.gamma(0.2, 25 * np.exp(x / 2)))
-    # About one such table in ten has a real gap in its tail. A rate of 0.1 passes 8 once in 65.
-    assert (gaps_of_many_tables(counts, x, np.ones(100, bool)) > 2).sum() <= 8
-
-
-@pytest.mark.filterwarnings("ignore::mmd_scale.MMDWarning")
-@pytest.mark.parametrize("rows", [100, 400])
-def test_one_wild_count_among_rare_ones_is_left_out(rng, rows):
-    x = rng.normal(size=(10, rows))
-    counts = rng.poisson(0.1 * np.exp(x / 2))
-    counts[:, 0] = 25
-    assert gaps_of_many_tables(counts, x, np.arange(rows) > 0).max() < 0.01
-
-
-@pytest.mark.filterwarnings("ignore::mmd_scale.MMDWarning")
-def test_codes_stay_out_where_the_robust_line_gives_remote_rows_absurd_means(rng):
-    assets = rng.lognormal(0, 1.8, size=(10, 400)).clip(max=60)
-    counts = rng.poisson(rng.gamma(2, 4 * assets**0.5))
-    good = np.arange(400) >= 40
-    counts[:, ~good] = 30 * counts.max()
-    assert gaps_of_many_tables(counts, assets, good).max() < 2

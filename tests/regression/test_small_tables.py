@@ -1,0 +1,104 @@
+"""Many small tables of one kind, each beside statsmodels' fit to its good rows."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+
+import mmd_scale as ms
+
+pytestmark = pytest.mark.filterwarnings("ignore::mmd_scale.MMDWarning")
+GLM = {
+    "normal": sm.families.Gaussian(),
+    "poisson": sm.families.Poisson(),
+    "gamma": sm.families.Gamma(sm.families.links.Log()),
+}
+#: Responses with longer tails than their family's, from a linear predictor.
+RESPONSES = {
+    "normal": lambda rng, eta: eta + rng.standard_t(8, eta.shape),
+    "gamma": lambda rng, eta: rng.lognormal(eta, 0.6),
+    "poisson": lambda rng, eta: 1.0 * rng.poisson(rng.gamma(3, np.exp(eta))),
+}
+
+
+def gaps(family, y, x, good):
+    """Return each table's largest gap from statsmodels on its ``good`` rows, in standard errors."""
+    by = np.arange(len(y)).repeat(y.shape[1])
+    fits = ms.fit_groups(y.ravel(), family, by=by, covariates=x.reshape(y.size, -1), serial=False)
+    peers = [
+        sm.GLM(responses[good], sm.add_constant(rows[good]), GLM[family]).fit(
+            cov_type="HC0", tol=1e-12
+        )
+        for rows, responses in zip(x, y, strict=True)
+    ]
+    differences = np.c_[fits["intercept"], fits["coef"]] - [peer.params for peer in peers]
+    return np.abs(differences / [peer.bse for peer in peers]).max(axis=1)
+
+
+def test_overdispersed_counts_are_kept_though_their_zeros_and_ones_look_like_poissons(rng):
+    x = rng.normal(size=(40, 100))
+    counts = rng.poisson(rng.gamma(0.2, 25 * np.exp(x / 2)))
+    # About one such table in ten has a real gap in its tail. A rate of 0.1 passes 8 once in 65.
+    assert (gaps("poisson", counts, x, np.ones(100, bool)) > 2).sum() <= 8
+
+
+@pytest.mark.parametrize("rows", [100, 400])
+def test_one_wild_count_among_rare_ones_is_left_out(rng, rows):
+    x = rng.normal(size=(10, rows))
+    counts = rng.poisson(0.1 * np.exp(x / 2))
+    counts[:, 0] = 25
+    assert gaps("poisson", counts, x, np.arange(rows) > 0).max() < 0.01
+
+
+def test_codes_stay_out_where_the_robust_line_gives_remote_rows_absurd_means(rng):
+    assets = rng.lognormal(0, 1.8, size=(10, 400)).clip(max=60)
+    counts = rng.poisson(rng.gamma(2, 4 * assets**0.5))
+    good = np.arange(400) >= 40
+    counts[:, ~good] = 30 * counts.max()
+    assert gaps("poisson", counts, assets, good).max() < 2
+
+
+def test_one_count_of_twenty_times_the_largest_is_left_out_beside_a_long_tail(rng):
+    x = rng.normal(size=(20, 150))
+    counts = rng.poisson(rng.gamma(0.3, 10 * np.exp(x / 5)))
+    counts[:, 0] = 20 * counts.max(axis=1)
+    assert gaps("poisson", counts, x, np.arange(150) > 0).max() < 2
+
+
+@pytest.mark.parametrize("zeros", [0.7, 0.85])
+def test_scattered_outliers_are_left_out_of_amounts_that_are_mostly_zero(rng, zeros):
+    x = rng.normal(size=(10, 150))
+    amounts = rng.gamma(2, np.exp(0.3 * x)) * (rng.random(x.shape) > zeros)
+    amounts[:, :15] = rng.uniform(300, 1000, (10, 15))
+    assert gaps("normal", amounts, x, np.arange(150) >= 15).max() < 2
+
+
+def test_a_covariate_with_a_broad_second_hump_is_kept_though_the_line_is_not_straight(rng):
+    young = rng.random((20, 150)) < 0.6
+    ages = np.where(young, rng.normal(22, 2, young.shape), rng.uniform(25, 65, young.shape))
+    y = rng.normal(np.sqrt(ages), 0.5) + 1.5 * young
+    # In about one table in twenty, the older rows' responses stand apart from the younger's line.
+    # That rate passes 3 once in 60.
+    assert (gaps("normal", y, ages, np.ones(150, bool)) > 2).sum() <= 3
+
+
+@pytest.mark.parametrize("family", RESPONSES)
+@pytest.mark.parametrize("rows,bad", [(2, 1), (3, 1), (5, 2)])
+def test_a_rare_level_follows_its_good_rows(rng, family, rows, bad):
+    x = rng.normal(size=(20, 100, 2))
+    x[..., 1] = np.arange(100) < rows
+    y = RESPONSES[family](rng, 2 + x.sum(axis=2) / 2)
+    y[:, :bad] = rng.integers(10_000, 30_000, (20, bad))
+    by = np.arange(20).repeat(100)
+    fits = ms.fit_groups(y.ravel(), family, by=by, covariates=x.reshape(-1, 2))
+    # One good row gives the effect to about 1, and an outlier would give one of over 5.
+    assert np.abs(fits["coef"][:, 1] - 0.5).max() < 4
+
+
+def test_a_rare_baseline_follows_its_good_row(rng):
+    for _ in range(8):
+        table = pd.DataFrame({"x": rng.normal(size=200), "g": rng.choice(list("bcd"), 200)})
+        table["y"] = rng.normal(table["x"])
+        table.loc[:1, "g"] = "a"
+        table.loc[0, "y"] = rng.uniform(1000, 3000)
+        assert ms.fit(table, formula="y ~ x + g").apart(table)[:2].tolist() == [True, False]
