@@ -83,7 +83,7 @@ class _KeptRows:
     """The rows that each group has ``kept``, and their ``limits``, which change by the round."""
 
     def __init__(self, equations: Equations, start: Array) -> None:
-        self.ties = Ties.of(np.atleast_2d(equations.rows.y), equations.counts)
+        self.ties = Ties.of_rows(equations.rows, equations.counts)
         squared_radius = remote_covariates.limits(equations)
         self.eligibility = Eligibility(squared_radius, self.ties.lowest, self.ties.highest)
         eligible = self.eligibility.rows(equations)

@@ -6,11 +6,13 @@ groups.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmd_scale.arrays import histogram, pick, sorted_quantiles, weighted_quantile
+from mmd_scale.families.row_laws import NO_LIMIT
+from mmd_scale.regression.specification import CENSORED, CENSORED_TO, Split
 from mmd_scale.types import Array
 
 # A heavily censored or long-tailed law can give a code a small score, but it gives no repeated
@@ -19,6 +21,9 @@ from mmd_scale.types import Array
 _MOST_CODES = 3
 # A code lies over this many times as far from the distinct values' lower quartile as any other row.
 _CODE_DISTANCE_RATIO = 5.0
+# Where this share of the times under such a gap are censored, the follow-up ended there. Any time
+# beyond the gap is then like a code, whether it repeats or not.
+_CENSORED_UNDER_A_GAP = 0.2
 
 
 class Ties(NamedTuple):
@@ -34,7 +39,14 @@ class Ties(NamedTuple):
     highest: Array
 
     @classmethod
-    def of(cls, y: Array, counts: Array | None = None) -> Ties:
+    def of_rows(cls, rows: Split, counts: Array | None = None) -> Ties:
+        """Return the ties of a regression's responses, of which some may be censored."""
+        open_ended = np.asarray(rows.given.get(CENSORED_TO, 0.0)) >= NO_LIMIT
+        right_censored = open_ended | np.greater(rows.given.get(CENSORED, 0), 0)
+        return cls.of(np.atleast_2d(rows.y), counts, right_censored)
+
+    @classmethod
+    def of(cls, y: Array, counts: Array | None = None, right_censored: Any = False) -> Ties:
         """Return the ties of responses (groups, rows). Each stands for ``counts`` rows, or one."""
         order = np.argsort(y, axis=1)
         ordered = pick(y, order)
@@ -45,14 +57,16 @@ class Ties(NamedTuple):
         repeats = pick(histogram(ranks, counts, y.shape[1]), ranks)
         tied = repeats.max(axis=1) > 1
         heap = (y == pick(ordered, repeats.argmax(axis=1))[:, None]) & tied[:, None]
-        if not tied.any():
+        if not (tied.any() or np.any(right_censored)):
             unlimited = np.full(len(y), np.inf)
             return cls(heap, np.zeros(len(y)), -unlimited, unlimited)
         # The step is the largest among the smallest quarter of the nonzero gaps, since the large
         # gaps may lead to codes.
         quartile = sorted_quantiles(np.sort(gaps), 0.25, (gaps == 0).sum(axis=1))
         step = np.where(gaps <= quartile[:, None], gaps, 0).max(axis=1) * tied
-        highest = _code_threshold(ordered, ranks, repeats)
+        censored_counts = counts * pick(np.broadcast_to(right_censored, y.shape), order)
+        ended = censored_counts.cumsum(axis=1) >= _CENSORED_UNDER_A_GAP * counts.cumsum(axis=1)
+        highest = _code_threshold(ordered, ranks, repeats, ended[:, :-1])
         lowest = -_code_threshold(
             -ordered[:, ::-1], ranks[:, -1:] - ranks[:, ::-1], repeats[:, ::-1]
         )
@@ -66,11 +80,12 @@ class Ties(NamedTuple):
         return weighted_quantile(distances, counts * ~self.heap, 0.1)
 
 
-def _code_threshold(ordered: Array, ranks: Array, repeats: Array) -> Array:
+def _code_threshold(ordered: Array, ranks: Array, repeats: Array, ended: Any = False) -> Array:
     """Return each group's response above which all are codes, or infinity if it has no large code.
 
     The responses are ``ordered``. Each has the rank of its value among the distinct values, and
-    ``repeats``: the number of rows with that value.
+    ``repeats``: the number of rows with that value. ``ended`` marks the gaps between them at which
+    a follow-up may have ended.
     """
     lower_quartile = pick(ordered, (ranks >= ranks[:, -1:] // 4).argmax(axis=1))[:, None]
     inner, outer = ordered[:, :-1], ordered[:, 1:]
@@ -80,5 +95,5 @@ def _code_threshold(ordered: Array, ranks: Array, repeats: Array) -> Array:
     far = (inner > lower_quartile) & (
         outer - lower_quartile > _CODE_DISTANCE_RATIO * (inner - lower_quartile)
     )
-    codes = (among_the_largest & repeated & in_the_upper_half)[:, 1:] & far
+    codes = ((among_the_largest & repeated)[:, 1:] | ended) & in_the_upper_half[1:] & far
     return np.where(codes, (inner + outer) / 2, np.inf).min(axis=1, initial=np.inf)

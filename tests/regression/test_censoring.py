@@ -342,3 +342,29 @@ def test_one_inspection_sets_no_scale_and_two_do(rng):
         inspected(5)
     fit = inspected(2, 5)
     assert abs(fit.params["coef"][0] - 0.7) < 4 * fit.stderr["coef"][0]
+
+
+@pytest.mark.filterwarnings("ignore::mmd_scale.MMDWarning")
+@pytest.mark.parametrize("bad", [1, 12])
+def test_scattered_times_far_past_the_end_of_the_follow_up_are_left_out(rng, bad):
+    x = rng.normal(size=120)
+    lifetimes, follow_up = 8 * np.exp(x / 2) * rng.weibull(0.9, 120), rng.uniform(1, 4, 120)
+    times, censored = np.minimum(lifetimes, follow_up), lifetimes > follow_up
+    times[:bad] = rng.uniform(80, 400, bad)
+    fit = ms.fit(times, "weibull_min", covariates=x, censored=censored)
+
+    def loss(values):
+        law = stats.weibull_min(values[2], scale=np.exp(values[0] + values[1] * x))
+        return -np.where(censored, law.logsf(times), law.logpdf(times))[bad:].sum()
+
+    best = optimize.minimize(loss, [2, 0.5, 1], method="Nelder-Mead").x
+    assert abs(fit.params["intercept"] - best[0]) < fit.stderr["intercept"] / 2
+    assert fit.contamination == pytest.approx(bad / 120)
+
+
+def test_survivors_long_after_the_last_event_are_kept(rng):
+    cured = rng.random(200) < 0.3
+    times = np.where(cured, rng.uniform(400, 700, 200), rng.uniform(1, 50, 200))
+    with warnings.catch_warnings(action="ignore", category=ms.MMDWarning):
+        fit = ms.fit(times, "lognorm", covariates=rng.normal(size=200), censored=cured)
+    assert fit.contamination == 0
