@@ -44,7 +44,9 @@ def notes(estimate: Estimate) -> NotesByGroup:
     """Yield notes on excess zeros, overdispersion, long tails or another misfit of the scores."""
     model = estimate.problem.scores_model
     assert model.fixed_point
-    if model.categorical:
+    # Counts' scores cannot be stretched to make up for a fit that has taken most of their noise.
+    nearly_saturated = 2 * model.coefficient_count > estimate.problem.rows.count
+    if model.categorical or (model.family.discrete and nearly_saturated):
         return
     equations = Equations(model, Block(estimate.problem.rows.subsample))
     compared = equations.compared(model.fixed_point.theta)
@@ -67,9 +69,8 @@ def notes(estimate: Estimate) -> NotesByGroup:
 def _misfit(model: ScoresRegression, counts: Array, rows: int) -> Iterator[Note]:
     """Yield the note, if any, on the ``counts`` by bin of so many rows, which clearly misfit."""
     shares = counts / counts.sum()
-    mean_sets_the_spread = model.family.discrete and len(model.family.parts) == 1
     too_wide = _shoulder_ratio(shares) > _OVERDISPERSED * _shoulder_ratio(_EXPECTED)
-    if mean_sets_the_spread and too_wide:
+    if model.mean_sets_the_spread and too_wide:
         yield overdispersed(model.name)
         return
     long_tails = shares[[0, -1]].sum() > _LONG_TAILS

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import TINY, outer
+from mmd_scale.arrays import TINY, diagonal, outer
 from mmd_scale.estimation import lowest_rung, top_rung
 from mmd_scale.estimation.dependent_rows import RowScores, within_one_cluster
 from mmd_scale.estimation.estimate import Estimate, Findings
@@ -74,7 +74,8 @@ def estimate_on(
     penalties = penalties or _without_penalties(problem)
     local = _frozen_loss(problem, solution)
     sandwich, score_covariance = _sandwich(problem, pilot, solution, rung, local, penalties)
-    widening = _widening(problem, solution, score_covariance)
+    estimated_shares = _estimated_shares(problem, sandwich, local)
+    widening = _widening(problem, solution, score_covariance, estimated_shares)
     sandwich = sandwich * outer(widening, widening)
     size = solution.theta.shape[1]
     sandwich[:, :size, :size] += extra_covariance + penalties.covariance
@@ -187,13 +188,32 @@ def _score_covariance(
     )
 
 
+def _estimated_shares(problem: Problem, sandwich: Array, local: QuadraticApproximation) -> Array:
+    """Return the share of each group's variances that rests on its rows' spread, as (groups, 1).
+
+    That is all of them, unless the responses are counts whose mean sets their spread. Only what
+    the sandwich has beyond the model's own variance is then an estimate.
+    """
+    model = problem.scores_model
+    if not (model.mean_sets_the_spread and model.response_unit == 1 and problem.variance.plain):
+        return np.ones((len(sandwich), 1))
+    size = model.space.size
+    of_the_model = diagonal(local.inverse)[:, :size] / problem.rows.count
+    known_shares = of_the_model / (diagonal(sandwich)[:, :size] + TINY)
+    return np.clip(1 - known_shares.mean(axis=1, keepdims=True), 0, 1)
+
+
 def _widening(
-    problem: Problem, solution: Solution, score_covariance: ScoreCovariance | None
+    problem: Problem,
+    solution: Solution,
+    score_covariance: ScoreCovariance | None,
+    estimated_shares: Array,
 ) -> Array:
     """Return each standard error's factor, a t quantile over the normal one: (groups, coordinates).
 
     The intervals of weighted or dependent rows have the ``score_covariance``'s widening already, so
-    that part is divided out. No factor is under 1.
+    that part is divided out. No factor is under 1. By Satterthwaite's rule, the degrees of freedom
+    grow as the ``estimated_shares`` of the variances fall.
     """
     model = problem.scores_model
     residual_freedom = problem.rows.count * solution.explained - model.coefficient_count
@@ -201,8 +221,9 @@ def _widening(
     # All coordinates then take the degrees of freedom of the first predictor.
     places = np.multiply(model.predictor_places, not model.family.further_parts_shift)
     freedom = np.minimum(solution.freedom, residual_freedom[:, None])
+    freedom = np.maximum(freedom, LEAST_FREEDOM) / (estimated_shares**2 + TINY)
     factors = np.pad(
-        t_widening(np.maximum(freedom, LEAST_FREEDOM))[:, places],
+        t_widening(freedom)[:, places],
         [(0, 0), (0, int(problem.contamination.estimated))],
     )
     return np.maximum(factors / (score_covariance.widening if score_covariance else 1.0), 1.0)

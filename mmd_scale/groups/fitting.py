@@ -81,7 +81,9 @@ def problem_of_one_group(data: Any, settings: Settings, alpha: float | None = No
 
 
 def _with_enough_rows(problem: Problem) -> Problem:
-    """Return the problem, or refuse it if it has no more numbers than parameters."""
+    """Return the problem, or refuse a law that has no more numbers than parameters."""
+    if isinstance(problem.model, Regression):  # which has checked that for itself
+        return problem
     count = problem.data.count
     if count * problem.model.responses <= problem.reported_space.size:
         message = f"too few rows: there are {count}, for {problem.reported_space.size} parameters"

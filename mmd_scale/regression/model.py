@@ -291,6 +291,11 @@ class Regression(Model):
         """Whether any of the family's parameters but the first is free."""
         return any(each.any() for each in self.moving[1 : len(self.family.parts)])
 
+    @property
+    def mean_sets_the_spread(self) -> bool:
+        """Whether the responses are counts whose family has no free parameter but their mean."""
+        return self.family.discrete and not (self.categorical or self.fits_a_spread)
+
     def groupings_for_new_rows(self, lenient: bool) -> tuple[Grouping, ...]:
         """Return the groupings, changed so that a level without any fitted row counts as new."""
         return tuple(

@@ -124,7 +124,9 @@ def _names(model: Regression, predictor: Predictor) -> list[str]:
 def _checked(rows: Rows, model: Regression) -> Rows:
     """Return the rows, or refuse too few of them, a constant column or unfitting responses."""
     parameter_count = sum(int(each.sum()) for each in model.unpenalised)
-    if rows.count <= parameter_count:
+    # A saturated table of counts needs no spare row, since it has no noise to estimate.
+    may_be_saturated = model.mean_sets_the_spread and model.metric == "scores"
+    if rows.count < parameter_count + (0 if may_be_saturated else 1):
         raise identification.Redundant(
             f"too few rows: there are {rows.count}, and a regression needs more than its "
             f"{parameter_count} parameters",

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+import statsmodels.formula.api as smf
 
 import mmd_scale as ms
 
@@ -102,3 +103,33 @@ def test_a_rare_baseline_follows_its_good_row(rng):
         table.loc[:1, "g"] = "a"
         table.loc[0, "y"] = rng.uniform(1000, 3000)
         assert ms.fit(table, formula="y ~ x + g").apart(table)[:2].tolist() == [True, False]
+
+
+@pytest.mark.filterwarnings("ignore:Perfect separation", "ignore:divide by zero")
+@pytest.mark.parametrize("family", ["poisson", "binom"])
+def test_a_saturated_table_of_counts_has_the_usual_estimates_and_errors(rng, family):
+    table = pd.DataFrame({"a": np.repeat(list("xyz"), 4), "b": list("stuv") * 3, "n": 80})
+    table["k"] = rng.integers(5, 75, 12)
+    trials = {"trials": "n"} if family == "binom" else {}
+    fit = ms.fit(table, family, formula="k ~ a * b", **trials).to_frame()
+    if family == "binom":
+        peer = smf.glm("k + I(n - k) ~ a * b", table, family=sm.families.Binomial()).fit()
+    else:
+        peer = smf.glm("k ~ a * b", table, family=GLM[family]).fit()
+    assert fit["estimate"].to_numpy() == pytest.approx(peer.params.to_numpy(), abs=1e-4)
+    assert fit["stderr"].to_numpy() == pytest.approx(peer.bse.to_numpy(), rel=1e-3)
+
+
+@pytest.mark.parametrize("dispersion", [1, 10])
+def test_six_counts_have_about_the_usual_errors_unless_they_are_overdispersed(rng, dispersion):
+    x = np.tile(np.linspace(-1.5, 1.5, 6), 300)
+    means = 30 * np.exp(x / 2)
+    excess = dispersion - 1
+    counts = rng.poisson(rng.gamma(means / excess, excess) if excess else means)
+    fits = ms.fit_groups(counts, "poisson", by=np.arange(1800) // 6, covariates=x)
+    covered = (fits["coef_lower"] < 0.5) & (fits["coef_upper"] > 0.5)
+    assert covered.mean() > 0.95 - 3 * np.sqrt(0.95 * 0.05 / 300)
+    if not excess:
+        design = sm.add_constant(x[:6])
+        usual_error = np.sqrt(np.linalg.inv(design.T * means[:6] @ design)[1, 1])
+        assert fits["coef_stderr"].median() < 1.25 * usual_error  # a t interval's factor is 1.42

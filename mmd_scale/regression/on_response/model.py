@@ -216,18 +216,18 @@ class ResponseRegression(Regression, LossModel):
         return Block(x.reshape(len(x), -1, self.d), chances / chances.sum(axis=1, keepdims=True))
 
     @property
-    def _mean_sets_the_spread(self) -> bool:
+    def _has_only_a_mean(self) -> bool:
         return self.family.discrete and self.family.central and len(self.family.parts) == 1
 
     def _outcomes(self, laws: RowLaws) -> Array | None:
         """Return the counts that most rows' laws give, if those are few."""
-        if not self._mean_sets_the_spread or self.family.takes_trials:
+        if not self._has_only_a_mean or self.family.takes_trials:
             return None
         most = self.family.quantile(np.array(_ALMOST_ALL), [np.quantile(laws.values[0], 0.9)], None)
         return np.arange(max(float(most), 1) + 1) if most < _FEW_OUTCOMES else None
 
     def count_moments(self, theta: Array, sample: Array) -> tuple[Array, Array] | None:
-        if self.categorical or not self._mean_sets_the_spread:
+        if self.categorical or not self._has_only_a_mean:
             return None
         laws = self.laws(theta, sample)
         return laws.mean(), self.family.standard_deviation(laws.values, laws.trials)
