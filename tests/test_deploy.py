@@ -185,7 +185,8 @@ def test_the_images_commands_run_as_an_ordinary_user_on_a_read_only_install():
         os.chown(home, 54321, 54321)
         environment = {k: v.replace("/tmp", home) for k, v in variables.items()}
         environment |= {"HOME": home, "USER": "mmd", "PATH": f"{BIN}:/usr/bin:/bin"}
-        environment["PYTHONPATH"] = os.environ["PYTHONPATH"]
+        # This user compiles the loops afresh, which is quicker with less optimisation.
+        environment |= {"PYTHONPATH": os.environ["PYTHONPATH"], "NUMBA_OPT": "1"}
         options = {"env": environment, "cwd": home, **user}
         try:
             subprocess.run([BIN / "python", "-c", "import mmd_scale"], check=True, **options)

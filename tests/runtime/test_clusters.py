@@ -106,7 +106,7 @@ def test_slurm_runs_the_sbatch_example_from_a_read_only_install(tmp_path):
         pytest.skip("needs SLURM's daemons, and root to give them namespaces")
     result = subprocess.run(
         [*isolated, "bash", ROOT / "tests/slurm_node.sh", ROOT, tmp_path],
-        env=os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"},
+        env=os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "NUMBA_OPT": "1"},
         capture_output=True,
         text=True,
         timeout=500,
