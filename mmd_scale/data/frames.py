@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import math
 import numbers
 import sys
@@ -180,10 +181,12 @@ def _as_exact_numbers(column: Any) -> Any:
 def in_days(values: Any) -> Any:
     """Return a column of durations in days, and one of dates in days since 1970, as R does.
 
-    Anything else is returned as it is.
+    A single date or duration gives one number. Anything else is returned as it is.
     """
     import pandas as pd
 
+    if isinstance(values, datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64):
+        return in_days(pd.Series([values])).item()
     if not isinstance(values, pd.Series):
         return values
     inferred_type = pd.api.types.infer_dtype(values)

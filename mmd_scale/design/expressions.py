@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 import copy
-import datetime
 import operator
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -224,7 +223,7 @@ class Expression:
         try:
             with np.errstate(all="ignore"):
                 value = _Evaluation(self, table, learnt).value(node or self.core)
-                return value if self.factor_call else _in_days(value)
+                return value if self.factor_call else in_days(value)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             advice = " If it depends on the other rows, make it a column." if self.context else ""
             raise ValueError(
@@ -377,7 +376,7 @@ class _Evaluation:
 
     def number(self, node: ast.AST) -> Any:
         """Return a value with any dates and durations in days."""
-        return _in_days(self.value(node))
+        return in_days(self.value(node))
 
     def _operands(self, op: ast.operator, left: ast.AST, right: ast.AST) -> list[Any]:
         """Return the two sides of an operation, with dates and durations in days.
@@ -385,7 +384,7 @@ class _Evaluation:
         In C(), a sum or difference of two times stays a time, so that its labels are times.
         """
         values = [self.value(left), self.value(right)]
-        numbers = [_in_days(value) for value in values]
+        numbers = [in_days(value) for value in values]
         both_are_times = all(map(operator.is_not, numbers, values))
         if both_are_times and self.expression.factor_call and isinstance(op, ast.Add | ast.Sub):
             return values
@@ -401,7 +400,7 @@ class _Evaluation:
 
         first, second = self._at_precision_of(left, right), self._at_precision_of(right, left)
         if isinstance(first, str) == isinstance(second, str):
-            return _in_days(first), _in_days(second)
+            return in_days(first), in_days(second)
         text, other = (first, second) if isinstance(first, str) else (second, first)
         if not np.size(other):  # a saved fit is laid out on no rows, whose type is not known
             return other, other
@@ -446,15 +445,6 @@ class _Evaluation:
             state = copy.deepcopy(self.learnt[ast.unparse(call)])
             return functions.transform(name, state, *arguments, **options)
         return self._lookup(name)(*arguments, **options)
-
-
-def _in_days(value: Any) -> Any:
-    """Return what ``in_days`` does, for a single date or duration too."""
-    import pandas as pd
-
-    if isinstance(value, datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64):
-        return in_days(pd.Series([value])).item()
-    return in_days(value)
 
 
 def _as_truths(value: Any) -> Any:

@@ -5,6 +5,7 @@ A response is its class's place among the ``labels``, from 0.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -223,6 +224,14 @@ class Multinomial(Classes):
     def __init__(self, labels: Sequence[Any] = (0, 1)) -> None:
         self.labels = tuple(labels)
         self.parts = tuple(Part(str(label).replace("/", "_"), IDENTITY) for label in labels[1:])
+        repeated = [
+            name for name, count in Counter(part.name for part in self.parts).items() if count > 1
+        ]
+        if repeated:
+            raise ValueError(
+                f"two classes of the response would both be called {repeated[0]!r} in the "
+                "parameters' names: rename one"
+            )
 
     def chances(self, values: PartValues) -> Array:
         return softmax(np.array(np.broadcast_arrays(0.0, *values)), axis=0)

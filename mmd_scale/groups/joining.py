@@ -16,6 +16,7 @@ from mmd_scale.data import alignment
 from mmd_scale.data.convert import Labelled, as_matrix, column_labels
 from mmd_scale.data.frames import POSITIONAL, as_pandas, as_series, holds_labels, is_a, is_frame
 from mmd_scale.data.rows import CLUSTERS
+from mmd_scale.problems.absorbing import is_a_list_of_columns
 
 #: For each argument, a map from its columns' names in the joined table to the user's own names.
 Roles = dict[str, dict[str, Any]]
@@ -27,6 +28,8 @@ def is_lazy(table: Any) -> bool:
 
 def as_table(role: str, value: Any) -> Any:
     """Return an argument as a table of pandas or Dask. One from an array is matched by position."""
+    if role == "absorb" and is_a_list_of_columns(value):
+        return _of_factors({f"absorb[{k}]": each for k, each in enumerate(value)})
     value, columns = value if isinstance(value, Labelled) else (as_pandas(value), None)
     if is_frame(value):
         return value.to_frame() if value.ndim == 1 else value
@@ -47,6 +50,26 @@ def as_table(role: str, value: Any) -> Any:
     table.columns = list(columns or table.columns)
     table.attrs[POSITIONAL] = True
     return table
+
+
+def _of_factors(factors: dict[str, Any]) -> Any:
+    """Return one table of several absorbed factors, which are given by what messages call them.
+
+    It has the index of any factor that has one, by which its rows are matched with the data's.
+    """
+    tables = {name: as_table("absorb", each) for name, each in factors.items()}
+    roles = {
+        name: {f"{name} {k}": label for k, label in enumerate(table.columns)}
+        for name, table in tables.items()
+    }
+    labels = [label for role in roles.values() for label in role.values()]
+    names = [label if isinstance(label, str) else f"absorb_{k}" for k, label in enumerate(labels)]
+    together = _renamed(joined(tables, roles, factors), names)
+    if not is_lazy(together):
+        for table in tables.values():
+            if not table.attrs.get(POSITIONAL):
+                together.index, together.attrs = table.index, {}
+    return together
 
 
 def _are_labels(role: str, value: Any) -> bool:

@@ -66,7 +66,7 @@ def _with_label_columns(table: Any, labels: Any) -> tuple[Any, list[str]]:
         if isinstance(matrix, np.ndarray):
             table = pd.DataFrame(matrix, columns=covariate_names)
             table.attrs[POSITIONAL] = True
-    sources = labels if _is_a_list_of_columns(labels) else [labels]
+    sources = labels if is_a_list_of_columns(labels) else [labels]
     columns = [column for source in sources for column in _paired_columns(table, source)]
     table = table_of(table, "data")
     names: list[str] = []
@@ -80,7 +80,7 @@ def _with_label_columns(table: Any, labels: Any) -> tuple[Any, list[str]]:
     return table, names
 
 
-def _is_a_list_of_columns(labels: Any) -> bool:
+def is_a_list_of_columns(labels: Any) -> bool:
     """Return whether labels are a list of factors, and not one with an entry for each row."""
     if not (isinstance(labels, list | tuple) and labels):
         return False

@@ -390,3 +390,16 @@ def test_a_store_takes_two_keys_of_text_and_warns_of_an_empty_group(rng, tmp_pat
         with pytest.warns(ms.MMDWarning, match="1 of 3 groups"):
             trees.append(ms.sample_groups(frame, by=["a", "b"], nan_policy="omit", out=out))
     np.testing.assert_array_equal(*(tree.posterior["loc"] for tree in trees))
+
+
+def test_absorbed_factors_may_be_a_list_of_columns(rng):
+    frame = pd.DataFrame({"x": rng.normal(size=200), "k": np.arange(200) % 2})
+    frame["y"] = rng.normal(frame["x"])
+    firm, week = pd.Series(rng.choice(list("abc"), 200)), pd.Series(np.arange(200) % 7)
+    options = {"formula": "y ~ x", "by": "k"}
+    named = ms.fit_groups(frame.assign(f=firm, w=week), absorb=["f", "w"], **options)
+    for factors in ([firm, week], [firm.to_numpy(), week.tolist()]):
+        given = ms.fit_groups(frame, absorb=factors, **options)
+        assert given["coef"].values == pytest.approx(named["coef"].values)
+    with pytest.raises(ValueError, match="different indexes"):
+        ms.fit_groups(frame, absorb=[firm[::-1], week[::-1]], **options)

@@ -373,3 +373,9 @@ def test_the_command_predicts_classes_that_are_numbers_or_new(graded, cli, tmp_p
     expected = ms.fit(graded, model, formula="grade ~ x").predict(graded).to_numpy()
     assert written.filter(like="p_").to_numpy() == pytest.approx(expected)
     assert written["outlier_score"].isna().tolist() == [True] + [False] * 399
+
+
+def test_classes_whose_parameters_would_share_a_name_are_refused(rng):
+    table = pd.DataFrame({"x": rng.normal(size=60), "y": ["0", "a/b", "a_b"] * 20})
+    with pytest.raises(ValueError, match="both be called 'a_b'"):
+        ms.fit(table, "multinomial", formula="y ~ x")
