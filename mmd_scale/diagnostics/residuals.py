@@ -44,9 +44,8 @@ def notes(estimate: Estimate) -> NotesByGroup:
     """Yield notes on excess zeros, overdispersion, long tails or another misfit of the scores."""
     model = estimate.problem.scores_model
     assert model.fixed_point
-    # Counts' scores cannot be stretched to make up for a fit that has taken most of their noise.
-    nearly_saturated = 2 * model.coefficient_count > estimate.problem.rows.count
-    if model.categorical or (model.family.discrete and nearly_saturated):
+    saturated = model.coefficient_count >= estimate.problem.rows.count  # and so without residuals
+    if model.categorical or (model.family.discrete and saturated):
         return
     equations = Equations(model, Block(estimate.problem.rows.subsample))
     compared = equations.compared(model.fixed_point.theta)

@@ -102,7 +102,7 @@ class KernelFit:
         if not keeps_too_many.any():
             return self._no_groups
         eligibility = Eligibility(limits.squared_radius, limits.lowest, limits.highest)
-        ties = Ties.of_rows(at.rows, at.counts)
+        ties = Ties.of(np.atleast_2d(at.rows.y), at.counts)
         not_far = np.abs(scores) < attachment.FAR_BY_ITSELF
         scoring = Scoring(at, self._compared, not_far & attached, eligibility, ties)
         alike = scoring.likeness.min(axis=0) >= _SURELY_ALIKE

@@ -23,7 +23,6 @@ from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.row_terms import Comparison
 from mmd_scale.regression.scores_metric import TOP, Attachment
-from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
 _MOST_ROUNDS = 20  # of choosing the attached rows and fitting them; two or three are usual
@@ -83,7 +82,7 @@ class _KeptRows:
     """The rows that each group has ``kept``, and their ``limits``, which change by the round."""
 
     def __init__(self, equations: Equations, start: Array) -> None:
-        self.ties = Ties.of_rows(equations.rows, equations.counts)
+        self.ties = attachment.ties_of(equations, start)
         squared_radius = remote_covariates.limits(equations)
         self.eligibility = Eligibility(squared_radius, self.ties.lowest, self.ties.highest)
         eligible = self.eligibility.rows(equations)

@@ -41,7 +41,10 @@ def as_response(family: ScipyFamily, fixed: Mapping[str, Any]) -> Family:
 
 
 def _check_suits_normal_scores(family: ScipyFamily, fixed: Mapping[str, Any]) -> None:
-    """Refuse a support that moves, a slow distribution function, and a free whole number."""
+    """Refuse an unsuitable support, a slow distribution function, and a free whole number.
+
+    A support that only a shape narrows, as that of ``genextreme``, may still be suitable.
+    """
     refusal = (
         f"the {family.name} model does not suit normal scores, which a regression and censoring use"
     )
@@ -68,7 +71,7 @@ def _check_suits_normal_scores(family: ScipyFamily, fixed: Mapping[str, Any]) ->
 
 
 class _Response(ScipyFamily):
-    """A family without the parameters that would move its support, and with a central one first.
+    """A family with a central parameter first, and with ``loc`` only if it is on the whole line.
 
     That is ``scale`` on the positive numbers, and ``loc`` on the whole line. Counts and proportions
     have neither, and their first parameter is their first shape that is no whole number.
@@ -111,7 +114,10 @@ class _SummedResponse(Enumerated, _Response):
 
 
 class _SkewNormal(_Response):
-    """The skew-normal law by Owen's function, since SciPy integrates each row of the thin tail."""
+    """The skew-normal law by Owen's function, since SciPy integrates each row of the thin tail.
+
+    In that tail the two terms cancel, so a chance under about 1e-16 may come out as 0.
+    """
 
     def cdf(self, y: Array, values: PartValues, trials: Any) -> Array:
         loc, scale, skew = values

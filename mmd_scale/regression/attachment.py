@@ -20,7 +20,13 @@ from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.regression import basis, bulk, neighbours, tails
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.noise_by_weight import NoiseByWeight
-from mmd_scale.regression.observations import FURTHEST, Scores, cut_off, seen_exactly
+from mmd_scale.regression.observations import (
+    FURTHEST,
+    Scores,
+    cut_off,
+    right_censored,
+    seen_exactly,
+)
 from mmd_scale.regression.row_terms import Comparison, RowTerms
 from mmd_scale.regression.scores_metric import NARROW, WIDEST, Attachment
 from mmd_scale.regression.tails import Points
@@ -43,6 +49,9 @@ _MOST_UNSEEN = 0.5
 # A bulk of counts is coarse if its counts have on average this chance under their laws, as under a
 # Poisson mean of 0.9. Its two or three values then fit that law however overdispersed the rest is.
 _COARSE_CHANCE = 1 / 3
+# From this many rows beside the commonest count, the rarer values show the bulk's shape after all.
+_SHOWING_A_SHAPE = 200
+_MOST_SCORES = 0.9  # the share of the scores that times past the end of a follow-up must exceed
 _TEST_LEVEL = 0.01  # of the test for scores that follow the covariates
 # Rows with remote covariates are left out if they differ from the other rows' fit at this level,
 _DISAGREEMENT_LEVEL = 0.05
@@ -100,6 +109,28 @@ def with_noise_by_weight(equations: Equations, theta: Array) -> Equations:
     return equations.with_same_rows(model=equations.model.changed(noise_by_weight=rule))
 
 
+def ties_of(equations: Equations, theta: Array) -> Ties:
+    """Return the ties of the responses, with any times past the end of a follow-up as codes.
+
+    Such times are no codes if they follow a covariate, as where one level is followed for longer,
+    or if their scores under the robust fit ``theta`` are like the other rows'.
+    """
+    y, counts = np.atleast_2d(equations.rows.y), equations.counts
+    ties = Ties.of(y, counts)
+    censored = right_censored(equations.rows)
+    end = Ties.of(y, counts, censored).highest if np.any(censored) else ties.highest
+    uncoded = y <= ties.highest[:, None]
+    past_the_end = uncoded & (y > end[:, None])
+    if not past_the_end.any():
+        return ties
+    at = equations.at(theta)
+    scores = at.compared(theta).plain_scores.low
+    of_those = weighted_quantile(scores, counts * past_the_end, 0.5)
+    of_the_others = weighted_quantile(scores, counts * (uncoded & ~past_the_end), _MOST_SCORES)
+    are_codes = (of_those > of_the_others) & _follows_no_covariate(at, past_the_end, uncoded)
+    return ties._replace(highest=np.where(are_codes, end, ties.highest))
+
+
 def first_kept(equations: Equations, theta: Array, eligible: Array) -> Array:
     """Return the ``eligible`` rows that lie near a robust fit."""
     sizes = np.abs(equations.compared(theta).plain_scores.nearest)
@@ -115,9 +146,14 @@ def lies_at_random(equations: Equations, scores: Scores, used: Array) -> Array:
     """
     high = None if scores.high is None else cut_off(scores.high)
     closeness = basis.over_intervals(cut_off(scores.low), high, NARROW, 0, False).values[0]
+    return _follows_no_covariate(equations, closeness, used)
+
+
+def _follows_no_covariate(equations: Equations, values: Array, used: Array) -> Array:
+    """Return for each group whether a score test finds no slope of the ``used`` rows' values."""
     counts = equations.counts * used
     total = np.maximum(counts.sum(axis=1, keepdims=True), TINY)
-    deviations = (closeness - np.vecdot(closeness, counts)[:, None] / total) * used
+    deviations = (values - np.vecdot(values, counts)[:, None] / total) * used
     variance = np.vecdot(deviations**2, counts) / total[:, 0]
     gradients = equations.gradients[0]
     pull = gradients.total(deviations * counts)
@@ -317,7 +353,8 @@ class Scoring:
         if self.equations.model.family.discrete:
             chances = np.where(self.kept, ndtr(high) - ndtr(low), 0.0)
             coarse = np.vecdot(chances, counts) > _COARSE_CHANCE * self._kept_count
-            return np.where(coarse, tails.STEEP_VALLEY.least_likeness, 1.0)
+            few_others = np.vecdot(self.kept & ~self.ties.heap, counts) < _SHOWING_A_SHAPE
+            return np.where(coarse & few_others, tails.STEEP_VALLEY.least_likeness, 1.0)
         unseen_share = np.vecdot((low < -1) & (high > 1), counts) / counts.sum(axis=1)
         return np.where(unseen_share > _MOST_UNSEEN, 0.0, 1.0)
 

@@ -26,11 +26,12 @@ _ROUNDING = 1e-6  # by which a move of the coefficients may miss a level's indic
 def released(x: Array, y: Array, starts: Array, factors: Sequence[slice]) -> Array:
     """Return the starts (groups, starts, columns), with each captured level moved to its good rows.
 
-    The designs x are (groups, rows, columns), and the responses y (groups, rows) are centred.
+    The designs x are (groups, rows, columns), and the responses y are (groups, rows).
     ``factors`` has the columns of each term. Only a level with half of its rows far is looked at.
     """
     x = np.clip(x, -FAR, FAR)
-    levels = _levels(x, factors)
+    is_indicator = ~graded(x)
+    levels = _levels(is_indicator[:, None] & (x > x.min(axis=1, keepdims=True)), factors)
     if not levels.any():
         return starts
     sizes = np.abs(y[:, None] - starts @ x.mT)
@@ -42,30 +43,29 @@ def released(x: Array, y: Array, starts: Array, factors: Sequence[slice]) -> Arr
         members = levels[group, :, level]
         direction = np.linalg.lstsq(x[group], 1.0 * members)[0]
         if np.abs(x[group] @ direction - members).max() < _ROUNDING:
-            fitted = x[group, members] @ starts[group, start]
-            shift = _best_shift(y[group, members], fitted, widths[group, start])
-            starts[group, start] += shift * direction
+            coefficients = starts[group, start]
+            residuals = y[group, members] - x[group, members] @ coefficients
+            effects = x[group] @ (coefficients * is_indicator[group])
+            effect = np.median(effects[members]) - np.median(effects)
+            coefficients += _best_shift(residuals, effect, widths[group, start]) * direction
     return starts
 
 
-def _levels(x: Array, factors: Sequence[slice]) -> Array:
-    """Return masks (groups, rows, levels) of each indicator's rows, and of each term's baseline."""
-    is_indicator = ~graded(x)[:, None]
-    if not (is_indicator & (x != x[:, :1])).any():
-        return np.zeros((*x.shape[:2], 0), bool)
-    members = is_indicator & (x > x.min(axis=1, keepdims=True))
-    baselines = [
-        members[..., columns].any(axis=(1, 2))[:, None] & ~members[..., columns].any(axis=2)
-        for columns in factors
-    ]
-    return np.dstack([members, *baselines])
+def _levels(indicators: Array, factors: Sequence[slice]) -> Array:
+    """Return masks (groups, rows, levels): the ``indicators``, and then each term's baseline."""
+    if not indicators.any():
+        return indicators
+    in_a_level = np.dstack([indicators[..., columns].any(axis=2) for columns in factors])
+    return np.dstack([indicators, ~in_a_level & in_a_level.any(axis=1, keepdims=True)])
 
 
-def _best_shift(y: Array, fitted: Array, width: float) -> float:
-    """Return the shift of one level's fitted values that is best under Cauchy's loss of a width."""
-    residuals = y - fitted
-    shifts = np.r_[0.0, np.sort(residuals)[thinning(len(y), _MOST_TRIED)]]
+def _best_shift(residuals: Array, effect: float, width: float) -> float:
+    """Return a level's best shift under Cauchy's loss, or 0 if that is within the loss's width.
+
+    ``effect`` is how far the level lies from the median row's level. A weak prior draws it to 0.
+    """
+    shifts = np.r_[0.0, np.sort(residuals)[thinning(len(residuals), _MOST_TRIED)]]
     of_the_rows = np.log(np.hypot(width, residuals - shifts[:, None])).sum(axis=1)
-    of_the_level = np.log(np.hypot(width, np.median(fitted) + shifts))
+    of_the_level = np.log(np.hypot(width, effect + shifts))
     best = shifts[np.argmin(of_the_rows + _PRIOR_ROWS * of_the_level)]
     return float(best) if abs(best) > width else 0.0

@@ -65,7 +65,7 @@ class Lines(NamedTuple):
     @property
     def ties(self) -> Ties:
         """The ties among each group's responses, with every row counted once."""
-        return Ties.of_rows(self.rows)
+        return Ties.of(np.atleast_2d(self.rows.y))
 
     def least_spread(self) -> Array:
         """Return each group's least spread of residuals, which a heap of ties cannot take to 0."""
@@ -147,7 +147,7 @@ class Usable(NamedTuple):
     @classmethod
     def of(cls, model: Regression, sample: Split) -> Usable:
         """Return the limits that a sample gives."""
-        ties = Ties.of_rows(sample)
+        ties = Ties.of(np.atleast_2d(sample.y))
         exact = cls(ties.lowest, ties.highest, np.ones(len(ties.lowest), bool))
         return exact._replace(
             enough_exact=exact.rows(model, sample).sum(axis=1) > 2 * model.space.size

@@ -45,6 +45,12 @@ def seen_exactly(rows: Split) -> Any:
     return exact & (rows.given[CENSORED_TO] <= rows.y) if CENSORED_TO in rows.given else exact
 
 
+def right_censored(rows: Split) -> Any:
+    """Return which rows are known only to lie above their values."""
+    open_ended = np.asarray(rows.given.get(CENSORED_TO, 0.0)) >= NO_LIMIT
+    return open_ended | np.greater(rows.given.get(CENSORED, 0), 0)
+
+
 def possible(laws: RowLaws, rows: Split) -> Array:
     """Return which rows lie in the family's support and within any limits, or are censored."""
     y = rows.y

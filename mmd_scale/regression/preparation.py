@@ -10,7 +10,7 @@ import numpy as np
 from mmd_scale.arrays import TINY, median, sorted_quantiles
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.examples import with_variation
-from mmd_scale.data.rows import Rows
+from mmd_scale.data.rows import COUNT, Rows
 from mmd_scale.errors import Refusal
 from mmd_scale.families.classes import Ordinal
 from mmd_scale.kernels import Kernel
@@ -121,12 +121,20 @@ def _names(model: Regression, predictor: Predictor) -> list[str]:
     return [f"{name!r}{suffix}" for name in design.names]
 
 
+def _noise_is_known(rows: Rows, model: Regression) -> bool:
+    """Return whether the errors need no spare row, as those of a plain table of counts do not."""
+    y = rows.samples[..., 0]
+    are_counts = all(model.family.unit_of(each) == 1 for each in y) and not (y % 1).any()
+    unweighted_and_unclustered = set(rows.cleaner.row_metadata) <= {COUNT}
+    on_scores = model.metric == "scores"
+    return model.mean_sets_the_spread and on_scores and are_counts and unweighted_and_unclustered
+
+
 def _checked(rows: Rows, model: Regression) -> Rows:
     """Return the rows, or refuse too few of them, a constant column or unfitting responses."""
     parameter_count = sum(int(each.sum()) for each in model.unpenalised)
-    # A saturated table of counts needs no spare row, since it has no noise to estimate.
-    may_be_saturated = model.mean_sets_the_spread and model.metric == "scores"
-    if rows.count < parameter_count + (0 if may_be_saturated else 1):
+    saturated = rows.count == parameter_count
+    if rows.count < parameter_count or (saturated and not _noise_is_known(rows, model)):
         raise identification.Redundant(
             f"too few rows: there are {rows.count}, and a regression needs more than its "
             f"{parameter_count} parameters",

@@ -62,11 +62,11 @@ def _is_compact(scores: Array, counts: Array) -> Array:
 
 
 def _distance_and_radius(whitened: Array, counts: Array) -> tuple[Array, Array]:
-    """Return how far the mean of some rows is from the bulk's centre, and their median gap from it.
+    """Return how far some rows' mean is from the bulk's centre, and the rows' radius about it.
 
     ``counts`` says which rows those are, and ``whitened`` is as ``Bulk.whitened`` gives it.
     """
     whitened = np.where(counts[:, None] > 0, whitened, 0.0)
-    centre = np.vecdot(whitened, counts[:, None]) / (counts.sum(axis=1, keepdims=True) + TINY)
-    from_the_centre = np.linalg.norm(whitened - centre[..., None], axis=1)
-    return np.linalg.norm(centre, axis=1), weighted_quantile(from_the_centre, counts, 0.5)
+    mean = np.vecdot(whitened, counts[:, None]) / (counts.sum(axis=1, keepdims=True) + TINY)
+    from_the_mean = np.linalg.norm(whitened - mean[..., None], axis=1)
+    return np.linalg.norm(mean, axis=1), weighted_quantile(from_the_mean, counts, 0.5)

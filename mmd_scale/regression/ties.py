@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmd_scale.arrays import histogram, pick, sorted_quantiles, weighted_quantile
-from mmd_scale.families.row_laws import NO_LIMIT
-from mmd_scale.regression.specification import CENSORED, CENSORED_TO, Split
 from mmd_scale.types import Array
 
 # A heavily censored or long-tailed law can give a code a small score, but it gives no repeated
@@ -39,15 +37,11 @@ class Ties(NamedTuple):
     highest: Array
 
     @classmethod
-    def of_rows(cls, rows: Split, counts: Array | None = None) -> Ties:
-        """Return the ties of a regression's responses, of which some may be censored."""
-        open_ended = np.asarray(rows.given.get(CENSORED_TO, 0.0)) >= NO_LIMIT
-        right_censored = open_ended | np.greater(rows.given.get(CENSORED, 0), 0)
-        return cls.of(np.atleast_2d(rows.y), counts, right_censored)
-
-    @classmethod
     def of(cls, y: Array, counts: Array | None = None, right_censored: Any = False) -> Ties:
-        """Return the ties of responses (groups, rows). Each stands for ``counts`` rows, or one."""
+        """Return the ties of responses (groups, rows). Each stands for ``counts`` rows, or one.
+
+        Given a mask of the ``right_censored`` rows, times past the end of the follow-up are codes.
+        """
         order = np.argsort(y, axis=1)
         ordered = pick(y, order)
         counts = np.ones(y.shape) if counts is None else pick(counts, order)

@@ -117,7 +117,7 @@ def _size_of_next_round(calls: Calls, reserved: int, settled: bool) -> tuple[int
 
 
 def open_shift(experiment: Experiment, last: Round, linear: Array) -> Array:
-    """Return the standard error of the mean features that is due to a parameter at its bound.
+    """Return the mean features' change as a parameter moves one standard error off its bound.
 
     Its slope is 0 there, so the others' errors would take it as known. It is moved inwards for as
     long as the data allows, as in a profile likelihood. ``linear`` marks those without a bound.

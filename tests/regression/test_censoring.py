@@ -368,3 +368,14 @@ def test_survivors_long_after_the_last_event_are_kept(rng):
     with warnings.catch_warnings(action="ignore", category=ms.MMDWarning):
         fit = ms.fit(times, "lognorm", covariates=rng.normal(size=200), censored=cured)
     assert fit.contamination == 0
+
+
+@pytest.mark.parametrize("ratio,longer", [(30, 30), (300, 300), (100, 30)])
+def test_a_level_that_lives_and_is_followed_far_longer_is_kept(rng, ratio, longer):
+    treated = np.arange(200) < 60
+    lifetimes = ratio**treated * rng.weibull(3, 200)
+    follow_up = longer**treated * rng.uniform(0.3, 2, 200)
+    times, censored = np.minimum(lifetimes, follow_up), lifetimes > follow_up
+    fit = ms.fit(times, "weibull_min", covariates=1.0 * treated, censored=censored, serial=False)
+    assert fit.contamination == 0
+    assert abs(fit.params["coef"][0] - np.log(ratio)) < 3 * fit.stderr["coef"][0] < np.inf

@@ -133,3 +133,30 @@ def test_six_counts_have_about_the_usual_errors_unless_they_are_overdispersed(rn
         design = sm.add_constant(x[:6])
         usual_error = np.sqrt(np.linalg.inv(design.T * means[:6] @ design)[1, 1])
         assert fits["coef_stderr"].median() < 1.25 * usual_error  # a t interval's factor is 1.42
+
+
+def test_a_level_of_two_rows_is_like_the_others_given_its_covariates(rng):
+    for _ in range(8):
+        table = pd.DataFrame({"x": rng.normal(size=62), "g": np.arange(62) < 2})
+        table.loc[:1, "x"] = 2.0
+        table["y"] = rng.normal(10 * table["x"])
+        table.loc[0, "y"] = 0.0  # which is near the middle of all the responses
+        assert ms.fit(table, formula="y ~ x + g").apart(table)[:2].tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    "added,options", [(0.5, {}), (0, {"clusters": "a"}), (0, {"weights": np.arange(1, 5)})]
+)
+def test_a_saturated_table_is_refused_where_its_noise_would_have_to_be_estimated(added, options):
+    table = pd.DataFrame({"a": list("xxyy"), "b": list("stst"), "k": np.r_[10, 25, 31, 18] + added})
+    with pytest.raises(ValueError, match="too few rows"):
+        ms.fit(table, "poisson", formula="k ~ a * b", **options)
+
+
+def test_many_rare_counts_show_their_shape_so_that_near_outliers_are_left_out(rng):
+    x = rng.normal(size=5000)
+    counts = rng.poisson(0.3 * np.exp(x / 4))
+    counts[:250] = rng.poisson(6, 250)
+    fit = ms.fit(counts, "poisson", covariates=x, serial=False)
+    # A third of those outliers are under 5, like good counts. Keeping all would give -0.53.
+    assert abs(fit.params["intercept"] - np.log(0.3)) < 0.25
