@@ -43,13 +43,13 @@ _INTERVAL_PLACES = (np.arange(4) + 0.5) / 4
 # The largest variance of a left-out row's prediction, over that of its noise. Without a limit, a
 # level whose rows are all left out would take any of them back.
 _MOST_PREDICTION_VARIANCE = 100.0
-# Where this share of continuous responses may lie anywhere in the bulk, as censored ones may,
-# nothing shows that the bulk has the model's shape.
+# Where this share of the rows may lie anywhere in the bulk, as censored rows and the zeros of a
+# rare count may, nothing shows that the bulk has the model's shape.
 _MOST_UNSEEN = 0.5
 # A bulk of counts is coarse if its counts have on average this chance under their laws, as under a
 # Poisson mean of 0.9. Its two or three values then fit that law however overdispersed the rest is.
 _COARSE_CHANCE = 1 / 3
-# From this many rows beside the commonest count, the rarer values show the bulk's shape after all.
+# That holds under this many rows beside the commonest count. More of them can show a misfit.
 _SHOWING_A_SHAPE = 200
 _MOST_SCORES = 0.9  # the share of the scores that times past the end of a follow-up must exceed
 _TEST_LEVEL = 0.01  # of the test for scores that follow the covariates
@@ -350,13 +350,14 @@ class Scoring:
         counts = self.equations.counts
         if high is None:
             return np.ones(len(counts))
-        if self.equations.model.family.discrete:
-            chances = np.where(self.kept, ndtr(high) - ndtr(low), 0.0)
-            coarse = np.vecdot(chances, counts) > _COARSE_CHANCE * self._kept_count
-            few_others = np.vecdot(self.kept & ~self.ties.heap, counts) < _SHOWING_A_SHAPE
-            return np.where(coarse & few_others, tails.STEEP_VALLEY.least_likeness, 1.0)
         unseen_share = np.vecdot((low < -1) & (high > 1), counts) / counts.sum(axis=1)
-        return np.where(unseen_share > _MOST_UNSEEN, 0.0, 1.0)
+        cap = np.where(unseen_share > _MOST_UNSEEN, 0.0, 1.0)
+        if not self.equations.model.family.discrete:
+            return cap
+        chances = np.where(self.kept, ndtr(high) - ndtr(low), 0.0)
+        coarse = np.vecdot(chances, counts) > _COARSE_CHANCE * self._kept_count
+        few_others = np.vecdot(self.kept & ~self.ties.heap, counts) < _SHOWING_A_SHAPE
+        return np.where(coarse & few_others, tails.STEEP_VALLEY.least_likeness, cap)
 
     def _rows_between(self, below: Array, above: Array) -> Array:
         """Return the eligible rows whose scores against the others lie from -below to above."""

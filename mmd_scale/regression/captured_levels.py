@@ -47,7 +47,7 @@ def released(x: Array, y: Array, starts: Array, factors: Sequence[slice]) -> Arr
             residuals = y[group, members] - x[group, members] @ coefficients
             effects = x[group] @ (coefficients * is_indicator[group])
             effect = np.median(effects[members]) - np.median(effects)
-            coefficients += _best_shift(residuals, effect, widths[group, start]) * direction
+            starts[group, start] += _best_shift(residuals, effect, widths[group, start]) * direction
     return starts
 
 
