@@ -17,8 +17,8 @@ import mmd_scale as ms
 FAMILIES = ("normal", "gamma", "poisson")
 SIZES = (50, 150)
 ROWS_TO_A_COEFFICIENT = 6
-#: The share of the responses that each fault makes 10 to 100 times the largest. One row is least.
-FAULTS = {"as published": None, "one wild response": 0.0, "a tenth wild": 0.1}
+#: The shares of the responses that are made 10 to 100 times the largest. A share of 0 is one row.
+WILD_SHARES = (None, 0.0, 0.1)
 
 
 def samples(regression: Regression, rows: int, count: int) -> Iterator[Regression]:
@@ -56,7 +56,14 @@ def are_off(tables: list[Regression], share: float | None) -> np.ndarray:
 
 def small_samples(count: int | None = None, each_size: int = 5) -> None:
     regressions = [load(line) for line in listed_regressions()[:count]]
-    heading("family", "rows", "samples", *(f"{fault}, % off" for fault in FAULTS))
+    heading(
+        "family",
+        "rows",
+        "samples",
+        "as published, % off",
+        "one wild response, % off",
+        "a tenth wild, % off",
+    )
     for family in FAMILIES:
         of_family = [
             each for each in regressions if each.family == family and each.censored is None
@@ -66,8 +73,7 @@ def small_samples(count: int | None = None, each_size: int = 5) -> None:
             drawn = [tables for tables in drawn if tables]
             if drawn:
                 off = [
-                    np.hstack([are_off(tables, share) for tables in drawn])
-                    for share in FAULTS.values()
+                    np.hstack([are_off(tables, share) for tables in drawn]) for share in WILD_SHARES
                 ]
                 row(family, rows, len(off[0]), *(round(100 * each.mean(), 1) for each in off))
 
