@@ -114,11 +114,12 @@ def unseparated(rows: Rows, margins: Margins, names: list[str]) -> Rows:
 
 def _separating_direction(below: Array, above: Array) -> Array | None:
     """Return coefficients that widen some of one group's margins and narrow none, or None."""
-    from scipy.optimize import linprog
-
     pinned = below[(below == -above).all(axis=1)]  # rows whose predictions cannot move at all
     if len(pinned) and np.linalg.matrix_rank(pinned) == below.shape[1]:
         return None
+
+    from scipy.optimize import linprog
+
     limits = -np.vstack([below, above])
     limits = limits[limits.any(axis=1)]
     solution = linprog(limits.sum(axis=0), limits, np.zeros(len(limits)), bounds=(-1, 1))

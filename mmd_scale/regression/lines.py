@@ -147,8 +147,9 @@ class Usable(NamedTuple):
     @classmethod
     def of(cls, model: Regression, sample: Split) -> Usable:
         """Return the limits that a sample gives."""
-        ties = Ties.of(np.atleast_2d(sample.y))
-        exact = cls(ties.lowest, ties.highest, np.ones(len(ties.lowest), bool))
+        y = np.atleast_2d(sample.y)
+        ties = Ties.of(y)
+        exact = cls(ties.lowest, ties.highest, np.ones(len(y), bool))
         return exact._replace(
             enough_exact=exact.rows(model, sample).sum(axis=1) > 2 * model.space.size
         )

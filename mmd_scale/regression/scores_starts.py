@@ -235,7 +235,9 @@ def _observed_quantiles(
             residuals = model.family.linked(y, lines.rows.trials)[..., None] - fitted
         lines = lines._replace(residuals=without_nan(residuals))
     by_line = lines.residuals.mT.reshape(-1, y.shape[-1])
-    least = np.repeat(lines.least_spread(), lines.residuals.shape[-1])[:, None] * model.continuous
+    least = np.zeros((len(by_line), 1))
+    if model.continuous:
+        least[:, 0] = np.repeat(lines.least_spread(), lines.residuals.shape[-1])
     observed, used_count = _middle_quantiles(without_nan(by_line), least[:, 0])
     medians = observed[:, [_MEDIAN]]
     collapsed = observed[:, _SCORES == 1] - observed[:, _SCORES == -1] < 2 * least
