@@ -28,7 +28,6 @@ from mmd_scale.estimation.multilevel.inverses import (
     Inverse,
     Shape,
     block_diagonal,
-    compressed,
     row_products,
 )
 from mmd_scale.types import Array
@@ -99,11 +98,7 @@ class Elimination:
             return Eliminated(
                 first, multipliers, self._large_complement(coupling, multipliers, rest, factors)
             )
-
-        from mmd_scale.estimation.multilevel.elimination_loops import subtract_product
-
-        complement = (rest + self._prior(factors)).toarray()
-        subtract_product(complement, compressed(coupling), compressed(multipliers))
+        complement = (rest + self._prior(factors)).toarray() - first.between(coupling)
         return Eliminated(first, multipliers, Dense(complement, [self._shapes[k] for k in factors]))
 
     def _large_complement(

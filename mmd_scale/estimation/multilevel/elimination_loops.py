@@ -1,7 +1,8 @@
 """Compiled loops over the rows of sparse matrices, whose few entries index a dense matrix.
 
 A sparse matrix comes as its ``starts``, ``columns`` and ``values``, which are SciPy's ``indptr``,
-``indices`` and ``data`` of a matrix that is compressed by row.
+``indices`` and ``data`` of a matrix that is compressed by row. Both products here are
+symmetric, so each pair of entries in the rows of one block is visited only once.
 """
 
 from __future__ import annotations
@@ -15,33 +16,45 @@ Compressed = tuple[Array, Array, Array]
 
 
 @jit
-def subtract_product(dense: Array, left: Compressed, right: Compressed) -> None:
-    """Subtract the transpose of ``left`` times ``right`` from a dense matrix, in place."""
-    left_starts, left_columns, left_values = left
-    right_starts, right_columns, right_values = right
-    for row in range(len(left_starts) - 1):
-        for i in range(left_starts[row], left_starts[row + 1]):
-            target = dense[left_columns[i]]
-            factor = left_values[i]
-            for j in range(right_starts[row], right_starts[row + 1]):
-                target[right_columns[j]] -= factor * right_values[j]
+def around_blocks(outside: Compressed, blocks: Array, size: int) -> Array:
+    """Return the dense A' B A, for a sparse A of ``size`` columns and the symmetric blocks of B."""
+    starts, columns, values = outside
+    width = blocks.shape[1]
+    half = np.zeros((size, size))
+    for row in range(len(starts) - 1):
+        level, term = divmod(row, width)
+        for other_term in range(term + 1):
+            other = level * width + other_term
+            for i in range(starts[row], starts[row + 1]):
+                target = half[columns[i]]
+                factor = blocks[level, term, other_term] * values[i]
+                end = starts[other + 1]
+                if other == row:
+                    target[columns[i]] += factor * values[i] / 2
+                    end = i
+                for j in range(starts[other], end):
+                    target[columns[j]] += factor * values[j]
+    return half + half.T
 
 
 @jit
 def diagonal_blocks(outside: Compressed, inside: Array, width: int) -> Array:
-    """Return the blocks on the diagonal of A M A', for a sparse A and a dense M."""
+    """Return the blocks on the diagonal of A M A', for a sparse A and a dense symmetric M."""
     starts, columns, values = outside
     blocks = np.zeros(((len(starts) - 1) // width, width, width))
     for row in range(len(starts) - 1):
-        level = row // width
-        for term in range(width):
-            other = level * width + term
+        level, term = divmod(row, width)
+        for other_term in range(term + 1):
+            other = level * width + other_term
             total = 0.0
             for i in range(starts[row], starts[row + 1]):
                 source = inside[columns[i]]
-                inner = 0.0
-                for j in range(starts[other], starts[other + 1]):
+                inner, end = 0.0, starts[other + 1]
+                if other == row:
+                    inner, end = source[columns[i]] * values[i] / 2, i
+                for j in range(starts[other], end):
                     inner += source[columns[j]] * values[j]
                 total += values[i] * inner
-            blocks[level, row % width, term] = total
+            blocks[level, term, other_term] += total
+            blocks[level, other_term, term] += total
     return blocks

@@ -68,6 +68,12 @@ class Blocks:
         """Return the inverse times a sparse matrix."""
         return self._sparse @ matrix
 
+    def between(self, outside: Any) -> Array:
+        """Return the dense matrix A' V A, for this inverse V and a sparse A ``outside``."""
+        from mmd_scale.estimation.multilevel.elimination_loops import around_blocks
+
+        return around_blocks(compressed(outside), _symmetric(self._inverses), outside.shape[1])
+
     def diagonal(self) -> list[Array]:
         return [self._inverses]
 
@@ -101,7 +107,7 @@ class Dense:
     def diagonal_between(self, outside: Any, width: int) -> Array:
         from mmd_scale.estimation.multilevel.elimination_loops import diagonal_blocks
 
-        return diagonal_blocks(compressed(outside), self._inverse, width)
+        return diagonal_blocks(compressed(outside), _symmetric(self._inverse), width)
 
 
 class Eliminated:
@@ -152,6 +158,11 @@ def row_products(left: Any, right: Any, width: int) -> Array:
     firsts, seconds = ([each[k::width] for k in range(width)] for each in (left, right))
     products = [[first.multiply(second).sum(axis=1) for second in seconds] for first in firsts]
     return np.moveaxis(np.array(products), 2, 0)
+
+
+def _symmetric(matrices: Array) -> Array:
+    """Return matrices without the asymmetry of their rounding, for loops that read half of each."""
+    return np.ascontiguousarray((matrices + matrices.mT) / 2)
 
 
 def _leading_blocks(matrix: Array, shape: Shape) -> Array:

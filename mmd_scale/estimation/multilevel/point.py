@@ -171,6 +171,6 @@ class Point:
         """Return the rows' levels in each factor, with their covariates in its basis."""
         pairs = zip(rows.members, self.factors, strict=True)
         return [
-            Membership(members.levels, members.covariates @ factor.basis)
+            Membership(members.levels, np.dot(members.covariates, factor.basis))
             for members, factor in pairs
         ]
