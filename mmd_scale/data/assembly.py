@@ -11,7 +11,7 @@ import numpy as np
 from mmd_scale.data import alignment
 from mmd_scale.data.convert import Labelled, as_matrix
 from mmd_scale.data.frames import as_pandas, as_series, is_a, is_frame, only_column
-from mmd_scale.data.side_by_side import SideBySide
+from mmd_scale.data.side_by_side import SideBySide, joined
 from mmd_scale.types import EXACT_IN_A_FLOAT, Array
 
 
@@ -89,14 +89,14 @@ def _label_numbers(piece: Any) -> Array:
 def side_by_side(columns: Sequence[Columns]) -> tuple[Any, int]:
     """Return a NumPy or Dask matrix, and how often the sources were read to pair their rows."""
     matrix, reads = paired(columns)
-    return np.asarray(matrix) if isinstance(matrix, SideBySide) else matrix, reads
+    return joined(matrix), reads
 
 
 def paired(columns: Sequence[Columns]) -> tuple[Any, int]:
-    """Return a Dask matrix or a ``SideBySide``, and how often the sources were read for it.
+    """Return the columns as one matrix, and how often the sources were read for it.
 
-    The rows are paired by position, once their lengths and labels are seen to agree. A single
-    source in memory gives a NumPy matrix.
+    The rows are paired by position, once their lengths and labels are seen to agree. The matrix,
+    or each of its Dask chunks, may be a ``SideBySide`` that is yet to be ``joined``.
     """
     if all(alignment.of_one_table(columns[0].source, c.source) for c in columns):
         return _by_partition(columns), 0
@@ -110,14 +110,14 @@ def paired(columns: Sequence[Columns]) -> tuple[Any, int]:
     alignment.check_lengths({c.name: len(m) for c, m in zip(columns, matrices, strict=True)})
     lazy = [matrix for matrix in matrices if not isinstance(matrix, np.ndarray)]
     if not lazy:
-        return SideBySide(matrices), 0
+        return SideBySide(*matrices), 0
     import dask.array as da
 
     row_chunks = max(lazy, key=lambda matrix: matrix.shape[1]).chunks[0]
     matrices = [da.asarray(matrix).rechunk((row_chunks, -1)) for matrix in matrices]
     chunks = row_chunks, (sum(c.width for c in columns),)
-    joined = da.map_blocks(_join_columns, *matrices, chunks=chunks, meta=np.empty((0, 0)))
-    return joined, int(must_count)
+    unjoined = da.map_blocks(SideBySide, *matrices, chunks=chunks, meta=np.empty((0, 0)))
+    return unjoined, int(must_count)
 
 
 def _originals(columns: Sequence[Columns]) -> dict[str, Any]:
@@ -176,11 +176,8 @@ def _encode_partition(columns: Sequence[Columns], *pieces: Any) -> Any:
 
     in_partition = [c._replace(source=piece) for c, piece in zip(columns, pieces, strict=True)]
     alignment.check_rows(_originals(in_partition))
-    x = _join_columns(
-        *(c.encode(c.source) if len(c.source) else np.empty((0, c.width)) for c in in_partition)
-    )
+    encoded = [
+        c.encode(c.source) if len(c.source) else np.empty((0, c.width)) for c in in_partition
+    ]
+    x = joined(SideBySide(*encoded))
     return pd.DataFrame(x, columns=list(map(str, range(x.shape[1]))), copy=False)
-
-
-def _join_columns(*matrices: Array) -> Array:
-    return np.asarray(SideBySide(matrices))

@@ -12,7 +12,7 @@ import numpy as np
 
 from mmd_scale.data.frames import as_floats, as_pandas, is_a, is_frame
 from mmd_scale.data.rows import SMALL, Cleaner, Passes, Rows
-from mmd_scale.data.side_by_side import SideBySide
+from mmd_scale.data.side_by_side import SideBySide, joined
 from mmd_scale.data.summarised import Summarised
 from mmd_scale.data.zarr_arrays import from_zarr
 from mmd_scale.errors import one_of
@@ -52,10 +52,10 @@ def as_rows(
         return Rows.of(array, **details)
     if array.size <= SMALL:  # false for an unknown size
         passes.count += 1
-        return Rows.of(np.asarray(array.compute()), copied=True, **details)
+        return Rows.of(joined(array).compute(), copied=True, **details)
     lengths = None if np.isnan(array.shape[0]) else _joined_lengths(array.chunks[0], array.shape[1])
     if lengths and len(lengths) < array.numblocks[0]:
-        array = array.rechunk({0: tuple(lengths)}, method="tasks")
+        array = joined(array).rechunk({0: tuple(lengths)}, method="tasks")
     d = array.shape[1] - len(cleaner.row_metadata)
     # A dataframe's graph is optimised already, and a second round can drop its inputs.
     parts = array.to_delayed(optimize_graph=lengths is not None)
@@ -65,12 +65,12 @@ def as_rows(
 def _joined_lengths(lengths: Sequence[int], width: int) -> list[int]:
     """Return the chunks' lengths with runs of small chunks joined."""
     longest = min(_MOST_JOINED_NUMBERS // width, sum(lengths) // _LEAST_PARTS)
-    joined = [0]
+    merged = [0]
     for length in lengths:
-        if joined[-1] and joined[-1] + length > longest:
-            joined.append(0)
-        joined[-1] += length
-    return joined
+        if merged[-1] and merged[-1] + length > longest:
+            merged.append(0)
+        merged[-1] += length
+    return merged
 
 
 def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -23,9 +23,10 @@ from mmd_scale.types import SAFE_TO_SQUARE, Array
 #: Data of at most this many numbers, which take 512 kB, is one block in memory.
 SMALL = 2**16
 _MOST_BLOCKS = 256  # into which an array in memory is cut: enough to share out among threads
-# The fewest rows in such a block, whose work then dwarfs a task's overhead. It is no power of two,
-# since columns of such a length would compete for the same places in the processor's cache.
-_LEAST_BLOCK = 50_000
+#: The rows that a pass works on at a time: few enough for the processor's cache, and so many that
+#: their work dwarfs a task's overhead. It is no power of two, since columns of such a length would
+#: compete for the same places in the cache.
+TILE = 50_000
 #: Keys of ``Block.extra``: a row's sampling weight, how many rows it stands for, and its cluster.
 WEIGHT, COUNT, CLUSTER = "weights", "counts", "clusters"
 #: A row may be in a cluster of each of two factors.
@@ -149,9 +150,32 @@ class Cleaner:
 
     def __call__(self, part: Any, start: int | None = None) -> Block:
         """Return a part as a clean Block in standard units. ``start`` is its first row's index."""
-        x, weight, extra, _ = part if isinstance(part, Block) else self._checked(part, start)
-        block = Block(x if self.packing else self.standardise(x), weight, extra, start or 0)
+        block = self._cleaned(part, start)._replace(start=start or 0)
         return block.placed(self.counted_before[start]) if start in self.counted_before else block
+
+    def tiles(self, part: Any, start: int | None, size: int) -> Iterator[Block]:
+        """Yield the rows that a call gives, cleaned at most ``size`` at a time, and at least once.
+
+        No copy of the whole part is made, so the work on each tile stays in the cache.
+        """
+        is_a_block = isinstance(part, Block)
+        next_start = start or 0
+        counted = self.counted_before.get(start)
+        for first in range(0, max(len(part.x if is_a_block else part), 1), size):
+            rows = slice(first, first + size)
+            raw = part.cut(rows) if is_a_block else part[rows]
+            tile = self._cleaned(raw, None if start is None else start + first)
+            tile = tile._replace(start=next_start)
+            next_start += len(tile.x)
+            if counted is not None:
+                tile = tile.placed(counted)
+                counted += int(tile.counts.sum())
+            yield tile
+
+    def _cleaned(self, part: Any, start: int | None) -> Block:
+        """Return a part's checked rows, in standard units unless they are packed."""
+        block = part if isinstance(part, Block) else self._checked(part, start)
+        return block if self.packing else block._replace(x=self.standardise(block.x))
 
     def spread(self, block: Block) -> Block:
         """Return a packed block unpacked and standardised, and any other block as it is."""
@@ -267,7 +291,7 @@ class Rows:
         n, width = (rows.x if isinstance(rows, Block) else rows).shape
         length = max(SMALL // width, math.ceil(n / _MOST_BLOCKS))
         if n * width > SMALL:
-            length = max(length, _LEAST_BLOCK)
+            length = max(length, TILE)
         cuts = [slice(i, min(i + length, n)) for i in range(0, max(n, 1), length)]
         if isinstance(rows, Block):
             parts: list[Any] = [rows.cut(cut) for cut in cuts]
@@ -340,16 +364,19 @@ class Rows:
         label: str,
         combine: Callable[[Any], Any] = sum,
         packed: bool = False,
+        tile: int | None = None,
     ) -> Any:
         """Return ``function`` of every block, combined in a fixed order. This is one pass.
 
         ``label`` names the pass, and ``combine`` makes one result from a list of consecutive ones.
         With ``packed``, the function is given packed blocks as they are. Otherwise it gets such a
-        block unpacked, a tile at a time, and every tile's ``start`` is 0.
+        block unpacked, a few rows at a time, and their ``start`` is always 0. With a ``tile``, no
+        block has more rows than that.
         """
         if self.cleaner.packing and not packed:
-            function = functools.partial(_by_tiles, function, self.cleaner, combine)
-        return self.read(functools.partial(_on_block, function, self.cleaner), label, combine)
+            function = functools.partial(_unpacking, function, self.cleaner, combine)
+        of_part = functools.partial(_on_part, function, self.cleaner, combine, tile)
+        return self.read(of_part, label, combine)
 
     def holding(self, block: Block) -> Rows:
         """Return a surveyed block of these rows, such as the pilot, as Rows in the same units."""
@@ -392,13 +419,21 @@ class Rows:
             return replace(self, parts=dask.persist(*parts), copied=True)
 
 
-def _on_block(
-    function: Callable[[Block], Any], cleaner: Cleaner, part: Any, start: int | None
+def _on_part(
+    function: Callable[[Block], Any],
+    cleaner: Cleaner,
+    combine: Callable[[Any], Any],
+    tile: int | None,
+    part: Any,
+    start: int | None,
 ) -> Any:
-    return function(cleaner(part, start))
+    """Return ``function`` of a raw part's clean rows, taken whole or a ``tile`` at a time."""
+    if tile is None:
+        return function(cleaner(part, start))
+    return combine([function(block) for block in cleaner.tiles(part, start, tile)])
 
 
-def _by_tiles(
+def _unpacking(
     function: Callable[[Block], Any], cleaner: Cleaner, combine: Callable[[Any], Any], block: Block
 ) -> Any:
     """Return ``function`` of a packed block, unpacking a few rows at a time to bound the memory."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from mmd_scale.data.heavy_outliers import HeavyOutliers
-from mmd_scale.data.rows import COUNT, SMALL, WEIGHT, Block, Cleaner, Rows, Totals
+from mmd_scale.data.rows import COUNT, SMALL, TILE, WEIGHT, Block, Cleaner, Rows, Totals
 from mmd_scale.errors import Refusal
 from mmd_scale.types import Array
 
@@ -268,18 +268,30 @@ def _survey_part(
     ``before`` maps a part's start to the number of rows of data that precede it. A block of at most
     ``room`` numbers is also returned whole.
     """
-    block = cleaner(part, start)
-    size = len(block.x)
+    # A summary has a cost for each block, so it takes the part whole.
+    blocks = [cleaner(part, start)] if summariser else cleaner.tiles(part, start, TILE)
+    first_place = before.get(start, start or 0)
+    size = count = numbers = 0
+    weight = 0.0
+    picked, kept = [], []
+    for block in blocks:
+        picked.append(_picked(block, places, first_place + count))
+        size += len(block.x)
+        count += int(block.extra[COUNT].sum()) if COUNT in block.extra else len(block.x)
+        weight += len(block.x) if block.weight is None else float(block.weight.sum())
+        numbers += block.x.size
+        if numbers <= room:
+            kept.append(block)
     left_out = 0
     if not isinstance(part, Block) and size < len(part):
         left_out = int(cleaner.missing(np.asarray(part, float)).any(axis=1).sum())
     return _Findings(
         lengths=[size],
-        counts=[int(block.extra[COUNT].sum()) if COUNT in block.extra else size],
+        counts=[count],
         left_out=left_out,
-        weight=size if block.weight is None else float(block.weight.sum()),
-        picked=_picked(block, places, before.get(start, start or 0)),
-        every_block=[block] if block.x.size <= room else None,
+        weight=weight,
+        picked=[Block.joined(by_tile) for by_tile in zip(*picked, strict=True)],
+        every_block=kept if numbers <= room else None,
         summary=summariser.summarise(block) if summariser else None,
     )
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmd_scale.data.rows import Block, Rows
+from mmd_scale.data.rows import TILE, Block, Rows
 from mmd_scale.regression import attachment, bulk, remote_covariates, tails
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.observations import Scores
@@ -114,7 +114,7 @@ def limits_of_all(rows: Rows, pilot: Equations, theta: Array) -> Attachment:
     """Return the limits that all the rows give, from a pass that only gathers the zone."""
     zone = Zone.of(pilot, theta, rows.count)
     gather = functools.partial(_in_the_zone, zone, pilot.model, theta)
-    gathered = rows.reduce(gather, "far-rows", Block.joined, packed=True)
+    gathered = rows.reduce(gather, "far-rows", Block.joined, packed=True, tile=TILE)
     return zone.final_limits(pilot.model, theta, gathered) if len(gathered.x) else zone.outer
 
 

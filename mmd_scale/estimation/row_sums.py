@@ -13,15 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmd_scale.arrays import spread_evenly
-from mmd_scale.data.rows import Block, Rows
+from mmd_scale.data.rows import TILE, Block, Rows
 from mmd_scale.estimation.kernel_or_top import counts_by_side
 from mmd_scale.regression.equations import Equations, Sums
 from mmd_scale.regression.row_terms import Comparison, RowTerms
 from mmd_scale.regression.sandwich import Meat, Pooled
 from mmd_scale.regression.scores_metric import LADDER, Attachment, Rung, ScoresRegression
 from mmd_scale.types import Array
-
-_TILE = 50_000  # rows: few enough for a cache, and so many that threads seldom wait for the GIL
 
 
 class Tally(NamedTuple):
@@ -85,16 +83,9 @@ class Pass:
     make_equations: Callable[..., Equations] = Equations
     memory: dict[Any, Any] = field(default_factory=dict)
 
-    def __call__(self, block: Block) -> Totals | None:
-        if not len(block.x):
+    def __call__(self, tile: Block) -> Totals | None:
+        if not len(tile.x):
             return None
-        tiles = (block.cut(slice(first, first + _TILE)) for first in range(0, len(block.x), _TILE))
-        sampled = spread_evenly(block.start, len(block.x)) < self.sampled_fraction
-        sampled_by_tile = np.split(sampled, range(_TILE, len(sampled), _TILE))
-        return merged_totals(list(map(self._tile_totals, tiles, sampled_by_tile)))
-
-    def _tile_totals(self, tile: Block, sampled: Array) -> Totals:
-        """Return the totals of some rows, with sandwich sums from those that are ``sampled``."""
         equations = self.make_equations(self.model, tile, self.memory).at(self.theta)
         compared = equations.compared(self.theta)
         rung = self.rungs[-1]
@@ -107,7 +98,7 @@ class Pass:
         terms = equations.terms(compared, rung, derivatives=self.sampled_fraction >= 1)
         tally = self._tally(equations, compared, terms)
         if self.sampled_fraction < 1:
-            places = np.flatnonzero(sampled)
+            places = np.flatnonzero(spread_evenly(tile.start, len(tile.x)) < self.sampled_fraction)
             if not len(places):
                 return Totals(tally, None, undecided)
             sampled_kept = None if kept is None else kept[:, places]
@@ -138,7 +129,7 @@ class Pass:
 
 def totals_over(rows: Rows, row_pass: Pass) -> Totals:
     """Return the totals of a pass, with the sandwich sums scaled up to all the rows' weight."""
-    totals: Totals = rows.reduce(row_pass, "equations", merged_totals, packed=True)
+    totals: Totals = rows.reduce(row_pass, "equations", merged_totals, packed=True, tile=TILE)
     assert totals.sandwich_sums
     sums, meat, weight, squared_weights = totals.sandwich_sums
     scale = rows.total_weight / weight

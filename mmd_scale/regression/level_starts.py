@@ -78,7 +78,7 @@ def huber_weights(sizes: Array) -> Array:
 
 
 def gaussian_weights(sizes: Array) -> Array:
-    """Return weights under which a far row does not pull. Their floor dense_places a far level."""
+    """Return weights under which a far row does not pull. Their floor places a far level."""
     squares = np.minimum(sizes / 2, 1e50) ** 2
     return np.exp(-squares) + _WEIGHT_FLOOR / (1 + squares)
 

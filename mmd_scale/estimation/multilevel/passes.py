@@ -11,16 +11,15 @@ import numpy as np
 from scipy import sparse
 
 from mmd_scale.arrays import sums_by_code
-from mmd_scale.data.rows import Block, Rows
+from mmd_scale.data.rows import TILE, Block, Rows
 from mmd_scale.estimation.multilevel.point import Factor, Point
 from mmd_scale.estimation.multilevel.view import View
 from mmd_scale.regression.effects import Membership
 from mmd_scale.regression.equations import Equations
 from mmd_scale.types import Array
 
-_TILE = 50_000  # rows that are worked on at once, which bounds the memory
 # A sparse matrix may list this many entries, which take 40 MB, before repeated ones are added up.
-_MOST_REPEATED = 32 * _TILE
+_MOST_REPEATED = 32 * TILE
 # Sums are kept for the whole range of some rows' levels, up to this many levels for each row. The
 # empty sums then cost about as much as sorting the levels would.
 _MOST_KEYS_PER_ROW = 8
@@ -87,20 +86,17 @@ class Tallies(NamedTuple):
 
 def tallies_at(point: Point, rows: Rows) -> Tallies:
     """Return the tallies of all the rows, from one pass."""
-    of_block = functools.partial(_block_tallies, point)
-    return rows.reduce(of_block, "effects", _merged_tallies, packed=True)  # type: ignore[no-any-return]
+    of_tile = functools.partial(_tile_tallies, point)
+    size = TILE // 4 if point.shapes else TILE  # since each row then has many nodes
+    tallies: Tallies = rows.reduce(of_tile, "effects", _merged_tallies, packed=True, tile=size)
+    return tallies
 
 
-def _block_tallies(point: Point, block: Block) -> Tallies | None:
-    """Return the tallies of a block's rows, or None if it has none."""
-    size = _TILE // 4 if point.shapes else _TILE  # since each row then has many nodes
-    tiles = (block.cut(slice(k, k + size)) for k in range(0, len(block.x), size))
-    return _merged_tallies([_tile_tallies(View(point, tile)) for tile in tiles])
-
-
-def _tile_tallies(view: View) -> Tallies:
-    """Return the tallies of one view's rows."""
-    point = view.point
+def _tile_tallies(point: Point, tile: Block) -> Tallies | None:
+    """Return the tallies of a tile's rows, or None if it has none."""
+    if not len(tile.x):
+        return None
+    view = View(point, tile)
     if point.rung:
         by_node = view.terms_by_node(point.rung)
         terms = view.averaged(by_node, point.rung)
@@ -189,7 +185,8 @@ def _cross_information(first: tuple[Membership, Factor], second: Any, informatio
         + np.arange(members.covariates.shape[1])
         for members in (left, right)
     )
-    places = (each.ravel() for each in np.broadcast_arrays(rows[:, :, None], columns[:, None]))
+    grids = np.broadcast_arrays(rows[:, :, None], columns[:, None])
+    places = (each.astype(np.int32).ravel() for each in grids)  # which sort faster than int64
     shape = left_factor.values.size, right_factor.values.size
     return sparse.coo_array((values.ravel(), tuple(places)), shape)
 
