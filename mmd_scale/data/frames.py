@@ -24,9 +24,12 @@ _FIRST_VALUES = 100  # a Dask column of objects counts as numeric if so many fir
 
 
 def is_a(value: Any, module: str, *names: str) -> bool:
-    """Return whether a value is of one of a module's named types, without importing the module."""
+    """Return whether a value is of one of a module's named types, without importing the module.
+
+    A module that another thread is still importing may lack the types, and then has no such value.
+    """
     loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(value, tuple(getattr(loaded, n) for n in names))
+    return isinstance(value, tuple(getattr(loaded, name, ()) for name in names))
 
 
 def is_frame(value: Any) -> bool:

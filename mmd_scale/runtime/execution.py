@@ -64,7 +64,7 @@ def client() -> Any:
         return None
     scheduler = dask.base.get_scheduler()
     owner = getattr(scheduler, "__self__", None)
-    return owner if isinstance(owner, sys.modules["distributed"].Client) else None
+    return owner if isinstance(owner, getattr(sys.modules["distributed"], "Client", ())) else None
 
 
 def threads() -> int:
