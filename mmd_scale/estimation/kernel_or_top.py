@@ -12,8 +12,9 @@ from functools import cached_property
 import numpy as np
 from scipy.special import bdtrc, chdtri, ndtr, pdtrc
 
-from mmd_scale.arrays import histogram
+from mmd_scale.arrays import histogram, times_vector
 from mmd_scale.estimation.roots import Solution
+from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.regression import attachment, neighbours
 from mmd_scale.regression.attachment import Eligibility, Scoring
 from mmd_scale.regression.equations import Equations
@@ -130,8 +131,19 @@ class KernelFit:
         )
         more_precise = top_variance > _CLEAR_GAIN**2 * kernel_variance
         near_limits = np.maximum(-limits.low, limits.high) < _NEAR * limits.spread
-        better = self.solution.sound & (more_precise | near_limits)
+        better = self.solution.sound & (more_precise | near_limits) & self._agrees_with(top)
         return better & self._has_symmetric_tails(in_bulk) if better.any() else better
+
+    def _agrees_with(self, top: Solution) -> Array:
+        """Return a mask of the groups whose coefficients differ from the top rung's only by chance.
+
+        Otherwise the kernel follows a part of the rows, such as the straight part of a bend.
+        """
+        first = self._at.gradients[0].places
+        gap = (self.solution.theta - top.theta)[:, first]
+        variance = (self.solution.covariance + top.covariance)[:, first, first]
+        statistic = np.vecdot(gap, times_vector(inverse_of_positive(variance), gap))
+        return statistic <= chdtri(max(gap.shape[1], 1), _SIGNIFICANCE)
 
     def _has_symmetric_tails(self, in_bulk: Array) -> Array:
         """Return a mask of the groups whose rows ``in_bulk`` have two tails that are alike.

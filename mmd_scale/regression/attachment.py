@@ -18,6 +18,7 @@ from scipy.special import chdtri, ndtr
 from mmd_scale.arrays import TINY, times_vector, weighted_quantile, without_nan
 from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.regression import basis, bulk, neighbours, tails
+from mmd_scale.regression.bends import Trend
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.noise_by_weight import NoiseByWeight
 from mmd_scale.regression.observations import (
@@ -365,7 +366,7 @@ class Scoring:
         return self.eligible & (scores > -below[:, None]) & (scores < above[:, None])
 
     def _past_continuing_rows(self, below: Array, above: Array) -> tuple[Array, Array]:
-        """Return the limits, moved past far rows that ``neighbours`` finds to be no outliers."""
+        """Return the limits, moved past far rows that ``neighbours`` or ``bends`` explain."""
         if np.isinf(below).all() and np.isinf(above).all():
             return below, above
         sizes = np.where(
@@ -376,6 +377,8 @@ class Scoring:
         for order in neighbours.orders(self.equations, self.compared):
             reached.append(neighbours.continued_to(sizes, kept, order, np.minimum(below, above)))
             reached.append(neighbours.loudest(sizes, self.equations.counts * kept, order))
+        in_a_bend = self._trend(kept).rows_of_bends(self.eligible & ~kept)
+        reached.append(sizes.max(axis=1, where=in_a_bend, initial=0))
         just_beyond = 1.001 * np.max(reached, axis=0)
         return np.maximum(below, just_beyond), np.maximum(above, just_beyond)
 
@@ -414,10 +417,16 @@ class Scoring:
         for name, lifted in lifts.items():
             wider = limits._replace(**{name: np.broadcast_to(lifted, squared_radius.shape)})
             remote = wider.rows(self.equations) & ~limits.rows(self.equations)
-            if remote.any():
-                agree = remote.any(axis=1) & ~self._disagree_with_the_fit(remote)
-                limits = Eligibility(*np.where(agree, wider, limits))
+            if not remote.any():
+                continue
+            disagree = self._disagree_with_the_fit(remote)
+            if name == "squared_radius" and disagree.any():
+                disagree &= ~self._trend(self.kept).bends_through(remote)
+            limits = Eligibility(*np.where(remote.any(axis=1) & ~disagree, wider, limits))
         return self if np.array_equal(limits, self.limits) else replace(self, limits=limits)
+
+    def _trend(self, kept: Array) -> Trend:
+        return Trend.of(self.compared, self.equations.counts, kept)
 
     def _disagree_with_the_fit(self, remote: Array) -> Array:
         """Return for each group whether its ``remote`` rows disagree with the fit.

@@ -1,0 +1,51 @@
+"""A straight line through a bent relation is the usual one, and bad rows at its end stay out."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+
+import mmd_scale as ms
+
+
+def levelling_off(rng):
+    x = np.r_[rng.uniform(0, 1, 140), rng.uniform(1, 6, 60)]
+    return x, np.minimum(x, 1) + 0.1 * x + rng.normal(0, 0.02, 200)
+
+
+def turning_back(rng):
+    x = rng.uniform(0, 1.5, 200)
+    return x, np.where(x < 1, x, 2 - x) + rng.normal(0, 0.02, 200)
+
+
+def second_hump(rng):
+    is_far = np.arange(400) < 120
+    x = rng.normal(6 * is_far, 1 - 0.3 * is_far)
+    return x, 0.4 * x + 2 * is_far + rng.normal(0, 0.4, 400)
+
+
+def gap_in_errors(table, good):
+    usual = smf.ols("y ~ x", table[good]).fit(cov_type="HC0")
+    ours = ms.fit(table, formula="y ~ x", serial=False).params["coef"][0]
+    return abs(ours - usual.params["x"]) / usual.bse["x"]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("relation", [levelling_off, turning_back, second_hump])
+def test_a_bent_relation_has_the_slope_of_least_squares(rng, relation, sign):
+    x, y = relation(rng)
+    assert gap_in_errors(pd.DataFrame({"x": x, "y": sign * y}), np.ones(len(x), bool)) < 0.01
+
+
+@pytest.mark.parametrize("centre", [(4.5, 5), (8, 6), (8, 0), (-8, -7), (10, 10)])
+def test_a_cloud_at_the_end_of_a_line_is_no_bend(rng, centre):
+    table = pd.DataFrame({"x": rng.normal(size=500)}).assign(y=lambda t: rng.normal(2 * t.x))
+    table[:50] = rng.normal(centre, 0.3, (50, 2))
+    assert gap_in_errors(table, table.index >= 50) < 1
+
+
+@pytest.mark.parametrize("factor", [-1, 3])
+def test_wrong_covariates_are_no_bend(rng, factor):
+    table = pd.DataFrame({"x": rng.normal(10, 1, 500)}).assign(y=lambda t: rng.normal(2 * t.x))
+    table.loc[:39, "x"] *= factor
+    assert gap_in_errors(table, table.index >= 40) < 1
