@@ -75,8 +75,8 @@ figures: install $(VENV)/.with-servers
 
 # Each writes its tables into the manual. One of them: make bench ONLY=pairs
 # The timed ones need the machine to themselves.
-STATISTICAL := real_data small_samples tails trust posteriors reports multilevel rejections \
-	simulators curves g_and_k regression
+STATISTICAL := real_data small_samples wrong_covariates tails trust posteriors reports multilevel \
+	rejections simulators curves g_and_k regression
 TIMED := machine peers scale other_peers groups pairs
 ONLY ?= $(TIMED) $(STATISTICAL)
 bench: $(VENV)/.with-bench

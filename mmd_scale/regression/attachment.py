@@ -254,9 +254,22 @@ class Scoring:
     @cached_property
     def _residual_variances(self) -> Array:
         """Each score's variance over that of the noise: under 1 if its row is kept, else over."""
-        leverages = np.clip(self._leverages + self._effects_leverages, 0, _MOST_PREDICTION_VARIANCE)
+        leverages = np.clip(self._leverages + self._effects_leverages, 0, 1 / TINY)
         fitted = np.maximum(1 - leverages, 1 / _MOST_PREDICTION_VARIANCE)
-        return np.where(self.kept, fitted, 1 + leverages)
+        if self.equations.model.family.discrete and (leverages > 1).any():
+            leverages = np.maximum(leverages * self._levelling() ** 2, np.minimum(leverages, 1))
+        return np.where(self.kept, fitted, 1 + np.minimum(leverages, _MOST_PREDICTION_VARIANCE))
+
+    def _levelling(self) -> Array:
+        """Return each score over what it would be if it grew in step with its gap, at most 1.
+
+        A count far under a large mean, as of a code for its trials, has a score that levels off.
+        An error of the fit then moves that score less than the row's information suggests.
+        """
+        gaps = np.abs(self.compared.gaps_in_predictor())
+        linear_scores = gaps * np.sqrt(self._row_information[0, 0])
+        with np.errstate(all="ignore"):
+            return np.fmin(np.abs(self._scores.nearest) / linear_scores, 1.0)
 
     @cached_property
     def _squares(self) -> Array:

@@ -77,3 +77,29 @@ def test_a_long_tail_beside_zeros_is_kept(rng):
     x = (rng.random(400) < 0.25) * rng.lognormal(0, 1.5, 400)
     table = pd.DataFrame({"x": x, "y": 1.0 * (rng.random(400) < special.expit(0.1 * x - 0.3))})
     assert_usual_slope(ms.fit(table, "bernoulli", formula="y ~ x"), table, "bernoulli")
+
+
+@pytest.mark.parametrize("code", [999, 9999])
+@pytest.mark.parametrize("chance", [0.15, 0.5])
+def test_a_code_among_the_trials_is_left_out(rng, code, chance):
+    table = pd.DataFrame({"x": rng.normal(size=50), "trials": rng.integers(5, 30, 50)})
+    table["y"] = rng.binomial(
+        table["trials"], special.expit(special.logit(chance) + table["x"] / 2)
+    )
+    good = table[4:].copy()
+    table.loc[:3, "trials"] = code
+    fit = ms.fit(table, "binom", formula="y ~ x", trials="trials")
+    outcomes = np.c_[good["y"], good["trials"] - good["y"]]
+    usual = sm.GLM(outcomes, sm.add_constant(good["x"]), sm.families.Binomial()).fit()
+    assert fit.params["intercept"] == pytest.approx(usual.params["const"], abs=0.01)
+
+
+@pytest.mark.parametrize("terms", ["s(x)", "g + s(x, by=g)"])
+def test_a_wrong_unit_under_a_smooth_leaves_the_curve_of_the_other_rows(rng, terms):
+    table = pd.DataFrame({"x": rng.uniform(40, 100, 400), "g": rng.choice(["a", "b"], 400)})
+    table["y"] = rng.normal(np.sin(table["x"] / 10), 0.3)
+    good = table[30:].copy()
+    table.loc[:29, "x"] *= 60
+    spoilt, clean = (ms.fit(rows, formula=f"y ~ {terms}") for rows in (table, good))
+    np.testing.assert_allclose(spoilt.predict(good), clean.predict(good), atol=0.02)
+    assert spoilt.contamination == pytest.approx(30 / 400)
