@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ _FURTHEST_TIED = 0.6
 # A lone far value in a tied column can be a code only if this many rows differ from the median.
 # Among fewer, a long tail often ends in a gap.
 _MANY_OTHERS = 30
+_NINES = re.compile(r"-?99+(\.9+)?")  # the usual codes for a missing value, such as -99 and 999.9
 _SETTLED = 0.02  # a change of the ellipsoid, in its own units, that is under its sampling error
 _FLAT = 1e-11  # a smaller eigenvalue of the bulk's correlation matrix is only rounding error
 # A row outside counts this little, so that a level which lies wholly outside still has an estimate.
@@ -90,6 +92,27 @@ class Bulk(NamedTuple):
                 centre, whitening = _ellipsoid(x[members][..., columns])
                 bulk.centre[np.ix_(members, columns)] = centre
                 bulk.whitening[np.ix_(members, columns, columns)] = whitening
+        return bulk
+
+    @classmethod
+    def of_a_design(cls, covariates: Array) -> Bulk:
+        """Return the bulk of a user's function, for covariates (groups, rows, columns).
+
+        A far covariate, such as a high dose, is often planned, and then it alone may show where a
+        curve levels off. Only its digits tell a code from it, so nothing but a code is remote.
+        """
+        groups, _, d = covariates.shape
+        bulk = cls(np.zeros((groups, d)), np.zeros((groups, d, d)), np.zeros((groups, d)))
+        ends = np.stack([covariates.min(axis=1), covariates.max(axis=1)], axis=2)
+        for place in np.ndindex(groups, d):
+            codes = [end for end in ends[place] if _NINES.fullmatch(f"{end:.10g}")]
+            if not codes:
+                continue
+            column = covariates.mT[place]
+            others = column[~np.isin(column, codes)]
+            if 2 * len(others) > len(column) and np.ptp(others) > 0:
+                bulk.centre[place] = np.median(others)
+                bulk.inverse_reach[place] = _FURTHEST_TIED / np.ptp(others)
         return bulk
 
     def whitened(self, x: Array) -> Array:

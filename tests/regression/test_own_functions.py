@@ -541,3 +541,18 @@ def test_a_simulator_takes_columns_in_different_units(rng):
     )
     fit = ms.fit(rng.normal(size=(1000, 2)) * [100, 0.1], model)
     assert fit.params["narrow"] == pytest.approx(0.1, abs=4 * 0.1 / 2000**0.5 * 1.3)
+
+
+@pytest.mark.parametrize(("far", "is_code"), [(9999, True), (-99.9, True), (1440, False)])
+def test_a_code_in_x_is_left_out_and_a_planned_far_point_is_kept(rng, far, is_code):
+    def rise(x, top, middle, width):
+        return top / (1 + np.exp((middle - x) / width))
+
+    x = np.linspace(1, 6, 40)
+    x[[20, 25, 30]] = x[[20, 25, 30]] if is_code else far
+    y = rng.normal(rise(x, 10, 5, 1), 0.2)
+    x[[20, 25, 30]] = far
+    good = (x != far) | (not is_code)
+    usual, covariance = optimize.curve_fit(rise, x[good], y[good], [10, 5, 1])
+    ours, _ = ms.curve_fit(rise, x, y, [8, 4, 2])
+    assert (np.abs(ours - usual) < 0.01 * np.sqrt(np.diag(covariance))).all()

@@ -111,12 +111,9 @@ def started(
     placed = _standardised(
         model.changed(first_moved=moves.argmax(axis=0)), search_rows, theta, units
     )
-    shape = len(sample), len(bulk.bulk_columns(model))
     ones = np.ones((len(sample), len(model.predictors)))
-    # No row counts as a leverage point, since a far covariate, such as a high dose, is often
-    # planned.
-    everywhere = Bulk(np.zeros(shape), np.zeros((*shape, shape[1])), np.zeros(shape))
-    return placed.changed(bulk=everywhere, origins=0 * ones, predictor_units=ones)
+    around_the_design = Bulk.of_a_design(sample[..., bulk.bulk_columns(model)])
+    return placed.changed(bulk=around_the_design, origins=0 * ones, predictor_units=ones)
 
 
 def _rounding(model: ConditionalRegression, rows: Split) -> Array:
