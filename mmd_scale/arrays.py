@@ -64,7 +64,7 @@ def first_places(mask: Array, most: int) -> tuple[Array, Array]:
 
 
 def histogram(bins: Array, masses: Array, size: int) -> Array:
-    """Return each group's mass in each of so many bins, from its rows' bins and masses."""
+    """Return each group's mass in each of ``size`` bins, from its rows' bins and masses."""
     places = bins + size * np.arange(len(bins))[:, None]
     return np.bincount(places.ravel(), masses.ravel(), size * len(bins)).reshape(-1, size)
 
@@ -76,7 +76,7 @@ def without_nan(values: Any, **replacements: Any) -> Array:
 
 
 def median(values: Array, axis: int = -1, keepdims: bool = False) -> Array:
-    """Return ``np.median`` of numbers that are not NaN, in a fifth of its time for few of them."""
+    """Return ``np.median``, in a fifth of its time for few values. They must hold no NaN."""
     ordered = np.sort(values, axis)
     count = ordered.shape[axis]
     lower, upper = (ordered.take([k], axis) for k in ((count - 1) // 2, count // 2))
@@ -84,9 +84,9 @@ def median(values: Array, axis: int = -1, keepdims: bool = False) -> Array:
     return middle if keepdims else middle.squeeze(axis)
 
 
-def sums_by_code(codes: Array, size: int, lines: Iterable[Array]) -> Array:
-    """Return the sums of each line over the rows that have each of so many codes: (size, lines)."""
-    return np.array([np.bincount(codes, line, size) for line in lines]).T
+def sums_by_code(codes: Array, size: int, columns: Iterable[Array]) -> Array:
+    """Return each column's sums over the rows of each code under ``size``, as (size, columns)."""
+    return np.array([np.bincount(codes, column, size) for column in columns]).T
 
 
 def diagonal(matrices: Array) -> Array:

@@ -40,8 +40,8 @@ def _seed(random_state: Any) -> Any:
 def _weighted(x: Array, y: Array, sample_weight: Any) -> tuple[Array, Array, dict[str, Array]]:
     """Return x, y, and a dict with any weights as the option "counts" or "weights" of ``fit``.
 
-    scikit-learn takes a whole weight for so many equal rows, which are ``counts`` here. If they add
-    up to hardly more than the columns, the rows are sorted and repeated instead.
+    scikit-learn takes a whole weight for that many equal rows, which are ``counts`` here. If they
+    add up to hardly more than the columns, the rows are sorted and repeated instead.
     """
     given = np.asarray(1 if sample_weight is None else sample_weight, float)
     if given.shape not in ((), y.shape):

@@ -25,5 +25,5 @@ def restored_share(leverages: Array) -> Array:
 
 
 def t_widening(freedom: Any) -> Array:
-    """Return how much longer a 95% interval is for an error with so many degrees of freedom."""
+    """Return how much longer a 95% interval is for an error with degrees of ``freedom``."""
     return stdtrit(freedom, 0.975) / ndtri(0.975)

@@ -10,7 +10,7 @@ from scipy import sparse
 from mmd_scale.arrays import diagonal, outer, without_nan
 from mmd_scale.types import Array
 
-# A triangle is inverted by halves if each has so many columns. With fewer, the further calls cost
+# A triangle is inverted by halves if each has this many columns. With fewer, the further calls cost
 # more than the arithmetic that they spare.
 _LEAST_HALF = 32
 _ROUNDING = 1e-14  # how far rounding may move an eigenvalue of a correlation matrix

@@ -13,8 +13,8 @@ from mmd_scale.data.rows import Block, Rows
 from mmd_scale.models.base import Model
 from mmd_scale.types import Array
 
-# The line is cut into about so many bins, at quantiles of all the laws. The ends of Yatracos' sets
-# are rounded to the bins' edges, so a bin must hold very little of any law's mass.
+# The line is cut into about this many bins, at quantiles of all the laws. The ends of Yatracos'
+# sets are rounded to the bins' edges, so a bin must hold very little of any law's mass.
 _BINS = 8192
 _LEAST_BINS = 16  # quantiles taken from each law, however many laws there are
 _TIE = 1e-7  # losses this close count as equal, since the masses are kept in single precision

@@ -103,7 +103,7 @@ def _distance_in_bulk(samples: Array, counts: bool) -> Array:
 
 
 def has_ties(sample: Array) -> bool:
-    """Return whether so many rows are equal that the robust rule takes note of it."""
+    """Return whether enough rows are equal for the robust rule to take note of it."""
     ordered = np.sort(sample, axis=0) if sample.shape[1] == 1 else sample
     return bool(_tied_shares(ordered[None])[0] > _FEW_TIES)
 

@@ -19,7 +19,7 @@ from mmd_scale.errors import one_of
 from mmd_scale.types import Array
 
 # Neighbouring small Dask chunks are joined into chunks of at most this many numbers. The work on
-# so many takes about ten times as long as Dask's overhead for a task.
+# this many takes about ten times as long as Dask's overhead for a task.
 _MOST_JOINED_NUMBERS = 2**20
 # A joined chunk also holds at most the rows over this number, so that there are tasks to share out.
 _LEAST_PARTS = 64

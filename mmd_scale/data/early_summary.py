@@ -19,12 +19,13 @@ from mmd_scale.data.summary import Grid, Summary, summarise
 from mmd_scale.kernels import Kernel
 from mmd_scale.types import Array
 
-_SPREAD_ROWS = 512  # so many rows give a block's spread to within a fifth
+_SPREAD_ROWS = 512  # this many rows give a block's spread to within a fifth
 # A layer with more points is coarsened, since the narrow blocks of a sorted file would pile up.
 _MOST_POINTS = 2**15  # whose sums take 256 kB
 _COARSENING = 4  # the factor by which its cells then widen. Any power of two keeps them nested
 # Where the rows form a narrow spike with long tails, estimation/bandwidth.py widens the bandwidth.
-# The distance from the median that holds this share of the bulk is then at most so many bandwidths.
+# The distance from the median that holds this share of the bulk is then at most this many
+# bandwidths.
 _TAIL_LEVEL, _TAIL_IN_BANDWIDTHS = 0.9, 8
 # A constant column's bandwidth is this, about a millionth, times its size or 1 if that is less.
 _OF_A_CONSTANT = 2.0**-20

@@ -20,7 +20,7 @@ POSITIONAL = "mmd_scale_positional"
 #: The words that stand for numbers where numbers are needed, in upper or lower case.
 ANSWERS = {"yes": 1, "no": 0, "true": 1, "false": 0}
 _DAY = 86_400  # seconds
-_FIRST_VALUES = 100  # a Dask column of objects counts as numeric if so many first values are
+_FIRST_VALUES = 100  # a Dask column of objects counts as numeric if this many first values are
 
 
 def is_a(value: Any, module: str, *names: str) -> bool:

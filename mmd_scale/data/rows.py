@@ -40,6 +40,7 @@ _DENSE_TILE = 2**11  # rows of a packed design that are spread out at a time: 32
 class Block(NamedTuple):
     """Finite float64 rows, and their weights if they have any.
 
+    A ``weight`` is the row's sampling weight times its count, and ``weights`` fills in any absent.
     ``extra`` holds further columns by name, such as counts and clusters, which are not fitted.
     ``start`` is the first row's index. Where a row may stand for several, it is called a point.
     """
@@ -132,7 +133,7 @@ class Cleaner:
 
     Rows with a NaN are left out if ``omit``, and else refused. Messages call the data by its
     ``name``, and its columns by their ``labels``. ``centre`` and ``scale`` give the standard units.
-    With a ``packing``, blocks stay packed and in the user's units until they are ``spread``.
+    With a ``packing``, blocks stay packed and in the user's units until they are ``unpacked``.
     """
 
     name: str = "data"
@@ -177,7 +178,7 @@ class Cleaner:
         block = part if isinstance(part, Block) else self._checked(part, start)
         return block if self.packing else block._replace(x=self.standardise(block.x))
 
-    def spread(self, block: Block) -> Block:
+    def unpacked(self, block: Block) -> Block:
         """Return a packed block unpacked and standardised, and any other block as it is."""
         if not self.packing:
             return block
@@ -185,9 +186,10 @@ class Cleaner:
 
     def missing(self, x: Array) -> Array:
         """Return a mask of a raw part's NaNs, in the rows whose weight and count are not 0."""
-        from_the_end = enumerate(self.row_metadata, -len(self.row_metadata))
-        weight_columns = [k for k, name in from_the_end if name not in CLUSTERS]
-        return np.isnan(x) & x[:, weight_columns].all(axis=1, keepdims=True)
+        d = x.shape[1] - len(self.row_metadata)
+        weight_columns = [k for k, name in enumerate(self.row_metadata, d) if name not in CLUSTERS]
+        has_weight = (x[:, weight_columns] != 0).all(axis=1, keepdims=True)
+        return np.isnan(x) & has_weight
 
     def _checked(self, part: Any, start: int | None) -> Block:
         """Return a raw part as a Block, without incomplete or weightless rows. Refuse bad ones."""
@@ -197,7 +199,8 @@ class Cleaner:
         if not np.isfinite(x).all():
             self._refuse(np.isinf(x), start, "an infinite value", "remove it")
             if not self.omit:
-                self._refuse(self.missing(x), start, "NaN", "remove it, or give nan_policy='omit'")
+                advice = "remove it, or give nan_policy='omit'"
+                self._refuse(self.missing(x), start, "NaN", advice, code="missing-values")
             x = x[~np.isnan(x).any(axis=1)]
         extra = dict(zip(self.row_metadata, x[:, d:].T, strict=True))
         if self.heavy_outliers:
@@ -231,7 +234,13 @@ class Cleaner:
         return np.clip(z, -SAFE_TO_SQUARE, SAFE_TO_SQUARE, out=z)
 
     def _refuse(
-        self, bad: Array, start: int | None, what: str, advice: str, first: int = 0
+        self,
+        bad: Array,
+        start: int | None,
+        what: str,
+        advice: str,
+        first: int = 0,
+        code: str = "refused",
     ) -> None:
         """Raise a Refusal that locates the first true entry of the mask ``bad``, if it has one.
 
@@ -239,11 +248,11 @@ class Cleaner:
         """
         if bad.any():
             row, column = np.argwhere(bad)[0]
+            # A later part's start does not count the rows that were omitted before it.
             row_is_known = start is not None and not (self.omit and start)
             where = f" in row {start + row}" if row_is_known else ""
             where += f" (column {column})" if bad.shape[1] > 1 and not self.labels else ""
             name = self.labels[first + column] if self.labels else self.name
-            code = "missing-values" if what == "NaN" else "refused"
             raise Refusal(f"{name} holds {what}{where}: {advice}", code)
 
 
@@ -270,6 +279,8 @@ class Rows:
     #: Rows spread over all the data, resampled by any sampling weights, and shuffled, so that any
     #: first few are a subsample too.
     subsample: Array = field(default_factory=lambda: np.empty((0, 0)))
+    #: A larger sample on which a fit is found before it reads all the rows, if the fit asked for
+    #: one. It stays in the user's units, even in rows that are ``standardised``.
     pilot: Block | None = None
     #: Runs of neighbouring rows, of shape (run, row, d), which can show serial dependence.
     runs: Array | None = None
@@ -378,9 +389,16 @@ class Rows:
         of_part = functools.partial(_on_part, function, self.cleaner, combine, tile)
         return self.read(of_part, label, combine)
 
-    def holding(self, block: Block) -> Rows:
-        """Return a surveyed block of these rows, such as the pilot, as Rows in the same units."""
-        cleaner = replace(self.cleaner, row_metadata=(), counted_before={})
+    def holding(
+        self, block: Block, centre: Array | None = None, scale: Array | None = None
+    ) -> Rows:
+        """Return a block in the user's units, such as the pilot, as Rows with this subsample.
+
+        Given a ``centre`` and a ``scale``, its passes see it in those standard units.
+        """
+        cleaner = replace(
+            self.cleaner, row_metadata=(), counted_before={}, centre=centre, scale=scale
+        )
         totals = Totals(len(block.x), float(block.weights.sum()))
         return Rows([block], self.d, [len(block.x)], cleaner, totals, subsample=self.subsample)
 
@@ -403,7 +421,7 @@ class Rows:
             return replace(self, parts=[cleaner(self.parts[0], 0)], subsample=subsample)
         return replace(self, cleaner=cleaner, subsample=subsample)
 
-    def kept(self) -> Rows:
+    def persisted(self) -> Rows:
         """Return the same rows, held in the workers' memory for the coming passes if they fit."""
         remote = len(self.parts) > 1 and execution.client() is not None
         packing = self.cleaner.packing
@@ -438,5 +456,5 @@ def _unpacking(
 ) -> Any:
     """Return ``function`` of a packed block, unpacking a few rows at a time to bound the memory."""
     tiles = (slice(i, i + _DENSE_TILE) for i in range(0, max(len(block.x), 1), _DENSE_TILE))
-    results = (function(cleaner.spread(block.cut(tile))) for tile in tiles)
+    results = (function(cleaner.unpacked(block.cut(tile))) for tile in tiles)
     return functools.reduce(lambda total, one: combine([total, one]), results)

@@ -22,10 +22,10 @@ from mmd_scale.types import Array
 ORDER = 8  # nodes on each axis of a cell, so that their power sums fill one 8-lane vector
 MOST_COLUMNS = 3  # a cell has ORDER**d nodes, which is already 512 for three columns
 MOST_POINTS = 2**20  # a round limit on a summary's nodes and kept rows together
-#: The key in ``Block.extra`` of each row's fold.
+#: The key in ``Block.extra`` of each row's fold: its part of the rows in a cross-validation.
 FOLD = "fold"
 #: From this cell on, floats are too sparse to hold nodes, and each value is its own cell. A node
-#: takes 8 of a float's 53 bits, which leaves 45 for the cell.
+#: takes 8 of a float's 53 bits, so a cell's index must stay under 2**45.
 FAR_CELL = 2.0**44
 
 # Chebyshev nodes on [-1, 1], rounded to 7 bits so that their positions are exact in any cell.
@@ -61,7 +61,8 @@ class Grid:
     def within(cls, tolerance: float, kernel: Kernel, bandwidth: Array) -> Grid:
         """Return the coarsest grid whose bound meets the tolerance, as far as rounding allows."""
         factors, rounding = _error_terms(kernel, len(bandwidth))
-        half_width = (max(tolerance - rounding, rounding) / factors.sum()) ** (1 / ORDER)
+        interpolation_budget = max(tolerance - rounding, rounding)
+        half_width = (interpolation_budget / factors.sum()) ** (1 / ORDER)
         return cls(2.0 ** np.floor(np.log2(2 * half_width * bandwidth)))
 
     def bound(self, kernel: Kernel, bandwidth: Array) -> float:
@@ -80,7 +81,9 @@ class Grid:
 
     def merge(self, summaries: Sequence[Summary | None]) -> Summary | None:
         """Return the summaries merged on this grid, or on a coarser one if any of them has that."""
-        return Summary.merge([*summaries, self.summarise(Block(np.empty((0, len(self.widths)))))])
+        # An empty summary on this grid makes the merged cells at least as wide as these.
+        empty = self.summarise(Block(np.empty((0, len(self.widths)))))
+        return Summary.merge([*summaries, empty])
 
     def _add(self, cells: Array, sums: Array, block: Block, count: int) -> Summary | None:
         """Return the summary of some full cells and a block's rows, or None if it is too large."""
@@ -89,16 +92,24 @@ class Grid:
         loop = bin_loop(len(self.widths))
         x = _read_only(block.x)
         weights = _read_only(np.empty(0) if block.weight is None else block.weight)
-        folds = {FOLD: block.extra[FOLD]} if FOLD in block.extra else {}
-        labels = folds.get(FOLD, np.empty(0, np.int16))
+        fold_column = {FOLD: block.extra[FOLD]} if FOLD in block.extra else {}
+        fold_of_row = fold_column.get(FOLD, np.empty(0, np.int16))
         # The smallest hash table that suffices stays in the cache.
-        for bits in _TABLE_BITS_WITH_FOLDS if folds else _TABLE_BITS:
+        for bits in _TABLE_BITS_WITH_FOLDS if fold_column else _TABLE_BITS:
             if len(cells) < 2 ** (bits - 1):
                 sufficed, full_cells, full_sums, sparse_indices = loop(
-                    x, weights, labels, 1 / self.widths, cells, sums, bits, MOST_POINTS, FAR_CELL
+                    x,
+                    weights,
+                    fold_of_row,
+                    1 / self.widths,
+                    cells,
+                    sums,
+                    bits,
+                    MOST_POINTS,
+                    FAR_CELL,
                 )
                 if sufficed:
-                    sparse_rows = Block(block.x, block.weight, folds).cut(sparse_indices)
+                    sparse_rows = Block(block.x, block.weight, fold_column).cut(sparse_indices)
                     summary = Summary(self, full_cells, full_sums, sparse_rows, count)
                     return summary if summary.size <= MOST_POINTS else None
         return None
@@ -227,18 +238,19 @@ class Summary:
         mean = self.sums[:, strides] / weight
         variance = self.sums[:, 2 * strides] / weight - mean**2
         # A cell's rows are spread uniformly, over the range that gives their variance.
-        spread = np.sqrt(3 * np.where(variance > _NO_VARIANCE, variance, 0.0))
+        half_ranges = np.sqrt(3 * np.where(variance > _NO_VARIANCE, variance, 0.0))
+        half_widths = self.grid.widths / 2  # the unit of those
         centres = np.vstack([node_positions(self.cells, mean, self.grid.widths), self.sparse.x])
-        spans = np.vstack([spread * self.grid.widths, np.zeros_like(self.sparse.x)])
+        spans = np.vstack([2 * half_ranges * half_widths, np.zeros_like(self.sparse.x)])
         order = np.lexsort(centres.T)
         weights = np.r_[weight[:, 0], self.sparse.weights][order]
         # Systematic resampling picks the cells, and also the first column's place within each.
         levels = (np.arange(size) + 0.5) / size * weights.sum()
         ends = weights.cumsum()
         which = np.searchsorted(ends, levels)
-        places = np.random.default_rng(0).random((size, d))
-        places[:, 0] = 1 - (ends[which] - levels) / weights[which]
-        return centres[order[which]] + (places - 0.5) * spans[order[which]]
+        fractions = np.random.default_rng(0).random((size, d))
+        fractions[:, 0] = 1 - (ends[which] - levels) / weights[which]
+        return centres[order[which]] + (fractions - 0.5) * spans[order[which]]
 
     def standing_for(self, rows: Rows) -> Rows:
         """Return the weighted points as Rows. Reading them counts as no pass over the data."""

@@ -135,7 +135,7 @@ def _room_for_a_part(rows: Rows) -> int:
 
 def _with_samples(rows: Rows, count: int, sample: Block, runs: Block, pilot: Block) -> Rows:
     """Return ``count`` rows with their samples, from the rows that were picked for each."""
-    sample, runs = rows.cleaner.spread(sample), rows.cleaner.spread(runs)
+    sample, runs = rows.cleaner.unpacked(sample), rows.cleaner.unpacked(runs)
     x, unrepeated = sample.x, None
     if WEIGHT in sample.extra:
         x = sample.x[_systematic_resample(_capped(sample.extra[WEIGHT], rows))]

@@ -20,7 +20,7 @@ from mmd_scale.errors import nearest
 from mmd_scale.notes import note, warn_of
 from mmd_scale.types import Array
 
-#: Far rows have set a standard deviation that is so many times the range of the middle 80%. A
+#: Far rows have set a standard deviation that is this many times the range of the middle 80%. A
 #: normal's is 0.4 times that range, and a lognormal's with s = 2 is 4 times.
 _INFLATED = 5.0
 _GAP = 10.0  # times the range within it, which a lognormal with s = 2 seldom leaves at its end

@@ -79,7 +79,7 @@ def _misfit(estimate: Estimate, law: Block) -> Array:
     used = first_places(counts > 0, _PLACES)[0]
     places = pick(law.x, used)
     counts = pick(counts, used)
-    expected = problem.objective().row_terms(estimate.theta, places, False)[1, ..., 0]
+    expected = problem.objective().row_terms(estimate.theta, places, gradient=False)[1, ..., 0]
     # The Gaussian kernel at twice the rate is its square. For other kernels it is at least that.
     observed, squares = (
         kernel.field(places, sample, rates=rate)[..., 0] / n for rate in (1.0, 2.0)

@@ -30,7 +30,7 @@ LEAST_RISE, MOST_RISE = 0.33, 3.0
 LOOSE = 1.5  # a standard error in theta, at which a log scale's interval spans a factor of 350
 _EXTREME = 5.0  # in theta: a shape is then within 1% of an end of its range, or over 150
 _RIVAL_ODDS = 3.0  # log posterior odds of 20 to 1, within which another minimum is a serious rival
-_RIVAL_ERRORS = 2.33  # a rival so many standard errors behind is the best in 1% of new samples
+_RIVAL_ERRORS = 2.33  # a rival this many standard errors behind is the best in 1% of new samples
 _NUMERICAL = 1.0  # the largest error of numerical integration without a note, in standard errors
 # A law needs this many rows times the square of its parameters beyond two. Each of those trades
 # against the others, along ridges that few rows cannot show.

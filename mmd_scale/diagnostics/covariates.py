@@ -17,7 +17,7 @@ from mmd_scale.notes import NotesByGroup, note
 from mmd_scale.regression.model import Regression
 from mmd_scale.types import Array
 
-# A value is remote beyond so many lengths of its column's shortest half, from that half's middle.
+# A value is remote beyond this many lengths of its column's shortest half, from that half's middle.
 # That is 4 standard deviations of a normal column. The shortest half lies among the good rows even
 # where two in five are bad, as the quartiles do not.
 _REMOTE = 3.0
@@ -43,7 +43,7 @@ def leverage(estimate: Estimate) -> NotesByGroup:
     problem = estimate.problem
     if not (problem.model.coefficient_count and problem.contamination.estimated):
         return
-    a, g = problem.objective().row_terms(estimate.theta, problem.sample, False)[..., 0]
+    a, g = problem.objective().row_terms(estimate.theta, problem.sample, gradient=False)[..., 0]
     far = g < _FAR * a
     share = far.mean(axis=1)
     spread_varies = np.ptp(a, axis=1) > 1e-9  # between rows, by more than rounding
@@ -56,7 +56,9 @@ def leverage(estimate: Estimate) -> NotesByGroup:
 def _far_rows_pull(estimate: Estimate, far: Array) -> bool:
     """Return whether one group's far rows pull its estimate more than typical rows would."""
     sample = estimate.problem.rows.subsample
-    a, _ = estimate.problem.objective().row_terms(estimate.theta, sample, True)  # then its slopes
+    a, _ = estimate.problem.objective().row_terms(
+        estimate.theta, sample, gradient=True
+    )  # then its slopes
     slopes = np.c_[a[:, 1:], -2 * a[:, 0] / (1 - far.mean())]  # the last is the contamination's
     pulls = (far - far.mean())[:, None] * (slopes - slopes.mean(axis=0))
     shifts = pulls @ estimate.local.inverse
@@ -103,7 +105,7 @@ def remote_rows(estimate: Estimate) -> NotesByGroup:
     estimate = estimate.take(groups)
     remote = np.atleast_2d(remote)[groups]
     problem = estimate.problem
-    terms = problem.objective().row_terms(estimate.theta, problem.sample, True)
+    terms = problem.objective().row_terms(estimate.theta, problem.sample, gradient=True)
     terms = terms[..., : 1 + coefficients]  # each term, and its slopes in the coefficients
     a, g = np.where(remote[..., None], 0.0, terms)
     # The other rows' share of outliers is not that of all the rows, so it is estimated anew.
@@ -127,7 +129,7 @@ def _refit_rejects_remote_rows(estimate: Estimate, remote: Array) -> bool:
     criterion = problem.objective().criterion
     rows = problem.rows.subsample[remote]
     terms = (
-        criterion.rows(problem.contamination.without_share(each), rows, False)
+        criterion.rows(problem.contamination.without_share(each), rows, gradient=False)
         for each in (estimate.theta, theta)
     )
     before, after = (np.mean(g / a) for a, g in terms)
@@ -142,7 +144,7 @@ def _fitted_to(estimate: Estimate, kept: Array) -> Array | None:
     objective = problem.objective().on(Block(rows[None]))
     contamination = problem.contamination
     model_theta = contamination.without_share(estimate.theta)
-    terms = objective.criterion.sums(model_theta[None], rows, None, False)[..., 0]
+    terms = objective.criterion.sums(model_theta[None], rows, None, gradient=False)[..., 0]
     start = contamination.joined(model_theta, contamination.best_share(*terms)[0])
     theta, local, _ = polish(objective, start, estimate.local.movable)
     return None if local.undetermined[: problem.model.coefficient_count].any() else theta

@@ -28,16 +28,19 @@ from mmd_scale.types import Array
 _EDGES = np.array([-4, -1.96, -1.28, -0.52, 0, 0.52, 1.28, 1.96, 4])
 # The share of a standard normal law in each bin, within the outer edges.
 _EXPECTED = np.diff(ndtr(_EDGES)) / (1 - 2 * ndtr(-4))
-# The share of kept rows outside their 95% intervals that is too large. A t(3) noise has 9%.
+# The share of kept rows outside their 95% intervals that is too large. It leaves a margin over the
+# 9% of a t(3) noise, which a kernel fits well.
 _LONG_TAILS = 0.115
-# A misfit is the share of the rows that would have to change bins: a total variation distance.
-_VISIBLE = 0.05  # beyond which it earns a remark
-_LARGE = 0.11  # beyond which it earns a warning
-# Counts whose variance is 1.4 times the law's have so many times the law's ``_shoulder_ratio``.
+# A misfit is measured by the share of the rows that would have to change bins, which is the total
+# variation distance. These limits are judgements of what a user would see in a histogram.
+_VISIBLE = 0.05  # a larger distance earns a remark
+_LARGE = 0.11  # a larger distance earns a warning
+# Where counts have 1.4 times their law's variance, their ``_shoulder_ratio`` is this times its own.
 _OVERDISPERSED = 1.35
-_EXCESS = 0.03  # the share of the rows, beyond the law's own zeros, from which zeros earn a note
+# Fewer zeros than this share of the rows, beyond the law's own, hardly change a mean.
+_EXCESS = 0.03
 _CLEAR = 4.5  # standard errors, which chance gives to under one fit in 100,000
-_PULLING = 0.05  # the closeness from which a row moves the fit
+_PULLING = 0.05  # a row of less closeness has under a twentieth of a good row's say in the fit
 
 
 def notes(estimate: Estimate) -> NotesByGroup:
@@ -51,39 +54,43 @@ def notes(estimate: Estimate) -> NotesByGroup:
     compared = equations.compared(model.fixed_point.theta)
     if model.effects:
         compared = _with_the_effects_noise(compared, model, estimate.problem.rows.count)
-    noise = design_effect(estimate)
+    variance_inflation = design_effect(estimate)
     plain_counts = model.family.discrete and not model.specification.zeros
     if plain_counts and np.all(seen_exactly(equations.rows)):
-        yield from _excess_zeros(compared, noise)
-    used = (equations.leverage_weights(model.fitted_rung) == 1) & model.heeded(equations.rows)
+        yield from _excess_zeros(compared, variance_inflation)
+    has_usual_covariates = equations.leverage_weights(model.fitted_rung) == 1
+    in_a_kept_level = model.heeded(equations.rows)
+    used = has_usual_covariates & in_a_kept_level
     if model.specification.zeros:
         used = used & (equations.rows.y != 0)
-    counts = (shares_by_bin(compared.scores, _EDGES) * used).sum(axis=2).T
+    counts = (shares_by_bin(compared.scores, _EDGES) * used).sum(axis=2).T  # (groups, bins)
     expected = np.maximum(counts.sum(axis=1, keepdims=True), TINY) * _EXPECTED
     chi_squared = ((counts - expected) ** 2 / expected).sum(axis=1)
-    for k in np.flatnonzero(chi_squared > noise * chdtri(len(_EXPECTED) - 1, CHANCE)).tolist():
+    critical_value = variance_inflation * chdtri(len(_EXPECTED) - 1, CHANCE)
+    for k in np.flatnonzero(chi_squared > critical_value).tolist():
         yield from ((k, each) for each in _misfit(model, counts[k], used[k].sum()))
 
 
 def _misfit(model: ScoresRegression, counts: Array, rows: int) -> Iterator[Note]:
-    """Yield the note, if any, on the ``counts`` by bin of so many rows, which clearly misfit."""
+    """Yield the note, if any, on ``counts`` by bin that clearly misfit, out of all the ``rows``."""
     shares = counts / counts.sum()
     too_wide = _shoulder_ratio(shares) > _OVERDISPERSED * _shoulder_ratio(_EXPECTED)
     if model.mean_sets_the_spread and too_wide:
         yield overdispersed(model.name)
         return
     long_tails = shares[[0, -1]].sum() > _LONG_TAILS
-    gap = np.abs(shares - _EXPECTED).sum() / 2
+    total_variation = np.abs(shares - _EXPECTED).sum() / 2
     if long_tails:
         covered = counts[1:-1].sum() / rows
         cause = note(
             "long-tails", model=model.name, share=covered, advice=_advice_on_long_tails(model)
         )
-    elif gap > _VISIBLE:
-        cause = note("misfit", model=model.name, size=2 * gap)
+    elif total_variation > _VISIBLE:
+        area_between_densities = 2 * total_variation
+        cause = note("misfit", model=model.name, size=area_between_densities)
     else:
         return
-    grave = (long_tails or gap > _LARGE) and not _has_a_fixed_shape(model)
+    grave = (long_tails or total_variation > _LARGE) and not _has_a_fixed_shape(model)
     yield cause if grave else cause._replace(severity=Severity.REMARK)
 
 
@@ -96,19 +103,19 @@ def _advice_on_long_tails(model: ScoresRegression) -> str:
     return f"{family}, or give the spread a formula, such as '{model.family.parts[1].name} ~ x'"
 
 
-def _excess_zeros(compared: Comparison, noise: float) -> NotesByGroup:
+def _excess_zeros(compared: Comparison, variance_inflation: float) -> NotesByGroup:
     """Yield a note on more zeros than the laws give, which warns if they move the fit.
 
-    ``noise`` is the design effect.
+    ``variance_inflation`` is the factor by which weights or clusters widen a mean's variance.
     """
     zero = np.atleast_2d(compared.rows.y == 0)
     chances = np.nan_to_num(ndtr(compared.laws.score(np.zeros(1))))
     shares, expected = zero.mean(axis=1), chances.mean(axis=1)
-    least = np.maximum(_EXCESS, _CLEAR * np.sqrt(noise * shares / zero.shape[1]))
+    least = np.maximum(_EXCESS, _CLEAR * np.sqrt(variance_inflation * shares / zero.shape[1]))
     groups = np.flatnonzero(shares - expected > least)
     if not len(groups):
         return
-    pulling = compared.terms(NARROW, False).closeness > _PULLING
+    pulling = compared.terms(NARROW, derivatives=False).closeness > _PULLING
     move_the_fit = ((zero - chances) * pulling).mean(axis=1) > least
     for k in groups.tolist():
         excess = note(
@@ -122,7 +129,8 @@ def _has_a_fixed_shape(model: ScoresRegression) -> bool:
 
     Such a value is an assumption of the user's, and may well be meant as a rough one.
     """
-    return not all(each[0] for each in model.moving[1:])
+    # Each predictor has a mask of its free entries, and the first of those is its intercept.
+    return not all(is_free[0] for is_free in model.moving[1:])
 
 
 def _shoulder_ratio(shares: Array) -> float:

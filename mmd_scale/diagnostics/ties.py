@@ -151,7 +151,7 @@ def _pile_moves_the_fit(estimate: Estimate, value: Array) -> Array:
     if not equal.any():
         return equal.any(axis=1)  # their weights are too small
     places, real = first_places(equal, _EQUAL_ROWS)
-    terms = objective.row_terms(estimate.theta, pick(problem.sample, places), True)
+    terms = objective.row_terms(estimate.theta, pick(problem.sample, places), gradient=True)
     mean_terms = (terms * real[..., None]).sum(axis=2) / real.sum(axis=1, keepdims=True)
     between_draws, to_the_pile = mean_terms[
         ..., 0

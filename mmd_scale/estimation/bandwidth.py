@@ -40,7 +40,7 @@ _PILOT_TOLERANCE = 1e-6
 # A first fit is repeated if it advises a move of over _BELIEVED rungs, up to _ROUNDS fits in all.
 _BELIEVED, _ROUNDS = 2, 3
 _HINTS = 3  # minima of the first fit that become starts: the best, and two rivals
-_RUNGS = 9  # so many of the widest rungs are compared, since efficiency only falls under them
+_RUNGS = 9  # this many of the widest rungs are compared, since efficiency only falls under them
 _NEARLY = 1.3  # times the best variance is as good. Normal data gets about that from the rule.
 _TOLERABLE = 3.0  # times the best variance, for a kernel that reaches the tail of a spike
 # The 90% quantile of the distances from the centre, over their median. A normal law has 2.4.
@@ -214,7 +214,7 @@ def _variances(model: LossModel, theta: Array, factor: float) -> Array:
     law = model.quadrature_points(theta, np.empty(0))
     gram = criterion.gram(theta)
     assert law and gram is not None
-    slopes = criterion.rows_by_group(theta, law.x, True)[1, ..., 1:]
+    slopes = criterion.rows_by_group(theta, law.x, gradient=True)[1, ..., 1:]
     weights = law.weights[:, None]
     metric = np.nan_to_num(gram[:, 1:, 1:])
     # The ridge stands for a direction that no bandwidth determines.

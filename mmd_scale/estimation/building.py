@@ -58,7 +58,7 @@ _LEAST_LADDER_PILOT = 2**14
 _MOST_IN_MEMORY = 2**23
 # The error in MMD of a summary of one column. It costs only kilobytes, and serves 10^10 rows.
 ONE_COLUMN_TOLERANCE = 1e-8
-# In a regression's start a row counts at most so many times the median one. Bad rows may have bad
+# In a regression's start a row counts at most this many times the median one. Bad rows may have bad
 # weights too, and under a sixth of the rows then hold under half of the sample.
 _HEAVIEST_IN_A_START = 5.0
 
@@ -173,7 +173,7 @@ def _surveyed_and_kept(rows: Rows, pilot_size: Callable[[int], int]) -> Rows:
     Lazy rows that are known to fit in memory are kept first, so that their source is read once.
     """
     if rows.lazy and rows.lengths is not None and len(rows.parts) > 1:
-        rows = rows.kept()
+        rows = rows.persisted()
     return survey(rows, None, pilot_size)[0]
 
 
@@ -235,7 +235,7 @@ def _build_from_summary(summarised: Summarised, settings: Settings, alpha: float
     notes = []
     if settings.serial is None and summarised.order_effect > CLEAR_EFFECT:
         notes.append(note("dependent-summary", factor=summarised.order_effect**0.5))
-    rule = SummaryRule(True, None, rows_gone=True)
+    rule = SummaryRule(asked=True, obstacle=None, rows_gone=True)
     problem = assemble(
         model, summarised.as_rows(cells), settings, rule=rule, alpha=alpha, notes=tuple(notes)
     )

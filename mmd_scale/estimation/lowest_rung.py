@@ -55,7 +55,7 @@ def best_start(equations: Equations, bounds: Limits) -> Array:
 
 def _share_explained(equations: Equations, theta: Array) -> Array:
     """Return the mean closeness of each group's rows, leverage points aside."""
-    closeness = equations.compared(theta).terms(NARROW, False).closeness
+    closeness = equations.compared(theta).terms(NARROW, derivatives=False).closeness
     weights = equations.weights * equations.leverage_weights(LADDER[0])
     return np.vecdot(closeness, weights) / weights.sum(axis=1)
 

@@ -72,7 +72,7 @@ def rejected_sets(
     if rung.is_top:
         closeness = 1.0 * equations.attached(compared)
     else:
-        closeness = compared.terms(NARROW, False).closeness
+        closeness = compared.terms(NARROW, derivatives=False).closeness
     sets = [*_levels(equations, closeness), *_regions(equations, closeness)]
     if not sets:
         return notes, extra_covariance
@@ -172,7 +172,7 @@ def _levels(equations: Equations, closeness: Array) -> Iterator[_RowSet]:
             means = group_closeness @ members / np.maximum(counts, 1)
             low = _is_low(means, counts, group_closeness.mean(), group_closeness.std())
             for j in np.flatnonzero(low):
-                yield _RowSet(k, label(int(j)), members[:, [j]].nonzero()[0], True)
+                yield _RowSet(k, label(int(j)), members[:, [j]].nonzero()[0], is_level=True)
 
 
 def _indicators(equations: Equations, group: int) -> Iterator[_Levels]:
@@ -247,4 +247,6 @@ def _regions(equations: Equations, closeness: Array) -> Iterator[_RowSet]:
         unit = np.atleast_2d(model.units.bandwidth)[k, place]
         rows = rows[in_bulk[k, rows]]
         first, last = centre + unit * x[k, rows[[0, -1]], j]
-        yield _RowSet(k, f"{names[place - 1]!r} from {first:.4g} to {last:.4g}", rows, False)
+        yield _RowSet(
+            k, f"{names[place - 1]!r} from {first:.4g} to {last:.4g}", rows, is_level=False
+        )

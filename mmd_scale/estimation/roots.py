@@ -37,7 +37,7 @@ _FURTHEST = 7.0
 _INSIDE = 1e-6
 _LEAST_EXPLAINED = 0.02  # steps stop where the laws explain no more than this share of the rows
 _SOUND_EXPLAINED = 0.3  # a rung counts only where they explain more than this share
-_SORTED_ROWS = 1024  # so many rows are looked at to tell whether a column has only two values
+_SORTED_ROWS = 1024  # this many rows are looked at to tell whether a column has only two values
 
 
 class Solution(NamedTuple):

@@ -143,7 +143,10 @@ def totals_over(rows: Rows, row_pass: Pass) -> Totals:
 def equation_sums_on(rungs: Sequence[Rung], equations: Equations, compared: Comparison) -> Array:
     """Return the equation sums on each of some rungs, of shape (rungs, groups, p + 1)."""
     return np.array(
-        [equations.total(equations.terms(compared, rung, False).contributions) for rung in rungs]
+        [
+            equations.total(equations.terms(compared, rung, derivatives=False).contributions)
+            for rung in rungs
+        ]
     )
 
 

@@ -28,7 +28,7 @@ _SCREENING_ROWS = 1024  # which rank the candidates well enough to choose a few
 _EXPENSIVE = 1000  # nanoseconds for one row and one theta, from which a descent takes a second
 _LEFT_OUT = 1e-4  # of the closeness of the law's own rows, under which a row counts as left out
 _REARRANGEMENTS = 3  # each frees one component of a mixture, and a fourth has not been seen to help
-_NOISE = 3.0  # fitting noise lowers the loss by up to so many times its size, over n
+_NOISE = 3.0  # fitting noise lowers the loss by up to this many times its size, over n
 # A minimum whose loss is higher by this much over n holds under a millionth of the posterior.
 _HOPELESS = 15.0
 # Hints are the minima that the candidates led to at another bandwidth. The candidates are tried
@@ -207,7 +207,10 @@ def _scored(problem: Problem, candidates: Array) -> Scored:
     contamination = problem.contamination
     objective = problem.objective()
     sample = problem.rows.subsample[..., :_SCREENING_ROWS, :]
-    terms = objective.criterion.sums_by_group(candidates, sample, None, False) / sample.shape[-2]
+    terms = (
+        objective.criterion.sums_by_group(candidates, sample, None, gradient=False)
+        / sample.shape[-2]
+    )
     thetas = contamination.joined(candidates, contamination.best_share(*terms[..., 0]))
     explained = terms[1, ..., 0] / np.maximum(terms[0, ..., 0], TINY)
     return Scored(thetas, objective.loss(thetas, terms)[0], explained)
@@ -252,7 +255,9 @@ def _inclusive(problem: Problem, minima: Minima) -> Minima:
     objective = problem.objective()
     tied = tied & (tied.sum(axis=1, keepdims=True) > 1)
     for k, place in np.argwhere(tied):
-        a, g = objective.take(k).row_terms(minima.thetas[k, place], sample[k], False)[..., 0]
+        a, g = objective.take(k).row_terms(minima.thetas[k, place], sample[k], gradient=False)[
+            ..., 0
+        ]
         left_out[k, place] = (g < _LEFT_OUT * a).sum()
     worse = tied & (left_out >= left_out.min(axis=1, keepdims=True) + _LEAST_COMPONENT)
     return best_first(minima._replace(values=np.where(worse, np.inf, minima.values)))

@@ -91,7 +91,7 @@ def _refitted(
     def loss_and_gradient(thetas: Array, sets: Array) -> tuple[Array, Array]:
         model_thetas = objective.contamination.without_share(thetas)
         return objective.loss(
-            thetas, objective.criterion.sums(model_thetas, x, weights[sets], True)
+            thetas, objective.criterion.sums(model_thetas, x, weights[sets], gradient=True)
         )
 
     starts = np.tile(theta, (len(weights), 1))

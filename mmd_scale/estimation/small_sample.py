@@ -28,8 +28,8 @@ _MANY_ROWS = 250
 # With more rows than this times the squared number of coefficients, the scale's bias is under 4% of
 # its standard error, and is ignored.
 _BIAS_MATTERS = 1000
-_ROWS_PER_COEFFICIENT = 100  # with so many, a subsample gives that bias to about 1%
-_COVARIATE_ROWS = 512  # so many rows' covariates stand for all, in the fitted law's sandwich
+_ROWS_PER_COEFFICIENT = 100  # with this many, a subsample gives that bias to about 1%
+_COVARIATE_ROWS = 512  # this many rows' covariates stand for all, in the fitted law's sandwich
 
 
 class SmallSampleCorrection(NamedTuple):

@@ -147,7 +147,9 @@ def covariance_from_the_limits(equations: Equations, solution: Solution, count: 
     doubtful = at.kept_by(wider, compared) & ~at.attached(compared)
     if not doubtful.any():
         return np.zeros(solution.information.shape)
-    contributions = at.with_same_rows(kept=doubtful).terms(compared, TOP, False).contributions
+    contributions = (
+        at.with_same_rows(kept=doubtful).terms(compared, TOP, derivatives=False).contributions
+    )
     scale = at.counts.sum(axis=1) / count / at.weights.sum(axis=1) ** 2
     products = at.products(contributions, contributions) * scale[:, None, None]
     return sandwiched(solution.influence, products)[:, :-1, :-1]

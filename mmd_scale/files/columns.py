@@ -22,7 +22,7 @@ from mmd_scale.types import EXACT_IN_A_FLOAT, LONG_INTEGER, Array
 BY_ROW_OPTIONS = ("offset", "trials", "censored", "censored_to", "se", "event", "weights", "counts")
 #: A round limit on the width of a file. A wider one is refused.
 MOST_COLUMNS = 20_000
-#: A column is judged by so many of its first rows. It is a round number that is quick to read.
+#: A column is judged by this many of its first rows. It is a round number that is quick to read.
 HEAD_ROWS = 1000
 #: The most characters of a faulty cell that a message repeats: one line of a terminal.
 SHOWN_CHARACTERS = 80

@@ -166,7 +166,7 @@ def _spellings(pieces: Sequence[Piece], k: int) -> frozenset[str]:
     """
     spellings = set[str]()
     for piece in pieces:
-        distinct = _as_text(piece.present(piece.read([k])[0])).unique().drop_null()
+        distinct = _as_text(piece.with_nulls(piece.read([k])[0])).unique().drop_null()
         number_or_flag = rf"(?i)^(-?\d+([.{piece.request.decimal}]\d+)?|true|false)$"
         if _count_matches(distinct, number_or_flag) < len(distinct):
             return frozenset()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,16 +18,20 @@ from mmd_scale.files.columns import HEAD_ROWS, Column, Request, check_width, mas
 from mmd_scale.runtime import locations
 from mmd_scale.types import Array
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 @contextlib.contextmanager
 def _open_file(path: str, label: str) -> Iterator[Any]:
     """Yield a ParquetFile, and turn Arrow's errors into a ValueError that names ``label``."""
     system, inner = locations.filesystem(path)
-    try:
-        with pa.OSFile(path) if locations.is_local(path) else system.open(inner) as stream:
+    with pa.OSFile(path) if locations.is_local(path) else system.open(inner) as stream:
+        try:
             yield pq.ParquetFile(stream)
-    except pa.ArrowException as error:
-        raise ValueError(f"{label} is truncated, or cannot be read as Parquet: {error}") from None
+        except (pa.ArrowException, OSError) as error:  # a damaged page gives the latter
+            message = f"{label} is truncated, or cannot be read as Parquet: {error}"
+            raise ValueError(message) from None
 
 
 class Piece(NamedTuple):
@@ -39,7 +43,7 @@ class Piece(NamedTuple):
     """
 
     path: str
-    groups: list[int]
+    row_groups: list[int]
     fields: list[str]
     types: list[Any]
     length: int
@@ -53,7 +57,7 @@ class Piece(NamedTuple):
         names = [self.fields[k] for k in which]
         with _open_file(self.path, self.path) as file:
             stored = list(dict.fromkeys(name for name in names if name not in self.constants))
-            table = file.read_row_groups(self.groups, stored, use_threads=False)
+            table = file.read_row_groups(self.row_groups, stored, use_threads=False)
         return [
             pa.chunked_array([pa.repeat(pa.scalar(self.constants[name], pa.string()), self.length)])
             if name in self.constants
@@ -66,7 +70,7 @@ class Piece(NamedTuple):
         if self.fields[k] in self.constants or not _is_text(values.type):
             return self._masked(values)
         try:
-            return as_floats(self.present(values).to_pandas(), f"column {self.fields[k]!r}")
+            return as_floats(self.with_nulls(values).to_pandas(), f"column {self.fields[k]!r}")
         except TypeError as error:
             raise ValueError(f"{self.path}: {error}") from None
 
@@ -78,7 +82,7 @@ class Piece(NamedTuple):
                 codes = np.array(codes, np.float32).tolist()
         return masked(_floats(values), codes)  # type: ignore[no-any-return]
 
-    def present(self, values: Any) -> Any:
+    def with_nulls(self, values: Any) -> Any:
         """Return values of their own type, and null where one is NaN, blank or a code for a gap."""
         if pa.types.is_dictionary(values.type):
             values = values.cast(values.type.value_type)
@@ -94,14 +98,17 @@ class Piece(NamedTuple):
             return pc.if_else(pc.is_in(text, pa.array(["", *words])), None, values)
         return values
 
-    def frame(self, labels: Mapping[str, Any]) -> Any:
-        """Return a pandas table. Each column has a rule for its labels, or None for numbers."""
+    def frame(self, rule_by_column: Mapping[str, Any]) -> pd.DataFrame:
+        """Return a table of the fields, which ``rule_by_column`` names in their order.
+
+        Each has a rule for its labels, or None if it is numbers.
+        """
         import pandas as pd
 
-        columns = zip(labels.items(), self.read(range(len(labels))), strict=True)
+        columns = zip(rule_by_column.items(), self.read(range(len(rule_by_column))), strict=True)
         return pd.DataFrame(
             {
-                name: rule.read(self.present(values)) if rule else self.numbers(values, k)
+                name: rule.read(self.with_nulls(values)) if rule else self.numbers(values, k)
                 for k, ((name, rule), values) in enumerate(columns)
             }
         )
@@ -136,7 +143,11 @@ def _floats(values: Any) -> Array:
 
 
 class ParquetTable:
-    """One Parquet file, whose columns are known from its schema. ``label`` names it in messages."""
+    """One Parquet file, whose columns are known from its schema. ``label`` names it in messages.
+
+    It offers ``source`` what a table of text does. A schema leaves nothing to guess, so it has no
+    ``remark`` on how it was read.
+    """
 
     remark = None
 
@@ -154,7 +165,8 @@ class ParquetTable:
             for column in pandas_metadata.get("columns", [])
             if column["pandas_type"] == "categorical"
         )
-        # A type leaves no doubt, so text in any file outweighs all numbers.
+        # Where files are pooled, ``words`` counts a column's cells of text. A type leaves no doubt,
+        # so text in any file outweighs all numbers.
         self.columns: list[Column] = []
         for field in self.schema:
             kind = self._kind(field)
@@ -201,11 +213,12 @@ class ParquetTable:
                 raise ValueError(f"{self.label}: column {name!r} holds {kind}, not numbers")
         fields = [self.columns[k].name for k in chosen]
         first_rows = np.cumsum([0, *self.lengths[:-1]])
-        piece_numbers = first_rows * 8 * len(chosen) // CHUNK_BYTES
-        groups = np.split(np.arange(len(self.lengths)), np.flatnonzero(np.diff(piece_numbers)) + 1)
+        bytes_per_row = 8 * len(chosen)  # as float64
+        piece_numbers = first_rows * bytes_per_row // CHUNK_BYTES
+        runs = np.split(np.arange(len(self.lengths)), np.flatnonzero(np.diff(piece_numbers)) + 1)
         types = [self.schema[k].type for k in chosen]
         pieces = [
             Piece(self.path, run, fields, types, sum(self.lengths[i] for i in run), self.request)
-            for run in map(np.ndarray.tolist, groups)
+            for run in map(np.ndarray.tolist, runs)
         ]
         return [piece._replace(categorical=self.categorical) for piece in pieces if piece.length]

@@ -17,7 +17,7 @@ from mmd_scale.files.columns import Column, NoRows, Request, check_width, folded
 LONGEST_LINE = 2**21
 # The cells that count as missing, in lower case.
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
-#: A second table's title and header lie within so many lines of the first fault that they cause.
+#: A second table's title and header lie within this many lines of the first fault that they cause.
 NEARBY_LINES = 6
 # The cells of a column of true and false, in lower case.
 FLAGS = ("false", "true")

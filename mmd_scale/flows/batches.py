@@ -49,7 +49,9 @@ def _connected(table: Cluster, scheduler: str | None) -> Iterator[Any]:
     address = scheduler or table.scheduler
     current_client = None if address or table.slurm is not None else execution.client()
     if address:
-        context = cluster.running(address, table.wait or cluster.WORKER_WAIT, table.wait or 0)
+        context = cluster.running(
+            address, wait=table.wait or cluster.WORKER_WAIT, patience=table.wait or 0
+        )
     elif table.slurm is not None:
         jobs = table.minimum, table.maximum
         context = cluster.slurm(table.slurm, *jobs, table.wait or _QUEUE_WAIT, table.dashboard)
@@ -120,7 +122,7 @@ class _Dispatcher:
         future, (batch, *following) = self.in_flight.pop(dask_future)
         try:
             future.result()  # waiting alone would swallow a failure
-            self.finished += len(batch.last)
+            self.finished += batch.cell_count
         except KilledWorker:
             following = self._retries_after_a_kill(batch) + following
         if following:
@@ -136,7 +138,7 @@ class _Dispatcher:
 
     def _retries_after_a_kill(self, batch: Batch) -> list[Batch]:
         """Return what to run in place of a batch whose worker died, or else record its failure."""
-        if len(batch.last) > 1:  # its cells share a chunk, and so must run one after another
+        if batch.cell_count > 1:  # its cells share a chunk, and so must run one after another
             pairs = zip(batch.last, batch.last_values, strict=True)
             return [batch._replace(last=[i], last_values=[value]) for i, value in pairs]
         name = _task_name(self.grid, batch)
@@ -160,7 +162,7 @@ def _task_name(grid: Grid, batch: Batch) -> str:
 class OnACluster(Runner):
     """Does a job's work on the cluster of its ``table``, within a flow.
 
-    The address of a ``scheduler`` overrides the table. One that is ``optional`` connects to no
+    The address of a ``scheduler`` overrides the table. An ``optional`` runner connects to no
     cluster unless one is named, and cannot then ``run`` batches. ``connect`` sets the ``client``.
     """
 
@@ -170,7 +172,8 @@ class OnACluster(Runner):
     client: Any = None
 
     def connect(self, stack: contextlib.ExitStack, needs: Needs) -> None:
-        if self.scheduler or self.table != Cluster() or not self.optional:
+        cluster_is_named = self.scheduler or self.table != Cluster()
+        if cluster_is_named or not self.optional:
             self.client = self.client or stack.enter_context(_connected(self.table, self.scheduler))
             cluster.check(self.client, needs)
 
@@ -185,8 +188,8 @@ class OnACluster(Runner):
         """Run ``work`` on every batch, as Prefect tasks on the cluster that ``connect`` joined."""
         client = self.client
         url = get_current_settings().api.url or str(FlowRunContext.get().client.api_url).rstrip("/")
-        store = {"put the store where every worker can write to it": [grid.lease.location]}
-        cluster.check(client, {**needs, **store}, server.api_at(url))
+        store_needs = {"put the store where every worker can write to it": [grid.lease.location]}
+        cluster.check(client, {**needs, **store_needs}, server.api_at(url))
         client.register_plugin(cluster.NoTelemetry())
         runner = DaskTaskRunner(
             address=client.scheduler.address, client_kwargs={"security": client.security}

@@ -24,13 +24,13 @@ from mmd_scale.types import Array
 #: The arguments that may have a value for each row.
 BY_ROW = ("covariates", "absorb", *ROW_METADATA, *GIVEN_OPTIONS)
 #: A group with more rows is not gathered in one place, but read block by block. One column of
-#: so many takes 32 MB.
+#: this many takes 32 MB.
 HUGE = 2**22
 _MOST_STORED = 20_000_000  # a round limit on the combinations of keys in a store
 # About the most rows in one task: few enough for memory, and enough to dwarf a task's overhead.
 _ROWS_TO_A_TASK = 2**20
 # The most groups in one task, if they are fitted together. Their work too must dwarf that overhead.
-_GROUPS_TO_A_TASK = 1024
+GROUPS_TO_A_TASK = 1024
 
 #: A group's data, and its settings.
 Arguments = tuple[Any, Settings]
@@ -108,7 +108,7 @@ class Groups(ABC):
         together. A task gets that many times fewer groups.
         """
         codes = codes[np.argsort(self.sizes[codes], kind="stable")]
-        most_for_cost = max(_GROUPS_TO_A_TASK // cost, 1)
+        most_for_cost = max(GROUPS_TO_A_TASK // cost, 1)
         two_tasks_a_thread = math.ceil(len(codes) / (2 * execution.threads()))
         most_groups = max(min(most_for_cost, two_tasks_a_thread), 1)
         # Each group counts as at least this many rows, so ``most_groups`` of them fill a task.

@@ -29,7 +29,7 @@ Variables = dict[str, tuple[tuple[str, ...], Any]]
 _SUFFIXES = "", "_stderr", "_lower", "_upper"
 # Roughly how many times as long a small group takes to fit by itself as together with others.
 _UNSTACKED_COST = 32
-# A shared bandwidth is the median of at most so many groups' own, and so within a few per cent.
+# A shared bandwidth is the median of at most this many groups' own, and so within a few per cent.
 _GROUPS_FOR_A_BANDWIDTH = 256
 
 

@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from mmd_scale.groups.base import Groups
+from mmd_scale.groups.base import GROUPS_TO_A_TASK, Groups
 from mmd_scale.groups.dataset import check_names, warn_by_cause
 from mmd_scale.groups.fitting import EMPTY, Fitter
 from mmd_scale.groups.sampling import GroupSampler
 from mmd_scale.groups.spreading import spread
-from mmd_scale.groups.storing import stored_posteriors
+from mmd_scale.groups.storing import GROUPS_TO_A_BATCH, stored_posteriors
 from mmd_scale.posterior.sampling import Sampling
 from mmd_scale.results.state import fixed_text
 from mmd_scale.runtime import locations
 from mmd_scale.store import format
 from mmd_scale.types import Array
 
-# The ``cost`` of one group's posterior in ``plan_tasks``. It is chosen so that a task has at most
-# 16 groups, as many as are written to a store together.
-_SAMPLING_COST = 64
+# The ``cost`` of one group's posterior in ``plan_tasks``, at which a task has at most as many
+# groups as are written to a store together.
+_SAMPLING_COST = GROUPS_TO_A_TASK // GROUPS_TO_A_BATCH
 
 
 def posteriors(
@@ -50,7 +50,8 @@ def posteriors(
     else:
         location = locations.absolute(out)
         tree = stored_posteriors(groups, sampler, attributes, location, overwrite)
-        note_codes = format.group(location)["sample_stats/note_codes"][...].ravel()[groups.cells]
+        codes_by_cell = format.group(location)["sample_stats/note_codes"][...].ravel()
+        note_codes = codes_by_cell[groups.cells]
     warn_by_cause(groups, note_codes)
     return tree
 
@@ -68,7 +69,8 @@ def _in_memory(
     for path, variable in sampler.variables.items():
         node, name = path.split("/")
         coords = {**groups.coords, **{dim: sampler.axes[dim] for dim in variable.dims}}
-        variable_values = (*groups.axes, *variable.dims), spread(groups, values[path], blank[path])
+        on_the_grid = spread(groups, values[path], blank[path])
+        variable_values = xr.Variable((*groups.axes, *variable.dims), on_the_grid)
         nodes[node] = (
             nodes.get(node, xr.Dataset()).assign({name: variable_values}).assign_coords(coords)
         )

@@ -26,7 +26,7 @@ from mmd_scale.store.axes import encode_axis
 from mmd_scale.store.reading import open_draws
 
 # The most groups that are written to a store together, which is the work that a kill can lose.
-_GROUPS_TO_A_BATCH = 16
+GROUPS_TO_A_BATCH = 16
 _NUMBERS_TO_A_BATCH = 2**22  # the most drawn numbers in such a batch, which take 32 MB
 
 
@@ -51,7 +51,7 @@ def stored_posteriors(
         "groups",
         {name: values for name, (values, _) in encoded.items()},
         sampler.axes,
-        min(_GROUPS_TO_A_BATCH, max(1, _NUMBERS_TO_A_BATCH // numbers_per_group)),
+        min(GROUPS_TO_A_BATCH, max(1, _NUMBERS_TO_A_BATCH // numbers_per_group)),
         variables,
         _settings_to_record(sampler),
         attributes=attributes,

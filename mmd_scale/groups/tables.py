@@ -24,7 +24,7 @@ from mmd_scale.types import Array
 
 # The arguments that stay tables. Any other is one column.
 _TABLES = ("data", "by", "covariates", "absorb")
-# A row's position is its partition's number, shifted by so many bits, plus its place there. No
+# A row's position is its partition's number, shifted by this many bits, plus its place there. No
 # partition has 2^40 rows, so positions sort as the rows do.
 _POSITION_BITS = 40
 
@@ -288,7 +288,7 @@ def _split_off_keys(by: Any, data: Any, settings: Settings) -> tuple[Any, Any]:
     names = column_names(by)
     like_labels = not named_columns(by) if is_lazy(data) else len(names) == len(data)
     if like_labels and len(names) > max(len(data.columns), 1):
-        names = []  # so many texts are a label for each row, and no columns' names
+        names = []  # that many texts are a label for each row, and no columns' names
     if not names:
         return _as_key_table(by), data
     index_names = (data._meta if is_lazy(data) else data).index.names

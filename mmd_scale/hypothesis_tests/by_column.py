@@ -34,7 +34,7 @@ from mmd_scale.types import Array
 # The sizes and thresholds here are round choices. They trade power against time and memory.
 _SAMPLE = 8192  # rows of both tables together, from which the cells are chosen
 _LEAST_SAMPLE = 256  # of each table, so that a small one still has a say in the cells
-# The columns share so many scores, with at least one each. The cost grows with their square.
+# The columns share this many scores, with at least one each. The cost grows with their square.
 _SCORES = 200
 _TILE = 2**17  # rows that are tallied at a time, whose scores then take 100 MB
 # A score counts as constant in a table where it has under this share of its variance in both.

@@ -18,7 +18,7 @@ Kind = Literal["numbers", "dates", "labels"]
 # The edges' levels are a quarter of a normal score apart, so that the tails have their own cells.
 _LEVELS = ndtr(np.linspace(-3, 3, 25))
 _LEAST_ROWS = 5  # that a label needs in the sample for a cell of its own, as in Pearson's test
-# The other labels are hashed into so many cells if they were seen twice, and as many more if not.
+# The other labels are hashed into this many cells if they were seen twice, and as many more if not.
 _SHARED = 8
 _FEW_LABELS = 48  # the commonest, whose differences count one by one in an effect size
 _ALL_LABELS, _MOST_LABELS = 24_000, 1024  # the most cells in a table and in a column, for memory

@@ -50,7 +50,7 @@ from mmd_scale.types import Array
 # A model is fitted to the fewest parts that hold this many rows, and to at most half of the parts.
 # A small training set makes a needless parameter costly, so the simpler of two true models wins.
 _TRAINING_ROWS = 250
-# The survey's summary is made before the bandwidth is known. It serves one so many times smaller
+# The survey's summary is made before the bandwidth is known. It serves one this many times smaller
 # than a block suggests. That is twice a fit's margin, to allow for the narrowest of the models.
 _MARGIN = 4.0
 _NUMBERS_PER_ROW = 128  # a round allowance for the temporary arrays of one row's loss
@@ -133,7 +133,7 @@ class _CrossValidation:
         splitter = splitter_for(rows, settings)
         if rule.outcome(rows, cells and Summary.merge(cells)).summary:
             return cls(rows, settings, bandwidth, splitter, cells)
-        return cls(rows.kept(), settings, bandwidth, splitter, None)
+        return cls(rows.persisted(), settings, bandwidth, splitter, None)
 
     @functools.cached_property
     def _splits(self) -> list[tuple[Any, Rows]]:

@@ -28,7 +28,7 @@ from mmd_scale.runtime import execution
 from mmd_scale.simulation.exploring import mean_features
 from mmd_scale.types import Array
 
-# The most rows of a bootstrap sample. With so many, n times the statistic has its limiting law.
+# The most rows of a bootstrap sample. With this many, n times the statistic has its limiting law.
 _LONGEST = 8192
 _BATCH = 64  # bootstrap samples in one task, enough to outweigh the task's own cost
 _ITERATIONS = 12  # the most Gauss-Newton steps of a refit, which starts close to its answer
@@ -59,7 +59,9 @@ class Refitter:
     def law(self, theta: Array) -> Array:
         """Return the law's mean features and their slopes at a mass of 1, as (feature, 1 + p)."""
         with np.errstate(all="ignore"):
-            _, kernel_means = self.objective.criterion.rows(theta, self.landmarks.points, True)
+            _, kernel_means = self.objective.criterion.rows(
+                theta, self.landmarks.points, gradient=True
+            )
         features = self.landmarks.whitening @ kernel_means
         features[:, 0] += self.offset
         return features
@@ -194,7 +196,10 @@ def _witness(refitter: Refitter, mass: float, rows: Rows, cleaner: Cleaner, poin
     x = cleaner.standardise(points)
     criterion = refitter.objective.criterion
     observed = rows.reduce(functools.partial(_kernel_sums, refitter.landmarks, x), "witness")
-    return observed / rows.total_weight - mass * criterion.rows(refitter.theta, x, False)[1, :, 0]
+    return (
+        observed / rows.total_weight
+        - mass * criterion.rows(refitter.theta, x, gradient=False)[1, :, 0]
+    )
 
 
 def _kernel_sums(landmarks: Landmarks, x: Array, block: Block) -> Array:

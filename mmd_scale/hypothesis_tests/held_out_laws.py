@@ -184,7 +184,7 @@ def _declared(
         candidates[label] = Candidate(model, settings, own_rows.cleaner, own_rows.columns, place)
     if inputs is None:
         raise ValueError(next(iter(notes.values())))
-    rows = survey(inputs.rows_with_metadata(columns, None, settings.nan_policy))[0].kept()
+    rows = survey(inputs.rows_with_metadata(columns, None, settings.nan_policy))[0].persisted()
     responses = np.column_stack([_responses(each, rows.subsample) for each in candidates.values()])
     if (responses != responses[:, :1]).any():
         raise ValueError(ONE_RESPONSE)
@@ -251,7 +251,9 @@ def _fitted(candidate: Candidate, folded: Rows, fold: int) -> Estimate:
     rows = Rows(parts, model.d, lengths, cleaner, columns=candidate.names)
     while True:
         try:
-            return estimate(regression_on(rows, model, candidate.settings, None, True))
+            return estimate(
+                regression_on(rows, model, candidate.settings, None, allow_separation=True)
+            )
         except Redundant as fault:
             label = None if fault.code == "tiny" else _coefficient_named_in(model, str(fault))
             if not label:

@@ -6,7 +6,7 @@ from scipy.special import fdtrc
 
 
 def hotelling_p_value(statistic: float, dimensions: int, freedom: float) -> float:
-    """Return the p-value of Hotelling's T squared, whose covariance has so many degrees of freedom.
+    """Return the p-value of Hotelling's T squared, whose covariance has degrees of ``freedom``.
 
     Those are one fewer than the independent rows or clusters.
     """

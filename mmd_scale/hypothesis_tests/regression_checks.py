@@ -219,14 +219,14 @@ class Checks:
         return functions, sums
 
     def __call__(self, x: Array) -> Array:
-        return self._values_and_slopes(Block(x), False)[0]
+        return self._values_and_slopes(Block(x), with_slopes=False)[0]
 
     def totals(self, block: Block) -> Array:
         """Return each function's and score's weighted sum and slopes, as (size + p, 1 + p)."""
         totals = np.zeros((self.size + len(self.theta), 1 + len(self.theta)))
         for cut in cuts(len(block.x), (self.size + len(self.theta)) / 4):
             tile = block.cut(cut)
-            values, slopes = self._values_and_slopes(tile, True)
+            values, slopes = self._values_and_slopes(tile, with_slopes=True)
             totals += np.c_[tile.weights @ values, slopes]
         return totals
 

@@ -25,7 +25,7 @@ _MEAN_DECAY = 0.9  # Adam's mean gradient remembers about 10 steps
 _SQUARE_DECAY = 0.99  # and its mean square about 100
 # Adam's first step, in theta. As they then fall, 1,500 steps add up to 45 units of theta.
 _FIRST_STEP = 0.15
-_FULL_STEPS = 20  # after about so many, its steps fall as one over the root of their number
+_FULL_STEPS = 20  # after about this many, its steps fall as one over the root of their number
 
 
 class Minima(NamedTuple):

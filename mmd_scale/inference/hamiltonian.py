@@ -24,8 +24,8 @@ _SHORTEST_STEP = 0.3
 # Tuning runs a chain for each dimension, within these limits, or the fewest where a pass is dear.
 _FEWEST_CHAINS, _MOST_CHAINS = 6, 32
 _WINDOW_MOVES = 60  # the moves in each window of tuning
-_UNSETTLED_MOVES = 20  # the first so many are left out of the metric, as the step is settling
-_OLD_METRIC = 20  # in an update, the last metric weighs as much as so many draws per dimension
+_UNSETTLED_MOVES = 20  # the first this many are left out of the metric, as the step is settling
+_OLD_METRIC = 20  # in an update, the last metric weighs as much as this many draws per dimension
 # Tuning looks at this low quantile of the chains' acceptance, so that the step suits narrow places.
 _ACCEPTANCE_QUANTILE = 0.4
 _GAIN_POWER = 0.6  # Robbins and Monro's gains must fall by a power between 0.5 and 1

@@ -12,7 +12,7 @@ from mmd_scale.types import Array
 
 _JUMPS = (1, 3, 10, 40)  # sizes tried together, so that a far optimum takes few rounds
 _ROUNDS = 10  # the most rounds of jumps; half as many with several integer coordinates
-_MOST_ON_A_LINE = 200  # at most so many plausible values are listed for one integer coordinate
+_MOST_ON_A_LINE = 200  # at most this many plausible values are listed for one integer coordinate
 _MOST_IN_A_PLANE = 40  # and fewer for several, since each point then has more neighbours to try
 _LEAD = 0.5  # in a race, only starts within this share of the least loss jump
 # The descent after a jump starts near its end, so it stops at a gain of this share of the loss.

@@ -48,7 +48,7 @@ class Descents(Protocol):
 def levenberg_marquardt(
     descents: Descents, active: Array, radii: Array, iterations: int | Array
 ) -> None:
-    """Take at most so many steps in each ``active`` descent, the first within its radius."""
+    """Take at most its ``steps`` in each ``active`` descent, the first within its radius."""
     radii = radii.copy()
     iterations = np.broadcast_to(iterations, radii.shape)
     for count in itertools.count():

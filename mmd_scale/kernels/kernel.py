@@ -14,7 +14,7 @@ from mmd_scale.types import Array
 # Products beat differences from this many columns. They cancel, so they serve only queries
 # within this squared distance of the centre, where the error in the kernel is under 1e-13.
 _PRODUCT_COLUMNS, _PRODUCT_REACH = 8, 100.0
-_CENTRE_QUERIES = 16  # about so many give that centre, as their median
+_CENTRE_QUERIES = 16  # about this many give that centre, as their median
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class Landmarks:
         """Return the weighted sum of the rows' features, or one for each row of 2-D weights."""
         batch = len(weights) if weights is not None and weights.ndim > 1 else 1
         queries = np.broadcast_to(self.points, (batch, *self.points.shape))
-        sums = self.kernel.embedding(queries, x, weights, False)[..., 0] @ self.whitening.T
+        sums = self.kernel.embedding(queries, x, weights, gradient=False)[..., 0] @ self.whitening.T
         return sums if weights is not None and weights.ndim > 1 else sums[0]
 
     def mean(self, x: Array) -> Array:

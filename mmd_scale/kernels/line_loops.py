@@ -44,10 +44,10 @@ def laplace_line(queries: Array, sources: Array, weights: Array, out: Array) -> 
             right[j] = w[j] + decay[j + 1] * right[j + 1]
         for i in range(queries.shape[1]):
             q = queries[batch, i]
-            high = _rank(x, q, True)
+            high = _rank(x, q, inclusive=True)
             above = right[high] * np.exp(q - x[high]) if high < n else 0.0
             below = at_or_below = left[high - 1] * np.exp(x[high - 1] - q) if high else 0.0
             if high and x[high - 1] == q:
-                low = _rank(x, q, False)
+                low = _rank(x, q, inclusive=False)
                 below = left[low - 1] * np.exp(x[low - 1] - q) if low else 0.0
             out[batch, i, 0], out[batch, i, 1] = at_or_below + above, above - below

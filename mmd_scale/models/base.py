@@ -39,7 +39,7 @@ _RULE_ERROR, _SIMULATION_ERROR = 0.02, 0.25
 
 
 class Numerics(NamedTuple):
-    """How a model's law is approximated. ``tuned`` can refine it at so many ``levels``.
+    """How a model's law is approximated. ``tuned`` can refine it at a number of ``levels``.
 
     The error of a ``random`` approximation scatters its replicates around the truth. Otherwise
     a replicate is a finer rule, which shows how far off this one is. ``stride`` multiplies the

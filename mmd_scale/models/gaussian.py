@@ -47,7 +47,7 @@ _FAINT = 0.06  # its height is under this share of the components' weighted mean
 _WIDE = 2  # its scale is over this many times that of the highest component
 _OUT_OF_REACH = 1e3  # it is then moved by this many times the largest scale, where it meets no row
 
-# A covariance's start is that of the inner half of the rows, found again so many times, as in the
+# A covariance's start is that of the inner half of the rows, found again this many times, as in the
 # minimum covariance determinant.
 _CONCENTRATION_STEPS = 5
 _RIDGE = 1e-6  # added to each variance of robust z-scores, which keeps that covariance invertible

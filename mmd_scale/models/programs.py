@@ -140,12 +140,12 @@ class Program(Conditional):
         return LawArguments(getattr(stats, self.distribution), arguments)
 
     def __call__(self, params: dict[str, Any], table: Any) -> LawArguments:
-        return self._law(self._run(params, table, False))
+        return self._law(self._run(params, table, derivatives=False))
 
     def linearised(
         self, params: dict[str, Any], table: Any
     ) -> tuple[LawArguments, dict[str, Array]]:
-        slopes, arguments = self._run(params, table, True)
+        slopes, arguments = self._run(params, table, derivatives=True)
         return self._law(arguments), {
             key: np.hstack(
                 [by_parameter[name].reshape(len(by_parameter[name]), -1) for name in params]

@@ -29,9 +29,9 @@ _BLUR = 0.1  # which misplaces about 1% of the far tail's mass; each level of re
 # A panel's error in MMD may be this share of the sampling error, 1 / sqrt(n), and a quarter as much
 # at each further level. It need never be under the root of rounding.
 _PANEL_ERROR, _LEAST_PANEL_ERROR = 0.01, 1e-8
-# Rules of thumb, whose error a fit checks against the halved rule. A law has at most so many panels
-# at level 0. The first ones shrink by the factor towards each end, and one round halves those whose
-# error is within the last factor of the worst.
+# Rules of thumb, whose error a fit checks against the halved rule. A law has at most this many
+# panels at level 0. The first ones shrink by the factor towards each end, and one round halves
+# those whose error is within the last factor of the worst.
 _MOST_PANELS, _GRADING, _NEAR_THE_WORST = 48, 8, 8
 # The normal scores at which a plot's distribution function is interpolated. They leave out 2e-9.
 _PLOTTED_SCORES = np.linspace(-6, 6, 4001)

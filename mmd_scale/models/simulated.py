@@ -39,7 +39,7 @@ _LEAST_MOVE = 1e-9  # bandwidths, which keeps the unit finite if the points do n
 # The points move by jumps, as counts do, if this share of the trial step moves under half as many.
 _SLIGHT_STEP = 1 / 64
 _STEP_ACROSS_JUMPS = 0.1  # the step of finite differences in theta then, which spans many jumps
-# A search tries the user's start, and so many random thetas at each of these distances from it.
+# A search tries the user's start, and this many random thetas at each of these distances from it.
 _START_DISTANCES, _START_COUNTS = (0.0, 0.5, 1.5, 4.0), (1, 15, 16, 16)
 
 _CHECKED_DRAWS = 2**14  # whose mean score must be 0. Its standard error is under 1% of its size.
@@ -333,14 +333,14 @@ class Scored(_Frozen):
         user_theta = self._for_the_user(theta[None])[0]
         rows = self._sample(user_theta, size, rng)
         by_name = dict(
-            zip(self.definition.names, self._score(user_theta, rows, True).T, strict=True)
+            zip(self.definition.names, self._score(user_theta, rows, strict=True).T, strict=True)
         )
         return self._standardise(rows), self.space.pullback(theta[None], by_name)
 
     def _sample(self, user_theta: Array, size: int, rng: np.random.Generator) -> Array:
         """Return the user's draws, after checking them."""
         return self._check_output(
-            "sample", self.definition.sample(user_theta, size, rng), user_theta, size, True
+            "sample", self.definition.sample(user_theta, size, rng), user_theta, size, strict=True
         )
 
     def _score(self, user_theta: Array, rows: Array, strict: bool = False) -> Array:

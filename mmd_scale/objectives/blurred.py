@@ -113,7 +113,7 @@ class BlurredCriterion(PointCriterion):
         return functools.reduce(np.add, by_gaussian)
 
     def _gram(self, thetas: Array) -> Array | None:
-        bumps = self._bumps(thetas, True)
+        bumps = self._bumps(thetas, gradient=True)
         node_weights = self.model.rule.weights[..., None, :]
         y = bumps.centres[:, 0]
         nudges = _NUDGE * bumps.rates[:, 0] ** -0.5

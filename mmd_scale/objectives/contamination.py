@@ -126,7 +126,7 @@ class AllowedFor(Contaminated):
 
 
 def least_clear_share(rows: float) -> float:
-    """Return the least share of outliers that so many rows can tell from none."""
+    """Return the least share of outliers that a number of ``rows`` can tell from none."""
     return _CLEAR_SHARE / rows**0.5
 
 

@@ -86,7 +86,7 @@ class GaussianCriterion(Criterion):
         weight, mean, variance = self.model.components(self.model.space.decode(thetas))
         gaps = (mean[:, :, None] - other_mean).reshape(-1, 1, self.model.d)
         summed = (variance[:, :, None] + other_variance).reshape(-1, *other_variance.shape[1:])
-        (by_pair,) = self._expected_kernel(gaps, summed, False)
+        (by_pair,) = self._expected_kernel(gaps, summed, gradient=False)
         pairs = by_pair.reshape(len(thetas), self.k, -1)
         return np.einsum("bij,bi,j->b", pairs, weight, other_weight)
 

@@ -51,7 +51,7 @@ class LinearisedCriterion(Criterion):
         if not self.model.dependent:
             return None
         plane = self.plane
-        _, features = self._law_terms(theta[None], True)
+        _, features = self._law_terms(theta[None], gradient=True)
         mean, *slopes = features[0]
         to_scores = 2 * np.vstack([mass * np.array(slopes), -mean])
         # A far row's features are 0, so replacing rows at random adds this to their covariance.

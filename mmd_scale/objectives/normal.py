@@ -121,7 +121,7 @@ class NormalCriterion(GaussianCriterion):
         scored = [*range(p), d + 1]  # the free coordinates, and the contamination
         score_slopes = np.c_[slopes, np.ones(count)]
         return Moments(
-            self._summed(a, g, gaps, weights, True).swapaxes(0, 1),
+            self._summed(a, g, gaps, weights, gradient=True).swapaxes(0, 1),
             products[:, scored][..., scored] * outer(score_slopes, score_slopes),
             hessian[:, :p, :p] * outer(slopes, slopes),
         )

@@ -76,11 +76,11 @@ class Objective:
 
     def value(self, thetas: Array) -> Array:
         """Return the loss at thetas of shape (thetas, p), or (groups, thetas, p)."""
-        return self._pass(thetas, False)[0]
+        return self._pass(thetas, gradient=False)[0]
 
     def gradient(self, thetas: Array) -> tuple[Array, Array]:
         """Return the loss and its gradient, at thetas as for ``value``."""
-        return self._pass(thetas, True)
+        return self._pass(thetas, gradient=True)
 
     def terms(self, model_thetas: Array, gradient: bool = False) -> Array:
         """Return A and B on a first axis, at the model's own part of thetas. It takes one pass."""
@@ -101,11 +101,11 @@ class Objective:
 
     def by_row(self, theta: Array, x: Array) -> Array:
         """Return the loss of each of some standardised rows."""
-        return self.loss(theta[..., None, :], self.row_terms(theta, x, False))[0]
+        return self.loss(theta[..., None, :], self.row_terms(theta, x, gradient=False))[0]
 
     def scores(self, theta: Array, x: Array) -> Array:
         """Return the gradient of the loss of each of some standardised rows."""
-        return self.loss(theta[..., None, :], self.row_terms(theta, x, True))[1]
+        return self.loss(theta[..., None, :], self.row_terms(theta, x, gradient=True))[1]
 
     def metric(self, thetas: Array) -> Array | None:
         """Return the Hessians expected under the model, which need no pass.
@@ -188,7 +188,7 @@ def _curvature(
         return [moments.terms.swapaxes(0, 1), moments.products[:, :p, :p], moments.hessian, nothing]
     x, weights = block.x.reshape(count, *block.x.shape[-2:]), block.weights.reshape(count, 1, -1)
     for cut in cuts(x.shape[1], 4 * (1 + p)):  # a row's two terms, its scores, and their copy
-        row_terms = criterion.rows_by_group(model_thetas, x[:, cut], True)
+        row_terms = criterion.rows_by_group(model_thetas, x[:, cut], gradient=True)
         scores = contamination.loss(thetas[:, None], row_terms)[..., 1:]
         terms += (weights[..., cut] @ row_terms)[:, :, 0]
         products += (scores.mT * weights[..., cut]) @ scores

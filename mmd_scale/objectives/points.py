@@ -38,7 +38,7 @@ class PointCriterion(Criterion):
 
     def against(self, thetas: Array, other: PointModel) -> Array:
         y, weights = other.points(NO_THETA, NO_THETA)
-        return self.sums(thetas, y[0], weights[0], False)[1, :, 0]
+        return self.sums(thetas, y[0], weights[0], gradient=False)[1, :, 0]
 
     def _like_sizes(self, thetas: Array, width: int) -> Iterator[tuple[Array, Self]]:
         """Yield the indices of thetas with similar numbers of points, and their criterion.
@@ -56,7 +56,9 @@ class PointCriterion(Criterion):
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
         if gradient and self.model.discontinuous:
             stencil = differences.stencil(thetas, self.model.steps)
-            return self._differenced([self.sums(at, x, weights, False)[..., 0] for at in stencil])
+            return self._differenced(
+                [self.sums(at, x, weights, gradient=False)[..., 0] for at in stencil]
+            )
         out = np.empty((2, len(thetas), term_width(thetas, gradient)))
         for some, criterion in self._like_sizes(thetas, out.shape[2]):
             rows = x[some] if x.ndim == 3 else x
@@ -117,7 +119,9 @@ class PointCriterion(Criterion):
             return None
         (y, *_), weights = self.model.around(thetas)
         signed = np.nan_to_num(differences.with_slopes(weights, self.model.steps))
-        fields = np.array([self.kernel.embedding(y, y, each, False)[..., 0] for each in signed])
+        fields = np.array(
+            [self.kernel.embedding(y, y, each, gradient=False)[..., 0] for each in signed]
+        )
         return np.einsum("ibm,jbm->bij", signed, fields)
 
     def _rows(self, thetas: Array, x: Array, gradient: bool) -> Array:
@@ -125,9 +129,9 @@ class PointCriterion(Criterion):
 
         def terms(y: Array, point_weights: Array) -> Array:
             between_draws = np.vecdot(
-                self.model.self_embedding(y, point_weights, False)[..., 0], point_weights
+                self.model.self_embedding(y, point_weights, gradient=False)[..., 0], point_weights
             )
-            cross = self.kernel.embedding(x, y, point_weights, False)[..., 0]
+            cross = self.kernel.embedding(x, y, point_weights, gradient=False)[..., 0]
             return np.stack([np.broadcast_to(between_draws[:, None], cross.shape), cross])
 
         if not gradient:

@@ -59,7 +59,7 @@ class Resampled:
 
         def function(thetas: Array, index: Array) -> tuple[Array, Array]:
             terms = objective.criterion.sums(
-                objective.contamination.without_share(thetas), x, weights[index], True
+                objective.contamination.without_share(thetas), x, weights[index], gradient=True
             )
             return objective.loss(thetas, terms)
 
@@ -107,7 +107,7 @@ def _block_sums(
         return out
     for cut in cuts(len(draws), len(block.x) / 8):  # 8 times the usual budget, or 32 MB of weights
         weights = _row_weights(variance, seed, draws[cut], block)
-        out[:, cut, :-1] = criterion.sums(thetas[cut], block.x, weights, True)
+        out[:, cut, :-1] = criterion.sums(thetas[cut], block.x, weights, gradient=True)
         out[:, cut, -1] = weights.sum(axis=1)
     return out
 
@@ -125,7 +125,7 @@ def _row_weights(variance: Variance, seed: int, draws: Array, block: Block) -> A
         keys, where = np.unique(variance.keys(block)[0], return_inverse=True)
         return group_weights(seed, draws, keys)[:, where] * block.weights
     weights = _exponentials(seed, draws, block.start, len(block.x))
-    if COUNT in block.extra:  # the mean of so many exponentials
+    if COUNT in block.extra:  # the mean of that many exponentials
         weights = gammaincinv(block.counts, -np.expm1(-weights)) / block.counts
     return weights if block.weight is None else weights * block.weight
 

@@ -12,7 +12,7 @@ from mmd_scale.types import Array
 
 _PAYS_FROM = 200_000  # rows, about six for each point of the table
 # The table's points are evenly spaced in arcsinh(x / _BEND), with x in bandwidths.
-_BEND = 32.0  # within so many bandwidths of the centre they are nearly even in x, then ever wider
+_BEND = 32.0  # within this many bandwidths of the centre they are nearly even in x, then ever wider
 _STEP = 2.0**-11  # which puts them 1/64 of a bandwidth apart at the centre
 _POINTS = 2**14  # on each side, which then reach about 48,000 bandwidths
 

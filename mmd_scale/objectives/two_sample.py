@@ -21,7 +21,7 @@ from mmd_scale.types import Array
 # Panels are cut from the rows without regard to their chunks. So the graph has at most 2,080
 # pairs however many chunks there are, and the result is the same, to the bit, for any chunking.
 _MOST_PANELS = 32  # of each sample
-_LEAST_ROWS = 4096  # up to so many rows are one panel, since tasks would cost more than they save
+_LEAST_ROWS = 4096  # up to this many rows are one panel, since tasks would cost more than they save
 _FEW_PANELS = 8  # which keep a laptop's cores busy
 # There are more panels only if each has this many rows. A pair then takes a third of a second,
 # which dwarfs a task's cost.
@@ -105,7 +105,7 @@ def sums_and_gradient(
 
 
 def announce_pairs(pairs: float, d: int, advice: str) -> None:
-    """Warn beforehand if summing over so many pairs of rows of d columns will take long."""
+    """Warn beforehand if summing over the ``pairs`` of rows of d columns will take long."""
     execution.announce(pairs * pair_cost(d) / 1e9, f"Summing over {pairs:.1e} pairs", advice)
 
 

@@ -23,7 +23,7 @@ from mmd_scale.types import Array
 # To bound the memory, clusters are pooled at random into folds if they pass either of two limits.
 MOST_CLUSTERS = 2**17
 _MOST_NUMBERS = 2**23  # in all the clusters' sums, which then take 64 MB
-_FOLDS = 4096  # so many folds add about 1% of noise to a standard error
+_FOLDS = 4096  # this many folds add about 1% of noise to a standard error
 _MOST_STRETCHES = 256  # runs of neighbouring rows, into which a series is cut
 # A series of n rows has this times n^(1/3) stretches. The cube root balances the bias from a
 # stretch's ends against the noise of few stretches, and the factor is a rule of thumb.

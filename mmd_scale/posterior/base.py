@@ -20,7 +20,7 @@ from mmd_scale.posterior import streams
 from mmd_scale.posterior.variances import Variances, distribution_function
 from mmd_scale.types import Array, Chains, Sampler
 
-# A numerical error of under so many standard errors does not show. The mean of the default 4,000
+# A numerical error of under this many standard errors does not show. The mean of the default 4,000
 # draws has a Monte Carlo error of 0.016 of them, even if the draws are independent.
 _VISIBLE_ERROR = 0.02
 # The probabilities at whose quantiles the contamination's posterior density is tabulated.

@@ -34,7 +34,7 @@ from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.scores_metric import LADDER, ScoresRegression, on_the_top_rung
 from mmd_scale.types import Array
 
-# Beyond so many rows, or rows times parameters, the fit's quadratic stands for the likelihood.
+# Beyond this many rows, or rows times parameters, the fit's quadratic stands for the likelihood.
 # These are round limits on the time, since each draw visits every row.
 _MOST_ROWS, _MOST_NUMBERS = 2**15, 2**21
 _ROUNDS = 4  # the most rounds in which rows may rejoin. One is usual
@@ -257,7 +257,9 @@ class _Bayes:
             if _agree(on_the_quadratic, on_the_rows, normal):
                 return on_the_quadratic, normal
         covariance = _narrowed(on_the_rows, mean, covariance)
-        nearest = approximate(on_the_rows, mean, covariance, True, np.random.default_rng(0))
+        nearest = approximate(
+            on_the_rows, mean, covariance, full_rank=True, rng=np.random.default_rng(0)
+        )
         return on_the_rows, (nearest.mean, nearest.factor @ nearest.factor.T)
 
     def _exact_bayes(self, laws: Mapping[str, Any]) -> tuple[Target, Normal]:

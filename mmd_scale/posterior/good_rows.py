@@ -30,7 +30,7 @@ def improbable(chances: Array, counts: Array, total: float) -> Array:
     rows_as_far = np.maximum(np.round(np.cumsum(counted)), 1)
     is_rare = total * mean_chances[outermost_first] < 1
     rare_rows = outermost_first[is_rare]
-    # The binomial chance of at least so many rows as far out, averaged over the draws.
+    # The binomial chance of at least that many rows as far out, averaged over the draws.
     p_values = bdtrc(rows_as_far[is_rare] - 1, round(total), chances[:, rare_rows]).mean(axis=0)
     cutoff = mean_chances[rare_rows][p_values < _LEVEL].max(initial=-1.0)
     return mean_chances <= cutoff

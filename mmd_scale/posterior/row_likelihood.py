@@ -22,7 +22,7 @@ from mmd_scale.types import Array
 # The step of central differences. It is near the cube root of a double's precision, 6e-6, at which
 # a smooth function loses as much to rounding as to curvature.
 _STEP = 1e-5
-# A batch of thetas is so many times smaller than memory allows, to stay in the cache.
+# A batch of thetas is this many times smaller than memory allows, to stay in the cache.
 _BATCH_SHRINKAGE = 16
 
 

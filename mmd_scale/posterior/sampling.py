@@ -65,7 +65,7 @@ class Sampling:
             raise ValueError("approximation applies only to method='vi'")
 
     def check_size(self, parameters: int, advice: str = "Take fewer") -> None:
-        """Refuse draws of so many parameters if they would exceed ``MOST_DRAWS`` numbers."""
+        """Refuse draws of the ``parameters`` if they would exceed ``MOST_DRAWS`` numbers."""
         size = int(self.chains) * int(self.draws) * parameters
         if size > MOST_DRAWS:
             raise ValueError(

@@ -18,7 +18,7 @@ from mmd_scale.posterior.base import Posterior
 from mmd_scale.types import SampledLoss
 
 #: The largest standard deviation of a surrogate's error in the log posterior. Such an error moves
-#: a posterior mean by at most so many of its standard deviations.
+#: a posterior mean by at most this many of its standard deviations.
 TOLERATED = 0.05
 _TRIAL_DRAWS = 200  # from the surrogate's posterior, enough that some lie in its tails
 _CHECKED_DRAWS = 16  # of those, at which the error is measured. Each costs a sum over all the rows

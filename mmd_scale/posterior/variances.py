@@ -29,7 +29,8 @@ from mmd_scale.types import Array
 DIMENSIONS = {"sd": "variance_component", "correlation": "correlated_pair"}
 _RANGES = {"sd": (0.0, np.inf), "correlation": (-1.0, 1.0)}
 _GRID_POINTS = 4001  # of each grid on which a density is tabulated; more would cost only time
-# Each posterior is cut into so many slices of equal mass, which are narrower than the draws' noise.
+# Each posterior is cut into this many slices of equal mass, which are narrower than the draws'
+# noise.
 _SLICES = 1024
 # The default prior of a standard deviation is half a t law, whose long tail lets the rows overrule
 # it. Its scale is a multiple of the spread of the levels' estimates. A correlation's is uniform.

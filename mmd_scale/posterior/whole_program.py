@@ -24,7 +24,7 @@ _LEAST_DRAWS = 500  # of a chain, since fewer would judge the rows too roughly
 _ACCEPTANCE = 0.9  # above NumPyro's 0.8, since hierarchical posteriors have narrow necks
 _MOST_DENSE = 20  # the most parameters for a dense mass matrix, which the warm-up must learn
 _ROUNDS = 6  # the most trial chains; clean rows take one, and bad rows two or three
-# A row whose normal score is beyond so many robust standard deviations is left out of the next
+# A row whose normal score is beyond this many robust standard deviations is left out of the next
 # trial chain, and rejoins if that explains it. Less would cost rounds, and more hide outliers.
 _SUSPECT = 3.5
 _MOST_NUMBERS = 2**22  # draws times rows by which the rows are judged: 32 MB for each array

@@ -106,7 +106,7 @@ class Problem:
     def standardised_on(self, outcome: Outcome) -> Problem:
         """Return this problem in standard units, on the outcome's summary or on every row."""
         summary, units = outcome.summary, self.model.units
-        rows = summary.standing_for(self.data) if summary else self.data.kept()
+        rows = summary.standing_for(self.data) if summary else self.data.persisted()
         rows = rows.standardised(units.centre, units.bandwidth)
         return replace(self, rows=rows, summary=summary, why_exact=outcome.why_exact)
 
@@ -152,7 +152,9 @@ class Problem:
         """Return the loss on a slice of the pilot, or None with a summary or without a pilot."""
         if self.summary or self.rows.pilot is None:
             return None
-        return replace(self.objective(), rows=self.rows.holding(self.rows.pilot.cut(which)))
+        units = self.model.units
+        rows = self.rows.holding(self.rows.pilot.cut(which), units.centre, units.bandwidth)
+        return replace(self.objective(), rows=rows)
 
     def every_row(self) -> Objective:
         """Return the loss on the rows themselves, even where ``rows`` is their summary."""

@@ -38,7 +38,7 @@ from mmd_scale.types import Array
 FIRST_REACH = 3.0
 #: The median size of a standard normal score. Where half of the rows are far, that is the lower
 #: quartile of all the sizes, so the quartile over this number estimates the good rows' spread.
-HALF_BAD = 0.6745
+MEDIAN_SCORE_SIZE = 0.6745
 # The fractions of an interval of scores, on a log scale, at which four points stand for all of it.
 _INTERVAL_PLACES = (np.arange(4) + 0.5) / 4
 # The largest variance of a left-out row's prediction, over that of its noise. Without a limit, a
@@ -135,7 +135,9 @@ def ties_of(equations: Equations, theta: Array) -> Ties:
 def first_kept(equations: Equations, theta: Array, eligible: Array) -> Array:
     """Return the ``eligible`` rows that lie near a robust fit."""
     sizes = np.abs(equations.compared(theta).plain_scores.nearest)
-    spread = np.maximum(weighted_quantile(sizes, equations.counts * eligible, 0.25) / HALF_BAD, 1)
+    spread = np.maximum(
+        weighted_quantile(sizes, equations.counts * eligible, 0.25) / MEDIAN_SCORE_SIZE, 1
+    )
     return eligible & (sizes < FIRST_REACH * spread[:, None])
 
 
@@ -146,7 +148,9 @@ def lies_at_random(equations: Equations, scores: Scores, used: Array) -> Array:
     Every row counts alike, whatever its weight.
     """
     high = None if scores.high is None else cut_off(scores.high)
-    closeness = basis.over_intervals(cut_off(scores.low), high, NARROW, 0, False).values[0]
+    closeness = basis.over_intervals(
+        cut_off(scores.low), high, NARROW, 0, derivatives=False
+    ).values[0]
     return _follows_no_covariate(equations, closeness, used)
 
 
@@ -278,7 +282,9 @@ class Scoring:
         squares = np.where(self.kept, self._scores.nearest, 0.0) ** 2
         if high is None:
             return squares
-        means = basis.over_intervals(cut_off(low), cut_off(high), WIDEST, 2, False).values[2]
+        means = basis.over_intervals(
+            cut_off(low), cut_off(high), WIDEST, 2, derivatives=False
+        ).values[2]
         return np.where(self.kept, np.fmax(means, squares), 0.0)
 
     @cached_property
@@ -452,7 +458,7 @@ class Scoring:
         minority = 2 * np.vecdot(far, equations.counts) <= np.vecdot(remote, equations.counts)
         remote = remote & ~(far & minority[:, None])
         low, high = self.compared.scores
-        means = basis.over_intervals(low, high, WIDEST, 1, False).values[1]
+        means = basis.over_intervals(low, high, WIDEST, 1, derivatives=False).values[1]
         means = np.clip(means, low, low if high is None else high)  # far out, they underflow to 0
         noise = self.compared.noise
         nearest = self._scores.nearest * noise

@@ -67,7 +67,7 @@ class Bulk(NamedTuple):
         groups, n, d = x.shape
         ordered = np.sort(x, axis=1)
         run = max(int(_TIED * n), 1)
-        # No value of a continuous column fills so many sorted places.
+        # No value of a continuous column fills a run of that many sorted places.
         continuous = np.all(ordered[:, run:] > ordered[:, : n - run], axis=1)
         continuous[:, d - smoothed :] = False
         bulk = cls(np.zeros((groups, d)), np.zeros((groups, d, d)), np.zeros((groups, d)))

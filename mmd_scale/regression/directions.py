@@ -223,7 +223,7 @@ def _of_counts(laws: RowLaws, moving: Sequence[int], width: float) -> _Ingredien
     )
     edges = cut_off(np.pad(edges, ((0, 0), (1, 1)), constant_values=(-np.inf, np.inf)))
     low, high = edges[:, :-1], edges[:, 1:]
-    values = basis.over_intervals(low, high, width, degree, False).values.swapaxes(0, 1)
+    values = basis.over_intervals(low, high, width, degree, derivatives=False).values.swapaxes(0, 1)
     products = (values * normal_mass(low, high)[:, None]) @ values.mT
     return _Ingredients(
         pulls=basis.moments(width).centred[:degree, : degree + 1],

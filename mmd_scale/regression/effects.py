@@ -82,7 +82,7 @@ class Membership(NamedTuple):
         return self.levels == NEW
 
     def indicators(self, levels: int) -> Any:
-        """Return a sparse matrix that marks each row's level among so many. None may be new."""
+        """Return a sparse matrix that marks each row's level of ``levels``. None may be new."""
         count = len(self.levels)
         return sparse.csr_array((np.ones(count), (np.arange(count), self.levels)), (count, levels))
 

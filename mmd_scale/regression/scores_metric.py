@@ -39,7 +39,7 @@ class Rung(NamedTuple):
 
 #: The rungs, narrowest first. On clean normal rows their standard errors are 1.09, 1.09, 1.03 and
 #: 1.01 times those of maximum likelihood.
-LADDER = Rung(NARROW, True), Rung(NARROW), Rung(2.6), Rung(4.5)
+LADDER = Rung(NARROW, bulk_only=True), Rung(NARROW), Rung(2.6), Rung(4.5)
 #: The rung above the ladder, which fits the likelihood of the attached rows.
 TOP = Rung(math.inf)
 # With few rows to a coefficient, a narrow kernel finds some that fit too well, and the scale

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
     from mmd_scale.results.fit import Fit
 
-# A column of numbers gets a mean at each of its values if it has at most so many. With more, the
+# A column of numbers gets a mean at each of its values if it has at most this many. With more, the
 # table would be too long to read, and the user must choose some.
 _MOST_VALUES = 30
 # The step of differences in theta, in standard errors, over which a mean is all but straight.
@@ -47,8 +47,8 @@ _LEAST_STEP = 1e-12  # for a coordinate of theta whose error is 0
 # A row's slope in a covariate is accepted if halving its step changes it by under this share, apart
 # from rounding. That is far below a standard error.
 _SLOPE_TOLERANCE = 1e-4
-# Otherwise the step is divided by this factor, at most so many times. Together they span 18 digits,
-# which is more than a double has.
+# Otherwise the step is divided by this factor, at most this many times. Together they span 18
+# digits, which is more than a double has.
 _SHORTENING, _MOST_SHORTENINGS = 30.0, 12
 _LEAST_ROUNDING = 1e-13  # a mean's rounding error is taken to be at least this share of its size
 # Steps in theta that are so short that a second difference over them is all rounding error.

@@ -100,9 +100,9 @@ def outlier_scores(model: Model, theta: Array, x: Array, weights: Array | None) 
         return np.ravel(model.family.doubt(x[:, 0], model.laws(theta, x).values))
     if model.metric == "scores":
         low, high = map(cut_off, score_intervals(model, theta, x, weights))
-        closeness = basis.over_intervals(low, high, NARROW, 0, False).values[0]
+        closeness = basis.over_intervals(low, high, NARROW, 0, derivatives=False).values[0]
     else:
-        self_kernel, row_kernel = criterion_for(model).rows(theta, x, False)[..., 0]
+        self_kernel, row_kernel = criterion_for(model).rows(theta, x, gradient=False)[..., 0]
         closeness = row_kernel / np.maximum(self_kernel, TINY)
     return 1 - np.clip(closeness, 0, 1)
 

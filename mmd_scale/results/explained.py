@@ -10,10 +10,10 @@ from mmd_scale.results import regressions
 from mmd_scale.results.rows_apart import apart
 from mmd_scale.types import Array
 
-# The laws' variance is averaged over only so many rows, since each costs two quantiles, which can
+# The laws' variance is averaged over only this many rows, since each costs two quantiles, which can
 # be slow. That mean's standard error is an eighth of the variances' standard deviation.
 _TYPICAL_ROWS = 64
-# A fitted value is ignored if it is further from their median than so many times the range of the
+# A fitted value is ignored if it is further from their median than this many times the range of the
 # middle 80%. Such a value comes from an error code in a covariate, and would swamp the variance.
 # The limit is a round one, which is 128 standard deviations of a normal law.
 _FAR = 50.0

@@ -27,7 +27,7 @@ class Figure(matplotlib.figure.Figure):
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#c8ccd0"
 #: The most columns of the data that are drawn side by side, at about the width of a screen.
 MOST_COLUMNS = 4
-#: From so many points a picture holds them as pixels, which keeps a vector file small.
+#: From this many points a picture holds them as pixels, which keeps a vector file small.
 MANY_POINTS = 5000
 #: The panels in one row of a figure that has several rows.
 ACROSS = 3

@@ -18,7 +18,7 @@ from mmd_scale.results.figure import (
 )
 from mmd_scale.types import Array
 
-# The bulk is what lies within so many median absolute deviations of the median. That is about 11
+# The bulk is what lies within this many median absolute deviations of the median. That is about 11
 # standard deviations of a normal law.
 _REACH = 16
 _BINS_PER_ROOT = 3  # a rule of thumb: n rows get 3 sqrt(n) bins

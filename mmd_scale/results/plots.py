@@ -19,10 +19,11 @@ from mmd_scale.results.residual_plots import plot_residuals
 from mmd_scale.results.shown_rows import shown_rows
 from mmd_scale.types import Array
 
-# A curve is cut off at so many times the height of the tallest bar, or a spike would flatten them.
+# A curve is cut off at this many times the height of the tallest bar, or a spike would flatten
+# them.
 _TALLEST_CURVE = 1.6
 _CURVE_POINTS = 400  # about one for every two pixels of a panel
-# A density that has no formula comes from so many simulated numbers. A bin that holds 1% of a
+# A density that has no formula comes from this many simulated numbers. A bin that holds 1% of a
 # million rows is then within about 1% of its height.
 _SIMULATED_NUMBERS = 10**6
 _LEAST_SIMULATED_ROWS = 10**4  # however many columns there are, so that the curve keeps its shape

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 MOST_WIDTHS = 6
 # A value has at least the 6 digits of the format "g", and at most the 17 that tell doubles apart.
 _LEAST_DIGITS, _MOST_DIGITS = 6, 17
-_ERROR_DIGITS = 3  # a value is shown to about the last of so many digits of its error
+_ERROR_DIGITS = 3  # a value is shown to about the last of this many digits of its error
 _MANY_ROWS = 10**5  # a round number, from which the passes take long enough to be worth a remark
 
 

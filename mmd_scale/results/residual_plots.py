@@ -19,8 +19,8 @@ _FURTHEST = 6.0  # the score at which the picture ends, beyond which lie 2 in 10
 _ROWS_TO_A_BIN = 40
 _MOST_BINS = 12  # enough to show a trend in the spread
 _RATIO_FOR_LOGS = 30  # fitted values that span this ratio would crowd one end of a linear axis
-# A value so many interquartile ranges from the middle does not set the view, even if its row is no
-# outlier. The limit is a round one, and large so that a long tail stays in view.
+# A value this many interquartile ranges from the middle does not set the view, even if its row is
+# no outlier. The limit is a round one, and large so that a long tail stays in view.
 _FAR_RANGES = 200
 _MARGIN = 0.3  # the view extends beyond the ordinary values by this share of their range
 

@@ -16,7 +16,8 @@ from mmd_scale.results import by_row
 from mmd_scale.types import Array
 
 # Where the fit cut no rows from a tail, it set no limit there. A new row then stands apart if its
-# normal score is over so many times the furthest fitted row's, a gap too wide for any tail's shape.
+# normal score is over this many times the furthest fitted row's, a gap too wide for any tail's
+# shape.
 _WIDE_GAP = 4.0
 
 

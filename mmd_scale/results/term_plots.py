@@ -169,7 +169,7 @@ class _View:
         factor = regressions.factor_named(self.model, name)
         if factor:
             firsts = self.table[[name]].drop_duplicates()
-            return list(firsts[name].iloc[np.argsort(factor.codes(firsts, True))])
+            return list(firsts[name].iloc[np.argsort(factor.codes(firsts, lenient=True))])
         column = self.table[name]
         return None if column.dtype.kind in "iuf" else sorted(column.unique(), key=str)
 

@@ -24,7 +24,7 @@ from mmd_scale.types import Array
 
 _BINS = 40  # of a histogram: few enough to tell two outlines apart
 _POINTS = 400  # of the witness's curve, or rows of each sample at which it is drawn
-# The view ends at so many times the distance from the median within which 90% of the bulk lies.
+# The view ends at this many times the distance from the median within which 90% of the bulk lies.
 # That is about 5 standard deviations of a normal law.
 _REACH = 3
 

@@ -76,7 +76,7 @@ def threads() -> int:
 
 
 def may_keep_between_passes(nbytes: float) -> bool:
-    """Return whether so many bytes of rows may be kept between passes, over all the workers.
+    """Return whether ``nbytes`` of rows may be kept between passes, over all the workers.
 
     Whatever the memory, none may within ``streaming``, nor within ``serial``, whose caller is one
     of many tasks that share the memory.

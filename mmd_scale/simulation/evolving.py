@@ -23,12 +23,14 @@ _LEAST_MASS = 0.5  # of the rows that a law must explain, since outliers are tak
 # also cover the places between tied or few rows.
 _JITTERED_ROWS = 512  # the fewest copies, which must be several times the landmarks
 _JITTER = 0.3  # the noise's length in bandwidths, within which a copy stays close to its row
-_FIRST_GENERATION_PART = 4  # the first generation takes one in so many of the search's calls
-_NEAR_START_PART = 8  # one in so many of its thetas lies near the user's start, which may be wrong
+_FIRST_GENERATION_PART = 4  # the first generation takes one in this many of the search's calls
+_NEAR_START_PART = (
+    8  # one in this many of its thetas lies near the user's start, which may be wrong
+)
 _NEAR_START = 0.3  # their standard deviation, in a logarithm, or as a share of the steps' unit
 _LONGEST_UNIT = 100  # bandwidths. From steps of that size a small budget still finds a location
 _MEMBERS, _MEMBERS_PER_PARAMETER = 12, 8  # in the population: a base, and more for each parameter
-_LEAST_GENERATIONS = 6  # the population is made smaller if the calls would not pay for so many
+_LEAST_GENERATIONS = 6  # the population is made smaller if the calls would not pay for this many
 # A child is its parent, plus a random share in this range of the gap between two other members.
 _DIFFERENTIAL_WEIGHTS = (0.2, 1)
 _MUTATION = 0.03  # noise added to a child, as a share of the population's spread, lest it collapse

@@ -29,12 +29,13 @@ _WIDEST = 0.7
 # an undetermined coordinate gets a finite unit.
 _LEAST_SLOPE = 0.1
 # The logarithm of a variance from n calls has an error of sqrt(2 / n). Rows count as dependent
-# beyond so many of those, which a normal variable passes with a chance of 0.001.
+# beyond this many of those, which a normal variable passes with a chance of 0.001.
 _DEPENDENCE_ERRORS = 3.3
 # A misfit gets a note if it passes both of these.
 _LARGE_MISFIT = 0.15  # a share of the mean features' norm
 _BEYOND_CHANCE = 1.3  # a multiple of the largest gap that chance gave one call
-# Curvature gets a note if it shifts the estimate by so many standard errors of one call's estimate.
+# Curvature gets a note if it shifts the estimate by this many standard errors of one call's
+# estimate.
 _LARGE_SHIFT = 1.5
 # The most rows of the one call that checks whether the law changes with its length.
 _LONGEST_CALL = 2**20

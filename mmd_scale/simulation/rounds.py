@@ -23,13 +23,13 @@ _RADIUS = 1.25  # of the ellipsoid, in errors of an estimate from one call's row
 _GROWTH = 2.5  # the largest factor by which an axis changes in a round
 # A direction is undetermined in either of two cases.
 _LEAST_SIGNAL = 0.3  # under this share of its squared slope is signal, and the rest is noise
-_LARGEST_ERROR = 2.5  # its standard error is more than so many of the ellipsoid's axes
+_LARGEST_ERROR = 2.5  # its standard error is more than this many of the ellipsoid's axes
 _MASS_RANGE = 0.3, 1.5  # the law's mass is clipped to this, or a far centre would give a wild step
 _RIDGE = 1e-8  # of the slopes' square, which keeps a step finite along a flat direction
 _FLAT = 1e-7  # of the largest squared slope: a direction with less counts as having none
 _MOMENT_ROWS = 512  # of a call, from which the products of features are averaged
 _LEAST_CENTRAL_CALLS = 3  # that must succeed, to show the noise of a call
-_LEAST_PAIRS_PART = 8  # each half of the slopes needs one in so many of the pairs to succeed
+_LEAST_PAIRS_PART = 8  # each half of the slopes needs one in this many of the pairs to succeed
 _LEAST_INTEGER_STEP = 0.3  # of a whole number, by which half of the pairs then differ
 # The weight of a pair that differs in a whole number. So long a step is not straight, and says
 # nothing of the other slopes.

@@ -33,7 +33,7 @@ _STRONGEST_SHRINKING = 0.3  # the least factor on the limits in one round, since
 _PROFILE_SHARE = 0.1  # of the budget, which is kept to follow a parameter back from its bound
 _INWARD_MOVES = np.arange(1, 11) * 0.6  # in its logit or logarithm, up to a factor of 400
 _LEAST_PROFILE_CALLS = 8  # at each move. Fewer would be too noisy, since they are split in halves
-_PROFILE_ERRORS = 2  # the data allow a move until it is so many errors off, as in a 95% interval
+_PROFILE_ERRORS = 2  # the data allow a move until it is this many errors off, as in a 95% interval
 _ALONE = 0.95  # the cosine from which a flat direction is that of one parameter
 
 

@@ -98,7 +98,9 @@ def begin(location: str, attributes: dict[Any, Any]) -> None:
     import zarr
 
     clear(location)
-    zarr.create_group(store(location, False), attributes=attributes | {"unfinished": True})
+    zarr.create_group(
+        store(location, read_only=False), attributes=attributes | {"unfinished": True}
+    )
 
 
 def commit(location: str, attributes: dict[Any, Any]) -> None:
@@ -106,7 +108,7 @@ def commit(location: str, attributes: dict[Any, Any]) -> None:
     import zarr
 
     with quiet():
-        zarr.consolidate_metadata(store(location, False)).attrs.put(attributes)
+        zarr.consolidate_metadata(store(location, read_only=False)).attrs.put(attributes)
 
 
 def clear(location: str) -> None:

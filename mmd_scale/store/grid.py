@@ -103,6 +103,10 @@ class Batch(NamedTuple):
     leading_values: tuple[Any, ...]
     last_values: list[Any]
 
+    @property
+    def cell_count(self) -> int:
+        return len(self.last)
+
 
 def check(location: str, layout: Layout) -> bool:
     """Return whether there is a store to resume. Refuse one made with other settings or data."""

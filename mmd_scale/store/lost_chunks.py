@@ -21,8 +21,9 @@ def lost_cells(location: str) -> tuple[Array, list[str]]:
     done, dims = root[DONE][...], root[DONE].metadata.dimension_names
     batch_size = root[DONE].chunks[-1]
     batch_starts = np.arange(0, done.shape[-1], batch_size)
-    # Cells of revision 1 were written in format 1, which left out any chunk that held only NaN.
-    # For them a missing chunk means damage only in a variable that is never all NaN.
+    # Format 1 left out any chunk that held only NaN, so there a missing chunk means damage only in
+    # a variable that is never all NaN. Such a store records no revisions, and if it was resumed in
+    # a later format, its old cells are marked as of revision 1.
     all_chunks_written = np.zeros_like(done)
     if CELL_REVISION in root:
         all_chunks_written = done & (root[CELL_REVISION][...] != 1)
@@ -35,6 +36,7 @@ def lost_cells(location: str) -> tuple[Array, list[str]]:
         batch_needs_chunk = np.logical_or.reduceat(needs_chunk, batch_starts, axis=-1)
         for *leading, batch in np.argwhere(batch_needs_chunk).tolist():
             place = dict(zip(dims, [*leading, batch], strict=True))
+            # Any other dimension has a single chunk, whose index is 0.
             chunk = tuple(place.get(dim, 0) for dim in array.metadata.dimension_names)
             if f"{name}/{array.metadata.encode_chunk_key(chunk)}" not in files:
                 cells = slice(batch * batch_size, (batch + 1) * batch_size)
@@ -75,7 +77,11 @@ def _is_axis(path: str, array: Any) -> bool:
 
 
 def _never_empty(name: str, root: Any) -> bool:
-    """Return whether a variable has a chunk for every finished batch, even in format 1."""
+    """Return whether a variable has a chunk for every finished batch, even in format 1.
+
+    A chunk of estimates holds every estimator, and only those by MMD always give a number. The
+    groups ``posterior`` and ``posterior_...`` always hold draws.
+    """
     if name.startswith(("estimates/", "intervals/")):
         return any(str(estimator).startswith("mmd") for estimator in root["estimates/estimator"][:])
     return name.startswith("posterior") or name in ("sample_stats/seconds", "sample_stats/n")

@@ -1,8 +1,9 @@
 """Replacing a store, so that the old result stays whole until the new one is.
 
 The new store, the draft, is written beside the old, and an empty file then marks it as whole. Only
-after that is the old one cleared and the draft moved in. If the writer is killed between those
-steps, readers find the marked draft, and the next writer finishes the move.
+after that is the old one cleared and the draft moved in. If the writer is killed once the clearing
+has begun, readers find the marked draft, and the next writer finishes the move. Before that they
+find the old store, and the draft is discarded.
 """
 
 from __future__ import annotations
@@ -54,11 +55,11 @@ def drafting(store: str) -> Iterator[str]:
 
 
 def settle(store: str) -> None:
-    """Move in a whole draft or discard an unfinished one, and remove any half-written files."""
-    draft = current(store)
-    if draft != store and format.committed(format.root(draft)):
+    """Move in a draft whose store was being cleared, and remove any other draft or partial file."""
+    readable = current(store)
+    if readable != store and format.committed(format.root(readable)):
         format.clear(store)
-        _move(draft, store)
+        _move(readable, store)
     locations.remove(_mark_of(store))
     if format.root(_draft_of(store)):
         format.clear(_draft_of(store))
@@ -85,4 +86,4 @@ def _move(draft: str, store: str) -> None:
     format.begin(store, format.stamp("replacement"))
     with ThreadPoolExecutor(format.REMOTE_THREADS) as pool:
         list(pool.map(copy, set(locations.contents(draft)) - {"zarr.json"}))
-    copy("zarr.json")
+    copy("zarr.json")  # the root comes last, since it marks the store as finished

@@ -34,7 +34,7 @@ def _write_in_place(tree: xr.DataTree, location: str) -> None:
     unfinished.attrs = {**tree.attrs, "unfinished": True}
     format.begin(location, dict(tree.attrs))
     unfinished.to_zarr(
-        format.store(location, False),
+        format.store(location, read_only=False),
         mode="a",
         zarr_format=3,
         consolidated=False,

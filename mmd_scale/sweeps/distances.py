@@ -48,8 +48,8 @@ class DistanceFromP0:
         """
         criterion = criterion_for(model)
         # Of the loss's two terms, the first does not depend on the rows, so any one row gives it.
-        between_draws = criterion.sums(thetas, self.x[:1], None, False)[0, :, 0]
-        with_points = criterion.sums(thetas, self.x, self.weights, False)[1, :, 0]
+        between_draws = criterion.sums(thetas, self.x[:1], None, gradient=False)[0, :, 0]
+        with_points = criterion.sums(thetas, self.x, self.weights, gradient=False)[1, :, 0]
         return between_draws, with_points, self.truth_share * criterion.against(thetas, self.truth)
 
     def of_truth(self) -> float:

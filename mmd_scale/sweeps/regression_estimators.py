@@ -84,7 +84,9 @@ def _maximum_likelihood(problem: Problem, model: Regression, start: Array) -> tu
     """Return the estimate of a regression without random effects, and its 95% intervals."""
     x = problem.rows.reduce(lambda block: block.x, "rows", np.concatenate)
     theta, covariance = baselines.maximum_likelihood(model, model.split(x), start)
-    entries = Entries(model, contamination(False), theta, covariance, covariance, np.inf, None)
+    entries = Entries(
+        model, contamination(asked=False), theta, covariance, covariance, np.inf, None
+    )
     values = entries.values(theta[None])[0]
     # Here ``ends`` takes the errors from the covariance. Finite ones only say that they exist.
     ends = entries.ends(values, np.zeros(len(values)), 0.95)

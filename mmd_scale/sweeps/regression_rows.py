@@ -126,7 +126,7 @@ class RegressionRows:
         return by_level[codes]
 
     def _outlier_indices(self, size: int, epsilon: float, rng: np.random.Generator) -> Array:
-        """Return the indices of the outliers among so many rows or levels."""
+        """Return the indices of the outliers among ``size`` rows or levels."""
         outliers = self.config.outliers
         assert outliers
         count = round(epsilon * size) if outliers.count == "exact" else rng.binomial(size, epsilon)
@@ -257,7 +257,8 @@ def response_of(config: Sweep) -> str:
 def _simulated(config: Sweep, n: int, rng: np.random.Generator) -> pd.DataFrame:
     """Return n rows of the configured design, in which a factor's levels are equally common.
 
-    A factor with a ``size`` has each level in a run of so many rows. Any other factor is shuffled.
+    A factor with a ``size`` has each level in a run of that many rows. Any other factor is
+    shuffled.
     """
     columns: dict[str, Any] = {}
     for name, column in (config.design or {}).items():

@@ -281,3 +281,11 @@ def test_a_url_with_a_secret_is_refused_without_echoing_it():
     with pytest.raises(ValueError, match="password") as caught:
         read("memory://user:hunter2@host/a.csv")
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_damaged_page_of_parquet_is_refused_by_its_file(tmp_path):
+    pd.DataFrame({"x": X}).to_parquet(path := tmp_path / "damaged.parquet")
+    content = path.read_bytes()
+    path.write_bytes(content[:4] + b"\xff" * 36 + content[40:])
+    with pytest.raises(ValueError, match=r"damaged\.parquet.*cannot be read as Parquet"):
+        read(path)

@@ -298,7 +298,7 @@ def test_draws_depend_on_a_groups_own_labels_and_a_store_resumes(tmp_path, monke
     assert (tree.posterior["loc"].sel(key="g2").values == alone.posterior["loc"].values).all()
     assert (ms.sample_groups(rows, **options).posterior["loc"] == alone.posterior["loc"]).all()
 
-    monkeypatch.setattr(storing, "_GROUPS_TO_A_BATCH", 2)
+    monkeypatch.setattr(storing, "GROUPS_TO_A_BATCH", 2)
     one, calls = sampling.GroupSampler.one, []
 
     def counted(*arguments):

@@ -29,7 +29,7 @@ class Shape(NamedTuple):
 
 
 class Inverse(Protocol):
-    """What is asked of an inverse V with so many rows as its ``size``.
+    """What is asked of an inverse V whose ``size`` is its number of rows.
 
     Lists have an array of shape (levels, width, width) for each factor. Those in ``conditional``
     are blocks of precision, were the later factors' effects known.

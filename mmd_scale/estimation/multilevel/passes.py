@@ -50,7 +50,7 @@ class LevelSums(NamedTuple):
         return [cls.merged(each) for each in zip(*parts, strict=True)]
 
     def for_every_level(self, levels: int) -> Array:
-        """Return the sums with a row for each of so many levels, and 0 where a level has none."""
+        """Return the sums with a row for each of the ``levels``, and 0 where a level has none."""
         every_level = np.zeros((levels, self.sums.shape[1]))
         every_level[self.keys] = self.sums
         return every_level

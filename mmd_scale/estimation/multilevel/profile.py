@@ -20,7 +20,7 @@ from mmd_scale.inference.components import Judgement
 from mmd_scale.inference.fixed_point import Limits
 from mmd_scale.types import Array
 
-_TOLERANCE = 0.05  # a refit ends at a step of under so many standard errors
+_TOLERANCE = 0.05  # a refit ends at a step of under this many standard errors
 _MOST_STEPS = 12  # of a refit, where three are usual
 _LEAST_SHARE = 0.1  # of the information, under which the profile is too flat to be measured
 

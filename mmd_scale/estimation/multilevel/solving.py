@@ -32,8 +32,8 @@ _ROUND_TOLERANCE = 0.5  # the same, for the steps between two choices of the att
 _MOST_ROUGH_STEPS = 8  # in either of those stages, which need only come near a root
 _FINAL_TOLERANCE = 0.02  # steps on the last rung end at one of under this many standard errors
 _MOST_STEPS = 80  # on the last rung, where five are usual
-# A fit has converged if its last step is under so many standard errors, which change an interval's
-# coverage by 0.1%.
+# A fit has converged if its last step is under this many standard errors, which change an
+# interval's coverage by 0.1%.
 _CONVERGED = 0.1
 _CHEAP_ROWS = 5000  # with fewer rows, passes cost so little that the final tolerance is tightened
 # Posteriors get shapes if the root mean square of their variances passes this, in the first
@@ -43,7 +43,7 @@ _VAGUE = 0.1
 
 def penalised_estimate(problem: Problem) -> Estimate:
     """Return the estimate of one group, with a first axis of groups."""
-    data = problem.data.kept()
+    data = problem.data.persisted()
     refusals.check_terms(problem.scores_model, data)
     first = start.started(problem.scores_model, data)
     model = first.point.model

@@ -30,8 +30,8 @@ _RUNS_IN_A_BANDWIDTH, _RUNS_IN_A_SPREAD, _RUNS_IN_A_TAIL = 32, 128, 24
 _BULK = 3  # in units of two spreads
 _RUNS_TO_THE_ORIGIN = 8  # no run is longer than this share of its distance from the origin
 _KNOTS = 1500  # on each side of the centre and the origin, at which the lengths are computed
-# A law's window reaches so many deviations each way, where a normal law has 1e-12 left, and so many
-# lengths of an exponential tail further up, where such a tail has 1e-7 left.
+# A law's window reaches this many deviations each way, where a normal law has 1e-12 left, and this
+# many lengths of an exponential tail further up, where such a tail has 1e-7 left.
 _DEVIATIONS, _TAIL_LENGTHS = 7, 16
 _SPARE_INTEGERS = 2  # at each end of a window
 _RUNS_IN_A_BLOCK = 16  # a window holds whole blocks, so that like thetas have as many points

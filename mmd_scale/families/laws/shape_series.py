@@ -14,7 +14,7 @@ from numpy.polynomial import chebyshev
 
 from mmd_scale.types import Array
 
-#: On cells of this width in the shape's coordinate, so many terms give 1e-10 for usual shapes.
+#: On cells of this width in the shape's coordinate, this many terms give 1e-10 for usual shapes.
 _CELL, TERMS = 0.125, 12
 _MOST_KEPT = 4096  # series or rows of quantiles, which then take some megabytes
 # Chebyshev's points on [-1, 1], and the matrix from values there to a series' coefficients.

@@ -21,7 +21,7 @@ from mmd_scale.posterior.base import Method, Posterior
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array, Chains
 
-# A rival minimum that is so many standard errors worse is best in under 1 of 4,000 resamples.
+# A rival minimum that is this many standard errors worse is best in under 1 of 4,000 resamples.
 _CONTENDING = 3.5
 _MOST_RIVALS = 3  # each is one more minimisation for every draw
 _TOO_NARROW = 1.15  # errors that should be this much larger give intervals that cover 91%
@@ -134,7 +134,7 @@ class Bootstrap:
         elif problem.rule.rows_gone:
             raise ValueError("method='bootstrap' needs the rows, or a summary of one column")
         elif problem.summary:
-            rows = problem.data.kept().standardised(units.centre, units.bandwidth)
+            rows = problem.data.persisted().standardised(units.centre, units.bandwidth)
             objective = replace(objective, rows=rows)
         contending = estimate.could_be_best(estimate.rivals, _CONTENDING)
         starts = np.vstack([estimate.theta, estimate.rivals.thetas[contending][:_MOST_RIVALS]])

@@ -22,11 +22,12 @@ _NARROW = 1e3  # the alpha from which a posterior is too narrow to have mass far
 _MISSED = 0.01  # the share of the posterior that the approximation may miss without a warning
 _PARETO_DRAWS = 500  # whose importance weights give Pareto's k, as in Yao and others (2018)
 # The plateau is where a law has spread so far that the loss is flat. Its posterior mass is found by
-# importance sampling from so many points, of which each costs one value of the loss.
+# importance sampling from this many points, of which each costs one value of the loss.
 _PLATEAU_DRAWS = 160
 # The shares of them from a law like the approximation, from a wider one, and from the prior.
 _COVER_SHARES = np.array([0.3, 0.2, 0.5])
-# A point is far outside if it is so many deviations beyond sqrt(p), where a normal law's draws lie.
+# A point is far outside if it is this many deviations beyond sqrt(p), where a normal law's draws
+# lie.
 _FAR = 6
 
 

@@ -138,8 +138,8 @@ class Curves:
         """Return the thetas at which descents from these end, each in its group.
 
         The loss's width follows a quantile of the absolute residuals: first that at
-        ``first_levels``, if above the median, and then the median. Each stage takes at most so many
-        ``steps``. At a level of 1 the loss is like least squares, which a narrow peak needs.
+        ``first_levels``, if above the median, and then the median. Each stage takes at most the
+        given ``steps``. At a level of 1 the loss is like least squares, which a narrow peak needs.
         ``counted`` is a mask (thetas, rows) of the rows that count, by default all.
         """
         thetas = thetas.copy()

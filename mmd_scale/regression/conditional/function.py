@@ -21,7 +21,7 @@ from mmd_scale.types import Array
 
 #: What a function may raise at values that a search tries, which then count as impossible.
 FAILURES = (ArithmeticError, ValueError, RuntimeError)
-# From so many rows the arithmetic costs as much as a call, so one call for a batch saves little.
+# From this many rows the arithmetic costs as much as a call, so one call for a batch saves little.
 _MANY_ROWS = 2048
 _ROUNDING = 2e-15  # a smaller relative change in a value is only rounding error
 

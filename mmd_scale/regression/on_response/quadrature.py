@@ -25,7 +25,7 @@ _SCORES = np.array([-5.9, -4.2, -2.8, -1.4, 0, 1.4, 2.8, 4.2, 5.9])
 _BELOW, _MEDIAN, _ABOVE = 3, 4, 5  # the places among those of -1.4, 0 and 1.4
 _NODES, _WEIGHTS = legendre.leggauss(6)  # the Gauss-Legendre rule of each panel
 _COUNT_NODES = legendre.leggauss(8)[0][4:]  # the positive nodes of the rule for a panel of counts
-# Panels also end so many bandwidths from an end of the support, where a density may have a spike.
+# Panels also end this many bandwidths from an end of the support, where a density may have a spike.
 # All the mass that is nearer than the last counts as one point.
 _NEAR_AN_END = np.array([0.3, 0.03, 1e-3, 1e-6])
 _STEP = 1e-3  # of differences, in a coordinate's unit
@@ -121,7 +121,7 @@ class Integrals:
 
         @functools.cache
         def at(by_eta: int, by_phi: int) -> Array:
-            """Return g so many steps off, on new nodes, which must move with a density's corner."""
+            """Return g some steps off, on new nodes, which must move with a density's corner."""
             return self.cross(y, eta + by_eta * step, phi + by_phi * LONG_STEP, 0)[0]
 
         return differences(at, step, LONG_STEP, order)
@@ -264,7 +264,7 @@ def _over_counts(edges: Array) -> Rule:
 
 
 def _count_rules(sizes: Array) -> tuple[Array, Array]:
-    """Return nodes and weights, each (sizes, 8), that sum polynomials over runs of so many counts.
+    """Return nodes and weights, each (sizes, 8), that sum polynomials over runs of counts.
 
     The nodes are offsets from the run's middle: Gauss's, moved to whole counts. A short run has a
     node for every count.
