@@ -225,7 +225,7 @@ def learn_numbers(expression: Expression, evidence: Evidence, earlier: Variable 
                 x = x[np.isfinite(x)]
             places_itself = name in ("bs", "cr", "poly", "s") and len(positional) < 2
             places_itself &= named.keys().isdisjoint(("knots", "lower_bound", "upper_bound"))
-            near = within_the_gaps(x) if places_itself and np.ndim(x) == 1 else x
+            near = _within_the_gaps(x) if places_itself and np.ndim(x) == 1 else x
             if name == "s" and len(near) < (1 - _MOST_CODED) * len(x):
                 near = x
             with np.errstate(all="ignore"):
@@ -244,7 +244,7 @@ def learn_numbers(expression: Expression, evidence: Evidence, earlier: Variable 
     return Variable(expression, learnt)
 
 
-def within_the_gaps(x: Array) -> Array:
+def _within_the_gaps(x: Array) -> Array:
     """Return the values without any at either end that lie beyond a wide gap, as codes do.
 
     A basis that reached them would bend to them. Outside of it they are remote, and stand apart.

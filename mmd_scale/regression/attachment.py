@@ -240,7 +240,8 @@ class Scoring:
     def _leverages(self) -> Array:
         """Each row's leverage on the first predictor's coefficients."""
         variances = self.equations.variance(0, self._fit_information)
-        return without_nan(variances * self._row_information[0, 0])
+        with np.errstate(over="ignore"):  # as for a code under a log link
+            return without_nan(variances * self._row_information[0, 0])
 
     def _spent_share(self, kept: Array) -> Array:
         """Return the share of the kept rows' weighted noise that fitting the coefficients takes.

@@ -28,6 +28,10 @@ _CLEAR_TEST = 2.3  # a rank correlation of this many standard errors has a one-s
 _LEAST_TURN = 0.2
 # Far rows fill an end of the fitted values by chance less often than this, or they are no bend.
 _CHANCE = 1e-3
+# A bend leaves the kept rows at about their limit, which is 3 or 4 normal scores. Rows that are at
+# once further off than this have been shifted.
+_LARGEST_STEP = 6.0
+_HUGE = 1e100  # stands for infinity, which would make differences NaN
 
 
 class Trend(NamedTuple):
@@ -54,24 +58,31 @@ class Trend(NamedTuple):
 
     def bends_through(self, remote: Array) -> Array:
         """Return for each group whether its rows with ``remote`` covariates lie along a bend."""
-        bends = self._is_continued_by(remote, self.kept | remote)
+        bends = np.zeros(len(remote), bool)
         for trend in (self, self._mirrored()):
-            bends |= trend._is_turned_by(trend._short_of_the_upper_end(remote))
+            rows = remote & (trend._distances > 0)
+            bends |= trend._is_bent_by(rows, among=self.kept | remote)
         return bends
 
     def rows_of_bends(self, far: Array) -> Array:
         """Return those of some rows with ``far`` responses that make a bend at an end of the fit.
 
-        They must be too many to have come to that end by chance.
+        They fall short of the fit, more and more from that end on. They must be most of the rows
+        past it, and too many to have come there by chance.
         """
         far_share = np.vecdot(far, self.counts) / (np.vecdot(far | self.kept, self.counts) + TINY)
         in_a_bend = np.zeros(far.shape, bool)
         for trend in (self, self._mirrored()):
-            rows = trend._short_of_the_upper_end(far)
-            too_many = far_share ** np.vecdot(rows, self.counts) < _CHANCE
-            if too_many.any():
-                bends = trend._is_continued_by(rows, self.kept | far) | trend._is_turned_by(rows)
-                in_a_bend |= rows & (too_many & bends)[:, None]
+            past_the_end = far & (trend._distances > 0)
+            rows = past_the_end & (trend.scores < 0) & ~trend._wildly_low
+            count = np.vecdot(rows, self.counts)
+            bends = (2 * count > np.vecdot(past_the_end, self.counts)) & (
+                far_share**count < _CHANCE
+            )
+            if bends.any():
+                bends &= trend._step_before(rows) < _LARGEST_STEP
+                bends &= trend._is_bent_by(rows, among=self.kept | far)
+                in_a_bend |= rows & bends[:, None]
         return in_a_bend
 
     def _mirrored(self) -> Trend:
@@ -80,30 +91,55 @@ class Trend(NamedTuple):
 
     def _largest_kept(self, values: Array) -> Array:
         """Return each group's largest value among its kept rows, as (groups, 1)."""
-        return values.max(axis=1, where=self.kept, initial=-np.inf, keepdims=True)
+        return values.max(axis=1, where=self.kept, initial=-_HUGE, keepdims=True)
 
-    def _short_of_the_upper_end(self, rows: Array) -> Array:
-        """Return those of some rows that lie past the largest kept fitted value, under the fit.
+    @property
+    def _distances(self) -> Array:
+        """How far each fitted value lies past the upper end of the kept rows' fitted values."""
+        return self.fitted - self._largest_kept(self.fitted)
 
-        Their responses are not wild: none is further under the kept ones than those spread. There
-        are none unless they are most of the rows past that end, since a bend takes all with it.
-        """
-        past_the_end = rows & (self.fitted > self._largest_kept(self.fitted))
-        if not past_the_end.any():
-            return past_the_end
+    @property
+    def _wildly_low(self) -> Array:
+        """Which responses lie further under the kept ones than those spread."""
         lowest, highest = -self._largest_kept(-self.responses), self._largest_kept(self.responses)
-        short = past_the_end & (self.scores < 0) & (self.responses > lowest - (highest - lowest))
-        are_most = 2 * np.vecdot(short, self.counts) > np.vecdot(past_the_end, self.counts)
-        return short & are_most[:, None]
+        return self.responses < lowest - (highest - lowest)
 
-    def _is_continued_by(self, rows: Array, among: Array) -> Array:
-        """Return for each group whether some ``rows`` carry the trend on.
+    def _step_before(self, rows: Array) -> Array:
+        """Return by how many normal scores some rows past the upper end are under the fit at once.
 
-        They must rank as the trend ranks them, ``among`` a larger set of rows. A tight cloud of bad
-        rows may do that too, so the trend must also run on within them.
+        That is read from a line through the medians of their nearer and their further half.
         """
-        rise = _rank_test(self.fitted, self.responses, self.counts * rows) > _CLEAR_TEST
-        return rise & self._rank_as_predicted(rows, among) if rise.any() else rise
+        counts, distances = self.counts * rows, self._distances
+        shortfalls = np.clip(-self.scores, 0, _HUGE)
+        is_near = distances <= weighted_quantile(distances, counts, 0.5)[:, None]
+        halves = counts * is_near, counts * ~is_near
+        near_distance, far_distance = (weighted_quantile(distances, half, 0.5) for half in halves)
+        near_shortfall, far_shortfall = (
+            weighted_quantile(shortfalls, half, 0.5) for half in halves
+        )
+        with np.errstate(all="ignore"):
+            slope = (far_shortfall - near_shortfall) / (far_distance - near_distance)
+            return near_shortfall - slope * near_distance
+
+    def _is_bent_by(self, rows: Array, among: Array) -> Array:
+        """Return for each group whether some rows past the upper end continue the trend or turn it.
+
+        They must begin beside that end, unlike rows whose every column is in a wrong unit. To
+        continue the trend, they must rank as it ranks them ``among`` a larger set of rows. A tight
+        cloud may do that too, so their responses must also rise along them.
+        """
+        counts = self.counts * rows
+        nearest = self._distances.min(axis=1, where=rows, initial=np.inf)
+        kept_range = (self._largest_kept(self.fitted) + self._largest_kept(-self.fitted))[:, 0]
+        median_distance = weighted_quantile(self._distances, counts, 0.5)
+        beside_the_end = nearest < np.maximum(kept_range, median_distance / 2)
+        if not beside_the_end.any():
+            return beside_the_end
+        rise = _rank_test(self.fitted, self.responses, counts)
+        continues = (rise > _CLEAR_TEST) & self._rank_as_predicted(rows, among)
+        many = counts.sum(axis=1) >= _LEAST_TURN * np.vecdot(self.kept, self.counts)
+        turns = (rise < -_CLEAR_TEST) & many
+        return beside_the_end & (continues | turns)
 
     def _rank_as_predicted(self, rows: Array, among: Array) -> Array:
         """Return for each group whether the responses of some ``rows`` rank as the fit ranks them.
@@ -119,20 +155,6 @@ class Trend(NamedTuple):
         misfits = (responses - correlation * fitted) ** 2 / variance + np.log(variance)
         log_likelihood_ratios = (responses**2 - misfits) / 2
         return np.vecdot(log_likelihood_ratios, self.counts * rows) > _CLEAR_EVIDENCE
-
-    def _is_turned_by(self, rows: Array) -> Array:
-        """Return for each group whether the responses fall along some rows past the upper end.
-
-        The rows must be many, and begin beside that end.
-        """
-        counts = self.counts * rows
-        many = counts.sum(axis=1) >= _LEAST_TURN * np.vecdot(self.kept, self.counts)
-        if not many.any():
-            return many
-        falls = _rank_test(self.fitted, self.responses, counts) < -_CLEAR_TEST
-        distances = self.fitted - self._largest_kept(self.fitted)
-        nearest = distances.min(axis=1, where=rows, initial=np.inf)
-        return many & falls & (2 * nearest < weighted_quantile(distances, counts, 0.5))
 
 
 def _rank_test(first: Array, second: Array, counts: Array) -> Array:

@@ -9,7 +9,6 @@ import numpy as np
 from scipy.special import chdtri
 
 from mmd_scale.arrays import diagonal, outer
-from mmd_scale.design.variables import within_the_gaps
 from mmd_scale.models.scatter import by_trimming, robust_scatter
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.specification import OFFSET
@@ -60,8 +59,8 @@ class Bulk(NamedTuple):
         """Return the bulk of a sample of covariates, of shape (groups, rows, columns).
 
         The last ``smoothed`` columns are smooths' lines. A smooth follows its rows only locally, so
-        these are kept out of the ellipsoid, as columns of ties are, and only the values that its
-        knots were placed without are remote there.
+        these are kept out of the ellipsoid, as columns of ties are, and only a code is remote
+        there.
         """
         x = covariates[:, :BULK_ROWS]
         groups, n, d = x.shape
@@ -78,12 +77,6 @@ class Bulk(NamedTuple):
             bulk.centre[tied], bulk.inverse_reach[tied] = _centre_and_inverse_reach(
                 covariates.mT[tied]
             )
-        for group, column in np.ndindex(groups, smoothed):
-            place = group, d - smoothed + column
-            line = covariates.mT[place]
-            line = line[line != 0]  # as it is outside of the smooth's own level
-            if len(np.unique(line)) >= _MANY_OTHERS:
-                bulk.inverse_reach[place] = _FURTHEST_TIED / np.ptp(within_the_gaps(line))
         # Groups whose continuous columns are the same are fitted together.
         for pattern in np.unique(continuous, axis=0):
             members = np.flatnonzero((continuous == pattern).all(axis=1))

@@ -49,3 +49,19 @@ def test_wrong_covariates_are_no_bend(rng, factor):
     table = pd.DataFrame({"x": rng.normal(10, 1, 500)}).assign(y=lambda t: rng.normal(2 * t.x))
     table.loc[:39, "x"] *= factor
     assert gap_in_errors(table, table.index >= 40) < 1
+
+
+@pytest.mark.parametrize(("factor", "shift"), [(1, -15), (1, -8), (0.5, 0), (-0.1, 0)])
+def test_a_step_at_the_end_of_a_trend_is_no_bend(rng, factor, shift):
+    table = pd.DataFrame({"x": np.linspace(10, 50, 300)})
+    table["y"] = rng.normal(20 + 2 * table["x"])
+    table.loc[240:, "y"] = factor * table["y"][240:] + shift
+    assert gap_in_errors(table, table.index < 240) < 0.01
+
+
+@pytest.mark.parametrize("factors", [(0.1, 0.001), (2.54, 2.2), (25.4, 2.2)])
+def test_rows_whose_every_column_has_a_wrong_unit_are_no_bend(rng, factors):
+    table = pd.DataFrame({"x": rng.normal(200, 14, 340)})
+    table["y"] = rng.normal(50 * table["x"] - 5800, 400)
+    table[:30] *= np.array(factors)
+    assert gap_in_errors(table, table.index >= 30) < 0.01

@@ -94,12 +94,7 @@ def test_a_code_among_the_trials_is_left_out(rng, code, chance):
     assert fit.params["intercept"] == pytest.approx(usual.params["const"], abs=0.01)
 
 
-@pytest.mark.parametrize("terms", ["s(x)", "g + s(x, by=g)"])
-def test_a_wrong_unit_under_a_smooth_leaves_the_curve_of_the_other_rows(rng, terms):
-    table = pd.DataFrame({"x": rng.uniform(40, 100, 400), "g": rng.choice(["a", "b"], 400)})
-    table["y"] = rng.normal(np.sin(table["x"] / 10), 0.3)
-    good = table[30:].copy()
-    table.loc[:29, "x"] *= 60
-    spoilt, clean = (ms.fit(rows, formula=f"y ~ {terms}") for rows in (table, good))
-    np.testing.assert_allclose(spoilt.predict(good), clean.predict(good), atol=0.02)
-    assert spoilt.contamination == pytest.approx(30 / 400)
+def test_a_smooth_keeps_a_few_good_rows_beyond_a_gap(rng):
+    table = pd.DataFrame({"x": np.r_[rng.uniform(20, 50, 20), rng.uniform(1, 3, 380)]})
+    table["y"] = rng.normal(2.5 * np.log1p(table["x"]))
+    assert ms.fit(table, formula="y ~ s(x)").contamination == 0
