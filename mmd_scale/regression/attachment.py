@@ -261,15 +261,16 @@ class Scoring:
         """Each score's variance over that of the noise: under 1 if its row is kept, else over."""
         leverages = np.clip(self._leverages + self._effects_leverages, 0, 1 / TINY)
         fitted = np.maximum(1 - leverages, 1 / _MOST_PREDICTION_VARIANCE)
-        if self.equations.model.family.takes_trials:
+        if self.equations.model.family.discrete and (leverages > 1).any():
             leverages = np.maximum(leverages * self._levelling() ** 2, np.minimum(leverages, 1))
         return np.where(self.kept, fitted, 1 + np.minimum(leverages, _MOST_PREDICTION_VARIANCE))
 
     def _levelling(self) -> Array:
         """Return each score over what it would be if it grew in step with its gap, at most 1.
 
-        Successes far under a large mean, as beside a code for the trials, have a score that levels
-        off. An error of the fit then moves that score less than the row's information suggests.
+        A count far under a large mean, as beside a wrong covariate or a code for its trials, has a
+        score that levels off. An error of the fit moves it less than the row's information
+        suggests.
         """
         gaps = np.abs(self.compared.gaps_in_predictor())
         linear_scores = gaps * np.sqrt(self._row_information[0, 0])

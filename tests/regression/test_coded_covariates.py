@@ -98,3 +98,12 @@ def test_a_smooth_keeps_a_few_good_rows_beyond_a_gap(rng):
     table = pd.DataFrame({"x": np.r_[rng.uniform(20, 50, 20), rng.uniform(1, 3, 380)]})
     table["y"] = rng.normal(2.5 * np.log1p(table["x"]))
     assert ms.fit(table, formula="y ~ s(x)").contamination == 0
+
+
+def test_counts_far_under_an_extrapolated_mean_are_left_out(rng):
+    x = rng.uniform(1, 5, (40, 100))
+    y = rng.poisson(np.exp(0.2 + 0.6 * x))
+    x[:, :10] *= 10
+    fits = ms.fit_groups(y.ravel(), "poisson", by=np.arange(40).repeat(100), covariates=x.ravel())
+    error = 0.035  # of the slope from 90 good rows
+    np.testing.assert_allclose(fits["coef"], 0.6, atol=4.5 * error)
