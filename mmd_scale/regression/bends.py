@@ -24,8 +24,10 @@ _CLEAR_EVIDENCE = 3.0
 # A larger rank correlation counts as this, since a trend that levels off leaves its ranks in doubt.
 _MOST_CORRELATION = 0.95
 _CLEAR_TEST = 2.3  # a rank correlation of this many standard errors has a one-sided p of 0.01
-# A turn needs this many rows for each that is kept. Fewer may have a covariate of the wrong sign.
-_LEAST_TURN = 0.2
+# A cluster of this many rows for each that is kept is more often a second population than a fault.
+# So a weaker rise, with a p of 0.1, shows that it continues the trend. And only so large a cluster
+# can make a turn, since a smaller one may have a covariate of the wrong sign.
+_MANY, _WEAK_TEST = 0.2, 1.28
 # Far rows fill an end of the fitted values by chance less often than this, or they are no bend.
 _CHANCE = 1e-3
 # A bend leaves the kept rows at about their limit, which is 3 or 4 normal scores. Rows that are at
@@ -136,8 +138,9 @@ class Trend(NamedTuple):
         if not beside_the_end.any():
             return beside_the_end
         rise = _rank_test(self.fitted, self.responses, counts)
-        continues = (rise > _CLEAR_TEST) & self._rank_as_predicted(rows, among)
-        many = counts.sum(axis=1) >= _LEAST_TURN * np.vecdot(self.kept, self.counts)
+        many = counts.sum(axis=1) >= _MANY * np.vecdot(self.kept, self.counts)
+        rises = rise > np.where(many, _WEAK_TEST, _CLEAR_TEST)
+        continues = rises & self._rank_as_predicted(rows, among)
         turns = (rise < -_CLEAR_TEST) & many
         return beside_the_end & (continues | turns)
 

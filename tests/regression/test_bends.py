@@ -65,3 +65,12 @@ def test_rows_whose_every_column_has_a_wrong_unit_are_no_bend(rng, factors):
     table["y"] = rng.normal(50 * table["x"] - 5800, 400)
     table[:30] *= np.array(factors)
     assert gap_in_errors(table, table.index >= 30) < 0.01
+
+
+def test_a_large_cluster_that_continues_the_trend_needs_only_a_weak_rise(rng):
+    """As among iris flowers, of which a third have short petals of nearly one length."""
+    x = np.r_[np.linspace(1.1, 1.8, 50), rng.normal(4.9, 0.8, 100)]
+    noise = rng.normal(0, 0.33, 150)
+    noise[:50] -= np.polyval(np.polyfit(x[:50], noise[:50], 1), x[:50])
+    y = np.where(np.arange(150) < 50, 4.3 + 0.45 * x, 2.3 + 0.8 * x) + noise
+    assert gap_in_errors(pd.DataFrame({"x": x, "y": y}), np.ones(150, bool)) < 0.01
