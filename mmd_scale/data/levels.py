@@ -22,6 +22,7 @@ _MOST_NAMED = 5  # sets of similar levels in a warning, which then stays about a
 NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d.*)?")
 _DURATION = re.compile(r"-?\d+ days?,?( \+?\d+:\d\d:[\d.]+)?|\d+:\d\d:\d\d(\.\d+)?")
+# A whole number without leading zeros, such as 2 or 2.0, or else true or false in any case.
 _WHOLE_OR_FLAG = re.compile(r"-?(0|[1-9]\d*)(\.0)?|true|false", re.IGNORECASE)
 
 
@@ -73,7 +74,10 @@ def sorted_levels(levels: Sequence[Any], by_name: bool = False) -> list[Any]:
 
 
 def merged_order(orders: Iterable[Sequence[Any]], name: str) -> list[Any]:
-    """Return the one order that several lists of a factor's levels agree with."""
+    """Return an order that agrees with several lists of a factor's levels, or refuse if none does.
+
+    Where the lists leave the order of two levels open, either may come first.
+    """
     orders = list(orders)
     if len(orders) == 1:
         return list(orders[0])

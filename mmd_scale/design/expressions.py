@@ -213,7 +213,9 @@ class Expression:
         if not order:
             return table[name].astype(object)
         distinct_of_row, distinct = pd.factorize(table[name])
-        codes = np.array([*places(distinct, list(map(str, order))), -1])[distinct_of_row]
+        place_of_distinct = places(distinct, list(map(str, order)))
+        # pandas gives a gap the index -1, which picks the last entry, and so it stays a gap.
+        codes = np.array([*place_of_distinct, -1])[distinct_of_row]
         return pd.Series(pd.Categorical.from_codes(codes, order, ordered=True), table.index)
 
     def evaluate(self, table: Any, learnt: Learnt, node: ast.expr | None = None) -> Any:
@@ -385,6 +387,7 @@ class _Evaluation:
         """
         values = [self.value(left), self.value(right)]
         numbers = [in_days(value) for value in values]
+        # ``in_days`` returns the very same object for anything but a date or a duration.
         both_are_times = all(map(operator.is_not, numbers, values))
         if both_are_times and self.expression.factor_call and isinstance(op, ast.Add | ast.Sub):
             return values
@@ -460,6 +463,7 @@ def _arithmetic(op: ast.AST, *operands: Any) -> Any:
     function = _OPERATORS[type(op)]
     if isinstance(op, ast.BitAnd | ast.BitOr | ast.Invert):
         return function(*map(_as_truths, operands))
+    # Each is the letter of NumPy's kind (b for flags; O, U, S or T for text), or a Python type.
     operand_types = {each.dtype.kind if hasattr(each, "dtype") else type(each) for each in operands}
     if operand_types <= {"b", bool} and isinstance(op, ast.Add | ast.Sub | ast.USub):
         raise ValueError(

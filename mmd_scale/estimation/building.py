@@ -52,7 +52,7 @@ _MOST_PILOT = 2**17
 _PILOT_NUMBERS = 2**22  # the most rows times columns of a pilot, which take 32 MB
 _ROWS_TO_A_PILOT_ROW = 8  # so that the several steps on a loss's pilot cost about one pass
 # A pilot on normal scores has at least this many rows, which give a Jacobian to about 1.5%. Data of
-# up to twice as many are their own pilot.
+# up to twice as many are their own pilot. With many columns, ``_PILOT_NUMBERS`` overrules both.
 _LEAST_LADDER_PILOT = 2**14
 # With summary=False, a pilot's most rows times columns. Their terms take about a gigabyte.
 _MOST_IN_MEMORY = 2**23
@@ -125,7 +125,7 @@ def _refuse_stray_options(settings: Settings) -> None:
 def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
     """Return the problem in standard units, with its rows surveyed and perhaps summarised.
 
-    That takes one pass, where the rows are counted and none is left out.
+    The survey reads the rows. A summary takes a further pass, unless the survey's own can make it.
     """
     if isinstance(data, Summarised):
         return _build_from_summary(data, settings, alpha)
@@ -148,7 +148,8 @@ def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> 
         return Grid.within(aimed_bound(n, rows.d, alpha), kernel, bandwidth)
 
     # ``early`` lets the survey's own pass make the summary. That needs the tolerance, which depends
-    # on the number of rows unless there is one column.
+    # on the number of rows unless there is one column. It is a ``Grid`` if the bandwidth is known,
+    # and else an ``EarlySummary``, which is ``settled`` once the rows have given the bandwidth.
     early: Grid | EarlySummary | None = None
     if rule.wants(rows) and bandwidth is not None and (rows.d == 1 or rows.lengths):
         early = grid_for(rows, bandwidth)
@@ -284,7 +285,7 @@ def longest_stacked(model: Model, settings: Settings) -> int:
         return 0
     if settings.law_by_row or rule.obstacle:
         return SUBSAMPLE
-    return rule.pays_from[0] - 1
+    return rule.pays_from[0] - 1  # with one more row, a single column would be summarised
 
 
 def build_stacked(
@@ -391,8 +392,13 @@ def _ladder_pilot_size(d: int) -> Callable[[int], int]:
     one pass over all of them.
     """
     most = min(_MOST_PILOT, max(_PILOT_NUMBERS // d, SUBSAMPLE))
-    least = _LEAST_LADDER_PILOT
-    return lambda n: min(n if n <= 2 * least else max(n // 256, least), most)
+
+    def size(n: int) -> int:
+        is_own_pilot = n <= 2 * _LEAST_LADDER_PILOT
+        wanted = n if is_own_pilot else max(n // 256, _LEAST_LADDER_PILOT)
+        return min(wanted, most)
+
+    return size
 
 
 def assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Problem:

@@ -16,6 +16,8 @@ from mmd_scale.regression.sandwich import Pooled, restored_contributions
 from mmd_scale.regression.scores_metric import Rung, ScoresRegression
 from mmd_scale.types import Array
 
+_ROUNDING = 1e-12  # hashes between 0 and 1 with a smaller variance than this are taken to be equal
+
 
 @dataclass(frozen=True)
 class RowScores:
@@ -51,7 +53,8 @@ def within_one_cluster(model: ScoresRegression, rows: Rows) -> list[Array]:
     """Return masks of the columns, and of the levels, whose rows all lie in one cluster.
 
     The first is of the first formula's columns, whose rows are those where they are not 0. One for
-    each factor follows. That takes a pass, if there are clusters.
+    each factor follows. With several ways of clustering, one cluster of any of them is enough. That
+    takes a pass, if there are clusters.
     """
     sizes = [model.width, *(len(each.levels) for each in model.groupings)]
     names = [name for name in CLUSTERS if name in rows.cleaner.row_metadata]
@@ -59,8 +62,9 @@ def within_one_cluster(model: ScoresRegression, rows: Rows) -> list[Array]:
     if names:
         moments_of_block = functools.partial(_moments_of_clusters, model, names)
         sums = rows.reduce(moments_of_block, "clusters", packed=True)
-        means, squares = np.split(sums[:, 1:] / np.maximum(sums[:, :1], 1), 2, axis=1)
-        nested = (squares - means**2 < 1e-12).any(axis=1)  # no variance but for rounding
+        counts, power_sums = sums[:, :1], sums[:, 1:]
+        means, mean_squares = np.split(power_sums / np.maximum(counts, 1), 2, axis=1)
+        nested = (mean_squares - means**2 < _ROUNDING).any(axis=1)
     return np.split(nested, np.cumsum(sizes)[:-1])
 
 

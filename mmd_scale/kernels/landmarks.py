@@ -9,9 +9,8 @@ import numpy as np
 from mmd_scale.kernels.kernel import Kernel
 from mmd_scale.types import Array
 
-_MOST_LANDMARKS = (
-    100  # which limits the cost, since each takes one value of the kernel for each row
-)
+# This limits the cost, since each landmark takes one value of the kernel for each row.
+_MOST_LANDMARKS = 100
 _CANDIDATES = 4096  # the most rows that they are chosen from, which limits the cost of choosing
 # A row is not chosen once the landmarks leave this little of k(x, x) = 1 unexplained. A smaller
 # limit would magnify errors in an embedding.
@@ -41,11 +40,14 @@ class Landmarks:
             if not chances.any():
                 break
             pivot = int(rng.choice(len(x), p=chances / chances.sum()))
-            column = _kernel_matrix(kernel, x, x[[pivot]])[:, 0] - factor[:k, pivot] @ factor[:k]
-            factor[k] = column / np.sqrt(residual[pivot])
+            at_pivot = _kernel_matrix(kernel, x, x[[pivot]])[:, 0]
+            explained = factor[:k, pivot] @ factor[:k]
+            factor[k] = (at_pivot - explained) / np.sqrt(residual[pivot])
             residual = residual - factor[k] ** 2
             chosen.append(pivot)
-        return cls(kernel, x[chosen], np.linalg.inv(np.tril(factor[: len(chosen), chosen].T)))
+        # This is the Cholesky factor of the kernel's matrix among the landmarks themselves.
+        cholesky = np.tril(factor[: len(chosen), chosen].T)
+        return cls(kernel, x[chosen], whitening=np.linalg.inv(cholesky))
 
     def of(self, x: Array) -> Array:
         """Return the features of each row, of shape (rows, landmarks)."""
@@ -64,6 +66,7 @@ class Landmarks:
 
 
 def _kernel_matrix(kernel: Kernel, x: Array, y: Array) -> Array:
+    """Return the kernel between each row of x and each row of y, as (rows of x, rows of y)."""
     from scipy.spatial.distance import cdist
 
     return kernel(np.minimum(cdist(x, y, "sqeuclidean"), kernel.far))

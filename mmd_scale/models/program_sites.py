@@ -179,6 +179,10 @@ def traced(
 
 
 def _sites_of(run: Callable[[], Any], response: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a run's sites by name, with each site that is not observed set to its ``values``.
+
+    If those lack it, the response's site gets ones, and any other a value in its support.
+    """
     from numpyro import handlers, validation_enabled
 
     def value_of(site: dict[str, Any]) -> Any:
@@ -203,7 +207,7 @@ def scipy_law(site: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     name = type(law).__name__
     read_as = _ALIASES.get(name, name)
     if read_as not in _LAWS:
-        raise NeedsAWholeRun(f"the site {site['name']!r} has a {name} law, which SciPy lacks")
+        raise NeedsAWholeRun(f"the site {site['name']!r} has a {name} law, which no family matches")
     return _LAWS[read_as](law)
 
 
@@ -228,7 +232,8 @@ class SitePrior:
         """Return the log density of each value, summed over the site's own entries."""
         values = values.T if self.simplex else values  # as for SciPy's Dirichlet, entries first
         # JAX compiles again for each shape, so the length is padded to a power of 4.
-        padded = np.resize(values, (4 ** math.ceil(math.log(len(values), 4)), *values.shape[1:]))
+        padded_length = 4 ** math.ceil(math.log(len(values), 4))
+        padded = np.resize(values, (padded_length, *values.shape[1:]))
         with in_double_precision():
             logs = np.asarray(_log_density()(self.law, padded))
         return logs[: len(values)].reshape(len(values), -1).sum(axis=1)
@@ -311,7 +316,8 @@ def read(
         if np.shape(site["value"]) != np.shape(on_other_rows[name]["value"]):
             raise NeedsAWholeRun(f"the site {name!r} has a value for each row or level")
     latent = {name: _latent(site) for name, site in parameter_sites.items()}
-    # Any other values in the priors' supports would do.
+    # These values only have to differ from those of the first run. They may leave a prior's
+    # support, since ``traced`` turns NumPyro's validation off.
     moved = {name: 0.9 * each.start + 0.01 for name, each in latent.items()}
     at_moved = traced(program, response, moved, *other_rows)
     for name, site in parameter_sites.items():
@@ -328,7 +334,10 @@ def read(
 
 
 def _is_an_expression(observed: Any, on_other_rows: Any, given: Input) -> bool:
-    """Return whether what a site observes comes from its input, and is none of those columns."""
+    """Return whether a site observes something computed from the data, such as log(y).
+
+    That is so if its value changes with the rows, and is neither y nor a column of the table.
+    """
     if np.array_equal(observed, on_other_rows):
         return False
     if (np.asarray(observed) == 1).all():  # the value that ``traced`` gives an unobserved site

@@ -4,7 +4,8 @@ A robust fit of a bent relation follows the part with most rows, and the rest th
 wrong covariate says nothing of its row's response, whereas the responses along a bend still follow
 the covariates: they *continue* the trend, or *turn* steadily back. Both are judged by ranks, which
 no row can sway by being far. Every array has a first axis of groups. The benchmark
-``wrong_covariates`` shows the gain on clean tables and the cost on spoilt ones.
+``wrong_covariates`` shows the gain on clean tables and the cost on spoilt ones, and constants
+without another reason were chosen with it.
 """
 
 from __future__ import annotations
@@ -39,8 +40,10 @@ _HUGE = 1e100  # stands for infinity, which would make differences NaN
 class Trend(NamedTuple):
     """The rows' ``fitted`` values, their ``responses`` which rise with those, and their scores.
 
-    Each row stands for ``counts`` rows, and the fit is to those that are ``kept``. All the fields
-    have the shape (groups, rows).
+    The ``scores`` are normal scores, which are negative for a response under the fit. Each row
+    stands for ``counts`` rows, and the fit is to those that are ``kept``. All the fields have the
+    shape (groups, rows). The private methods look only at the upper end of the fitted values, and
+    the lower end is judged on the ``_mirrored`` trend.
     """
 
     fitted: Array
@@ -67,10 +70,10 @@ class Trend(NamedTuple):
         return bends
 
     def rows_of_bends(self, far: Array) -> Array:
-        """Return those of some rows with ``far`` responses that make a bend at an end of the fit.
+        """Return a mask of those rows with ``far`` responses that make a bend at an end of the fit.
 
-        They fall short of the fit, more and more from that end on. They must be most of the rows
-        past it, and too many to have come there by chance.
+        They fall short of the fit, more and more from that end on. They must be most of the far
+        rows past it, and too many to have come there by chance.
         """
         far_share = np.vecdot(far, self.counts) / (np.vecdot(far | self.kept, self.counts) + TINY)
         in_a_bend = np.zeros(far.shape, bool)
@@ -78,9 +81,9 @@ class Trend(NamedTuple):
             past_the_end = far & (trend._distances > 0)
             rows = past_the_end & (trend.scores < 0) & ~trend._wildly_low
             count = np.vecdot(rows, self.counts)
-            bends = (2 * count > np.vecdot(past_the_end, self.counts)) & (
-                far_share**count < _CHANCE
-            )
+            are_most = 2 * count > np.vecdot(past_the_end, self.counts)
+            chance = far_share**count  # that so many rows at an end would all be far ones
+            bends = are_most & (chance < _CHANCE)
             if bends.any():
                 bends &= trend._step_before(rows) < _LARGEST_STEP
                 bends &= trend._is_bent_by(rows, among=self.kept | far)
@@ -95,6 +98,10 @@ class Trend(NamedTuple):
         """Return each group's largest value among its kept rows, as (groups, 1)."""
         return values.max(axis=1, where=self.kept, initial=-_HUGE, keepdims=True)
 
+    def _smallest_kept(self, values: Array) -> Array:
+        """Return each group's smallest value among its kept rows, as (groups, 1)."""
+        return -self._largest_kept(-values)
+
     @property
     def _distances(self) -> Array:
         """How far each fitted value lies past the upper end of the kept rows' fitted values."""
@@ -102,23 +109,24 @@ class Trend(NamedTuple):
 
     @property
     def _wildly_low(self) -> Array:
-        """Which responses lie further under the kept ones than those spread."""
-        lowest, highest = -self._largest_kept(-self.responses), self._largest_kept(self.responses)
+        """Which responses lie under the lowest kept one by more than the kept ones' range."""
+        lowest, highest = self._smallest_kept(self.responses), self._largest_kept(self.responses)
         return self.responses < lowest - (highest - lowest)
 
     def _step_before(self, rows: Array) -> Array:
         """Return by how many normal scores some rows past the upper end are under the fit at once.
 
-        That is read from a line through the medians of their nearer and their further half.
+        A line of shortfall against distance goes through the medians of their nearer and their
+        further part. The step is its height at the end itself, where the distance is 0.
         """
         counts, distances = self.counts * rows, self._distances
         shortfalls = np.clip(-self.scores, 0, _HUGE)
-        is_near = distances <= weighted_quantile(distances, counts, 0.5)[:, None]
-        halves = counts * is_near, counts * ~is_near
-        near_distance, far_distance = (weighted_quantile(distances, half, 0.5) for half in halves)
-        near_shortfall, far_shortfall = (
-            weighted_quantile(shortfalls, half, 0.5) for half in halves
-        )
+        # The mean parts the rows even where most of them share one distance.
+        total = np.vecdot(np.where(rows, distances, 0), counts)
+        is_near = distances <= (total / (counts.sum(axis=1) + TINY))[:, None]
+        parts = counts * is_near, counts * ~is_near
+        near_distance, far_distance = (weighted_quantile(distances, part, 0.5) for part in parts)
+        near_shortfall, far_shortfall = (weighted_quantile(shortfalls, part, 0.5) for part in parts)
         with np.errstate(all="ignore"):
             slope = (far_shortfall - near_shortfall) / (far_distance - near_distance)
             return near_shortfall - slope * near_distance
@@ -132,7 +140,7 @@ class Trend(NamedTuple):
         """
         counts = self.counts * rows
         nearest = self._distances.min(axis=1, where=rows, initial=np.inf)
-        kept_range = (self._largest_kept(self.fitted) + self._largest_kept(-self.fitted))[:, 0]
+        kept_range = (self._largest_kept(self.fitted) - self._smallest_kept(self.fitted))[:, 0]
         median_distance = weighted_quantile(self._distances, counts, 0.5)
         beside_the_end = nearest < np.maximum(kept_range, median_distance / 2)
         if not beside_the_end.any():
@@ -155,6 +163,8 @@ class Trend(NamedTuple):
         responses = _normal_scores_of_ranks(self.responses, counts)
         correlation = np.maximum(_correlation(fitted, responses, counts), 0)[:, None]
         variance = 1 - correlation**2
+        # Minus twice a response's log density is its misfit if it has that correlation, and its
+        # square if it is independent, apart from a constant that the two share.
         misfits = (responses - correlation * fitted) ** 2 / variance + np.log(variance)
         log_likelihood_ratios = (responses**2 - misfits) / 2
         return np.vecdot(log_likelihood_ratios, self.counts * rows) > _CLEAR_EVIDENCE
@@ -178,6 +188,7 @@ def _normal_scores_of_ranks(values: Array, counts: Array) -> Array:
     """Return the normal quantile of each value's rank among the rows with counts. Ties share it."""
     order = np.argsort(values, axis=1)
     ordered = pick(values, order)
+    # The first value is compared with the last, so places start at 1 unless all values are equal.
     is_new = ordered != np.roll(ordered, 1, axis=1)
     places = np.empty(values.shape, int)  # among the distinct values
     np.put_along_axis(places, order, is_new.cumsum(axis=1), axis=1)

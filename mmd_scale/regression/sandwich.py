@@ -58,18 +58,18 @@ class Pooled(NamedTuple):
         """
         leverages = equations.leverages(terms, information)
         squares = terms.scores**2
-        expected = diagonals(_expected_products(terms, rung)) * np.maximum(
-            1 - leverages, _LEAST_LEFT
-        )
+        left = np.maximum(1 - leverages, _LEAST_LEFT)
+        expected = diagonals(_expected_products(terms, rung)) * left
         uncensored = not equations.model.specification.censored
         inverse_variances = uncensored & _light_rows_are_louder(
             equations, compared, squares[0], expected[0]
         )
         expected = _by_weight(expected, equations, inverse_variances)
         # The model's own noise is the least, unless the weights or the responses set another unit.
-        fractions = equations.model.family.discrete & (equations.rows.y % 1 > 0).any(axis=-1)
-        dispersions = np.ones(leverages.shape[:2])
-        dispersions[0] = ~(inverse_variances | fractions)
+        has_fractions = (equations.rows.y % 1 > 0).any(axis=-1)
+        fractional_counts = equations.model.family.discrete & has_fractions
+        dispersions = np.ones(leverages.shape[:2])  # floors, which the estimates below may raise
+        dispersions[0] = np.where(inverse_variances | fractional_counts, 0.0, 1.0)
         by_leverage = equations.weights * leverages**2
         weightings = [equations.weights, by_leverage] if uncensored else [equations.weights]
         with np.errstate(all="ignore"):
@@ -127,12 +127,13 @@ class Meat(NamedTuple):
 
     ``products`` (groups, p + 1, p + 1) adds up the outer products of the rows' scores and
     closeness. ``shares`` adds up each row's contribution to the variance of each predictor, and
-    ``noise`` the squares of those. Both have the shape (groups, predictors), and give ``freedom``.
+    ``squared_shares`` the squares of those. Both have the shape (groups, predictors), and give
+    ``freedom``.
     """
 
     products: Array
     shares: Array
-    noise: Array
+    squared_shares: Array
 
     @classmethod
     def of(cls, equations: Equations, terms: RowTerms, rung: Rung, pooled: Pooled | None) -> Meat:
@@ -145,28 +146,30 @@ class Meat(NamedTuple):
             variances = equations.variances(pooled.information)
             leverages = variances * diagonals(terms.information)
             squares = squares / np.maximum(1 - leverages, _LEAST_LEFT)
-            shares = _restored_shares(equations, terms, leverages)
+            restored = _restored_shares(equations, terms, leverages)
             if rung.is_top and equations.model.specification.censored:
                 # Theta's leverage falls on the events, whose curvature is negative without that of
                 # the censored rows. So their own products are stretched instead.
                 by_effects = equations.random_leverages(terms)
-                entries[:-1, :-1] /= np.maximum(1 - shares[0] + by_effects, _LEAST_LEFT)
-                shares = np.broadcast_to(by_effects, shares.shape)
-            roots = np.sqrt(shares * pooled.noise(equations))
+                entries[:-1, :-1] /= np.maximum(1 - restored[0] + by_effects, _LEAST_LEFT)
+                restored = np.broadcast_to(by_effects, restored.shape)
+            roots = np.sqrt(restored * pooled.noise(equations))
             entries[:-1, :-1] += roots[:, None] * roots * _expected_products(terms, rung)
         counts = equations.counts
         weighted = without_nan(variances) * equations.weights
+        row_shares = squares * weighted
         return cls(
-            equations.matrix(entries * (equations.weights**2 / counts)),
-            (squares * weighted).sum(axis=2).T,
-            ((squares * weighted) ** 2 / counts).sum(axis=2).T,
+            products=equations.matrix(entries * (equations.weights**2 / counts)),
+            shares=row_shares.sum(axis=2).T,
+            squared_shares=(row_shares**2 / counts).sum(axis=2).T,
         )
 
     @property
     def freedom(self) -> Array:
         """Satterthwaite's degrees of freedom for each predictor's variance."""
         with np.errstate(all="ignore"):
-            return without_nan(2 * self.shares**2 / self.noise, nan=np.inf, posinf=np.inf)
+            freedom = 2 * self.shares**2 / self.squared_shares
+            return without_nan(freedom, nan=np.inf, posinf=np.inf)
 
 
 def restored_contributions(
@@ -195,7 +198,8 @@ def _restored_shares(
 ) -> Array:
     """Return the share of the model's variance that each row's scores get back.
 
-    The model says just how much of it a row's random effects take.
+    The leverage on a row's random effects is given back as it is, and that on the coefficients
+    goes through ``restored_share``. ``counted`` and ``usual`` are as in ``restored_contributions``.
     """
     leverages = leverages.copy()
     leverages[1:] += leverages[0]  # a residual that is too small shrinks a scale too

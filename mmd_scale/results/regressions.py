@@ -70,7 +70,10 @@ def labelled_classes(model: Model) -> Classes | None:
 
 
 def class_labels(model: Regression) -> list[Any]:
-    """Return the labels of an ordinal or a multinomial model's classes, and none for any other."""
+    """Return the labels of an ordinal or a multinomial model's classes, and none for any other.
+
+    A label that the family takes for a code, such as 99 among grades, is no class and is left out.
+    """
     family = labelled_classes(model)
     if family is None or model.name == "bernoulli":
         return []

@@ -74,3 +74,10 @@ def test_a_large_cluster_that_continues_the_trend_needs_only_a_weak_rise(rng):
     noise[:50] -= np.polyval(np.polyfit(x[:50], noise[:50], 1), x[:50])
     y = np.where(np.arange(150) < 50, 4.3 + 0.45 * x, 2.3 + 0.8 * x) + noise
     assert gap_in_errors(pd.DataFrame({"x": x, "y": y}), np.ones(150, bool)) < 0.01
+
+
+@pytest.mark.parametrize("at_the_last", [20, 30, 40])
+def test_a_step_is_no_bend_where_covariates_are_tied(rng, at_the_last):
+    x = np.repeat(np.arange(12.0), [20] * 10 + [60 - at_the_last, at_the_last])
+    table = pd.DataFrame({"x": x, "y": rng.normal(5 * x) - 20 * (x >= 10)})
+    assert gap_in_errors(table, x < 10) < 0.01
