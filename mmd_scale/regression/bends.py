@@ -26,8 +26,9 @@ _CLEAR_EVIDENCE = 3.0
 _MOST_CORRELATION = 0.95
 _CLEAR_TEST = 2.3  # a rank correlation of this many standard errors has a one-sided p of 0.01
 # A cluster of this many rows for each that is kept is more often a second population than a fault.
-# So a weaker rise, with a p of 0.1, shows that it continues the trend. And only so large a cluster
-# can make a turn, since a smaller one may have a covariate of the wrong sign.
+# So a weaker rise, with a p of 0.1, shows that it continues the trend, unless it is clearly
+# flatter than the fit. And only so large a cluster can make a turn, since a smaller one may have a
+# covariate of the wrong sign.
 _MANY, _WEAK_TEST = 0.2, 1.28
 # Far rows fill an end of the fitted values by chance less often than this, or they are no bend.
 _CHANCE = 1e-3
@@ -147,7 +148,8 @@ class Trend(NamedTuple):
             return beside_the_end
         rise = _rank_test(self.fitted, self.responses, counts)
         many = counts.sum(axis=1) >= _MANY * np.vecdot(self.kept, self.counts)
-        rises = rise > np.where(many, _WEAK_TEST, _CLEAR_TEST)
+        has_the_fits_slope = _rank_test(self.fitted, self.scores, counts) > -_CLEAR_TEST
+        rises = rise > np.where(many & has_the_fits_slope, _WEAK_TEST, _CLEAR_TEST)
         continues = rises & self._rank_as_predicted(rows, among)
         turns = (rise < -_CLEAR_TEST) & many
         return beside_the_end & (continues | turns)

@@ -81,3 +81,13 @@ def test_a_step_is_no_bend_where_covariates_are_tied(rng, at_the_last):
     x = np.repeat(np.arange(12.0), [20] * 10 + [60 - at_the_last, at_the_last])
     table = pd.DataFrame({"x": x, "y": rng.normal(5 * x) - 20 * (x >= 10)})
     assert gap_in_errors(table, x < 10) < 0.01
+
+
+def test_a_large_cloud_that_rises_only_by_chance_is_no_bend(rng):
+    x = rng.normal(size=500)
+    y = rng.normal(2 * x)
+    x[:120] = rng.normal(6, 0.5, 120)
+    noise = rng.normal(0, 0.3, 120)
+    noise -= np.polyval(np.polyfit(x[:120], noise, 1), x[:120])
+    y[:120] = 8 + 0.1 * (x[:120] - 6) + noise  # a slope of about 1.8 standard errors
+    assert gap_in_errors(pd.DataFrame({"x": x, "y": y}), np.arange(500) >= 120) < 1
