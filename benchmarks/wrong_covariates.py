@@ -60,9 +60,8 @@ def gap(pair: Pair, fault: str) -> float:
     _, x, y = pair
     bad = np.zeros(len(x), bool)
     if spoil := FAULTS[fault]:
-        bad[np.random.default_rng(0).choice(len(x), round(BAD_SHARE * len(x)), replace=False)] = (
-            True
-        )
+        chosen = np.random.default_rng(0).choice(len(x), round(BAD_SHARE * len(x)), replace=False)
+        bad[chosen] = True
         x = np.where(bad, spoil(x), x)
     usual = sm.OLS(y[~bad], sm.add_constant(x[~bad])).fit(cov_type="HC0")
     try:

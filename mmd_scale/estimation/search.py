@@ -255,9 +255,8 @@ def _inclusive(problem: Problem, minima: Minima) -> Minima:
     objective = problem.objective()
     tied = tied & (tied.sum(axis=1, keepdims=True) > 1)
     for k, place in np.argwhere(tied):
-        a, g = objective.take(k).row_terms(minima.thetas[k, place], sample[k], gradient=False)[
-            ..., 0
-        ]
+        terms = objective.take(k).row_terms(minima.thetas[k, place], sample[k], gradient=False)
+        a, g = terms[..., 0]
         left_out[k, place] = (g < _LEFT_OUT * a).sum()
     worse = tied & (left_out >= left_out.min(axis=1, keepdims=True) + _LEAST_COMPONENT)
     return best_first(minima._replace(values=np.where(worse, np.inf, minima.values)))

@@ -91,7 +91,7 @@ def _sample_and_write(
     sampler: GroupSampler, store: grid.Grid, piece: Piece, seeds: Any, known: Any, batch: grid.Batch
 ) -> None:
     """Sample a piece's groups, and write their results to the store as one batch."""
-    store.write(batch, sampler.of_piece(piece, seeds, known), [""] * len(batch.last))
+    store.write(batch, sampler.of_piece(piece, seeds, known), [""] * batch.cell_count)
 
 
 def _settings_to_record(sampler: GroupSampler) -> dict[str, Any]:

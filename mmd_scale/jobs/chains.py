@@ -150,7 +150,7 @@ def run_chains(posterior: Posterior, draws: int, grid: Grid, batch: Batch) -> in
     values = Draws(posterior, chains, not_diagnosed).values()
     by_path = {f"posterior/{name}": value for name, value in values.items()}
     by_path |= {f"sample_stats/{name}": value for name, value in chains.stats.items()}
-    grid.write(batch, by_path, [""] * len(batch.last))
+    grid.write(batch, by_path, [""] * batch.cell_count)
     return 0
 
 

@@ -135,9 +135,8 @@ def ties_of(equations: Equations, theta: Array) -> Ties:
 def first_kept(equations: Equations, theta: Array, eligible: Array) -> Array:
     """Return the ``eligible`` rows that lie near a robust fit."""
     sizes = np.abs(equations.compared(theta).plain_scores.nearest)
-    spread = np.maximum(
-        weighted_quantile(sizes, equations.counts * eligible, 0.25) / MEDIAN_SCORE_SIZE, 1
-    )
+    lower_quartile = weighted_quantile(sizes, equations.counts * eligible, 0.25)
+    spread = np.maximum(lower_quartile / MEDIAN_SCORE_SIZE, 1)
     return eligible & (sizes < FIRST_REACH * spread[:, None])
 
 

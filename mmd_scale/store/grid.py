@@ -217,7 +217,7 @@ class Grid:
         revisions = np.where(done, format.REVISION, 0)
         status = {ERROR: np.array(errors, object), CELL_REVISION: revisions, DONE: done}
         first = batch.last[0]
-        count = len(batch.last)
+        count = batch.cell_count
         contiguous = batch.last == list(range(first, first + count))
         last = slice(first, first + count) if contiguous else np.array(batch.last)
         places = dict(zip(self.dims, (*batch.leading, last), strict=True))
