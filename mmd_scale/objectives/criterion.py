@@ -45,6 +45,9 @@ class Criterion(ABC):
     cost = 1.0
     #: Whether the Hessian has a closed form, so that ``moments_by_group`` does not return None.
     closed = False
+    #: The most rows that a pass should hand over at a time, or None for whole blocks. Short tiles
+    #: stay in the processor's cache, but repeat the work that does not depend on the rows.
+    tile: int | None = None
 
     @abstractmethod
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:

@@ -6,18 +6,19 @@ are those of ``criterion.py``.
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
 from mmd_scale.arrays import outer, times_vector
 from mmd_scale.data.rows import Block
 from mmd_scale.kernels.smoothing import Radial, radial
+from mmd_scale.models.gaussian import GaussianModel
 from mmd_scale.objectives.criterion import Moments
 from mmd_scale.objectives.gaussian import GaussianCriterion
 from mmd_scale.types import Array
 
-_TILE = 6000  # rows: few enough for a cache, and enough to dwarf the cost of the calls for each
+# A tile of this many numbers takes 1 MB. That fits in a core's cache, and dwarfs the cost of the
+# calls for it.
+_NUMBERS_IN_A_TILE = 2**17
 
 
 class NormalCriterion(GaussianCriterion):
@@ -28,6 +29,10 @@ class NormalCriterion(GaussianCriterion):
     """
 
     closed = True
+
+    def __init__(self, model: GaussianModel) -> None:
+        super().__init__(model)
+        self.tile = max(_NUMBERS_IN_A_TILE // model.d, 1)
 
     def _smoothed(self, thetas: Array, x: Array, order: int) -> tuple[Radial, Radial, Array]:
         """Return a and g with their derivatives up to an ``order``, and the rows less the mean.
@@ -91,16 +96,7 @@ class NormalCriterion(GaussianCriterion):
         return self._in_theta([a.value, g.value], gaps * g.pull[:, None], [a.by_phi, g.by_phi]).mT
 
     def moments_by_group(self, thetas: Array, block: Block, masses: Array) -> Moments:
-        x, weights = block.x, block.weights
-        tiles = (slice(start, start + _TILE) for start in range(0, x.shape[-2], _TILE))
-        by_tile = (
-            self._moments(thetas, x[..., tile, :], weights[..., tile], masses[:, None])
-            for tile in tiles
-        )
-        return functools.reduce(lambda total, more: Moments(*map(np.add, total, more)), by_tile)
-
-    def _moments(self, thetas: Array, x: Array, weights: Array, mass: Array) -> Moments:
-        """Return the moments of some rows, for a law of this ``mass``, (groups, 1)."""
+        x, weights, mass = block.x, block.weights, masses[:, None]
         a, g, gaps = self._smoothed(thetas, x, 2)
         count, d, n = gaps.shape
         p, slopes = self.model.space.size, self._slopes(count)

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from mmd_scale.objectives.contamination import Uncontaminated
 from mmd_scale.objectives.criterion import Criterion
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array, Curvature
+
+Sums = TypeVar("Sums")
 
 
 @dataclass(frozen=True)
@@ -88,8 +91,16 @@ class Objective:
         work = f"Scoring {count:,} points against {self.rows.size:,} rows"
         execution.announce(self.seconds * count, work, "Fewer draws would be quicker.")
         sums = functools.partial(_sums, self.criterion, model_thetas, gradient)
-        total = self.rows.reduce(sums, "loss-gradient" if gradient else "loss", packed=True)
+        total = self._reduce(sums, "loss-gradient" if gradient else "loss", sum)
         return total / self.rows.total_weight
+
+    def _reduce(
+        self, block_sums: Callable[[Block], Sums], label: str, add: Callable[[list[Sums]], Sums]
+    ) -> Sums:
+        """Return the ``block_sums`` of all the rows, added up. Stacked groups are never cut."""
+        tile = None if self.stacked else self.criterion.tile
+        total: Sums = self.rows.reduce(block_sums, label, add, packed=True, tile=tile)
+        return total
 
     def _pass(self, thetas: Array, gradient: bool) -> tuple[Array, Array]:
         return self.loss(thetas, self.terms(self.contamination.without_share(thetas), gradient))
@@ -147,9 +158,7 @@ class Objective:
         block_sums = functools.partial(
             _curvature, self.criterion, self.contamination, theta, stencil
         )
-        terms, products, hessians, stencil_terms = self.rows.reduce(
-            block_sums, "curvature", _add_each, packed=True
-        )
+        terms, products, hessians, stencil_terms = self._reduce(block_sums, "curvature", _add_each)
         terms = terms / total
         value, gradient = self.loss(theta, terms)
         if hessians.size:
