@@ -203,8 +203,7 @@ def _deepest_valley(
     depth = (lower_peak - density) / np.sqrt((lower_peak + density) / np.sqrt(2))
     depth[density < _EMPTY * lower_peak] = np.inf
     rules = [rule for rule in rules if (likeness >= rule.least_likeness).any()]
-    powers = {rule.power for rule in rules}
-    too_level = {power: _level_stretches(counts, power, first) for power in powers}
+    too_level = _level_stretches(counts, {rule.power for rule in rules}, first)
     apart = np.zeros(counts.shape, bool)
     for rule in rules:
         valley = (density < rule.share * lower_peak) & (depth > rule.depth)
@@ -225,25 +224,31 @@ def _smoother(width: float) -> Array:
     return np.exp(-((gaps / width) ** 2) / 2)
 
 
-def _level_stretches(counts: Array, power: float, first: int) -> Array:
-    """Return a mask (groups, edges) of the stretches in which the tail stays too level.
+def _level_stretches(counts: Array, powers: set[float], first: int) -> dict[float, Array]:
+    """Return for each power a mask (groups, edges) of the stretches in which the tail is too level.
 
-    Clearly more rows survive such a stretch than a tail of z to the minus ``power`` allows. None
+    Clearly more rows survive such a stretch than a tail of z to the minus that power allows. None
     starts before the edge ``first``.
     """
     size = counts.shape[1]
-    beyond = np.zeros((len(counts), size + _STRETCHES[-1]))
-    beyond[:, :size] = counts[:, ::-1].cumsum(axis=1)[:, ::-1]
-    starts = np.arange(first, size)
-    entering = beyond[:, starts]
-    ends = starts + _STRETCHES[:, None]
-    shares = beyond[:, ends] * (_SHARES / (entering[:, None] + 1e-100))
-    # Indices into the flattened table, by the stretch's length and the rounded share.
-    places = (shares + 0.5).astype(int) + (_SHARES + 1) * np.arange(len(_STRETCHES))[:, None]
-    level = entering[:, None] > _least_entering(power).take(places)
-    within = np.zeros(counts.shape, bool)
-    within[:, first:] = np.maximum.accumulate((level * ends).max(axis=1), axis=1) >= starts
-    return within
+    # Within this function the edges come first, so that each slice of them is contiguous.
+    beyond = np.zeros((size + _STRETCHES[-1], len(counts)))
+    beyond[:size] = counts.T[::-1].cumsum(axis=0)[::-1]
+    starts = np.arange(first, size, dtype=np.uint8)
+    ends = starts + _STRETCHES[:, None].astype(np.uint8)
+    entering = beyond[starts]
+    shares = beyond[ends]
+    shares *= _SHARES / (entering + 1e-100)
+    # These index the flattened table, by the stretch's length and the rounded share.
+    shares += 0.5 + (_SHARES + 1) * np.arange(len(_STRETCHES))[:, None, None]
+    places = shares.astype(int)
+    masks = {}
+    for power in powers:
+        too_level = entering > _least_entering(power).take(places, mode="clip")
+        furthest_ends = np.maximum.accumulate((too_level * ends[..., None]).max(axis=0), axis=0)
+        masks[power] = np.zeros(counts.shape, bool)
+        masks[power][:, first:] = furthest_ends.T >= starts
+    return masks
 
 
 @functools.cache
