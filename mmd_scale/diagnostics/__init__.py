@@ -132,9 +132,10 @@ def _add_causes(causes: _Notes, faults: _Notes) -> None:
     causes.add(convergence.too_few, ties.notes, support.notes)
     if metric == "response":  # whose kernel does not follow the law, or leave out leverage
         causes.add(covariates.leverage, dispersion.notes, where=faults.lack("plateau"))
-    causes.add(dependence.notes, where=sound)
+    noisy = ~convergence.noiseless(causes.estimate)
+    causes.add(dependence.notes, where=sound & noisy)
     if metric == "scores":
-        causes.add(residuals.notes, where=causes.lack("tied-rows"))
+        causes.add(residuals.notes, where=causes.lack("tied-rows") & noisy)
     if metric == "response":
         causes.add(covariates.remote_rows, where=sound & causes.lack("leverage"))
         without_doubts = causes.are_under(Severity.WARNING)

@@ -12,7 +12,7 @@ from mmd_scale.notes import Note, NotesByGroup, Severity, note
 from mmd_scale.objectives.contamination import least_clear_share
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.regression.model import Regression
-from mmd_scale.regression.scores_metric import on_the_top_rung
+from mmd_scale.regression.scores_metric import ScoresRegression, on_the_top_rung
 from mmd_scale.regression.specification import ZERO
 from mmd_scale.types import Array
 
@@ -48,9 +48,12 @@ def faults(estimate: Estimate) -> NotesByGroup:
     _, to_the_rows = local.at.terms.T  # the kernel's mean between a draw and a row
     distant = to_the_rows < _DISTANT * closeness
     plateau = (estimate.explained < _PLATEAU) | distant
-    for k in np.flatnonzero(plateau | ~local.determined | ~estimate.converged).tolist():
+    exact = noiseless(estimate)
+    for k in np.flatnonzero(plateau | exact | ~local.determined | ~estimate.converged).tolist():
         if plateau[k]:
             yield k, note("plateau")
+        elif exact[k] and estimate.converged[k]:
+            yield k, note("at-zero", name="the noise")
         elif estimate.converged[k] and _has_vanished(estimate, k):
             name = estimate.names(local.undetermined[k])
             falling = (estimate.theta[k, local.undetermined[k]] < 0).all()
@@ -65,6 +68,13 @@ def faults(estimate: Estimate) -> NotesByGroup:
         integer.sum() > 2 or len(estimate.integer_minima.values) >= lattice.most_points(integer)
     ):
         yield 0, note("loose-integer", names=estimate.names(integer))
+
+
+def noiseless(estimate: Estimate) -> Array:
+    """Return which groups are exact fits, whose spread is only the error of arithmetic."""
+    model = estimate.problem.model
+    exact = model.noiseless if isinstance(model, ScoresRegression) else False
+    return np.broadcast_to(exact, len(estimate.theta))
 
 
 def _has_vanished(estimate: Estimate, k: int) -> bool:

@@ -64,6 +64,8 @@ _LEAST_LEVERAGE = 1e-12  # is added to each, so that rows count alike if none ha
 _LEAST_INFORMATION = 1e-16  # stands for that of a class whose probability rounds to 0 or 1
 # Where the law sets the spread, as for counts, ties may raise the scores' spread from 1 up to this.
 _MOST_SPREAD_FLOOR = 2.0
+# A smaller score is only an error of arithmetic. Noise gives one to a row in a billion.
+_ON_THE_FIT = 1e-9
 #: A lone row whose score against the other rows is larger than this lies beyond a valley.
 FAR_BY_ITSELF = 12.0
 
@@ -292,13 +294,14 @@ class Scoring:
     def _least_spread(self) -> Array:
         """The floor under each group's spread of scores, of shape (groups, 1).
 
-        A heap of ties has no spread, so the floor is high enough to keep the nearest untied rows
-        attached. Where the law sets the spread, as for counts, a fit cannot collapse onto a heap,
-        and the floor stays near 1. With censored rows it is at least 1.
+        A heap of ties has no spread, nor have rows that lie on the fit, so the floor is high enough
+        to keep the nearest other rows attached. Where the law sets the spread, as for counts, a fit
+        cannot collapse onto a heap, and the floor stays near 1. With censored rows it is at least
+        1. It is 1 for an exact fit, whose errors of arithmetic must not count as noise.
         """
         model = self.equations.model
         sizes = np.abs(self._scores.nearest)
-        off_the_fit = self.eligible & (sizes > 0) & np.isfinite(sizes)
+        off_the_fit = self.eligible & (sizes > _ON_THE_FIT) & np.isfinite(sizes)
         floor = self.ties.nearest_others(sizes, self.equations.counts * off_the_fit) / tails.NEAREST
         if not (model.continuous and model.fits_a_spread):
             return np.clip(floor, 1.0, _MOST_SPREAD_FLOOR)[:, None]
@@ -309,7 +312,8 @@ class Scoring:
             )
             rounded = self.equations.counts * self.kept * seen_exactly(self.equations.rows)
             floor = np.maximum(floor, weighted_quantile(widths, rounded, 0.5) / 2)
-        return np.maximum(floor, 1e-100 if self._scores.high is None else 1.0)[:, None]
+        floor = np.maximum(floor, 1e-100 if self._scores.high is None else 1.0)
+        return np.where(model.noiseless, 1.0, floor)[:, None]
 
     @cached_property
     def _sum_of_squares(self) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 from mmd_scale.data import examples
 from mmd_scale.data.rows import Rows
 from mmd_scale.errors import Refusal
+from mmd_scale.regression.model import Regression
 from mmd_scale.types import Array
 
 #: From raw rows to the standardised design.
@@ -51,6 +52,14 @@ class Separated(Refusal):
     """Covariates predict a response so well that the best coefficients are infinite."""
 
     lacks_information = True
+
+
+def refuse_exact_fits(model: Regression, noiseless: Array) -> None:
+    """Refuse the groups that are ``noiseless``, for a method that needs a spread."""
+    if noiseless.any():
+        spread = model.specification.parts[1].name
+        message = f"the covariates fit the response exactly, so there is no {spread} to estimate"
+        raise ExactFit(f"{message}: fix it", groups=noiseless)
 
 
 def independent(rows: Rows, designer: Designer, names: list[str]) -> Rows:

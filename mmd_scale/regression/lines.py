@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +13,7 @@ from scipy import sparse
 
 from mmd_scale.arrays import median, pick, without_nan
 from mmd_scale.data.rows import Rows
-from mmd_scale.regression import captured_levels, identification
+from mmd_scale.regression import captured_levels
 from mmd_scale.regression.level_starts import DenseSearch, SparseFit, by_levels
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import seen_exactly
@@ -22,19 +24,23 @@ from mmd_scale.regression.starts import (
     least_squares_fits,
     median_nonzero_size,
 )
-from mmd_scale.regression.ties import Ties
+from mmd_scale.regression.ties import Ties, usual_step
 from mmd_scale.types import Array
 
 # A fit on normal scores makes only this share of the usual search for a start, since its first rung
 # leaves out the leverage points anyway.
 _EFFORT_ON_SCORES = 0.3
-# A line through more than this share of the rows is an exact fit, and the others are only outliers.
-_NEARLY_ALL = 0.9
+# A share s of the rows are outliers from an exact line if all are over s times this many steps from
+# it: 1.5 steps for a tenth. It was chosen on the tables of the benchmark `wrong_covariates`.
+_STEPS_FOR_A_SHARE = 15
 # A residual counts as 0 up to the sum of two rounding errors. That of solving for the line is this
 # share of the responses' median distance from their centre,
 _ROUNDING_OF_SPREAD = 1e-9
 # and that of storing the responses is this share of their median size: two machine epsilons.
 _ROUNDING_OF_SIZE = 4e-16
+# An exact fit's spread starts at this many rounding errors. The solver shrinks a spread by at most
+# about this factor, so that it never comes down to where those errors would keep it moving.
+_ROOM_TO_SHRINK = 1e3
 
 
 class Known(NamedTuple):
@@ -47,13 +53,15 @@ class Known(NamedTuple):
     effects: Callable[[Split], Array]
 
 
-class Lines(NamedTuple):
+@dataclass(frozen=True)
+class Lines:
     """Some fits to the ``rows`` that were used, best guess first.
 
     ``coefficients`` are those of the standardised design, of shape (..., fits, columns). ``shift``
     is each group's centre of the linked responses, which is added to every fit's intercept.
     ``etas`` are the fitted values on the link's scale, with the shift and any offset. They and the
-    ``residuals`` have the shape (..., rows, fits).
+    ``residuals`` have the shape (..., rows, fits). ``linked`` are the responses on that scale, and
+    a residual is 0 if it is within its group's ``rounding_error``.
     """
 
     rows: Split
@@ -61,28 +69,43 @@ class Lines(NamedTuple):
     coefficients: Array
     etas: Array
     residuals: Array
+    linked: Array
+    rounding_error: Array
 
-    @property
+    @cached_property
     def ties(self) -> Ties:
         """The ties among each group's responses, with every row counted once."""
         return Ties.of(np.atleast_2d(self.rows.y))
 
-    def least_spread(self) -> Array:
-        """Return each group's least spread of residuals, which a heap of ties cannot take to 0."""
-        distances = np.abs(np.atleast_2d(self.residuals[..., 0]))
-        return self.ties.nearest_others(distances, np.ones(distances.shape))
+    @cached_property
+    def _distances(self) -> Array:
+        """The sizes of the best line's residuals, as (groups, rows)."""
+        return np.abs(np.atleast_2d(self.residuals[..., 0]))
 
-    def check_inexact(self, model: Regression, residuals: Array) -> None:
-        """Refuse to estimate a spread where nearly all residuals outside a heap of ties are 0."""
-        others = ~self.ties.heap.reshape(residuals.shape)
-        exact = ((residuals == 0) & others).sum(axis=-1) > _NEARLY_ALL * others.sum(axis=-1)
-        spread_is_free = any(map(any, model.moving[1:2]))  # any second predictor is the spread's
-        if model.continuous and spread_is_free and exact.any():
-            raise identification.ExactFit(
-                "the covariates fit the response exactly, so there is no "
-                f"{model.specification.parts[1].name} to estimate: fix it",
-                groups=exact,
-            )
+    @cached_property
+    def least_spread(self) -> Array:
+        """Each group's least spread of residuals, which a heap of ties cannot take to 0."""
+        nearest = self.ties.nearest_others(self._distances, np.ones(self._distances.shape))
+        return np.where(self.exact, _ROOM_TO_SHRINK * self.rounding_error, nearest)
+
+    @cached_property
+    def exact(self) -> Array:
+        """Which groups have no noise: most rows lie on the best line, and the rest are outliers.
+
+        Neither a heap of ties counts, nor one row for each coefficient, since a line can always
+        pass through those. Real tables often have a column that equals another in most rows, but
+        some of the rest then differ from it by little more than neighbouring responses do.
+        """
+        on_the_line = self._distances == 0
+        surplus = (on_the_line & ~self.ties.heap).sum(axis=1) - self.coefficients.shape[-1]
+        off_count = (~on_the_line & ~self.ties.heap).sum(axis=1)
+        most = surplus >= np.maximum(off_count, 1)
+        if not most.any():
+            return most
+        step = usual_step(np.diff(np.sort(np.atleast_2d(self.linked))))
+        nearest_off = self._distances.min(axis=1, where=~on_the_line, initial=np.inf)
+        off_share = 1 - on_the_line.mean(axis=1)
+        return most & (nearest_off > _STEPS_FOR_A_SHARE * off_share * step)
 
 
 def robust_lines(
@@ -106,14 +129,10 @@ def robust_lines(
         shift = np.full(1, known.coefficients[0] * intercept_is_free)
         coefficients[0, 1:], offset = known.coefficients[1:], offset + known.effects(used)
     etas = np.expand_dims(shift + offset, -1) + design @ coefficients.mT
-    residuals = np.stack(
-        [
-            _zero_rounding_errors(linked - eta, linked, linked - shift)
-            for eta in np.moveaxis(etas, -1, 0)
-        ],
-        -1,
-    )
-    return Lines(used, shift[..., 0], coefficients, etas, residuals)
+    residuals = linked[..., None] - etas
+    error = _rounding_error(linked, linked - shift)
+    residuals[np.abs(residuals) <= error[..., None, None]] = 0.0
+    return Lines(used, shift[..., 0], coefficients, etas, residuals, linked, error)
 
 
 def linked_responses(model: Regression, rows: Split) -> Array:
@@ -220,8 +239,7 @@ def dense_search(model: Regression) -> DenseSearch:
     return functools.partial(high_breakdown, rng=rng, effort=effort)
 
 
-def _zero_rounding_errors(residuals: Array, linked: Array, centred: Array) -> Array:
-    """Return the residuals, with 0 for what is only rounding."""
+def _rounding_error(linked: Array, centred: Array) -> Array:
+    """Return each group's largest residual that is only an error of floating-point arithmetic."""
     spread = median_nonzero_size(centred)
-    tolerance = _ROUNDING_OF_SPREAD * spread + _ROUNDING_OF_SIZE * median(np.abs(linked), axis=-1)
-    return np.where(np.abs(residuals) <= tolerance[..., None], 0.0, residuals)
+    return _ROUNDING_OF_SPREAD * spread + _ROUNDING_OF_SIZE * median(np.abs(linked), axis=-1)

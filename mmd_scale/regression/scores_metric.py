@@ -115,6 +115,8 @@ class ScoresRegression(Regression):
     attachment: Attachment | None = None
     bulk: Bulk
     starts: Array
+    #: Which groups' good rows lie exactly on their fit, so that their spread is only rounding.
+    noiseless: Array = np.zeros(1, bool)
     fixed_point: FixedPoint | None = None
     #: The mean sampling weight of all the rows, if the share that the top rung keeps is to be one
     #: of the rows, and not of the weight.
@@ -204,6 +206,7 @@ class ScoresRegression(Regression):
         return of_the_groups.changed(
             bulk=take_each(self.bulk, groups),
             starts=self.starts[groups],
+            noiseless=np.broadcast_to(self.noiseless, len(self.starts))[groups],
             attachment=self.attachment and take_each(self.attachment, groups),
             fixed_point=self.fixed_point and take_each(self.fixed_point, groups),
         )

@@ -27,6 +27,7 @@ from mmd_scale.families.links import IDENTITY, LOG
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.models.units import Standardization
 from mmd_scale.regression.bulk import Bulk, bulk_columns, smooths_lines
+from mmd_scale.regression.identification import refuse_exact_fits
 from mmd_scale.regression.lines import Known, Lines, robust_lines
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import seen_exactly
@@ -71,11 +72,14 @@ def started(
     """
     model = model.changed(units=units)
     lines = starting_lines(model, rows, known)
+    noiseless = without_noise(model, lines)
+    if model.specification.others or any(not each.absorbed for each in model.groupings):
+        refuse_exact_fits(model, noiseless)  # since these model the noise, or are measured in it
     group_count = len(rows.samples)
     line_count = lines.coefficients.shape[-2]
     sample = units.standardise(rows.subsample)
     residuals = np.moveaxis(lines.residuals.reshape(group_count, -1, line_count), 2, 1)
-    sigma = np.maximum(bandwidths.sigma(residuals[:, 0]), lines.least_spread())
+    sigma = np.maximum(bandwidths.sigma(residuals[:, 0]), lines.least_spread)
     sigma = np.where(sigma > 0, sigma, 1.0)
 
     constants = matched_constants(model, lines, sample, plain_fit)
@@ -93,7 +97,7 @@ def started(
     gaps = np.abs(residuals[:, :, None] - residuals[:, None])
     same_start = quantiles(gaps, 0.9) < _SAME_START * sigma[:, None, None]
     starts[np.tril(same_start, -1).any(axis=2)] = np.nan
-    return model.changed(starts=starts)
+    return model.changed(starts=starts, noiseless=noiseless)
 
 
 def in_unit_of_dispersion(model: ScoresRegression, rows: Rows) -> Standardization:
@@ -130,11 +134,14 @@ def _origins_and_steps(
 
 
 def starting_lines(model: Regression, rows: Rows, known: Known | None = None) -> Lines:
-    """Return robust lines through the linked responses, or refuse rows that lie on one exactly."""
-    lines = robust_lines(model, rows, _no_shift if model.categorical else median, known)
-    if model.family.central:
-        lines.check_inexact(model, lines.residuals[..., 0])
-    return lines
+    """Return robust lines through the linked responses."""
+    return robust_lines(model, rows, _no_shift if model.categorical else median, known)
+
+
+def without_noise(model: Regression, lines: Lines) -> Array:
+    """Return which groups have a spread to estimate, although their best line is an exact fit."""
+    spread_is_free = any(map(any, model.moving[1:2]))  # any second predictor is the spread's
+    return lines.exact & (model.family.central and model.continuous and spread_is_free)
 
 
 def _no_shift(linked: Array) -> float:
@@ -233,11 +240,11 @@ def _observed_quantiles(
     if model.specification.link:  # a spread is on the family's own scale, whatever the link
         with np.errstate(all="ignore"):
             residuals = model.family.linked(y, lines.rows.trials)[..., None] - fitted
-        lines = lines._replace(residuals=without_nan(residuals))
+        lines = replace(lines, residuals=without_nan(residuals))
     by_line = lines.residuals.mT.reshape(-1, y.shape[-1])
     least = np.zeros((len(by_line), 1))
     if model.continuous:
-        least[:, 0] = np.repeat(lines.least_spread(), lines.residuals.shape[-1])
+        least[:, 0] = np.repeat(lines.least_spread, lines.residuals.shape[-1])
     observed, used_count = _middle_quantiles(without_nan(by_line), least[:, 0])
     medians = observed[:, [_MEDIAN]]
     collapsed = observed[:, _SCORES == 1] - observed[:, _SCORES == -1] < 2 * least

@@ -247,7 +247,7 @@ def _level_stretches(counts: Array, powers: set[float], first: int) -> dict[floa
         too_level = entering > _least_entering(power).take(places, mode="clip")
         furthest_ends = np.maximum.accumulate((too_level * ends[..., None]).max(axis=0), axis=0)
         masks[power] = np.zeros(counts.shape, bool)
-        masks[power][:, first:] = furthest_ends.T >= starts
+        masks[power][:, first:] = starts <= furthest_ends.T
     return masks
 
 

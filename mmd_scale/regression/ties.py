@@ -54,10 +54,7 @@ class Ties(NamedTuple):
         if not (tied.any() or np.any(right_censored)):
             unlimited = np.full(len(y), np.inf)
             return cls(heap, np.zeros(len(y)), -unlimited, unlimited)
-        # The step is the largest among the smallest quarter of the nonzero gaps, since the large
-        # gaps may lead to codes.
-        quartile = sorted_quantiles(np.sort(gaps), 0.25, (gaps == 0).sum(axis=1))
-        step = np.where(gaps <= quartile[:, None], gaps, 0).max(axis=1) * tied
+        step = np.where(tied, usual_step(gaps), 0.0)
         censored_counts = counts * pick(np.broadcast_to(right_censored, y.shape), order)
         ended = censored_counts.cumsum(axis=1) >= _CENSORED_UNDER_A_GAP * counts.cumsum(axis=1)
         highest = _code_threshold(ordered, ranks, repeats, ended[:, :-1])
@@ -72,6 +69,16 @@ class Ties(NamedTuple):
         A heap has no spread, so this is the least that a fit through it may take for one.
         """
         return weighted_quantile(distances, counts * ~self.heap, 0.1)
+
+
+def usual_step(gaps: Array) -> Array:
+    """Return each group's usual step between responses, from the ``gaps`` between the sorted ones.
+
+    It is the largest among the smallest quarter of the nonzero gaps, since large ones may lead to
+    codes.
+    """
+    quartile = sorted_quantiles(np.sort(gaps), 0.25, (gaps == 0).sum(axis=1))
+    return np.where(gaps <= quartile[:, None], gaps, 0).max(axis=1)
 
 
 def _code_threshold(ordered: Array, ranks: Array, repeats: Array, ended: Any = False) -> Array:

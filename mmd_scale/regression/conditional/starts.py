@@ -113,7 +113,21 @@ def started(
     )
     ones = np.ones((len(sample), len(model.predictors)))
     around_the_design = Bulk.of_a_design(sample[..., bulk.bulk_columns(model)])
-    return placed.changed(bulk=around_the_design, origins=0 * ones, predictor_units=ones)
+    noiseless = _lie_on_the_curve(model, whole_sample, theta) & of_noise.any()
+    return placed.changed(
+        bulk=around_the_design, origins=0 * ones, predictor_units=ones, noiseless=noiseless
+    )
+
+
+def _lie_on_the_curve(model: ConditionalRegression, rows: Split, theta: Array) -> Array:
+    """Return for each group whether most of its untied responses lie exactly on its curve."""
+    if model.family.moves != "loc":
+        return np.zeros(len(theta), bool)
+    curve = model.function.predictors(model.entries(theta), rows.x)[0]
+    on_the_curve = np.abs(rows.y - curve) <= _EXACT * median(np.abs(rows.y), keepdims=True)
+    untied = ~Ties.of(rows.y).heap
+    surplus = (on_the_curve & untied).sum(axis=1) - model.coefficient_count
+    return surplus >= np.maximum((~on_the_curve & untied).sum(axis=1), 1)
 
 
 def _rounding(model: ConditionalRegression, rows: Split) -> Array:

@@ -17,10 +17,16 @@ from mmd_scale.kernels import Kernel
 from mmd_scale.models.base import LossModel
 from mmd_scale.models.gaussian import NORMAL_GRID
 from mmd_scale.models.units import Standardization
+from mmd_scale.regression.identification import refuse_exact_fits
 from mmd_scale.regression.lines import Lines
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.on_response.terms import Scales, has_a_closed_form, in_bandwidths
-from mmd_scale.regression.scores_starts import PlainFit, matched_constants, starting_lines
+from mmd_scale.regression.scores_starts import (
+    PlainFit,
+    matched_constants,
+    starting_lines,
+    without_noise,
+)
 from mmd_scale.regression.specification import Specification, Split
 from mmd_scale.types import Array
 
@@ -93,6 +99,9 @@ class ResponseRegression(Regression, LossModel):
         """
         model = self.changed(units=units)
         lines = starting_lines(model, rows)
+        # The bandwidth comes from the residuals, so some of them must be other than 0.
+        all_on_the_line = ~lines.residuals[..., 0].any(axis=-1)
+        refuse_exact_fits(model, without_noise(model, lines) & all_on_the_line)
         group_count = len(rows.samples)
         line_count = lines.coefficients.shape[-2]
         constants = matched_constants(model, lines, units.standardise(rows.subsample), plain_fit)
