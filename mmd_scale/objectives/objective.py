@@ -95,7 +95,7 @@ class Objective:
         return total / self.rows.total_weight
 
     def _reduce(
-        self, block_sums: Callable[[Block], Sums], label: str, add: Callable[[list[Sums]], Sums]
+        self, block_sums: Callable[[Block], Sums], label: str, add: Callable[[Any], Any]
     ) -> Sums:
         """Return the ``block_sums`` of all the rows, added up. Stacked groups are never cut."""
         tile = None if self.stacked else self.criterion.tile

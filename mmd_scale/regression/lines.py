@@ -84,8 +84,8 @@ class Lines:
 
     @cached_property
     def least_spread(self) -> Array:
-        """Each group's least spread of residuals, which a heap of ties cannot take to 0."""
-        nearest = self.ties.nearest_others(self._distances, np.ones(self._distances.shape))
+        """Each group's least spread of residuals, which ties and rounding cannot take to 0."""
+        nearest = self.ties.nearest_others(self._distances, self._distances > 0)
         return np.where(self.exact, _ROOM_TO_SHRINK * self.rounding_error, nearest)
 
     @cached_property
@@ -102,7 +102,8 @@ class Lines:
         most = surplus >= np.maximum(off_count, 1)
         if not most.any():
             return most
-        step = usual_step(np.diff(np.sort(np.atleast_2d(self.linked))))
+        gaps = np.diff(np.sort(np.atleast_2d(self.linked)))
+        step = usual_step(np.where(gaps > self.rounding_error[..., None], gaps, 0))
         nearest_off = self._distances.min(axis=1, where=~on_the_line, initial=np.inf)
         off_share = 1 - on_the_line.mean(axis=1)
         return most & (nearest_off > _STEPS_FOR_A_SHARE * off_share * step)

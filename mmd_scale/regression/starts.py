@@ -48,6 +48,8 @@ _SETTLED = 0.1
 _MOST_REWEIGHTINGS = 25  # bounds the time, since a start need not have converged
 # A smaller residual than this share of the median one is raised to it, which bounds its LAD weight.
 _RESIDUAL_FLOOR = 0.05
+# This is added to the median residual, so that the weights outweigh the ridge even in an exact fit.
+_LEAST_MEDIAN = 1e-9
 
 _RIDGE = 1e-12  # relative to the normal equations' diagonal, and well above its rounding error
 #: With the user's seed, this picks a stream of random numbers that only the starts use.
@@ -158,7 +160,7 @@ def _least_absolute(x: Array, y: Array, weights: Array) -> Array:
     for _ in range(_MOST_REWEIGHTINGS):
         before = beta[active_sets]
         sizes = np.abs(_residuals(x, y, before))
-        median_size = median(sizes, keepdims=True) + TINY
+        median_size = median(sizes, keepdims=True) + _LEAST_MEDIAN
         reweighted = weights / np.maximum(sizes / median_size, _RESIDUAL_FLOOR)
         beta[active_sets] = _weighted_least_squares(x, y, reweighted, before)
         change = np.abs((beta[active_sets] - before) @ x.mT).max(axis=2, keepdims=True)

@@ -81,3 +81,21 @@ def test_a_few_typed_rows_are_no_exact_fit_for_one_that_is_a_step_off():
 def test_models_of_the_noise_refuse_an_exact_fit(formula):
     with pytest.raises(ValueError, match="fit the response exactly"):
         ms.fit(exact_table(100, 0), formula=formula)
+
+
+@pytest.mark.parametrize("rows", [50, 500])
+def test_outliers_are_left_out_where_rounding_puts_most_rows_on_the_line(rows):
+    rng = np.random.default_rng(0)
+    x = rng.integers(10, size=rows)
+    y = 2 * x + np.round(rng.normal(0, 0.4, rows))
+    bad = np.arange(rows) < rows / 5
+    usual = sm.OLS(y[~bad], sm.add_constant(x[~bad])).fit()
+    fit = ms.fit(y + 200 * bad, covariates=x, serial=False)
+    assert fit.params["intercept"] == pytest.approx(usual.params[0], abs=usual.bse[0] / 10)
+    assert fit.params["scale"] == pytest.approx(usual.scale**0.5, rel=0.02)
+
+
+def test_a_price_for_each_level_is_found_beside_a_typing_error():
+    table = pd.DataFrame({"product": list("abc") * 5, "price": [5.0, 7.0, 9.0] * 5})
+    table.loc[11, "price"] = 90
+    assert ms.fit(table, formula="price ~ product").params["coef"] == pytest.approx([2, 4])
