@@ -30,9 +30,9 @@ from mmd_scale.types import Array
 # A fit on normal scores makes only this share of the usual search for a start, since its first rung
 # leaves out the leverage points anyway.
 _EFFORT_ON_SCORES = 0.3
-# A share s of the rows are outliers from an exact line if all are over s times this many steps from
-# it: 1.5 steps for a tenth. It was chosen on the tables of the benchmark `wrong_covariates`.
-_STEPS_FOR_A_SHARE = 15
+# Rows one step from an exact line may be only rounded. A share s of the rows are outliers if all
+# are further by s times this many steps. It was chosen with the benchmark `wrong_covariates`.
+_STEPS_FOR_A_SHARE = 12
 # A residual counts as 0 up to the sum of two rounding errors. That of solving for the line is this
 # share of the responses' median distance from their centre,
 _ROUNDING_OF_SPREAD = 1e-9
@@ -106,7 +106,7 @@ class Lines:
         step = usual_step(np.where(gaps > self.rounding_error[..., None], gaps, 0))
         nearest_off = self._distances.min(axis=1, where=~on_the_line, initial=np.inf)
         off_share = 1 - on_the_line.mean(axis=1)
-        return most & (nearest_off > _STEPS_FOR_A_SHARE * off_share * step)
+        return most & (nearest_off > (1 + _STEPS_FOR_A_SHARE * off_share) * step)
 
 
 def robust_lines(
