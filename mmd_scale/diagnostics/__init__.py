@@ -74,8 +74,6 @@ def _misfit_as_remark(cause: Note) -> Note:
 
     It is for fits whose estimates are the usual ones in spite of a misfit.
     """
-    if cause.code == "rounded":  # the usual fit's spread includes the rounding too
-        return cause._replace(severity=Severity.REMARK)
     if cause.code not in _MISFITS:
         return cause
     text = f"{cause.text}. The errors allow for this, and intervals for new responses do not"

@@ -52,6 +52,9 @@ _MOST_UNSEEN = 0.5
 _COARSE_CHANCE = 1 / 3
 # That holds under this many rows beside the commonest count. More of them can show a misfit.
 _SHOWING_A_SHAPE = 200
+# Laws show a skew if they put one row and this share of the others past zero, where there is none.
+# A normal law puts that share there if its mean is two standard deviations.
+_SHARE_PAST_ZERO = 0.02
 _MOST_SCORES = 0.9  # the share of the scores that times past the end of a follow-up must exceed
 _TEST_LEVEL = 0.01  # of the test for scores that follow the covariates
 # Rows with remote covariates are left out if they differ from the other rows' fit at this level,
@@ -365,9 +368,33 @@ class Scoring:
         scores = self._unrounded_scores.over(units)
         p_value = tails.bulk_likeness(scores, self.equations.counts * self.eligible)
         p_value = np.minimum(p_value, self._most_likeness())
+        p_value[self._skewed_by_zero()] = 0.0
         # Far rows that follow a covariate may be only louder ones, so they need a real valley.
         at_random = lies_at_random(self.equations, scores, self.eligible)
         return np.where(at_random, p_value, np.minimum(p_value, tails.VALLEY.least_likeness))
+
+    def _skewed_by_zero(self) -> Array:
+        """Return the tails that may be long because zero bounds the responses, as (sides, groups).
+
+        Amounts such as prices are never negative. If the fitted laws nevertheless reach well past
+        zero, the noise must be skewed away from it. A few dozen rows can show that, where the
+        bulk's own shape cannot.
+        """
+        model, compared = self.equations.model, self.compared
+        specification = model.specification
+        explains_zero = specification.censored or specification.truncated or specification.zeros
+        if model.family.moves != "loc" or explains_zero:
+            return np.zeros((2, len(self.kept)), bool)
+        zero = -model.units.centre[..., :1] - compared.origin  # in the rows' standard units
+        y = np.atleast_2d(compared.rows.y)
+        # A long lower tail is that of negative amounts, and so has no rows above zero.
+        none_beyond = ~(np.array([y > zero, y < zero]) & self.kept).any(axis=2)
+        if not none_beyond.any():
+            return none_beyond
+        scores_of_zero = compared.laws.nonzero.score(zero) / (self.spread * compared.noise)
+        expected_below = (ndtr(scores_of_zero) * self.equations.counts).sum(axis=1, where=self.kept)
+        expected_beyond = np.array([self._kept_count - expected_below, expected_below])
+        return none_beyond & (expected_beyond > 1 + _SHARE_PAST_ZERO * self._kept_count)
 
     def _most_likeness(self) -> Array:
         """Return each group's cap on the ``likeness``, since wide intervals show no shape."""

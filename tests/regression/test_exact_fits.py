@@ -63,6 +63,7 @@ def test_an_exact_curve_is_found(rows, outliers):
     assert np.abs(pcov).max() < 1e-12
 
 
+@pytest.mark.filterwarnings("ignore:the rows are rounded")
 def test_a_column_that_often_equals_another_keeps_the_rows_that_differ_a_little():
     rng = np.random.default_rng(0)
     usual_drinks = rng.poisson(8, 400)
@@ -83,6 +84,7 @@ def test_models_of_the_noise_refuse_an_exact_fit(formula):
         ms.fit(exact_table(100, 0), formula=formula)
 
 
+@pytest.mark.filterwarnings("ignore:the rows are rounded")
 @pytest.mark.parametrize("rows", [50, 500])
 def test_outliers_are_left_out_where_rounding_puts_most_rows_on_the_line(rows):
     rng = np.random.default_rng(0)

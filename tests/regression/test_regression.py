@@ -296,7 +296,7 @@ Y, X, _ = simulated("normal", 50)
         (Y[:-1], X, {}, "mismatched lengths"),
         (pd.Series(Y)[::-1], pd.DataFrame(X), {}, "different indexes"),
         (Y[:3], X[:3], {}, "too few rows"),
-        (X @ [1, 2], X, {}, "exactly"),
+        (X @ [1, 2], X, {"metric": "response"}, "exactly"),
         (np.round(Y) % 3, X, {"model": "bernoulli"}, "other than 0 or 1"),
         (Y - 5, X, {"model": "poisson"}, "0 or positive"),
         (Y, X, {"model": "uniform"}, "does not suit"),

@@ -353,3 +353,15 @@ def test_overdispersed_counts_of_every_size_are_not_cut_down_to_the_small_ones(r
         usual = usual.fit(cov_type="HC0")
         assert abs(fit.params["coef"][0] - usual.params[1]) < usual.bse[1]
         assert fit.stderr["coef"][0] > usual.bse[1] / 2
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("rows", [60, 100])
+def test_the_mean_of_a_few_skewed_amounts_is_seldom_far_from_their_average(rows, sign):
+    samples = 200
+    y = sign * np.random.default_rng(rows).lognormal(size=(samples, rows))
+    table = pd.DataFrame({"y": y.ravel(), "g": np.arange(samples).repeat(rows)})
+    means = ms.fit_groups(table, formula="y ~ 1", by="g")["intercept"].values
+    near = np.abs(means - y.mean(axis=1)) < 2 * y.std(axis=1) / rows**0.5
+    # As often as an average misses the true mean by that much: 5%, plus two Monte Carlo errors.
+    assert 1 - near.mean() < 0.05 + 2 * (0.05 * 0.95 / samples) ** 0.5
