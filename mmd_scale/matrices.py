@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import sparse
 
-from mmd_scale.arrays import diagonal, outer, without_nan
+from mmd_scale.arrays import diagonal, outer, times_vector, without_nan
 from mmd_scale.types import Array
 
 # A triangle is inverted by halves if each has this many columns. With fewer, the further calls cost
@@ -194,3 +194,8 @@ def sandwiched(outside: Array, inside: Array) -> Array:
     values, axes = np.linalg.eigh(inside)
     root = outside @ axes
     return (root * values[..., None, :]) @ root.mT
+
+
+def chi_squared(vectors: Array, covariances: Array) -> Array:
+    """Return each vector's squared Mahalanobis length under its covariance, as in a Wald test."""
+    return np.vecdot(vectors, times_vector(inverse_of_positive(covariances), vectors))

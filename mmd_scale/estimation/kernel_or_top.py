@@ -12,14 +12,14 @@ from functools import cached_property
 import numpy as np
 from scipy.special import bdtrc, chdtri, ndtr, pdtrc
 
-from mmd_scale.arrays import histogram, times_vector
+from mmd_scale.arrays import histogram
 from mmd_scale.estimation.roots import Solution
-from mmd_scale.matrices import inverse_of_positive
-from mmd_scale.regression import attachment, neighbours
-from mmd_scale.regression.attachment import Eligibility, Scoring
+from mmd_scale.matrices import chi_squared
+from mmd_scale.regression import bulk_shape, neighbours
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.row_terms import Comparison
 from mmd_scale.regression.scores_metric import LADDER, Attachment
+from mmd_scale.regression.studentised import FAR_BY_ITSELF, Eligibility, Scoring
 from mmd_scale.regression.thin_designs import FEW
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
@@ -104,9 +104,9 @@ class KernelFit:
             return self._no_groups
         eligibility = Eligibility(limits.squared_radius, limits.lowest, limits.highest)
         ties = Ties.of(np.atleast_2d(at.rows.y), at.counts)
-        not_far = np.abs(scores) < attachment.FAR_BY_ITSELF
+        not_far = np.abs(scores) < FAR_BY_ITSELF
         scoring = Scoring(at, self._compared, not_far & attached, eligibility, ties)
-        alike = scoring.likeness.min(axis=0) >= _SURELY_ALIKE
+        alike = bulk_shape.likeness(scoring).min(axis=0) >= _SURELY_ALIKE
         slow = _falls_slowly(counts_by_side(scores, at.counts * (scoring.eligible & not_far)))
         attached_share = np.vecdot(attached, at.weights) / at.weights.sum(axis=1)
         is_the_bulk = self.solution.sound & (2 * self.solution.explained > attached_share)
@@ -142,7 +142,7 @@ class KernelFit:
         first = self._at.gradients[0].places
         gap = (self.solution.theta - top.theta)[:, first]
         variance = (self.solution.covariance + top.covariance)[:, first, first]
-        statistic = np.vecdot(gap, times_vector(inverse_of_positive(variance), gap))
+        statistic = chi_squared(gap, variance)
         return statistic <= chdtri(max(gap.shape[1], 1), _SIGNIFICANCE)
 
     def _has_symmetric_tails(self, in_bulk: Array) -> Array:
@@ -162,7 +162,7 @@ class KernelFit:
             no_trend
             & both_tails
             & ~skewed(sides)
-            & attachment.lies_at_random(self._at, scores, in_bulk)
+            & bulk_shape.lies_at_random(self._at, scores, in_bulk)
         )
 
 

@@ -17,12 +17,12 @@ from mmd_scale.estimation.lowest_rung import ROUGH_SHARE
 from mmd_scale.estimation.roots import Solution, slopes_function
 from mmd_scale.inference.fixed_point import Limits, solve
 from mmd_scale.matrices import sandwiched
-from mmd_scale.regression import attachment, remote_covariates
-from mmd_scale.regression.attachment import Eligibility, Scoring
+from mmd_scale.regression import agreement, attachment, remote_covariates
 from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.row_terms import Comparison
 from mmd_scale.regression.scores_metric import TOP, Attachment
+from mmd_scale.regression.studentised import Eligibility, Scoring
 from mmd_scale.types import Array
 
 _MOST_ROUNDS = 20  # of choosing the attached rows and fitting them; two or three are usual
@@ -101,8 +101,8 @@ class _KeptRows:
         eligibility, ties = take_each(self.eligibility, groups), take_each(self.ties, groups)
         scoring = Scoring(at, compared, kept, eligibility, ties)
         if round_number:  # the start may have followed the very rows that are in question
-            scoring = scoring.with_agreeing_rows()
-        next_kept, limits = scoring.next_kept()
+            scoring = agreement.with_agreeing_rows(scoring)
+        next_kept, limits = attachment.next_kept(scoring)
 
         undone = (next_kept == self.kept_before[groups]).all(axis=1) & (round_number > 1)
         self.only_joining[groups] |= undone | (round_number >= _FREE_ROUNDS)

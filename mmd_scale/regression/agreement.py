@@ -1,0 +1,113 @@
+"""Whether rows that were set aside for remote covariates, or as codes, agree with the fit.
+
+Every array has a first axis of groups. The constants were chosen with the benchmark ``real_data``.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import chdtri
+
+from mmd_scale.arrays import without_nan
+from mmd_scale.matrices import chi_squared, inverse_of_positive
+from mmd_scale.regression import basis, bulk
+from mmd_scale.regression.observations import FURTHEST, cut_off, seen_exactly
+from mmd_scale.regression.scores_metric import WIDEST
+from mmd_scale.regression.studentised import FAR_BY_ITSELF, Eligibility, Scoring
+from mmd_scale.types import Array
+
+# Rows with remote covariates are left out if they differ from the other rows' fit at this level,
+_DISAGREEMENT_LEVEL = 0.05
+# and by at least this many normal scores in root mean square. No model is exactly right, so with
+# enough rows they always differ a little.
+_LARGE_DISAGREEMENT = 1.5
+
+
+def with_agreeing_rows(scoring: Scoring) -> Scoring:
+    """Return the scoring with each of its ``limits`` lifted if the rows beyond it fit well.
+
+    Covariates so remote that the other rows could not check them stay out. So do codes among
+    censored rows, whose law past the last event is a guess.
+    """
+    limits = scoring.limits
+    squared_radius = np.maximum(scoring.limits.squared_radius, bulk.UNCHECKED**2)
+    lifts = {"squared_radius": squared_radius}
+    if np.all(seen_exactly(scoring.equations.rows)):
+        lifts |= {"lowest": np.array(-np.inf), "highest": np.array(np.inf)}
+    for name, lifted in lifts.items():
+        wider = limits._replace(**{name: np.broadcast_to(lifted, squared_radius.shape)})
+        remote = wider.rows(scoring.equations) & ~limits.rows(scoring.equations)
+        if not remote.any():
+            continue
+        disagree = _disagree_with_the_fit(scoring, remote)
+        if name == "squared_radius" and disagree.any():
+            disagree &= ~scoring.trend(scoring.kept).bends_through(remote)
+        limits = Eligibility(*np.where(remote.any(axis=1) & ~disagree, wider, limits))
+    return scoring if np.array_equal(limits, scoring.limits) else replace(scoring, limits=limits)
+
+
+def _disagree_with_the_fit(scoring: Scoring, remote: Array) -> Array:
+    """Return for each group whether its ``remote`` rows disagree with the fit.
+
+    That is judged by regressing their scores on their covariates. The disagreement must be both
+    large and more than chance.
+    """
+    equations, model = scoring.equations, scoring.equations.model
+    remote = _with_a_say(scoring, remote)
+    row_information = scoring.row_information[0, 0]
+    score_deviations = scoring.spread * np.sqrt(1 + scoring.effects_leverages)
+    # In this test a row counts by its precision, whatever its weight in the fit is.
+    precisions = equations.counts / scoring.compared.noise**2
+    remote_information = scoring.information(remote, precisions)
+
+    def statistic(pulls: Array, covariance: Array) -> Array:
+        """Return the chi-squared statistic of the remote rows' ``pulls`` on the first predictor."""
+        total = np.zeros(remote_information.shape[:2])
+        gradients = equations.gradients[0]
+        total[:, gradients.places] = gradients.total(np.where(remote, pulls, 0) * precisions)
+        return chi_squared(total, covariance)
+
+    score_pulls = _mean_scores(scoring, score_deviations) * np.sqrt(row_information)
+    squared_shift = statistic(score_pulls, remote_information)
+    if model.family.discrete:  # whose normal scores are small even far from the mean
+        likelihood_pulls = without_nan(scoring.terms.scores[0]) / score_deviations
+        squared_shift = np.fmax(squared_shift, statistic(likelihood_pulls, remote_information))
+    count = (equations.counts * remote).sum(axis=1)
+    slight = squared_shift < _LARGE_DISAGREEMENT**2 * count
+    if slight.all():
+        return ~slight
+
+    # The pull varies with the remote rows' own noise, and with the error of the fit.
+    unit_weight = equations.weights.sum(axis=1) / precisions.sum(axis=1)
+    theta_covariance = inverse_of_positive(scoring.fit_information) * unit_weight[:, None, None]
+    covariance = remote_information + remote_information @ theta_covariance @ remote_information
+    # Under a large mean a score levels off, so the gap in the predictor may show more.
+    gap_pulls = scoring.compared.gaps_in_predictor() * row_information / score_deviations
+    largest = np.fmax(statistic(score_pulls, covariance), statistic(gap_pulls, covariance))
+    freedom = np.clip(count, 1, max(model.coefficient_count, 1))
+    critical_value = chdtri(freedom, _DISAGREEMENT_LEVEL) * scoring.widening[:, 0] ** 2
+    return ~(slight | (largest < critical_value))
+
+
+def _with_a_say(scoring: Scoring, remote: Array) -> Array:
+    """Return the ``remote`` rows less any minority of them whose responses are far by themselves.
+
+    Those stand apart anyway, and would make the others seem to disagree.
+    """
+    counts = scoring.equations.counts
+    far = remote & (np.abs(scoring.scores.nearest) > FAR_BY_ITSELF * scoring.studentising_divisors)
+    are_a_minority = 2 * np.vecdot(far, counts) <= np.vecdot(remote, counts)
+    return remote & ~(far & are_a_minority[:, None])
+
+
+def _mean_scores(scoring: Scoring, deviations: Array) -> Array:
+    """Return each row's mean normal score over its interval, divided by its ``deviations``."""
+    low, high = scoring.compared.scores
+    noise = scoring.compared.noise
+    means = basis.over_intervals(low, high, WIDEST, 1, derivatives=False).values[1]
+    means = np.clip(means, low, low if high is None else high)  # far out, they underflow to 0
+    nearest = scoring.scores.nearest * noise
+    scores = np.where(np.abs(nearest) < FURTHEST, means, nearest) / deviations
+    return cut_off(scores / noise) * noise
