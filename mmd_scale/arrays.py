@@ -16,6 +16,8 @@ BUDGET = 2**19
 MAD_TO_DEVIATION = 1.4826
 #: Near the least float. It keeps a divisor or a logarithm's argument from 0, and changes no other.
 TINY = 1e-300
+#: The like for a size that will be squared, or multiplied by another such size.
+TINY_ROOT = 1e-150
 
 Fields = TypeVar("Fields", bound=tuple[Any, ...])
 
@@ -69,8 +71,8 @@ def histogram(bins: Array, masses: Array, size: int) -> Array:
     return np.bincount(places.ravel(), masses.ravel(), size * len(bins)).reshape(-1, size)
 
 
-def without_nan(values: Any, **replacements: Any) -> Array:
-    """Return ``np.nan_to_num`` of an array, which is the array itself if all of it is finite."""
+def nan_to_num(values: Any, **replacements: Any) -> Array:
+    """Return ``np.nan_to_num`` of an array, but quickly and without a copy if it is all finite."""
     values = np.asarray(values)
     return values if np.isfinite(values).all() else np.nan_to_num(values, **replacements)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import sparse
 
-from mmd_scale.arrays import diagonal, outer, times_vector, without_nan
+from mmd_scale.arrays import TINY_ROOT, diagonal, nan_to_num, outer, times_vector
 from mmd_scale.types import Array
 
 # A triangle is inverted by halves if each has this many columns. With fewer, the further calls cost
@@ -94,13 +94,13 @@ def principal_root(matrices: Array) -> Array:
 def _correlations(matrices: Array) -> tuple[Array, Array]:
     """Return some matrices' ``_sizes``, and the matrices in those units."""
     sizes = _sizes(matrices)
-    return sizes, without_nan(matrices / outer(sizes, sizes))
+    return sizes, nan_to_num(matrices / outer(sizes, sizes))
 
 
 def _sizes(matrices: Array) -> Array:
     """Return the roots of some matrices' diagonals, with 1 for any whose square would underflow."""
     sizes = np.sqrt(np.abs(diagonal(matrices)))
-    return np.where(sizes > 1e-150, sizes, 1.0)
+    return np.where(sizes > TINY_ROOT, sizes, 1.0)
 
 
 def inverse_of_positive(matrices: Array) -> Array:
@@ -131,7 +131,7 @@ def _inverse_by_blocks(matrix: Array) -> Array:
         return _dense_inverse(matrix)
     sizes = _sizes(matrix)
     border = np.flatnonzero(in_the_border)
-    coupling = without_nan(matrix[:, border])
+    coupling = nan_to_num(matrix[:, border])
     blocks = [
         (columns, _dense_inverse(matrix[columns[:, :, None], columns[:, None]]))
         for columns in _separate_blocks(meets, np.flatnonzero(~in_the_border))
@@ -184,7 +184,7 @@ def sandwiched(outside: Array, inside: Array) -> Array:
     The plain product squares A's condition, and so rounds away the well-determined directions of
     parameters that trade against each other.
     """
-    inside = without_nan(inside)
+    inside = nan_to_num(inside)
     sizes = np.sqrt(np.abs(diagonal(inside)))
     sizes = np.where(sizes > 1e-10 * sizes.max(axis=-1, keepdims=True), sizes, 1.0)
     outside, inside = outside * sizes[..., None, :], inside / outer(sizes, sizes)

@@ -7,6 +7,8 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
+#: The bytes of one float64, in which all rows are held.
+FLOAT_BYTES = 8
 #: A float has 53 bits, so it holds every whole number under this size exactly.
 EXACT_IN_A_FLOAT = 2**53
 #: The size from which whole numbers are kept as integers, which leaves a factor of 2 to spare.

@@ -18,7 +18,7 @@ from mmd_scale.data.packing import Packing
 from mmd_scale.data.side_by_side import SideBySide
 from mmd_scale.errors import Refusal
 from mmd_scale.runtime import execution
-from mmd_scale.types import SAFE_TO_SQUARE, Array
+from mmd_scale.types import FLOAT_BYTES, SAFE_TO_SQUARE, Array
 
 #: Data of at most this many numbers, which take 512 kB, is one block in memory.
 SMALL = 2**16
@@ -428,7 +428,7 @@ class Rows:
         width = len(self.cleaner.row_metadata) + self.d - (packing.saved if packing else 0)
         if not (self.lazy or remote):
             return self
-        if not execution.may_keep_between_passes(8.0 * self.size * width):  # bytes of float64
+        if not execution.may_keep_between_passes(FLOAT_BYTES * self.size * width):
             return self
         parts = self.parts if self.lazy else [execution.shared(part) for part in self.parts]
         if not self.copied:

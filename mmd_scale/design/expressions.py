@@ -478,6 +478,6 @@ def _arithmetic(op: ast.AST, *operands: Any) -> Any:
     as_float = function(*map(np.float64, operands))
     if not np.isfinite(as_float):
         raise ValueError("a constant that is not finite is not allowed")
-    if 0 < abs(as_float) < 1:
+    if 0 < abs(as_float) < 1:  # no integer, so there is no type to keep, as for 2 ** -(10 ** 2)
         return float(as_float)
     return function(*operands)  # in which integers stay integers, as df=2 + 3 needs

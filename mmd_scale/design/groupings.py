@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import dask
 import numpy as np
 
-from mmd_scale.arrays import without_nan
+from mmd_scale.arrays import nan_to_num
 from mmd_scale.data import alignment
 from mmd_scale.data import levels as level_rules
 from mmd_scale.data.assembly import Columns
@@ -134,7 +134,7 @@ class Grouping:
                 parts.append(ones)
             parts.append(columns[:, start : start + design.width])
             start += design.width
-        levels = without_nan(columns[:, 0], nan=NEW).astype(np.intp)
+        levels = nan_to_num(columns[:, 0], nan=NEW).astype(np.intp)
         multipliers = np.hstack(parts or [ones])
         return levels, np.where(np.isnan(columns[:, :1]), np.nan, multipliers)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, pick, sorted_quantiles, thinning
+from mmd_scale.arrays import TINY_ROOT, diagonal, pick, sorted_quantiles, thinning
 from mmd_scale.data.bandwidth import bulk_distances
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.data.summary_rule import Outcome, SummaryRule
@@ -32,19 +32,21 @@ from mmd_scale.regression.on_response.model import ResponseRegression
 from mmd_scale.regression.on_response.terms import in_bandwidths
 from mmd_scale.types import Array
 
-# The size and the precision of the first fit, which place the law well within a rung.
-_PILOT_ROWS = 1024
-_ROWS_TO_A_PARAMETER = 20
-_PILOT_ITERATIONS = 50
-_PILOT_TOLERANCE = 1e-6
+# The first fit need only place the law well within a rung, which is a factor of 2.
+_PILOT_ROWS = 1024  # which give a spread to about 3%
+_ROWS_TO_A_PARAMETER = 20  # a model with many parameters takes this many rows for each
+_PILOT_ITERATIONS = 50  # of a descent, a quarter of those that the fit itself may take
+_PILOT_TOLERANCE = 1e-6  # of the loss, which leaves theta off by about its root
 # A first fit is repeated if it advises a move of over _BELIEVED rungs, up to _ROUNDS fits in all.
 _BELIEVED, _ROUNDS = 2, 3
 _HINTS = 3  # minima of the first fit that become starts: the best, and two rivals
 _RUNGS = 9  # this many of the widest rungs are compared, since efficiency only falls under them
 _NEARLY = 1.3  # times the best variance is as good. Normal data gets about that from the rule.
 _TOLERABLE = 3.0  # times the best variance, for a kernel that reaches the tail of a spike
+_TOWARDS_THE_TAIL = 0.6  # such a kernel's width is under this share of the tail's length
 # The 90% quantile of the distances from the centre, over their median. A normal law has 2.4.
 _SPIKE = 30
+_HUGE = 1e100  # stands for an infinite variance, and leaves the ratios of variances finite
 
 M = TypeVar("M", bound=LossModel)
 
@@ -182,14 +184,16 @@ def _by_variance(
     rungs = widest[:, None] + np.arange(1 - _RUNGS, 1)
     factors = 2 ** (rungs - ladder.rung[:, None])
     tried = (rungs >= 0) & (widest[:, None] > 0)
-    variances = np.full((*rungs.shape, theta.shape[1]), 1e101)
+    variances = np.full((*rungs.shape, theta.shape[1]), 10 * _HUGE)
     for factor in np.unique(factors[tried]):
         groups, places = np.nonzero(tried & (factors == factor))
         variances[groups, places] = _variances(model.take(groups), theta[groups], factor)
     relative_variances = (variances / variances.min(axis=1, keepdims=True)).mean(axis=2)
     relative_variances /= relative_variances.min(axis=1, keepdims=True)
     lowest = np.where(tried & (relative_variances <= _NEARLY), rungs, widest[:, None]).min(axis=1)
-    reaching = tried & (factors < 0.6 * tail[:, None]) & (relative_variances < _TOLERABLE)
+    reaching = (
+        tried & (factors < _TOWARDS_THE_TAIL * tail[:, None]) & (relative_variances < _TOLERABLE)
+    )
     return np.where(reaching, rungs, lowest[:, None]).max(axis=1).clip(lowest)
 
 
@@ -218,6 +222,6 @@ def _variances(model: LossModel, theta: Array, factor: float) -> Array:
     weights = law.weights[:, None]
     metric = np.nan_to_num(gram[:, 1:, 1:])
     # The ridge stands for a direction that no bandwidth determines.
-    ridge = (1e-7 * np.abs(diagonal(metric)) + 1e-150)[..., None] * np.eye(theta.shape[1])
+    ridge = (1e-7 * np.abs(diagonal(metric)) + TINY_ROOT)[..., None] * np.eye(theta.shape[1])
     influence = np.linalg.solve(metric + ridge, (slopes - weights @ slopes).mT)
-    return np.clip(np.nan_to_num(np.vecdot(influence**2, weights), nan=1e100), 1e-100, 1e100)
+    return np.clip(np.nan_to_num(np.vecdot(influence**2, weights), nan=_HUGE), 1 / _HUGE, _HUGE)

@@ -51,6 +51,8 @@ _ALPHA_PER_ROW = 10.0
 _MOST_PILOT = 2**17
 _PILOT_NUMBERS = 2**22  # the most rows times columns of a pilot, which take 32 MB
 _ROWS_TO_A_PILOT_ROW = 8  # so that the several steps on a loss's pilot cost about one pass
+# The ladder costs about 50 passes over its pilot, which is then a fifth of one pass over all rows.
+_ROWS_TO_A_LADDER_PILOT_ROW = 256
 # A pilot on normal scores has at least this many rows, which give a Jacobian to about 1.5%. Data of
 # up to twice as many are their own pilot. With many columns, ``_PILOT_NUMBERS`` overrules both.
 _LEAST_LADDER_PILOT = 2**14
@@ -61,6 +63,9 @@ ONE_COLUMN_TOLERANCE = 1e-8
 # In a regression's start a row counts at most this many times the median one. Bad rows may have bad
 # weights too, and under a sixth of the rows then hold under half of the sample.
 _HEAVIEST_IN_A_START = 5.0
+# A stored summary is coarsened only to the usual error over this. The margin is a judgement: it
+# costs few cells, and still serves where the calibrated alpha turns out larger.
+_SPARE_PRECISION = 8
 
 L = TypeVar("L", bound=Law)
 
@@ -231,7 +236,7 @@ def _build_from_summary(summarised: Summarised, settings: Settings, alpha: float
     )
     bandwidth = known_bandwidth(model, settings, summarised.columns)
     model = in_standard_units(model, rows_for_bandwidth, settings, bandwidth)
-    aim = aimed_bound(summarised.n, summarised.d, alpha) / 8
+    aim = aimed_bound(summarised.n, summarised.d, alpha) / _SPARE_PRECISION
     cells = summarised.serving(kernel, model.bandwidth, aim, tolerance(alpha or summarised.n))
     notes = []
     if settings.serial is None and summarised.order_effect > CLEAR_EFFECT:
@@ -386,16 +391,12 @@ def _pilot_size(d: int) -> Callable[[int], int]:
 
 
 def _ladder_pilot_size(d: int) -> Callable[[int], int]:
-    """Return the function from the count of rows to the pilot's, on normal scores.
-
-    The ladder costs about 50 passes over the pilot. With a 256th of the rows, that is a fifth of
-    one pass over all of them.
-    """
+    """Return the function from the count of rows to the pilot's, on normal scores."""
     most = min(_MOST_PILOT, max(_PILOT_NUMBERS // d, SUBSAMPLE))
 
     def size(n: int) -> int:
         is_own_pilot = n <= 2 * _LEAST_LADDER_PILOT
-        wanted = n if is_own_pilot else max(n // 256, _LEAST_LADDER_PILOT)
+        wanted = n if is_own_pilot else max(n // _ROWS_TO_A_LADDER_PILOT_ROW, _LEAST_LADDER_PILOT)
         return min(wanted, most)
 
     return size

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, times_vector, without_nan
+from mmd_scale.arrays import diagonal, nan_to_num, times_vector
 from mmd_scale.estimation import kernel_or_top, ladder, roots
 from mmd_scale.estimation.far_rows import Zone
 from mmd_scale.estimation.ladder import Climb
@@ -211,7 +211,7 @@ def _final_solution(
 def _after_a_plain_step(theta: Array, slopes: Slopes, bounds: Limits) -> Array:
     """Return theta after one step by the ``slopes`` of all the rows, without the pilot's help."""
     inverse = inverse_for_a_step(slopes, bounds.held(theta, slopes))
-    step = times_vector(inverse, without_nan(slopes.score))
+    step = times_vector(inverse, nan_to_num(slopes.score))
     return np.clip(theta + step, bounds.lower, bounds.upper)
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtri
 
-from mmd_scale.arrays import outer, times_vector, without_nan
+from mmd_scale.arrays import nan_to_num, outer, times_vector
 from mmd_scale.estimation.roots import RungFit, Solution, fit_on_rung
 from mmd_scale.inference.fixed_point import Limits
 from mmd_scale.matrices import inverse_of_positive, whitening
@@ -154,7 +154,7 @@ class _Hausman(NamedTuple):
     def _covariance(self, low: int, high: int) -> Array:
         """Return the covariance between two rungs' estimates."""
         left, right = (self.climb.solutions[k].influence[:, :-1] for k in (low, high))
-        return left @ without_nan(self.climb.products[low, high]) @ right.mT
+        return left @ nan_to_num(self.climb.products[low, high]) @ right.mT
 
     def disagree(self, low: int, high: int) -> Array:
         """Return a mask of the groups in which two sound rungs differ by more than chance."""

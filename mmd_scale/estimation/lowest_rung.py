@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from mmd_scale.arrays import median, pick, thinning, without_nan
+from mmd_scale.arrays import median, nan_to_num, pick, thinning
 from mmd_scale.estimation.roots import SlopesFunction, slopes_function
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.inference.fixed_point import Limits, solve
@@ -70,9 +70,9 @@ def _merits(shares: Array, spreads: Array) -> Array:
     explains_most = shares > 0.5
     with np.errstate(all="ignore"):
         unit = np.where(explains_most, spreads, np.inf).min(axis=1, keepdims=True)
-        ratios = without_nan(spreads / unit, nan=1.0)
+        ratios = nan_to_num(spreads / unit, nan=1.0)
         closeness = np.minimum(shares, 1) * (NARROW**2 + 4 * ratios**2) ** -0.25
-    return without_nan(closeness + explains_most)
+    return nan_to_num(closeness + explains_most)
 
 
 def _with_the_share_held(equations: Equations, function: SlopesFunction, bounds: Limits) -> Array:
@@ -110,7 +110,7 @@ def typical_spread(equations: Equations, theta: Array, linked: bool) -> Array:
     with np.errstate(all="ignore"):
         ends = [laws.quantile(np.full((1, 1), score)) for score in scores]
         low, high = (model.family.linked(each, laws.trials) if linked else each for each in ends)
-        return without_nan(median(high - low, axis=1))
+        return nan_to_num(median(high - low, axis=1))
 
 
 def collapsed(equations: Equations, start: Array, theta: Array) -> Array:
@@ -128,6 +128,6 @@ def _spread_to_compare(equations: Equations, theta: Array) -> Array:
     laws = _typical_laws(equations, theta)
     with np.errstate(all="ignore"):
         return (
-            without_nan(median(laws.family.standard_deviation(laws.values, laws.trials), axis=1))
+            nan_to_num(median(laws.family.standard_deviation(laws.values, laws.trials), axis=1))
             ** 2
         )

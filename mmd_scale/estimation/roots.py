@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, outer, times_vector, without_nan
+from mmd_scale.arrays import diagonal, nan_to_num, outer, times_vector
 from mmd_scale.families.links import IDENTITY
 from mmd_scale.inference.fixed_point import (
     LEAST_SLOPE,
@@ -198,14 +198,14 @@ def solution_at(
     influence = np.zeros(meat.products.shape)
     influence[:, :-1, :-1] = inverse
     influence[:, -1, -1] = 1.0
-    influence[:, -1:, :-1] = -without_nan(sums.jacobian[:, -1:]) / total_weight @ inverse
-    means = without_nan(sums.scores) / weight[:, None]
+    influence[:, -1:, :-1] = -nan_to_num(sums.jacobian[:, -1:]) / total_weight @ inverse
+    means = nan_to_num(sums.scores) / weight[:, None]
     changes = times_vector(influence, means)
     takes_step = converged & is_root
     theta = np.where(takes_step[:, None], theta + changes[:, :-1], theta)
     theta = np.clip(theta, bounds.lower, bounds.upper) if bounds.curved else theta
     explained = np.where(takes_step, changes[:, -1], means[:, -1])
-    information = without_nan(slopes.information) * (outer(~held, ~held) | bounds.curved)
+    information = nan_to_num(slopes.information) * (outer(~held, ~held) | bounds.curved)
     return Solution(
         theta,
         converged,
@@ -213,7 +213,7 @@ def solution_at(
         explained,
         information,
         influence,
-        without_nan(meat.products) / total_weight**2,
+        nan_to_num(meat.products) / total_weight**2,
         meat.freedom,
     )
 

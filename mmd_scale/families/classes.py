@@ -13,6 +13,7 @@ import numpy as np
 from scipy.special import logit, softmax
 
 from mmd_scale import differences
+from mmd_scale.arrays import TINY_ROOT
 from mmd_scale.data.rows import ResponseRequirement
 from mmd_scale.families.family import Derivatives, Family, Part, PartValues
 from mmd_scale.families.links import IDENTITY, LOGIT, Link, natural_link
@@ -24,7 +25,9 @@ _FIRST_SHARE = 0.03  # of wrong labels, at which a fit starts: a guess that is s
 # Were most labels wrong, two classes could swap, and every coefficient change its sign.
 _UNDER_A_HALF = natural_link(0.0, 0.5)
 _STEP = 1e-5  # of the central difference for a link's slope: about the cube root of rounding
-_LEAST_CHANCE = 1e-150  # a floor under a divisor, whose reciprocal can be squared without overflow
+_LEAST_CHANCE = (
+    TINY_ROOT  # a floor under a divisor, whose reciprocal can be squared without overflow
+)
 # An ordinal label is a code for "missing", and not a grade, if its gap from the grades is over both
 # _CODE_GAP times their range and _LEAST_CODE_GAP. So 99 and -9 are codes beside grades 1 to 5.
 _CODE_GAP, _LEAST_CODE_GAP = 1.5, 5

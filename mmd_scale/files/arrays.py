@@ -22,7 +22,7 @@ from mmd_scale.data.zarr_arrays import (
 from mmd_scale.errors import warn
 from mmd_scale.files.columns import HEAD_ROWS, Column, Request, by_default, check_width, find
 from mmd_scale.runtime import locations
-from mmd_scale.types import Array
+from mmd_scale.types import FLOAT_BYTES, Array
 
 #: A file of at most this many numbers, which take 32 MB, is read at once.
 IN_MEMORY = 2**22
@@ -58,7 +58,7 @@ def from_npy(path: str, label: str, request: Request) -> tuple[Any, list[str] | 
         raise ValueError(f"{label} is truncated: it is too short for the shape {shape}")
     n, d = (*shape, 1)[:2]
     check_width(d, label)
-    step = max(1, CHUNK_BYTES // (8 * max(d, 1)))
+    step = max(1, CHUNK_BYTES // (FLOAT_BYTES * max(d, 1)))
     spans = [(start, min(step, n - start)) for start in range(0, n, step)]
     block = functools.partial(_npy_block, path, offset, dtype, n, d, by_column)
     loaders = [functools.partial(block, start, length) for start, length in spans]
@@ -176,7 +176,7 @@ def _read_variables(
             ]
     joined = da.concatenate(matrices, axis=1)
     chunk_rows = max(joined.chunks[0][0], 1)
-    chunks_to_join = max(1, CHUNK_BYTES // (8 * chunk_rows * len(labels)))
+    chunks_to_join = max(1, CHUNK_BYTES // (FLOAT_BYTES * chunk_rows * len(labels)))
     return joined.rechunk((chunk_rows * chunks_to_join, -1)), labels
 
 

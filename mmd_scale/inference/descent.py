@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import TINY, pick, take_each
+from mmd_scale.arrays import TINY, TINY_ROOT, pick, take_each
 from mmd_scale.types import Array, Function
 
 
@@ -70,7 +70,7 @@ def descend(
     mask = np.ones(p) if movable is None else movable.astype(float)
     losses, gradients = at_starts or function(thetas, np.arange(count))
     gradients = gradients * mask
-    loss_size = np.maximum(np.abs(np.nan_to_num(losses, posinf=1.0)), 1e-150)
+    loss_size = np.maximum(np.abs(np.nan_to_num(losses, posinf=1.0)), TINY_ROOT)
     first_inverse = np.eye(p) / loss_size[:, None, None] / 2 if inverse is None else inverse
     inverses = np.broadcast_to(first_inverse * np.outer(mask, mask), (count, p, p)).copy()
     step_shares = np.ones(count)

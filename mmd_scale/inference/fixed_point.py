@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import TINY, diagonal, outer, times_vector, without_nan
+from mmd_scale.arrays import TINY, TINY_ROOT, diagonal, nan_to_num, outer, times_vector
 from mmd_scale.matrices import clearly_positive, plain_inverse, whitening
 from mmd_scale.types import Array
 
@@ -77,11 +77,11 @@ class Limits(NamedTuple):
 
     def held(self, theta: Array, at: Slopes) -> Array:
         """Return a mask of the coordinates that stay put: at a bound, or redundant."""
-        held = self.pressing(theta, without_nan(at.score))
+        held = self.pressing(theta, nan_to_num(at.score))
         if self.curved:
             held |= redundant(at.information)
             if ((theta <= self.lower) | (theta >= self.upper)).any():
-                step = times_vector(stable_inverse(at, held, 1.0), without_nan(at.score))
+                step = times_vector(stable_inverse(at, held, 1.0), nan_to_num(at.score))
                 held |= self.pressing(theta, step)
         return held
 
@@ -103,9 +103,9 @@ class Limits(NamedTuple):
 
 def redundant(information: Array) -> Array:
     """Return a mask with one coordinate for each direction in which the rows say nothing."""
-    information = without_nan(information)
+    information = nan_to_num(information)
     sizes = np.sqrt(np.abs(diagonal(information)))
-    is_redundant = ~(sizes > 1e-150)
+    is_redundant = ~(sizes > TINY_ROOT)
     if clearly_positive(information):
         return is_redundant
     identity = np.eye(sizes.shape[1])
@@ -129,7 +129,7 @@ def stable_inverse(slopes: Slopes, held: Array, least: Array | float) -> Array:
     free = outer(~held, ~held)
     held_identity = held[..., None] * np.eye(held.shape[1])
     information = np.where(free, slopes.information, 0.0)
-    jacobian = np.where(free, without_nan(slopes.jacobian), held_identity)
+    jacobian = np.where(free, nan_to_num(slopes.jacobian), held_identity)
     if clearly_positive((jacobian + jacobian.mT) / 2 - np.reshape(least, (-1, 1, 1)) * information):
         return plain_inverse(jacobian) * free
     white = whitening(information + held_identity)
@@ -161,8 +161,8 @@ def solve(
         at = function(theta[groups], groups)
         bounds = limits.take(groups)
         held = bounds.held(theta[groups], at)
-        step = times_vector(inverse_for_a_step(at, held), without_nan(at.score))
-        information = without_nan(at.information)
+        step = times_vector(inverse_for_a_step(at, held), nan_to_num(at.score))
+        information = nan_to_num(at.information)
         length = np.sqrt(np.abs(_product(step, information, step)))  # in normal scores
         ended = _is_last(step, length * n**0.5, limits.curved)
         undone = _undoes(step, last_steps[groups], information, shares[groups])
@@ -183,7 +183,7 @@ def solve(
 
 def inverse_for_a_step(at: Slopes, held: Array) -> Array:
     """Return the Jacobian's inverse, made more like the information's the larger the score is."""
-    score = without_nan(at.score)
+    score = nan_to_num(at.score)
     largest_score = np.abs(score * ~held / np.sqrt(diagonal(at.information) + TINY)).max(axis=1)
     least_slope = np.clip(largest_score / _FAR_FROM_THE_ROOT, LEAST_SLOPE, 1)
     return stable_inverse(at, held, least_slope)

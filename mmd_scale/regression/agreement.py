@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import chdtri
 
-from mmd_scale.arrays import without_nan
+from mmd_scale.arrays import nan_to_num
 from mmd_scale.matrices import chi_squared, inverse_of_positive
 from mmd_scale.regression import basis, bulk
 from mmd_scale.regression.observations import FURTHEST, cut_off, seen_exactly
@@ -72,7 +72,7 @@ def _disagree_with_the_fit(scoring: Scoring, remote: Array) -> Array:
     score_pulls = _mean_scores(scoring, score_deviations) * np.sqrt(row_information)
     squared_shift = statistic(score_pulls, remote_information)
     if model.family.discrete:  # whose normal scores are small even far from the mean
-        likelihood_pulls = without_nan(scoring.terms.scores[0]) / score_deviations
+        likelihood_pulls = nan_to_num(scoring.terms.scores[0]) / score_deviations
         squared_shift = np.fmax(squared_shift, statistic(likelihood_pulls, remote_information))
     count = (equations.counts * remote).sum(axis=1)
     slight = squared_shift < _LARGE_DISAGREEMENT**2 * count

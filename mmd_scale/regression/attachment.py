@@ -31,6 +31,8 @@ MEDIAN_SCORE_SIZE = 0.6745
 # The fractions of an interval of scores, on a log scale, at which four points stand for all of it.
 _INTERVAL_PLACES = (np.arange(4) + 0.5) / 4
 _MOST_SCORES = 0.9  # the share of the scores that times past the end of a follow-up must exceed
+# A limit that must hold a row lies this factor beyond its score, which is well above rounding.
+_JUST_BEYOND = 1.001
 
 
 def points_of(scores: Scores, units: Array, masses: Array, heap: Array) -> Points:
@@ -138,5 +140,5 @@ def _past_continuing_rows(scoring: Scoring, below: Array, above: Array) -> tuple
         reached.append(neighbours.loudest(sizes, scoring.equations.counts * kept, order))
     in_a_bend = scoring.trend(kept).rows_of_bends(scoring.eligible & ~kept)
     reached.append(sizes.max(axis=1, where=in_a_bend, initial=0))
-    just_beyond = 1.001 * np.max(reached, axis=0)
+    just_beyond = _JUST_BEYOND * np.max(reached, axis=0)
     return np.maximum(below, just_beyond), np.maximum(above, just_beyond)

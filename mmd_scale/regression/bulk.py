@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtri
 
-from mmd_scale.arrays import diagonal, outer
+from mmd_scale.arrays import TINY_ROOT, diagonal, outer
 from mmd_scale.models.scatter import by_trimming, robust_scatter
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.specification import OFFSET
@@ -179,7 +179,7 @@ def _whitening(covariance: Array) -> Array:
     Most rows may lie in a plane, as where two columns are mostly equal. The other rows alone then
     tell those columns' coefficients apart, so the way off the plane counts as no distance.
     """
-    deviations = np.sqrt(diagonal(covariance)) + 1e-150
+    deviations = np.sqrt(diagonal(covariance)) + TINY_ROOT
     variances, axes = np.linalg.eigh(covariance / outer(deviations, deviations))
     variances = np.where(variances > _FLAT, variances, np.inf)
     return axes / outer(deviations, np.sqrt(variances))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import TINY, diagonal, outer, without_nan
+from mmd_scale.arrays import TINY, diagonal, nan_to_num, outer
 from mmd_scale.families.row_laws import RowLaws, normal_mass
 from mmd_scale.regression import basis
 from mmd_scale.regression.observations import cut_off
@@ -181,9 +181,7 @@ def _of_laws(laws: RowLaws, moving: Sequence[int], width: float) -> Directions:
     """Return the directions of a column of laws, with the laws on a first axis."""
     with np.errstate(all="ignore"):
         ingredients_of = _of_counts if laws.family.discrete else _of_continuous_laws
-        pulls, products, with_score, widening = map(
-            without_nan, ingredients_of(laws, moving, width)
-        )
+        pulls, products, with_score, widening = map(nan_to_num, ingredients_of(laws, moving, width))
     # Each function is weighted by its expected derivative over its variance.
     slopes, variance = pulls @ with_score, pulls @ products @ pulls.mT
     sizes = np.sqrt(np.maximum(diagonal(variance), TINY))
@@ -195,7 +193,7 @@ def _of_laws(laws: RowLaws, moving: Sequence[int], width: float) -> Directions:
 def _velocities(laws: RowLaws, moving: Sequence[int], y: Array) -> Array:
     """Return how fast the responses' scores fall, of shape (laws, parameters, responses)."""
     gaps = [laws.moved(k, -_STEP).score(y) - laws.moved(k, _STEP).score(y) for k in moving]
-    return without_nan(np.stack(gaps, axis=1), posinf=0, neginf=0) / (2 * _STEP)
+    return nan_to_num(np.stack(gaps, axis=1), posinf=0, neginf=0) / (2 * _STEP)
 
 
 def _of_continuous_laws(laws: RowLaws, moving: Sequence[int], width: float) -> _Ingredients:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from mmd_scale.arrays import without_nan
+from mmd_scale.arrays import nan_to_num
 from mmd_scale.data.rows import Block
 from mmd_scale.families.row_laws import NO_LIMIT
 from mmd_scale.matrices import inverse_of_positive
@@ -372,7 +372,7 @@ class Equations:
         assert terms.information is not None
         with np.errstate(all="ignore"):
             shares = diagonals(terms.information) * self.variances(information)
-        return np.clip(without_nan(shares), 0, 1)
+        return np.clip(nan_to_num(shares), 0, 1)
 
     def random_leverages(self, terms: RowTerms) -> Array:
         """Return each row's leverage on its own random effects, which is 0 without any."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from mmd_scale.arrays import median, pick, without_nan
+from mmd_scale.arrays import median, nan_to_num, pick
 from mmd_scale.data.rows import Rows
 from mmd_scale.regression import captured_levels
 from mmd_scale.regression.level_starts import DenseSearch, SparseFit, by_levels
@@ -201,7 +201,7 @@ def _linear_starts(model: Regression, design: Any, linked: Array) -> Array:
     if first.intercept in model.fixed:
         value = float(model.fixed[first.intercept])
         held[..., 0] = value if first.design else first.link.apply(value)
-    coef = without_nan(model.fixed.get("coef", model.known.get("coef", 0.0)))
+    coef = nan_to_num(model.fixed.get("coef", model.known.get("coef", 0.0)))
     held[..., 0, 1:] = coef * model.units.bandwidth[..., model.covariate_columns]
     if not free.any() or not model.family.central or model.specification.multilevel_terms:
         return held

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from mmd_scale.arrays import times_vector, without_nan
+from mmd_scale.arrays import nan_to_num, times_vector
 from mmd_scale.data.assembly import Columns
 from mmd_scale.design.design import Design, response_column
 from mmd_scale.design.groupings import Grouping
@@ -406,7 +406,7 @@ class Regression(Model):
             effects_variance += members.variance(effects.variances, effects.covariance)
         ends = np.cumsum([0, *(x.shape[1] for x in designs)])
         places = list(map(slice, ends, ends[1:]))
-        roots = [x @ without_nan(root[place]) for x, place in zip(designs, places, strict=True)]
+        roots = [x @ nan_to_num(root[place]) for x, place in zip(designs, places, strict=True)]
         covariances = np.array([[np.vecdot(a, b) for b in roots] for a in roots]).T
         covariances[:, 0, 0] += effects_variance
         return covariances

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import ndtr
 
-from mmd_scale.arrays import without_nan
+from mmd_scale.arrays import nan_to_num
 from mmd_scale.errors import Refusal
 from mmd_scale.families.row_laws import NO_LIMIT, RowLaws
 from mmd_scale.regression.model import Regression
@@ -170,7 +170,7 @@ def however_far(scores: Scores, log_densities: Callable[[], Array]) -> Scores:
     low, high = np.broadcast_arrays(low, high)
     underflowed = (low == high) & np.isinf(low)
     if underflowed.any():
-        logs = without_nan(log_densities(), nan=-np.inf, neginf=-np.inf)
+        logs = nan_to_num(log_densities(), nan=-np.inf, neginf=-np.inf)
         far = np.sign(low) * np.maximum(np.sqrt(2 * np.abs(logs)), FURTHEST)
         low, high = np.where(underflowed, far, low), np.where(underflowed, far, high)
     return Scores(low, None if scores.high is None else high)

@@ -24,6 +24,10 @@ from mmd_scale.regression.rare_responses import RARE_ROWS, with_every_kind
 from mmd_scale.regression.specification import Predictor
 from mmd_scale.types import Array
 
+# A spread is far too small if the 90% quantile of the distances is this many times as large. A
+# normal law has 1.6.
+_FAR_TOO_SMALL = 10
+
 
 def prepare(
     rows: Rows, model: Regression, kernel: Kernel, seed: int, allow_separation: bool
@@ -202,11 +206,11 @@ def _widths(columns: Array, sigma: Array) -> Array:
     """Return each column's robust spread ``sigma``, or a wider one where that is far too small.
 
     A spline's column is all but 0 in most rows. So where the 90% quantile of a column's nonzero
-    distances is over ten times ``sigma``, its width is half of that quantile.
+    distances is far over ``sigma``, its width is half of that quantile.
     """
     gaps, count = bandwidths.bulk_distances(columns, np.abs(columns).max(axis=-1) + TINY)
     wide = sorted_quantiles(gaps, 0.9, (gaps == 0).sum(axis=-1), count)
-    return np.where(wide > 10 * sigma, wide / 2, sigma)
+    return np.where(wide > _FAR_TOO_SMALL * sigma, wide / 2, sigma)
 
 
 def _design(units: Standardization, columns: slice, used: Array, rows: Array) -> Array:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from mmd_scale.arrays import without_nan
+from mmd_scale.arrays import nan_to_num
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.regression import basis, likelihood
 from mmd_scale.regression.directions import Directions, directions
@@ -142,7 +142,7 @@ class Comparison:
             step = _STEP * (np.abs(self.etas[0]) + self.model.predictor_units[:, :1])
             up, down = (self.model.laws_at([self.etas[0] + h], self.rows) for h in (step, -step))
             slope = (up.coordinates[0] - down.coordinates[0]) / (2 * step)
-            factors[0] = factors[0] * without_nan(slope, posinf=0, neginf=0)
+            factors[0] = factors[0] * nan_to_num(slope, posinf=0, neginf=0)
         return factors
 
     @cached_property
@@ -283,7 +283,7 @@ class Comparison:
             terms.slopes[:family_count, :family_count] = hessians
             # A censored row has a share of an exact one's information.
             if not np.all(exact):
-                share = np.clip(without_nan(hessians[0, 0] / expected[0, 0]), 0, 1)
+                share = np.clip(nan_to_num(hessians[0, 0] / expected[0, 0]), 0, 1)
                 expected = expected * np.where(exact, 1.0, share)
             terms.information[:family_count, :family_count] = expected
         return terms
@@ -300,7 +300,7 @@ class Comparison:
                 combined = np.tensordot(polynomials, by_end, 1)
                 for k, falls in enumerate(self._score_falls):
                     slopes[:, k] += combined * falls[end] * self._chain_factors[k]
-        return np.tensordot(polynomials, values, 1), without_nan(slopes)
+        return np.tensordot(polynomials, values, 1), nan_to_num(slopes)
 
     def _of_the_kernel(self, width: float, derivatives: bool, with_slopes: bool) -> RowTerms:
         """Return the kernel's terms for the family's own parameters, in their units."""
@@ -352,12 +352,10 @@ class Comparison:
         is_zero = (self.rows.y == 0) & seen_exactly(self.rows)
         logit = laws.zero_logit
         logit_changes = (laws.moved(k, _STEP).zero_logit - logit for k in self._moving)
-        logit_gradient = (
-            without_nan(np.broadcast_arrays(*logit_changes), posinf=0, neginf=0) / _STEP
-        )
+        logit_gradient = nan_to_num(np.broadcast_arrays(*logit_changes), posinf=0, neginf=0) / _STEP
         of_nonzeros = RowTerms(*(None if each is None else each * ~is_zero for each in of_nonzeros))  # type: ignore[arg-type]
         closeness = of_nonzeros.closeness + is_zero
-        zero_chance = without_nan(expit(logit))
+        zero_chance = nan_to_num(expit(logit))
         contributions = np.concatenate(
             [logit_gradient * (is_zero - zero_chance * closeness), closeness[None]]
         )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import without_nan
+from mmd_scale.arrays import nan_to_num
 from mmd_scale.few_rows import restored_share
 from mmd_scale.regression import neighbours
 from mmd_scale.regression.equations import Equations
@@ -156,7 +156,7 @@ class Meat(NamedTuple):
             roots = np.sqrt(restored * pooled.noise(equations))
             entries[:-1, :-1] += roots[:, None] * roots * _expected_products(terms, rung)
         counts = equations.counts
-        weighted = without_nan(variances) * equations.weights
+        weighted = nan_to_num(variances) * equations.weights
         row_shares = squares * weighted
         return cls(
             products=equations.matrix(entries * (equations.weights**2 / counts)),
@@ -169,7 +169,7 @@ class Meat(NamedTuple):
         """Satterthwaite's degrees of freedom for each predictor's variance."""
         with np.errstate(all="ignore"):
             freedom = 2 * self.shares**2 / self.squared_shares
-            return without_nan(freedom, nan=np.inf, posinf=np.inf)
+            return nan_to_num(freedom, nan=np.inf, posinf=np.inf)
 
 
 def restored_contributions(

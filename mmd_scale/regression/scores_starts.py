@@ -16,10 +16,10 @@ from mmd_scale.arrays import (
     MAD_TO_DEVIATION,
     TINY,
     median,
+    nan_to_num,
     pick,
     quantiles,
     sorted_quantiles,
-    without_nan,
 )
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.rows import Rows
@@ -45,10 +45,13 @@ _ROUNDING = 0.3  # the standard deviation of the error of rounding to whole numb
 _FAR = 4.0  # residuals beyond this many robust deviations are left out of the quantiles
 # The values that are tried for a shape, on its link's scale. These are for the identity link,
 _REAL_GRID = np.array([-4, -2, -1, -0.5, -0.25, -0.1, 0.1, 0.25, 0.5, 1, 2, 4])
+# those of them that are not clearly negative for a family without a location,
+_REAL_GRID_WITHOUT_LOCATION = _REAL_GRID[_REAL_GRID > -0.2]
 # these for a logit, and for the logarithm of a shape beside a location and a scale,
 _MODERATE_GRID = np.arange(-1, 3.1, 0.5)
 # and these for any other logarithm, which sets the spread and so may be very large.
-_WIDE_GRID = np.r_[-3:6:0.5, 6:21]
+_COARSE_FROM = 6
+_WIDE_GRID = np.r_[-3:_COARSE_FROM:0.5, _COARSE_FROM:21]
 _MOST_SHAPES = 150  # combinations that are tried, whose quantiles then take a few milliseconds
 # The share of uncensored rows is taken as at least this, which bounds how much wider a law starts.
 _LEAST_EXACT = 0.1
@@ -183,7 +186,7 @@ def matched_constants(
         matched = _matched_by_quantiles(model, lines, held, exact_share)
         constants[..., : len(family.parts)] = matched.reshape(group_count, line_count, -1)
     if model.specification.zeros and not family.implies_zeros:
-        share = np.clip(np.mean(rows.y == 0), 0.01, 0.99)
+        share = np.clip(np.mean(rows.y == 0), 0.01, 0.99)  # so that its logit is finite
         if family.discrete and model.specification.zeros == "inflated":
             share /= 2  # the family gives some of the zeros
         constants[..., -1] = model.predictors[-1].link.apply(share)
@@ -216,7 +219,7 @@ def _matched_by_quantiles(
         else:
             costs = _costs(observed, expected, typical, family.discrete)
             costs += _TOWARDS_MODERATE * (grid**2).sum(axis=1)
-        best = without_nan(costs, nan=np.inf).argmin(axis=1)
+        best = nan_to_num(costs, nan=np.inf).argmin(axis=1)
     coordinates, nearest = grid[best], pick(expected, best)
     scale = np.ones(len(best))
     if family.moves == "loc":
@@ -225,7 +228,7 @@ def _matched_by_quantiles(
         coordinates[:, 1] = np.log(scale)
     if family.moves and not model.specification.link:
         coordinates[:, 0] = observed[:, _MEDIAN] - scale * nearest[:, _MEDIAN]
-    return without_nan(coordinates)
+    return nan_to_num(coordinates)
 
 
 def _observed_quantiles(
@@ -240,12 +243,12 @@ def _observed_quantiles(
     if model.specification.link:  # a spread is on the family's own scale, whatever the link
         with np.errstate(all="ignore"):
             residuals = model.family.linked(y, lines.rows.trials)[..., None] - fitted
-        lines = replace(lines, residuals=without_nan(residuals))
+        lines = replace(lines, residuals=nan_to_num(residuals))
     by_line = lines.residuals.mT.reshape(-1, y.shape[-1])
     least = np.zeros((len(by_line), 1))
     if model.continuous:
         least[:, 0] = np.repeat(lines.least_spread, lines.residuals.shape[-1])
-    observed, used_count = _middle_quantiles(without_nan(by_line), least[:, 0])
+    observed, used_count = _middle_quantiles(nan_to_num(by_line), least[:, 0])
     medians = observed[:, [_MEDIAN]]
     collapsed = observed[:, _SCORES == 1] - observed[:, _SCORES == -1] < 2 * least
     observed = np.where(collapsed, medians + least * _SCORES, observed)
@@ -311,7 +314,7 @@ def _grid(model: Regression, held: Mapping[int, float]) -> Array:
         elif k in held:
             axes.append(np.full(1, held[k]))
         elif part.link == IDENTITY:
-            axes.append(_REAL_GRID if has_location else _REAL_GRID[_REAL_GRID > -0.2])
+            axes.append(_REAL_GRID if has_location else _REAL_GRID_WITHOUT_LOCATION)
         elif has_location or part.link.name != "log":
             axes.append(_MODERATE_GRID)
         else:
@@ -319,7 +322,7 @@ def _grid(model: Regression, held: Mapping[int, float]) -> Array:
     # The longest axis loses its large values and every second one, until the grid is small enough.
     while np.prod(list(map(len, axes))) > _MOST_SHAPES:
         longest = int(np.argmax(list(map(len, axes))))
-        axes[longest] = axes[longest][axes[longest] < 6][::2]
+        axes[longest] = axes[longest][axes[longest] < _COARSE_FROM][::2]
     return np.array(list(itertools.product(*axes)))
 
 

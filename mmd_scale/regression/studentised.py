@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import TINY, weighted_quantile, without_nan
+from mmd_scale.arrays import TINY, nan_to_num, weighted_quantile
 from mmd_scale.regression import basis, tails
 from mmd_scale.regression.bends import Trend
 from mmd_scale.regression.equations import Equations
@@ -111,7 +111,7 @@ class Scoring:
         """Each row's leverage on its own effects, or 0 if it has none."""
         pairs = zip(self.equations.rows.members, self.equations.model.effects, strict=True)
         variances = sum(members.variance(effects.variances) for members, effects in pairs)
-        return without_nan(variances * self.row_information[0, 0])
+        return nan_to_num(variances * self.row_information[0, 0])
 
     def information(self, rows: Array, weights: Array) -> Array:
         """Return the weighted information in theta of the rows in a mask, as (groups, p, p)."""
@@ -130,7 +130,7 @@ class Scoring:
         """Each row's leverage on the first predictor's coefficients."""
         variances = self.equations.variance(0, self.fit_information)
         with np.errstate(over="ignore"):  # as for a code under a log link
-            return without_nan(variances * self.row_information[0, 0])
+            return nan_to_num(variances * self.row_information[0, 0])
 
     def spent_share(self, kept: Array) -> Array:
         """Return the share of the kept rows' weighted noise that fitting the coefficients takes.

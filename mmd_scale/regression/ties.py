@@ -22,6 +22,8 @@ _CODE_DISTANCE_RATIO = 5.0
 # Where this share of the times under such a gap are censored, the follow-up ended there. Any time
 # beyond the gap is then like a code, whether it repeats or not.
 _CENSORED_UNDER_A_GAP = 0.2
+# The nearest rows outside a heap are this share of them, which are good even if most are bad.
+_NEAREST_SHARE = 0.1
 
 
 class Ties(NamedTuple):
@@ -64,11 +66,11 @@ class Ties(NamedTuple):
         return cls(heap, step, lowest, highest)
 
     def nearest_others(self, distances: Array, counts: Array) -> Array:
-        """Return the distance from a fit within which a tenth of the rows outside the heap lie.
+        """Return the distance from a fit within which the nearest rows outside the heap lie.
 
         A heap has no spread, so this is the least that a fit through it may take for one.
         """
-        return weighted_quantile(distances, counts * ~self.heap, 0.1)
+        return weighted_quantile(distances, counts * ~self.heap, _NEAREST_SHARE)
 
 
 def usual_step(gaps: Array) -> Array:

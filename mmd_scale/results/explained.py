@@ -31,11 +31,16 @@ def r_squared(model: Model, theta: Array, sample: Array) -> float | None:
     if regression is None or not regression.family.central:
         return None
     with np.errstate(all="ignore"):
-        sample = sample[~apart(regression, theta, sample)]
-        if len(sample) < 2:
+        kept = ~apart(regression, theta, sample)
+        if kept.sum() < 2:
             return None
-        fitted, spreads = _fitted_and_spreads(regression, theta, sample)
-        share = fitted.var() / (fitted.var() + np.mean(spreads**2))
+        fitted, spreads = _fitted_and_spreads(regression, theta, sample[kept])
+        noise_variance = np.mean(spreads**2)
+        if regression.continuous and regression.moving_predictors[1:]:
+            # A fitted spread allows for the coefficients, and the usual R squared does not.
+            kept_count = kept.mean() * regression.units.n
+            noise_variance *= max(1 - regression.coefficient_count / kept_count, 0)
+        share = fitted.var() / (fitted.var() + noise_variance)
     return float(share) if np.isfinite(share) else None
 
 

@@ -23,7 +23,7 @@ from mmd_scale.store.format import CELL_REVISION, DONE, ERROR
 from mmd_scale.store.lease import Lease
 from mmd_scale.store.lost_chunks import lost_cells
 from mmd_scale.store.migrations import upgraded_settings
-from mmd_scale.types import Array
+from mmd_scale.types import FLOAT_BYTES, Array
 
 #: Up to format 2, the configuration held a digest of the data under one of these keys.
 _EARLIER_DIGESTS = ("data", "data.rows_digest")
@@ -86,9 +86,11 @@ class Layout:
 
     @property
     def nbytes(self) -> int:
-        """Return the size of the variables in bytes, uncompressed, at 8 bytes a value."""
+        """Return the size of the variables in bytes, uncompressed."""
         sizes = {dim: len(values) for dim, values in (self.axes | self.others).items()}
-        return sum(8 * math.prod(sizes[dim] for dim in v.dims) for v in self.variables.values())
+        return sum(
+            FLOAT_BYTES * math.prod(sizes[dim] for dim in v.dims) for v in self.variables.values()
+        )
 
 
 class Batch(NamedTuple):

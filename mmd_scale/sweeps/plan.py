@@ -36,6 +36,7 @@ from mmd_scale.store.grid import Layout, Variable
 from mmd_scale.sweeps import regression_estimators
 from mmd_scale.sweeps.population import Population, check_enough_rows, file_rows
 from mmd_scale.sweeps.regression_rows import RegressionRows, declaring_table
+from mmd_scale.types import FLOAT_BYTES
 
 #: The axes of a sweep's grid, on which each cell has one place.
 CELL = ("epsilon", "n", "seed")
@@ -176,7 +177,9 @@ class Plan:
         small_enough = [size for size in _BATCH_SIZES if size <= cells / _LEAST_BATCHES]
         preferred = max(small_enough, default=_BATCH_SIZES[0])
         draw_bytes = (
-            8 * config.chains * config.draws * self.space.size if self.posterior_groups else 1
+            FLOAT_BYTES * config.chains * config.draws * self.space.size
+            if self.posterior_groups
+            else 1
         )
         limit = min(_CHUNK_BYTES // draw_bytes, _BATCH_NUMBERS // (max(config.n) * self.model.d))
         return max(1, min(preferred, limit))

@@ -8,6 +8,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from scipy import stats
 
 import mmd_scale as ms
@@ -329,3 +330,11 @@ def test_the_command_line_checks_and_compares_regressions(rng, cli, tmp_path):
         "check", path, "--formula", formulas[0], "--json", "--plot", tmp_path / "a.png"
     ).json
     assert verdict["pvalue"] == ms.goodness_of_fit(t, formula=formulas[0]).pvalue
+
+
+def test_r_squared_of_a_small_table_is_that_of_least_squares(rng):
+    x = rng.normal(size=(20, 3))
+    y = rng.normal(x.sum(axis=1))
+    usual = sm.OLS(y[2:], sm.add_constant(x[2:])).fit().rsquared
+    y[:2] = 9999
+    assert ms.fit(y, covariates=x).r_squared == pytest.approx(usual, abs=1e-3)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtrc, ndtri
 
-from mmd_scale.arrays import TINY, diagonal, without_nan
+from mmd_scale.arrays import TINY, diagonal, nan_to_num
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.estimation.multilevel.point import Factor, Point
 from mmd_scale.estimation.multilevel.system import FactorSums, SmoothTerm, System
@@ -141,7 +141,7 @@ def _variation(
             changes = slopes[:, a, a] / variances[a] + slopes[:, b, b] / variances[b]
             slope = slopes[:, a, b] / size - value / 2 * changes
             error = np.sqrt(slope @ judged.error_covariance @ slope) / (1 - value**2)
-        correlations.append([float(without_nan(value)), float(np.fmin(error, 1e3))])
+        correlations.append([float(nan_to_num(value)), float(np.fmin(error, 1e3))])
     return _Variation(term_covariance, spreads, np.reshape(correlations, (-1, 2)))
 
 

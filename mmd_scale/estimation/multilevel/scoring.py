@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import TINY, diagonal
+from mmd_scale.arrays import TINY, TINY_ROOT, diagonal
 from mmd_scale.data.rows import Rows
 from mmd_scale.estimation.multilevel.judging import judgement
 from mmd_scale.estimation.multilevel.passes import tallies_at
@@ -177,7 +177,7 @@ def _accelerated(history: History[Point], system: System, bounds: Limits) -> Poi
 def _limited_change(proposed: Array, known: Array) -> Array:
     """Return ``proposed`` covariances, drawn towards ``known`` ones so that they stay positive."""
     change = proposed - known
-    relative = inverse_blocks(known + 1e-150 * np.eye(known.shape[-1])) @ change
+    relative = inverse_blocks(known + TINY_ROOT * np.eye(known.shape[-1])) @ change
     size = np.sqrt(np.abs(np.einsum("...ab,...ba->...", relative, relative)))
     return known + change / np.maximum(size / (1 - 1 / _MOST_CHANGE), 1)[..., None, None]
 

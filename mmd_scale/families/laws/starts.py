@@ -38,7 +38,10 @@ Moments = Callable[[Array, Array, Array, Mapping[str, Any]], dict[str, Any]]
 
 
 def _beta(mean: Array, variance: Array, x: Array, fixed: Mapping[str, Any]) -> dict[str, Any]:
-    """Return starts for the beta law: the method of moments' precision, its half and its double."""
+    """Return starts for the beta law: the method of moments' precision, its half and its double.
+
+    The precision is at least 0.2, since outliers can make the method of moments' negative.
+    """
     mean = np.where(mean < 1, mean, 1 - 1e-6)
     size = np.maximum(mean * (1 - mean) / variance - 1, 0.2) * np.array([0.5, 1, 2])
     return {"a": mean * size, "b": (1 - mean) * size}
@@ -54,7 +57,10 @@ def _binom(mean: Array, variance: Array, x: Array, fixed: Mapping[str, Any]) -> 
 
 
 def _nbinom(mean: Array, variance: Array, x: Array, fixed: Mapping[str, Any]) -> dict[str, Any]:
-    """Return starts for the negative binomial law, around the method of moments' values."""
+    """Return starts for the negative binomial law, around the method of moments' values.
+
+    The variance is taken as at least 5% over the mean, since a Poisson law's would give no n.
+    """
     n = fixed.get("n", mean**2 / np.maximum(variance - mean, 0.05 * mean) * np.array([0.3, 1, 3]))
     if "p" in fixed:
         n = mean * fixed["p"] / (1 - fixed["p"])

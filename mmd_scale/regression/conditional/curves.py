@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import gammaln, ndtri
 
-from mmd_scale.arrays import pick, put_each, take_each, times_vector, without_nan
+from mmd_scale.arrays import TINY_ROOT, nan_to_num, pick, put_each, take_each, times_vector
 from mmd_scale.inference.levenberg import damped_steps, levenberg_marquardt
 from mmd_scale.regression.conditional.model import ConditionalRegression
 from mmd_scale.regression.conditional.stencils import Stencil
@@ -75,7 +75,7 @@ class Curves:
     @cached_property
     def _finite_responses(self) -> Array:
         """A finite end of each response, on the residuals' scale, or 0 if it has none."""
-        return without_nan(np.where(np.isfinite(self._seen[0]), *self._seen), posinf=0, neginf=0)
+        return nan_to_num(np.where(np.isfinite(self._seen[0]), *self._seen), posinf=0, neginf=0)
 
     @cached_property
     def _least_scale(self) -> Array:
@@ -83,7 +83,7 @@ class Curves:
         if self.model.family.discrete:
             return np.ones(len(self._finite_responses))
         size = np.median(np.abs(self._finite_responses * self.weights), axis=1)
-        return _ROUNDING * size + self.least_noise + 1e-150
+        return _ROUNDING * size + self.least_noise + TINY_ROOT
 
     @cached_property
     def _outlier_span(self) -> Array:
@@ -182,7 +182,7 @@ class Curves:
         groups = np.arange(len(thetas))
         residuals = self.residuals(self.middles(thetas, groups), groups)
         # Residuals are clipped at three typical ones, so that outliers do not decide.
-        limit = 3 * np.sort(np.abs(residuals), axis=1)[:, [self._half]] + 1e-150
+        limit = 3 * np.sort(np.abs(residuals), axis=1)[:, [self._half]] + TINY_ROOT
         too_few = residuals.shape[1] < _LEAST_FOR_A_PATTERN
         return alike(np.clip(residuals / limit, -1, 1), self.rows.x) | too_few
 
@@ -268,14 +268,14 @@ class _Descents:
         scores = residuals / scale
         with np.errstate(all="ignore"):
             weighted = jacobian / (1 + scores**2)[..., None]
-            effects = np.sqrt(without_nan((weighted * jacobian).sum(axis=1)))
-            pull = without_nan((weighted * scores[..., None]).sum(axis=1))
+            effects = np.sqrt(nan_to_num((weighted * jacobian).sum(axis=1)))
+            pull = nan_to_num((weighted * scores[..., None]).sum(axis=1))
         room = np.where(pull > 0, self.box[1] - theta, theta - self.box[0])
         self.effects[active] = np.maximum(_EFFECT_MEMORY * self.effects[active], effects * scale)
         # A coordinate is held if it could hardly move the rows before it meets its bound.
         free = (effects > 0) & (np.minimum(room, _HUGE) * effects > 1e-6)
         units = np.where(free, self.effects[active] / scale, np.inf)
-        jacobian, weighted = (without_nan(each / units[:, None]) for each in (jacobian, weighted))
+        jacobian, weighted = (nan_to_num(each / units[:, None]) for each in (jacobian, weighted))
         self.linear = _Linear(scale, units, jacobian, weighted)
         return weighted.mT @ jacobian, -pull / units
 
@@ -306,7 +306,7 @@ class _Descents:
         middles = np.array([plain_middles, bent_middles])
         residuals = np.array([plain_residuals, bent_residuals])
         gains = (np.log1p(scores**2) - np.log1p((residuals / scale) ** 2)).sum(axis=2) / 2
-        gains = without_nan(gains, nan=-np.inf)
+        gains = nan_to_num(gains, nan=-np.inf)
         better = np.flatnonzero(gains.max(axis=0) > least_gain)
         best = gains.argmax(axis=0)[better], better
         self.thetas[active[better]] += np.array([plain, bent])[best]
@@ -319,7 +319,7 @@ class _Descents:
     def _inside(self, theta: Array, step: Array) -> Array:
         """Return a step that stops short of any bound."""
         return np.clip(
-            without_nan(step, posinf=0, neginf=0),
+            nan_to_num(step, posinf=0, neginf=0),
             *(_TO_A_BOUND * (end - theta) for end in self.box),
         )
 

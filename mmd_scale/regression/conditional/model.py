@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from mmd_scale.arrays import without_nan
+from mmd_scale.arrays import nan_to_num
 from mmd_scale.design.decoding import Decoder
 from mmd_scale.design.design import Design
 from mmd_scale.families.of_a_law import family_of
@@ -141,16 +141,16 @@ class ConditionalRegression(ScoresRegression):
 
     def etas_from(self, values: Mapping[str, Any], rows: Split) -> list[Array]:
         """Return each predictor from values by name, with NaN for a row that lacks a covariate."""
-        etas = self.function.predictors(self._flat(values), without_nan(rows.x))[:, 0]
+        etas = self.function.predictors(self._flat(values), nan_to_num(rows.x))[:, 0]
         return list(np.where(np.isnan(rows.x).any(axis=1), np.nan, etas))
 
     def eta_covariance(self, values: Mapping[str, Any], root: Array, rows: Split) -> Array:
         entries = self._flat(values)
-        finite_covariance = without_nan(root[: entries.size] @ root[: entries.size].T)
+        finite_covariance = nan_to_num(root[: entries.size] @ root[: entries.size].T)
         errors = np.sqrt(np.abs(np.diag(finite_covariance)))
         # A step is small beside its entry's error, yet is not lost in the entry's rounding.
         steps = np.maximum(1e-4 * errors, 1e-9 * np.abs(entries) * (errors > 0))
-        by_predictor = self.function.slopes(entries, along_axes(steps), without_nan(rows.x))
+        by_predictor = self.function.slopes(entries, along_axes(steps), nan_to_num(rows.x))
         slopes = by_predictor[:, 0].swapaxes(0, 1)
         return slopes @ finite_covariance @ slopes.mT
 
@@ -230,4 +230,4 @@ def _at_ones(function: LawFunction, entries: Any) -> list[float]:
         predictors = function.predictors(np.array([entries], float), x)
     except LookupError:  # such rows may have codes that the function does not know
         return []
-    return without_nan(predictors, posinf=0, neginf=0).ravel().tolist()  # type: ignore[no-any-return]
+    return nan_to_num(predictors, posinf=0, neginf=0).ravel().tolist()  # type: ignore[no-any-return]

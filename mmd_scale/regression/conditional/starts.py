@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import median, pick, thinning, without_nan
+from mmd_scale.arrays import median, nan_to_num, pick, thinning
 from mmd_scale.data.rows import Rows
 from mmd_scale.errors import Refusal
 from mmd_scale.models.units import Standardization
@@ -69,6 +69,7 @@ _EXACT = 1e-13  # a noise under this share of the responses' median size is only
 # The step of central differences, as a share of an entry's reach: the cube root of machine epsilon.
 _DIFFERENCE_STEP = 6e-6
 _REFINEMENTS = 4  # of the steps of derivatives: for their sizes, and then for their directions
+_STREAM = 0xC0  # with the user's seed, it picks random numbers that only this search uses
 
 
 def started(
@@ -76,7 +77,7 @@ def started(
 ) -> ConditionalRegression:
     """Return the model in standard units about its start."""
     sample = rows.samples
-    rng = np.random.default_rng([units.seed, 0xC0])
+    rng = np.random.default_rng([units.seed, _STREAM])
     size = max(_SEARCH_ROWS, _ROWS_TO_AN_ENTRY * model.space.size)
     search_rows = model.split(sample[:, thinning(sample.shape[1], size)])
     start = np.repeat(model.space.encode(model.function.definition.start), len(sample), axis=0)
@@ -148,7 +149,7 @@ def _least_noise(model: ConditionalRegression, rows: Split, start: Array, noisy:
     if model.family.moves != "loc" or not np.isfinite(lowest).all():
         return 0.0
     logs = (model.function.predictors(model.entries(theta), rows.x)[1] for theta in (lowest, start))
-    return without_nan(np.exp(median(np.minimum(*logs), axis=1)))
+    return nan_to_num(np.exp(median(np.minimum(*logs), axis=1)))
 
 
 def _scattered(
@@ -248,7 +249,10 @@ def _first_descents(curves: Curves, start: Array, rng: np.random.Generator) -> l
 
 
 def _central(x: Array) -> Array:
-    """Return which rows have every covariate within three times a typical gap from its median."""
+    """Return which rows have every covariate within three times a typical gap from its median.
+
+    The typical gap is that within which 60% of the rows lie, so that a cloud of 40% cannot set it.
+    """
     gaps = np.abs(x - median(x, axis=1, keepdims=True))
     typical = np.quantile(gaps, 0.6, axis=1, keepdims=True)
     return ((gaps <= 3 * typical) | (typical == 0)).all(axis=2)
@@ -328,7 +332,7 @@ def _distances(thetas: Array, start: Array) -> Array:
 def _best(curves: Curves, thetas: Array, groups: Array, start: Array) -> Array:
     """Return each group's best theta. Of equal curves, that is the nearest to the start."""
     merits = curves.merits(np.concatenate(thetas), np.tile(groups, len(thetas)))
-    merits = without_nan(merits.reshape(len(thetas), -1), nan=-np.inf)
+    merits = nan_to_num(merits.reshape(len(thetas), -1), nan=-np.inf)
     distances = np.where(merits >= merits.max(axis=0) - _TIE, _distances(thetas, start), np.inf)
     return pick(thetas.swapaxes(0, 1), distances.argmin(axis=0))
 
@@ -349,7 +353,7 @@ def _log_likelihoods(model: ConditionalRegression, rows: Split, thetas: Array) -
         logs = np.where(
             seen_exactly(rows), rounded + np.log(span), logs - np.log(_OUTLIER_CENSORED)
         )
-        logs = without_nan(logs, nan=-np.inf, posinf=0)
+        logs = nan_to_num(logs, nan=-np.inf, posinf=0)
         return np.logaddexp(logs, np.log(_OUTLIER_ODDS)).sum(axis=2)
 
 

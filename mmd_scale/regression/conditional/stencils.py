@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, without_nan
+from mmd_scale.arrays import diagonal, nan_to_num
 from mmd_scale.types import Array
 
 # An entry trades against the earlier ones if they can undo all but this share of its effect, as a
@@ -46,7 +46,7 @@ class Stencil(NamedTuple):
 
         They are in units of the curve's extent. An entry that showed no slope tries another size.
         """
-        slopes = np.clip(without_nan(slopes), -1e150, 1e150)
+        slopes = np.clip(nan_to_num(slopes), -1e150, 1e150)
         norms = np.linalg.norm(slopes, axis=1)
         identity = np.eye(slopes.shape[2])
         has_a_slope = norms > 0

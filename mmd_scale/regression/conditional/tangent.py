@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import times_vector, without_nan
+from mmd_scale.arrays import nan_to_num, times_vector
 from mmd_scale.matrices import inverse_of_positive
 from mmd_scale.regression.conditional.model import ConditionalRegression
 from mmd_scale.regression.equations import Equations, chain_rule
@@ -131,7 +131,7 @@ class _Bending:
                 if near.all():
                     return corrected
                 groups, tried, allowed = groups[~near], tried[~near], allowed[~near]
-                wanted, miss = wanted[:, ~near], np.clip(without_nan(miss[:, ~near]), -1e99, 1e99)
+                wanted, miss = wanted[:, ~near], np.clip(nan_to_num(miss[:, ~near]), -1e99, 1e99)
                 free = slopes[:, groups] * ~held[groups, None]
                 weighted = (free * metric[:, ~near, :, None]).mT
                 inverse = inverse_of_positive((weighted @ free).sum(axis=0))

@@ -99,7 +99,7 @@ class Integrals:
     def _rounded(self, eta: Array, phi: Array) -> tuple[Array, Array]:
         """Return eta and phi rounded, so that laws of counts can share their costly quantiles.
 
-        Eta moves by at most a quarter of the law's spread.
+        Eta moves by at most a quarter of the law's spread, and phi is rounded to eighths.
         """
         values = self.values(eta, phi)
         spread = self.family.standard_deviation(values, self.trials) / self.family.mean(
