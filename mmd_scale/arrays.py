@@ -41,7 +41,7 @@ def take_each(fields: Fields, which: Any) -> Fields:
     return type(fields)(*(np.asarray(each)[which] for each in fields))
 
 
-def put_each(fields: Fields, which: Any, others: Fields) -> Fields:
+def put_each(fields: Fields, which: Array, others: Fields) -> Fields:
     """Return a copy of a named tuple of arrays, with the ``others`` put at the index ``which``."""
     copies = [np.array(each) for each in fields]
     for copy, other in zip(copies, others, strict=True):
@@ -104,7 +104,9 @@ def times_vector(matrices: Array, vectors: Array) -> Array:
     return (matrices @ vectors[..., None])[..., 0]
 
 
-def sorted_quantiles(ordered: Array, levels: Any, start: Any = 0, stop: Any = None) -> Array:
+def sorted_quantiles(
+    ordered: Array, levels: Any, start: Array | int = 0, stop: Array | int | None = None
+) -> Array:
     """Return ``np.quantile`` along the last axis, on which the numbers are already sorted.
 
     The axes of ``levels`` come first in the result. Only the entries ``start:stop`` of each sorted

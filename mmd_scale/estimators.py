@@ -30,7 +30,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E40
 _LEAST_NOISE = 1e-3
 
 
-def _seed(random_state: Any) -> Any:
+def _seed(random_state: Any) -> int:
     """Return a seed from scikit-learn's ``random_state``, which may be a generator or None."""
     if isinstance(random_state, np.random.RandomState | np.random.Generator):
         return int.from_bytes(random_state.bytes(4))

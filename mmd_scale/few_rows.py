@@ -8,8 +8,6 @@ speaks for it. The errors are then widened as those of a t interval are.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
@@ -24,6 +22,6 @@ def restored_share(leverages: Array) -> Array:
     return 1 - (1 - np.clip(np.nan_to_num(leverages), 0, 1)) ** 2
 
 
-def t_widening(freedom: Any) -> Array:
+def t_widening(freedom: Array | float) -> Array:
     """Return how much longer a 95% interval is for an error with degrees of ``freedom``."""
     return stdtrit(freedom, 0.975) / ndtri(0.975)

@@ -1,12 +1,26 @@
 """The types that every layer shares, and the limits of a float."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from numpy.random import Generator
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:  # these libraries are slow to import
+    import dask.array as da
+    import dask.dataframe as dd
+    import pandas as pd
+    from scipy import sparse
+
 Array: TypeAlias = NDArray[Any]
+#: An array in memory, or a lazy one of Dask.
+MaybeLazyArray: TypeAlias = "Array | da.Array"
+#: A sparse matrix of SciPy, in any format.
+SparseArray: TypeAlias = "sparse.sparray"
+#: A table of pandas or of Dask.
+Frame: TypeAlias = "pd.DataFrame | dd.DataFrame"
+#: One column of such a table.
+FrameColumn: TypeAlias = "pd.Series | dd.Series"
 #: The bytes of one float64, in which all rows are held.
 FLOAT_BYTES = 8
 #: A float has 53 bits, so it holds every whole number under this size exactly.

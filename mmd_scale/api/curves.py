@@ -149,7 +149,7 @@ class _CountedFunction:
     calls: int = 0
     last: tuple[Any, Any] = (None, None)
 
-    def __call__(self, x: Any, *values: float) -> Any:
+    def __call__(self, x: Any, *values: float) -> Array:
         if values != self.last[0]:
             self.calls += 1
             self.last = values, np.array(self.f(x, *values))

@@ -56,7 +56,7 @@ def _extremes(rows: Rows) -> Array:
     return rows.reduce(_extremes_of_part, "likelihood", _extremes_of_part)
 
 
-def _extremes_of_part(part: Any) -> Array:
+def _extremes_of_part(part: Block) -> Array:
     """Return the least and the greatest value of a block, or of a list of such results."""
     x = part.x if isinstance(part, Block) else np.array(part)
     return np.array([x.min(initial=np.inf), x.max(initial=-np.inf)])

@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import dask
 import numpy as np
 
 from mmd_scale.data.fingerprints import SequenceHash, hash_values
 from mmd_scale.data.frames import POSITIONAL, is_a
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _TILE = 2**20  # row numbers that are hashed at a time, which take 8 MB
 
@@ -25,7 +28,7 @@ class _Labels(NamedTuple):
     counts_rows: bool
 
     @classmethod
-    def of(cls, index: Any) -> _Labels:
+    def of(cls, index: pd.Index) -> _Labels:
         import pandas as pd
 
         return cls(SequenceHash.of(hash_values(index)), index.equals(pd.RangeIndex(len(index))))
@@ -80,7 +83,7 @@ def map_partitions(function: Callable[..., Any], *frames: Any) -> list[Any]:
     return list(lazy.to_delayed())
 
 
-def row_labels(source: Any) -> Any:
+def row_labels(source: Any) -> pd.Index | None:
     """Return the index of a pandas table or of a DataArray's rows, or None if there is none."""
     if is_a(source, "pandas", "DataFrame", "Series"):
         return None if source.attrs.get(POSITIONAL) else source.index

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,11 @@ from mmd_scale.data import alignment
 from mmd_scale.data.convert import Labelled, as_matrix
 from mmd_scale.data.frames import as_pandas, as_series, is_a, is_frame, only_column
 from mmd_scale.data.side_by_side import SideBySide, joined
-from mmd_scale.types import EXACT_IN_A_FLOAT, Array
+from mmd_scale.types import EXACT_IN_A_FLOAT, Array, MaybeLazyArray
+
+if TYPE_CHECKING:
+    import dask.array as da
+    import pandas as pd
 
 
 class Columns(NamedTuple):
@@ -45,7 +49,7 @@ def numbers(name: str, source: Any, width: int | None = None) -> Columns:
     return Columns(name, matrix, np.asarray, width, labels, source)
 
 
-def _numbers(name: str, piece: Any) -> Array:
+def _numbers(name: str, piece: pd.DataFrame | pd.Series) -> Array:
     return as_matrix(piece, name)[0]
 
 
@@ -147,7 +151,7 @@ def _with_known_chunks(matrices: list[Any], known: list[tuple[int, ...] | None])
     return matrices
 
 
-def _matrix(columns: Columns) -> Any:
+def _matrix(columns: Columns) -> MaybeLazyArray:
     """Return one source encoded as a matrix, which is lazy if the source is."""
     source = columns.source
     if alignment.is_lazy_frame(source):
@@ -160,7 +164,7 @@ def _matrix(columns: Columns) -> Any:
     return source.map_blocks(columns.encode, chunks=chunks, meta=np.empty((0, 0)))
 
 
-def _by_partition(columns: Sequence[Columns]) -> Any:
+def _by_partition(columns: Sequence[Columns]) -> da.Array:
     """Return the matrix of columns from one Dask table, whose partitions are then read once."""
     import dask.dataframe as dd
 
@@ -170,7 +174,7 @@ def _by_partition(columns: Sequence[Columns]) -> Any:
     return dd.map_partitions(encode, *sources, meta=meta, enforce_metadata=False).to_dask_array()
 
 
-def _encode_partition(columns: Sequence[Columns], *pieces: Any) -> Any:
+def _encode_partition(columns: Sequence[Columns], *pieces: Any) -> pd.DataFrame:
     """Return one partition of each source, encoded and side by side in a pandas table."""
     import pandas as pd
 

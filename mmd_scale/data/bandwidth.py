@@ -131,7 +131,7 @@ def _distance_among_ties(sample: Array) -> float:
     return float(step if lattice else step / _OUT_OF_REACH)
 
 
-def _distance_quantiles(samples: Array, levels: Any) -> Array:
+def _distance_quantiles(samples: Array, levels: Array | float) -> Array:
     """Return a quantile of each sample's non-zero distances. One column comes sorted."""
     constant = (samples == samples[:, :1]).all(axis=(1, 2))
     if constant.any():
@@ -161,7 +161,7 @@ def _pairwise_quantile(sample: Array, level: float) -> float:
     return float(unit * np.quantile(distances[distances > 0], level, overwrite_input=True))
 
 
-def bulk_distances(column: Array, unit: Any) -> tuple[Array, Array]:
+def bulk_distances(column: Array, unit: Array | float) -> tuple[Array, Array]:
     """Return the rows' sorted distances from their median, and how many lie short of any void.
 
     A void is an unusually large jump between successive distances, beyond the nearest 55% of the

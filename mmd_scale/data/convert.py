@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import dask
 import numpy as np
@@ -16,7 +16,10 @@ from mmd_scale.data.side_by_side import SideBySide, joined
 from mmd_scale.data.summarised import Summarised
 from mmd_scale.data.zarr_arrays import from_zarr
 from mmd_scale.errors import one_of
-from mmd_scale.types import Array
+from mmd_scale.types import Array, Frame, MaybeLazyArray
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # Neighbouring small Dask chunks are joined into chunks of at most this many numbers. The work on
 # this many takes about ten times as long as Dask's overhead for a task.
@@ -104,7 +107,7 @@ def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
     return data, columns
 
 
-def _as_array(data: Any, name: str) -> Any:
+def _as_array(data: Any, name: str) -> MaybeLazyArray:
     """Return data as a NumPy array, or as a Dask array if it is lazy. Masked values are NaN."""
     if is_a(data, "xarray", "DataArray"):
         data = data.data if data.chunks or data.variable._in_memory else data.chunk({}).data
@@ -130,7 +133,7 @@ def column_labels(data: Any) -> tuple[str, ...] | None:
     return None
 
 
-def _frame_as_floats(frame: Any, name: str) -> Any:
+def _frame_as_floats(frame: Frame, name: str) -> MaybeLazyArray:
     """Return a pandas table as a NumPy matrix of floats, or a Dask table as a Dask matrix."""
     numeric = all(dtype.kind in "biuf" for dtype in frame.dtypes)
     if dask.is_dask_collection(frame):
@@ -141,7 +144,7 @@ def _frame_as_floats(frame: Any, name: str) -> Any:
     return (frame if numeric else _floats(frame, name)).to_numpy(np.float64, na_value=np.nan)
 
 
-def _floats(frame: Any, name: str) -> Any:
+def _floats(frame: pd.DataFrame, name: str) -> pd.DataFrame:
     """Return a pandas table with each column converted by ``as_floats``."""
     import pandas as pd
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import dask
 import numpy as np
@@ -18,7 +18,10 @@ import numpy as np
 from mmd_scale.data.frames import as_pandas, as_series, is_a, is_frame
 from mmd_scale.data.hashing import hash_numbers
 from mmd_scale.runtime import execution
-from mmd_scale.types import EXACT_IN_A_FLOAT, Array
+from mmd_scale.types import EXACT_IN_A_FLOAT, Array, Frame
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 #: A sequence's hash is a polynomial in this odd number, modulo 2**64, so that parts add up. Stores
 #: hold the result, so the number must never change.
@@ -74,7 +77,7 @@ def _describe(value: Any) -> Any:
     return repr(value.item() if isinstance(value, np.generic) else value)
 
 
-def _describe_table(table: Any) -> Any:
+def _describe_table(table: Frame) -> Any:
     """Return a table's column names, the orders of its categories, and the hash of its rows."""
     orders = {
         str(name): list(map(repr, dtype.categories))
@@ -103,7 +106,7 @@ def _hash_parts(hash_part: Any, parts: Any) -> SequenceHash:
     )
 
 
-def _table_hash(table: Any) -> SequenceHash:
+def _table_hash(table: pd.DataFrame) -> SequenceHash:
     return SequenceHash.of(hash_rows(table))
 
 
@@ -111,7 +114,7 @@ def _array_hash(array: Array) -> SequenceHash:
     return SequenceHash.of(hash_values(np.ravel(array)))
 
 
-def hash_rows(table: Any) -> Array:
+def hash_rows(table: pd.DataFrame) -> Array:
     """Return 64 bits for each row of a pandas table, which depend on its values alone."""
     hashes = np.zeros(len(table), np.uint64)
     for _, column in table.items():

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from mmd_scale.data.rows import Block
 from mmd_scale.data.summary import FOLD, ORDER, Grid, Summary
-from mmd_scale.types import Array
+from mmd_scale.types import Array, SparseArray
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def _rows_and_folds(samples: Sequence[Block], counts: Sequence[int]) -> tuple[Ar
     return np.concatenate([sample.x for sample in samples]), np.concatenate(labels).astype(np.int16)
 
 
-def _indicators(labels: Array, count: int) -> Any:
+def _indicators(labels: Array, count: int) -> SparseArray:
     """Return a sparse matrix (row, fold) with a 1 at each row's fold."""
     row_starts = np.arange(len(labels) + 1)
     return sparse.csr_array((np.ones(len(labels)), labels, row_starts), (len(labels), count))

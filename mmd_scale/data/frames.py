@@ -8,12 +8,15 @@ import math
 import numbers
 import sys
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask
 import numpy as np
 
-from mmd_scale.types import EXACT_IN_A_FLOAT, Array
+from mmd_scale.types import EXACT_IN_A_FLOAT, Array, Frame
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 #: The key in a table's ``attrs`` that says that its index is only its rows' positions.
 POSITIONAL = "mmd_scale_positional"
@@ -66,7 +69,7 @@ def as_pandas(data: Any) -> Any:
     return _from_narwhals(frame, library) if isinstance(frame, nw.DataFrame) else data
 
 
-def _from_columns(columns: dict[Any, Any]) -> Any:
+def _from_columns(columns: dict[Any, Any]) -> pd.DataFrame:
     """Return a dict of columns as a table. Its rows go by position, unless a column has labels."""
     import pandas as pd
 
@@ -76,7 +79,7 @@ def _from_columns(columns: dict[Any, Any]) -> Any:
     return table
 
 
-def _from_narwhals(frame: Any, library: str) -> Any:
+def _from_narwhals(frame: Any, library: str) -> pd.DataFrame:
     """Return a table of narwhals in pandas' types, in which whole numbers stay exact."""
     import narwhals as nw
     import pandas as pd
@@ -101,7 +104,7 @@ def _from_narwhals(frame: Any, library: str) -> Any:
     return table
 
 
-def from_arrow(values: Any) -> Any:
+def from_arrow(values: Any) -> pd.Series:
     """Return a column of Arrow as one of pandas. A gap does not turn integers into floats."""
     import pandas as pd
     import pyarrow as pa
@@ -117,7 +120,7 @@ def from_arrow(values: Any) -> Any:
     return values.to_pandas(date_as_object=False)
 
 
-def as_series(labels: Any) -> Any:
+def as_series(labels: Any) -> pd.Series:
     """Return a list, an array or an index of labels as a Series. Whole numbers stay exact."""
     import pandas as pd
 
@@ -136,7 +139,7 @@ def holds_labels(dtype: Any) -> bool:
     return dtype.kind in "OUST" and not str(dtype).startswith("decimal")
 
 
-def with_numbers(table: Any) -> Any:
+def with_numbers(table: Frame) -> Frame:
     """Return a table whose columns of Python's numbers, held as objects, have a numeric type."""
     for name, dtype in table.dtypes.items():
         if not (dtype == np.dtype(object) or str(dtype).startswith("decimal")):
@@ -154,14 +157,14 @@ def with_numbers(table: Any) -> Any:
     return table
 
 
-def _holds_numbers(column: Any) -> bool:
+def _holds_numbers(column: pd.Series) -> bool:
     """Return whether a column has some values, all of them real numbers and none a boolean."""
     present = column.dropna()
     is_number = (isinstance(v, numbers.Real | Decimal) and not isinstance(v, bool) for v in present)
     return len(present) > 0 and all(is_number)
 
 
-def _as_exact_numbers(column: Any) -> Any:
+def _as_exact_numbers(column: pd.Series) -> pd.Series:
     """Return a column of numbers as 64-bit integers if all are whole, and else as floats.
 
     One value of the type float, even 2.0, makes them all floats. Whole numbers beyond 64 bits stay

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from mmd_scale.arrays import TINY
@@ -60,7 +58,7 @@ def between_runs(influence: Array) -> tuple[Array, Array]:
     return steps.mean(axis=-2), clipped / (1 + _DEVIATIONS * deviation)
 
 
-def clear_effect(influence: Array) -> Any:
+def clear_effect(influence: Array) -> Array | float:
     """Return the largest variance inflation of ``between_runs`` that has evidence, or else 1."""
     effects, evidence = between_runs(influence)
     return np.where(evidence > 1, effects, 1).max(axis=-1, initial=1)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import base64
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mmd_scale.errors import warn
 
+if TYPE_CHECKING:
+    import dask.array as da
+    import zarr
+
 #: The size that a stored array's small chunks are joined to: 16 MB, which dwarfs a task's cost.
 CHUNK_BYTES = 2**24
 
 
-def from_zarr(stored: Any) -> Any:
+def from_zarr(stored: zarr.Array) -> da.Array:
     """Return a Dask array of whole stored chunks, decoded if xarray wrote it.
 
     An array that is empty or has no axes is returned as a NumPy array.
@@ -39,7 +43,7 @@ def from_zarr(stored: Any) -> Any:
     return xr.decode_cf(xr.Dataset({"values": variable}), decode_timedelta=False)["values"].data
 
 
-def zarr_coding(stored: Any) -> dict[str, Any]:
+def zarr_coding(stored: zarr.Array) -> dict[str, Any]:
     """Return the attributes by which xarray would mask, scale or date the array's numbers."""
     keys = "scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned", "units"
     coding = {key: stored.attrs[key] for key in keys if key in stored.attrs}
@@ -53,7 +57,7 @@ def zarr_coding(stored: Any) -> dict[str, Any]:
     return coding
 
 
-def _own_fill(stored: Any) -> Any:
+def _own_fill(stored: zarr.Array) -> Any:
     """Return the value in an array's cells that were never written, if it marks them as missing.
 
     NaN needs no mark, and 0 is zarr's default and a real count.
@@ -62,7 +66,7 @@ def _own_fill(stored: Any) -> Any:
     return fill if fill and not np.isnan(fill) else None
 
 
-def unwritten(stored: Any, chunks: Any) -> Any:
+def unwritten(stored: zarr.Array, chunks: Any) -> da.Array | None:
     """Return a lazy mask of the cells that an array's own fill value marks, or None if none can."""
     import dask.array as da
 
@@ -77,7 +81,7 @@ def _number_in(text: str) -> float:
     return float(text)
 
 
-def warn_of_unwritten_chunks(stored: Any) -> None:
+def warn_of_unwritten_chunks(stored: zarr.Array) -> None:
     """Warn if some of an array's chunks were never written, unless its fill value is NaN.
 
     zarr also leaves out a chunk whose values all equal the fill value. Real counts can all be 0,

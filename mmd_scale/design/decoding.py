@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from mmd_scale.data.frames import in_days, is_frame, with_numbers
 from mmd_scale.design.design import Design
 from mmd_scale.runtime.process import ignoring_warnings
 from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _TRIAL_ROWS = (
     64  # the rows that ``first_rows`` returns, few enough to try a user's function on cheaply
@@ -38,13 +41,13 @@ class Decoder:
     flat: bool
 
     @classmethod
-    def of(cls, design: Design, head: Any) -> Decoder:
+    def of(cls, design: Design, head: Array | pd.DataFrame) -> Decoder:
         """Return the decoder for covariates whose first rows are ``head``."""
         if isinstance(head, np.ndarray):
             return cls(design, {"": _column_type(head.dtype)}, head.ndim == 1)
         return cls(design, {name: _column_type(each) for name, each in head.dtypes.items()}, False)
 
-    def __call__(self, x: Array) -> Any:
+    def __call__(self, x: Array) -> Array | pd.DataFrame:
         """Return a copy of some rows, as the user gave them."""
         encoder = self.design.encoder
         was_an_array = "" in self.types
@@ -120,7 +123,7 @@ def _typed(values: Array, column_type: Any) -> Any:
     return values.astype(column_type if all_integers else float)
 
 
-def first_rows(covariates: Any) -> Any:
+def first_rows(covariates: Any) -> Array | pd.DataFrame:
     """Return a few rows of a table or an array, in memory, and with few gaps."""
     if isinstance(covariates, Labelled):
         few = np.asarray(covariates.values[:_TRIAL_ROWS])
@@ -140,7 +143,7 @@ def first_rows(covariates: Any) -> Any:
     return head.astype(dict.fromkeys(texts, object)).infer_objects().reset_index(drop=True)
 
 
-def plainly_typed(head: Any) -> Any:
+def plainly_typed(head: pd.DataFrame) -> pd.DataFrame:
     """Return a table with its categories as plain labels, and its dates and durations in days."""
     categorical = [name for name, each in head.dtypes.items() if each == "category"]
     return head.astype(dict.fromkeys(categorical, object)).infer_objects().apply(in_days)

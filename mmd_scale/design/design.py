@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -32,7 +32,10 @@ from mmd_scale.design.parsing import Parsed, Term
 from mmd_scale.design.r_rules import as_in_r
 from mmd_scale.design.variables import Variable
 from mmd_scale.errors import nearest
-from mmd_scale.types import Array
+from mmd_scale.types import Array, Frame, FrameColumn
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,7 +161,7 @@ class Design:
 
     @classmethod
     def of_terms(
-        cls, text: str, parsed: Parsed, learnt: Mapping[str, Variable], examples: Any
+        cls, text: str, parsed: Parsed, learnt: Mapping[str, Variable], examples: pd.DataFrame
     ) -> Design:
         """Return the design of a formula whose variables have learnt all that they need.
 
@@ -268,7 +271,7 @@ class Design:
 
 
 def _response_encoder(
-    terms: Sequence[Term], learnt: Mapping[str, Variable], examples: Any
+    terms: Sequence[Term], learnt: Mapping[str, Variable], examples: pd.DataFrame
 ) -> Encoder:
     """Return the encoder of a formula's left side, which gives a class as its index from 0."""
     left = {factor: learnt[factor] for factor in _factors_of(terms)}
@@ -304,13 +307,13 @@ def _check_same_contrasts(now: Variable, before: Variable, coding: Array) -> Non
             )
 
 
-def _dates_in(table: Any) -> tuple[str, ...]:
+def _dates_in(table: Frame) -> tuple[str, ...]:
     """Return the names of a table's columns of dates."""
     return tuple(name for name, dtype in table.dtypes.items() if dtype.kind == "M")
 
 
 def _learn(
-    table: Any,
+    table: Frame,
     expressions: Mapping[str, Expression],
     others: Sequence[Columns],
     earlier: Mapping[str, Variable],
@@ -344,7 +347,9 @@ def _learn(
     return learnt, gathered.examples[:1], reads
 
 
-def _check_booleans(terms: Sequence[Term], learnt: Mapping[str, Variable], examples: Any) -> None:
+def _check_booleans(
+    terms: Sequence[Term], learnt: Mapping[str, Variable], examples: pd.DataFrame
+) -> None:
     """Refuse a term in which a boolean would get one column here, and two in R.
 
     R takes a boolean for a factor. It gives each value a column if the formula lacks the same term
@@ -398,7 +403,7 @@ def response_column(data: Any, labels: Sequence[Any] = (), unused: Sequence[Any]
     return columns
 
 
-def table_of(data: Any, argument: str) -> Any:
+def table_of(data: Any, argument: str) -> Frame:
     """Return a formula's table, with text for its columns' names."""
     data = as_pandas(dict(data) if isinstance(data, Mapping) else data)
     if not is_frame(data):
@@ -406,7 +411,7 @@ def table_of(data: Any, argument: str) -> Any:
     return _with_text_names(data, argument)
 
 
-def _with_text_names(table: Any, argument: str) -> Any:
+def _with_text_names(table: Frame | FrameColumn, argument: str) -> Frame:
     """Return a table whose columns' names are text. Refuse two columns of one name."""
     frame = table.to_frame() if table.ndim == 1 else table
     names = list(map(str, frame.columns))
@@ -415,7 +420,7 @@ def _with_text_names(table: Any, argument: str) -> Any:
     return frame if names == list(frame.columns) else frame.rename(columns=str)
 
 
-def _columns_read_by(table: Any, encoder: Encoder, argument: str) -> Any:
+def _columns_read_by(table: Frame, encoder: Encoder, argument: str) -> Frame:
     """Return the columns of a table that an encoder reads. Refuse a table that lacks one."""
     absent = [name for name in encoder.columns if name not in table.columns]
     if absent:

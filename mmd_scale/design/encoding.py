@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from mmd_scale.design.parsing import MOST_PARAMETERS, Term, too_large
 from mmd_scale.design.smooths import is_smooth
 from mmd_scale.design.variables import Variable
 from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _SPARSEST = 8  # columns to an entry, from which sparse products are quicker than dense ones
 
@@ -118,7 +121,7 @@ class Encoder:
         )
         return Packing(self.width, spans) if spans else None
 
-    def matrix(self, packing: Packing | None, lenient: bool, table: Any) -> Array:
+    def matrix(self, packing: Packing | None, lenient: bool, table: pd.DataFrame) -> Array:
         """Return the columns of a pandas table's rows. A row with a missing value has NaN.
 
         The rows are packed if there is a ``packing``. A row with a level that the fit never saw, or
@@ -150,7 +153,7 @@ class Encoder:
         out[unseen_level] = np.nan
         return out
 
-    def _gaps(self, table: Any) -> Array:
+    def _gaps(self, table: pd.DataFrame) -> Array:
         """Return a mask (rows, width) of the entries whose terms read a missing value."""
         gaps = np.zeros((len(table), self.width), bool)
         for product, span in zip(self.products, self.spans, strict=True):
@@ -159,7 +162,7 @@ class Encoder:
                 gaps[:, slice(*span)] |= table[columns].isna().to_numpy().any(axis=1, keepdims=True)
         return gaps
 
-    def _within_range(self, table: Any, lenient: bool) -> Array:
+    def _within_range(self, table: pd.DataFrame, lenient: bool) -> Array:
         """Return a mask of the rows within every variable's range. Refuse others unless lenient."""
         within = np.ones(len(table), bool)
         for variable in self.variables.values():
@@ -171,7 +174,7 @@ class Encoder:
         return within
 
 
-def faults(encoder: Encoder, table: Any) -> Array:
+def faults(encoder: Encoder, table: pd.DataFrame) -> Array:
     """Return for each row why it cannot be encoded, or an empty text if it can."""
     reasons = np.full(len(table), "", object)
     for name in encoder.columns:
@@ -276,7 +279,7 @@ def check_size(
 
 
 def lay_out(
-    terms: Sequence[Term], variables: Mapping[str, Variable], examples: Any
+    terms: Sequence[Term], variables: Mapping[str, Variable], examples: pd.DataFrame
 ) -> tuple[Encoder, list[str]]:
     """Return the encoder of some terms and its columns' names, without any intercept.
 

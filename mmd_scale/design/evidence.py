@@ -6,7 +6,7 @@ import ast
 import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import dask
 import numpy as np
@@ -20,7 +20,10 @@ from mmd_scale.data.rows import COUNT, WEIGHT
 from mmd_scale.design.expressions import Expression, calls_in
 from mmd_scale.design.functions import STATEFUL
 from mmd_scale.runtime import execution
-from mmd_scale.types import Array
+from mmd_scale.types import Array, Frame
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 #: Knots are learnt from every row, up to this many different ones. Their quantiles are then
 #: within a thousandth of the whole column's, and memory stays flat.
@@ -41,7 +44,7 @@ class Moments(NamedTuple):
     squares: float
 
     @classmethod
-    def of(cls, counts: Array, means: Array, squares: Any = 0.0) -> Moments:
+    def of(cls, counts: Array, means: Array, squares: Array | float = 0.0) -> Moments:
         """Return the pooled moments of groups, from their counts, means and sums of squares."""
         mean = counts @ means / max(counts.sum(), 1)
         return cls(counts.sum(), mean, np.sum(squares) + counts @ (means - mean) ** 2)
@@ -95,7 +98,7 @@ class Evidence:
 
 
 def gather(
-    table: Any, expressions: Sequence[Expression], others: Sequence[Columns]
+    table: Frame, expressions: Sequence[Expression], others: Sequence[Columns]
 ) -> tuple[Evidence, int]:
     """Return the evidence of a table of pandas or Dask, and how often its source was read.
 
@@ -122,7 +125,7 @@ def _evidence_of(
     expressions: Sequence[Expression],
     unordered: Collection[str],
     others: Sequence[Columns],
-    table: Any,
+    table: pd.DataFrame,
     *pieces: Any,
 ) -> Evidence:
     """Return the evidence of one pandas table. ``pieces`` are the same rows of the ``others``.
@@ -144,7 +147,7 @@ def _evidence_of(
     return evidence
 
 
-def _row_counts(table: Any, others: Sequence[Columns], pieces: Sequence[Any]) -> Array:
+def _row_counts(table: pd.DataFrame, others: Sequence[Columns], pieces: Sequence[Any]) -> Array:
     """Return how many rows each row stands for, which is 0 if it is incomplete or has no weight."""
     counts = table.notna().all(axis=1).to_numpy(float)
     for each, piece in zip(others, pieces, strict=True):
@@ -156,7 +159,7 @@ def _row_counts(table: Any, others: Sequence[Columns], pieces: Sequence[Any]) ->
     return counts
 
 
-def may_be_factor(expression: Expression, table: Any) -> bool:
+def may_be_factor(expression: Expression, table: Frame) -> bool:
     """Return whether an expression's values can be levels, as far as the columns' types show."""
     if expression.factor_call or expression.learning_calls:
         return bool(expression.factor_call)
@@ -169,7 +172,7 @@ def may_be_factor(expression: Expression, table: Any) -> bool:
 def _note_levels(
     evidence: Evidence,
     expression: Expression,
-    table: Any,
+    table: pd.DataFrame,
     complete: Array,
     unordered: Collection[str],
 ) -> None:
@@ -203,7 +206,7 @@ def _few_enough(levels: dict[Any, bool]) -> dict[Any, bool]:
 
 
 def _note_numbers(
-    evidence: Evidence, expressions: Sequence[Expression], table: Any, times: Array
+    evidence: Evidence, expressions: Sequence[Expression], table: pd.DataFrame, times: Array
 ) -> None:
     """Record the moments of stateful calls' arguments, and a sample of the rows that they read.
 
@@ -234,7 +237,7 @@ def _note_numbers(
     evidence.sample = _thinned(pd.concat([rows.assign(**{TIMES: times}), extremes]))
 
 
-def _thinned(rows: Any) -> Any:
+def _thinned(rows: pd.DataFrame) -> pd.DataFrame:
     """Return at most ``MOST_SAMPLED`` distinct rows with their total ``TIMES``, and the extremes.
 
     The rows kept are those of least hash, so the choice does not depend on where a row lies. The
@@ -251,7 +254,7 @@ def _thinned(rows: Any) -> Any:
     return pd.concat([sampled, extremes], ignore_index=True)
 
 
-def _examples(rows: Any) -> Any:
+def _examples(rows: pd.DataFrame) -> pd.DataFrame:
     """Return rows spread over a table, and those with the extremes of each numeric column."""
     if len(rows) <= _EXAMPLES:
         return rows

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from keyword import kwlist
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,6 +23,10 @@ from mmd_scale.data.levels import is_time, meaning, places
 from mmd_scale.design import functions
 from mmd_scale.design.functions import ALLOWED, ELEMENTWISE, STATEFUL
 from mmd_scale.errors import nearest
+from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 #: What each call of a ``STATEFUL`` function has learnt from the data, by the call's text.
 Learnt = dict[str, dict[str, Any]]
@@ -202,7 +206,7 @@ class Expression:
                 sides += map(name_of, [node.left, *node.comparators])
         return [name for name in self.columns if name in sides]
 
-    def in_order(self, table: Any, name: str) -> Any:
+    def in_order(self, table: pd.DataFrame, name: str) -> pd.Series:
         """Return a column of ``orders`` with the order that it had at the fit, whatever its type.
 
         A label that has no place in that order becomes a gap.
@@ -423,7 +427,7 @@ class _Evaluation:
                 return float(np.float32(value))
         return value
 
-    def _column(self, name: str) -> Any:
+    def _column(self, name: str) -> pd.Series:
         """Return a column of the table, with integers as floats, since they overflow silently."""
         if name in self.expression.orders:
             return self.expression.in_order(self.table, name)
@@ -450,7 +454,7 @@ class _Evaluation:
         return self._lookup(name)(*arguments, **options)
 
 
-def _as_truths(value: Any) -> Any:
+def _as_truths(value: Array | pd.Series) -> Array:
     """Return an operand of logic as true and false, which it may hold as 1 and 0."""
     numbers = as_floats(value, "a side of & or |") if np.ndim(value) else np.float64(value)
     if not np.isin(numbers, (0, 1)).all():

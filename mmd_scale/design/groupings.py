@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import dask
 import numpy as np
@@ -22,7 +22,10 @@ from mmd_scale.design.parsing import Bar
 from mmd_scale.design.saving import design_state, restore_design
 from mmd_scale.errors import nearest
 from mmd_scale.runtime import execution
-from mmd_scale.types import Array
+from mmd_scale.types import Array, Frame
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 #: The number of a level that the fit never saw.
 NEW = -1
@@ -89,7 +92,7 @@ class Grouping:
             blocks += list(side_effects[:, None]) if side.independent else [side_effects]
         return blocks
 
-    def encoded(self, table: Any) -> list[Columns]:
+    def encoded(self, table: Frame) -> list[Columns]:
         """Return a table's rows as Columns: the level's number, then the slopes' covariates."""
         table = table_of(table, "the factor's table")
         _check_has_columns(table, self.columns, None)
@@ -97,7 +100,7 @@ class Grouping:
         numbers = Columns(label, table[list(self.columns)], self.numbers, 1, [label])
         return [numbers, *(s.design.covariates(table) for s in self.sides if s.design.width)]
 
-    def numbers(self, table: Any) -> Array:
+    def numbers(self, table: pd.DataFrame) -> Array:
         """Return each row's level number, of shape (rows, 1), or NaN for a missing label.
 
         A level that the fit never saw is ``NEW``. For an absorbed factor it is refused, or is NaN
@@ -168,7 +171,7 @@ class Grouping:
 
 
 def learn(
-    bars: Sequence[Bar], absorbed: Sequence[str], table: Any, design_of: Callable[[str], Design]
+    bars: Sequence[Bar], absorbed: Sequence[str], table: Frame, design_of: Callable[[str], Design]
 ) -> tuple[Grouping, ...]:
     """Return a grouping for each factor after a bar, then for each ``absorbed`` one, in one pass.
 
@@ -193,7 +196,7 @@ def learn(
     )
 
 
-def _levels_of(factors: Sequence[Sequence[str]], table: Any) -> list[Any]:
+def _levels_of(factors: Sequence[Sequence[str]], table: Frame) -> list[Any]:
     """Return a pandas index of the levels of each factor, which is given by its columns."""
     table = table[list(dict.fromkeys(name for columns in factors for name in columns))]
     if not dask.is_dask_collection(table):
@@ -202,7 +205,7 @@ def _levels_of(factors: Sequence[Sequence[str]], table: Any) -> list[Any]:
     return execution.map_reduce("levels", list, [(part,) for part in parts], _merged)
 
 
-def _check_has_columns(table: Any, names: Sequence[str], argument: str | None) -> None:
+def _check_has_columns(table: Frame, names: Sequence[str], argument: str | None) -> None:
     """Refuse a table that lacks a column. ``argument`` named them, and is None for new rows."""
     for name in names:
         if name not in table.columns:
@@ -234,7 +237,7 @@ def _checked(grouping: Grouping) -> Grouping:
     return grouping
 
 
-def _labels(table: Any) -> Any:
+def _labels(table: pd.DataFrame) -> pd.Index:
     """Return a table's rows as a pandas Index or MultiIndex, with categories as plain values."""
     import pandas as pd
 
@@ -245,7 +248,7 @@ def _labels(table: Any) -> Any:
     return indexes[0] if len(indexes) == 1 else pd.MultiIndex.from_arrays(indexes)
 
 
-def _in_type_of(labels: Any, levels: Any) -> Any:
+def _in_type_of(labels: pd.Index, levels: pd.Index) -> pd.Index:
     """Return labels in a form that ``levels.get_indexer`` can match, as 2 for the text "2".
 
     Where they need converting, each becomes the level that means the same, or None if none does.
@@ -265,26 +268,26 @@ def _in_type_of(labels: Any, levels: Any) -> Any:
     return pd.Index(matches[codes], dtype=object)
 
 
-def _type_of(labels: Any) -> str:
+def _type_of(labels: pd.Index) -> str:
     """Return a name that is the same for labels that pandas can match with each other."""
     if labels.dtype.kind in "iuf":
         return "single precision" if str(labels.dtype).lower() == "float32" else "number"
     return str(labels.inferred_type if labels.dtype.kind == "O" else labels.dtype)
 
 
-def _texts(labels: Any) -> list[str]:
+def _texts(labels: pd.Index) -> list[str]:
     """Return labels as text. A number in single precision gets no more digits than it has."""
     return list(map(str, labels.to_numpy() if labels.dtype.kind == "f" else labels))
 
 
-def _for_json(labels: Any) -> list[Any]:
+def _for_json(labels: pd.Index) -> list[Any]:
     """Return labels as JSON holds them."""
     if labels.dtype.kind == "f":
         return list(map(float, _texts(labels)))
     return labels.tolist() if labels.dtype.kind in "biu" else _texts(labels)  # type: ignore[no-any-return]
 
 
-def _distinct(factors: Sequence[Sequence[str]], table: Any) -> list[Any]:
+def _distinct(factors: Sequence[Sequence[str]], table: pd.DataFrame) -> list[Any]:
     """Return what ``_levels_of`` does, for a pandas table."""
     return [_labels(table[list(columns)].dropna().drop_duplicates()) for columns in factors]
 
@@ -294,7 +297,7 @@ def _merged(parts: Sequence[list[Any]]) -> list[Any]:
     return [first.append(rest).unique() for first, *rest in zip(*parts, strict=True)]
 
 
-def _in_order(levels: Any) -> Any:
+def _in_order(levels: pd.Index) -> pd.Index:
     """Return the levels sorted, by their ``repr`` if they cannot be compared."""
     try:
         return levels.sort_values()

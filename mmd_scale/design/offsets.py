@@ -6,7 +6,7 @@ import ast
 import functools
 import numbers
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmd_scale.data.assembly import Columns
 from mmd_scale.data.frames import with_numbers
@@ -15,6 +15,9 @@ from mmd_scale.design.encoding import Encoder, Part, Product
 from mmd_scale.design.expressions import Expression, name_of, names_in, syntax_tree
 from mmd_scale.design.functions import ELEMENTWISE, is_listed
 from mmd_scale.design.variables import Variable
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def is_expression(text: str) -> bool:
@@ -63,7 +66,7 @@ class _NumbersWrittenOut(ast.NodeTransformer):
         return ast.Name(f"({float(value)!r})") if isinstance(value, numbers.Real) else node
 
 
-def offset_column(expression: Expression, table: Any) -> Columns:
+def offset_column(expression: Expression, table: pd.DataFrame) -> Columns:
     """Return the offset of a table's rows, which must have the expression's columns."""
     encoder = Encoder({"offset": Variable(expression)}, [Product((Part("offset", 1),))])
     source = with_numbers(table.rename(columns=str)[encoder.columns])

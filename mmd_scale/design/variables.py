@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from mmd_scale.design.expressions import Expression, Learnt, calls_in, name_of
 from mmd_scale.errors import nearest
 from mmd_scale.notes import note, warn_of
 from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 #: Far rows have set a standard deviation that is this many times the range of the middle 80%. A
 #: normal's is 0.4 times that range, and a lognormal's with s = 2 is 4 times.
@@ -58,7 +61,7 @@ class Variable:
         """The variable's name in messages."""
         return self.expression.column or ast.unparse(self.expression.core)
 
-    def numbers(self, table: Any) -> Array:
+    def numbers(self, table: pd.DataFrame) -> Array:
         """Return the variable's values on rows that have no gaps, of shape (rows, columns)."""
         from formulaic.utils.cast import as_columns
 
@@ -71,7 +74,7 @@ class Variable:
             raise ValueError(f"{self.expression.argument}: {self.name} has no value for each row")
         return as_floats(value, f"{self.expression.argument}: {self.name}")[:, None]
 
-    def beyond_range(self, table: Any) -> Beyond | None:
+    def beyond_range(self, table: pd.DataFrame) -> Beyond | None:
         """Return the rows outside a B-spline's ends, or with a label that an order lacks.
 
         The result is None if there is no such row. A spline that extrapolates has none.
@@ -100,7 +103,7 @@ class Variable:
                 return Beyond(outside, words, reason)
         return None
 
-    def codes(self, table: Any, lenient: bool) -> Array:
+    def codes(self, table: pd.DataFrame, lenient: bool) -> Array:
         """Return each row's place among the levels, or -1 where it counts as missing.
 
         A level that the fit never saw counts as missing if ``lenient``, and is otherwise refused.
@@ -257,7 +260,7 @@ def _within_the_gaps(x: Array) -> Array:
     return x
 
 
-def _repeated(sample: Any) -> Any:
+def _repeated(sample: pd.DataFrame) -> pd.DataFrame:
     """Return the sample with each row as often as the table has it, or in that proportion."""
     times = sample[TIMES].to_numpy()
     # Equal rows are many only where the different ones are few, and can then be thinned.
@@ -284,7 +287,7 @@ def _check_centre(name: str, x: Array) -> None:
         warn_of([note("moved-centre", name=name.strip("`"), mean=x.mean(), median=middle)])
 
 
-def check_row_by_row(expression: Expression, learnt: Learnt, examples: Any) -> None:
+def check_row_by_row(expression: Expression, learnt: Learnt, examples: pd.DataFrame) -> None:
     """Refuse an expression whose value for a row changes with the rows that come with it.
 
     Only a Python caller's own functions can do that. They are tried on some rows together, then

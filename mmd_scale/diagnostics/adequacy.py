@@ -7,7 +7,6 @@ where it is large as well as clear, and otherwise a remark.
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from scipy.special import chdtri
@@ -116,7 +115,7 @@ def _shift_at_half_bandwidth(estimate: Estimate) -> Array:
     return np.where(evidence > design_effect(estimate), size, 0.0)
 
 
-def mean_score_test(scores: Array, count: Any) -> tuple[Array, Array]:
+def mean_score_test(scores: Array, count: Array | int) -> tuple[Array, Array]:
     """Return how far from 0 the mean of scores (groups, rows, p) is, and the evidence for that.
 
     The distance is in standard deviations of one row's scores, by Mahalanobis' measure. The

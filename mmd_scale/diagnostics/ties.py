@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -134,7 +133,7 @@ def _steps(values: Array, counts: Array) -> Array:
     return sorted_quantiles(np.sort(nearer), 0.5, 0, (counts > 1).sum(axis=1))
 
 
-def _bias_matters(estimate: Estimate, mean_score: Array) -> Any:
+def _bias_matters(estimate: Estimate, mean_score: Array) -> Array | bool:
     """Return whether a mean score biases the model's parameters enough to matter."""
     local = estimate.local
     of_the_model = ~estimate.problem.contamination.coordinate(mean_score.shape[-1])

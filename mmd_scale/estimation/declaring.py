@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask
 import numpy as np
@@ -47,6 +47,9 @@ from mmd_scale.regression.specification import (
     Specification,
 )
 from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def declare_regression(
@@ -334,7 +337,7 @@ def _beside_the_response(inputs: Inputs) -> list[Columns]:
     return [gaps, *inputs.option_columns((*GIVEN, *ROW_METADATA))]
 
 
-def _nan_at_gaps(rows: Any) -> Array:
+def _nan_at_gaps(rows: Array | pd.DataFrame) -> Array:
     import pandas as pd
 
     return np.where(pd.DataFrame(rows, copy=False).isna().any(axis=1), np.nan, 0.0)[:, None]

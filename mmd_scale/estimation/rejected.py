@@ -152,7 +152,7 @@ def _advice(model: ScoresRegression) -> str:
     return f"add a term, or give the spread a formula, such as '{model.family.parts[1].name} ~ x'"
 
 
-def _is_low(means: Array, counts: Array, overall: Any, spread: Any) -> Array:
+def _is_low(means: Array, counts: Array, overall: Array | float, spread: Array | float) -> Array:
     """Return a mask of the sets whose mean closeness is low, and significantly so by Bonferroni.
 
     ``counts`` are the sets' numbers of rows. ``overall`` and ``spread`` are the mean and the

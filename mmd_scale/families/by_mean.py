@@ -62,7 +62,7 @@ class NormalWithErrors(Normal):
     # The law is symmetric, but a kernel's standard errors are too rough for so few rows.
     symmetric = False
 
-    def spread(self, values: PartValues, trials: Any) -> Any:
+    def spread(self, values: PartValues, trials: Array | None) -> Any:
         return values[1] if trials is None else np.hypot(values[1], trials)
 
     def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
@@ -202,7 +202,7 @@ class Beta(Family):
     parts = Part("mean", LOGIT), Part("precision", LOG)
     support = "strictly between 0 and 1"
 
-    def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
+    def arguments(self, values: PartValues, trials: Array | float | None) -> dict[str, Any]:
         mean, precision = values
         return {"a": mean * precision + TINY, "b": (1 - mean) * precision + TINY}
 
@@ -323,7 +323,7 @@ class Binomial(Family):
     atoms = (0.0,)
     takes_trials = True
 
-    def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
+    def arguments(self, values: PartValues, trials: Array | float) -> dict[str, Any]:
         return {"n": np.asarray(trials).astype(int), "p": values[0]}
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
@@ -341,7 +341,7 @@ class BetaBinomial(Enumerated, Binomial):
 
     name, parts = "betabinom", Beta.parts
 
-    def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
+    def arguments(self, values: PartValues, trials: Array | float) -> dict[str, Any]:
         return {"n": np.asarray(trials).astype(int), **Beta().arguments(values, trials)}
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:

@@ -140,7 +140,7 @@ def family_state(family: Family) -> dict[str, Any]:
     return {"classes": {"labels": labels, "link": link, "mislabelled": clean is not family}}
 
 
-def _for_json(label: Any) -> Any:
+def _for_json(label: float | str) -> float | str:
     """Return a label as a Python number or a string, which can be saved."""
     label = label.item() if isinstance(label, np.generic) else label
     return label if isinstance(label, int | float) else str(label)

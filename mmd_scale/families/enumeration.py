@@ -87,7 +87,7 @@ class _Masses(NamedTuple):
 class Enumerated(Family):
     """A family of counts whose distribution function adds up the masses of many rows at once."""
 
-    def cdf(self, y: Array, values: PartValues, trials: Any) -> Array:
+    def cdf(self, y: Array, values: PartValues, trials: Array | float | None) -> Array:
         chances = self._by_row(_Masses.cdf, np.floor(y), y, values, trials)
         last = LARGEST_COUNT if trials is None else trials
         return np.select([y < 0, y >= last], [0.0, 1.0], np.minimum(chances, 1.0))
@@ -116,7 +116,12 @@ class Enumerated(Family):
         return np.where(finite & np.isnan(quantiles), largest_counts, quantiles)
 
     def _by_row(
-        self, method: Callable[..., Array], at: Array, ends: Any, values: PartValues, trials: Any
+        self,
+        method: Callable[..., Array],
+        at: Array,
+        ends: Array | float,
+        values: PartValues,
+        trials: Array | float | None,
     ) -> Array:
         """Return ``method(masses, at)`` for each row, where ``method`` is one of ``_Masses``.
 
@@ -136,7 +141,7 @@ class Enumerated(Family):
                 results[piece] = method(masses, at[piece])
         return results.reshape(given[0].shape)
 
-    def _masses(self, end: float, values: PartValues, trials: Any) -> _Masses:
+    def _masses(self, end: float, values: PartValues, trials: Array | None) -> _Masses:
         """Return each law's masses at the nodes from 0 to ``end``.
 
         With many trials the mass may pile up at either end, so the nodes of the upper half mirror

@@ -125,7 +125,7 @@ class Family:
         """Return the number by which the responses are divided before a fit. It is usually 1."""
         return 1.0
 
-    def inside(self, y: Array, trials: Any = None) -> Array:
+    def inside(self, y: Array, trials: Array | float | None = None) -> Array:
         """Return which responses lie in the support, for some value of the parameters."""
         if self.discrete:
             return (y >= 0) & (y == np.round(y)) & (y <= (np.inf if trials is None else trials))
@@ -139,7 +139,7 @@ class Family:
             return LOG.apply(y + 0.5)
         return self.response_link.apply(y)
 
-    def cdf(self, y: Array, values: PartValues, trials: Any) -> Array:
+    def cdf(self, y: Array, values: PartValues, trials: Array | float | None) -> Array:
         """Return the chance of y or less."""
         return self._call("cdf", y, values, trials)
 
@@ -196,11 +196,13 @@ class Family:
         with np.errstate(all="ignore"), ignoring_warnings():
             return self.distribution.std(**self.arguments(values, trials))
 
-    def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
+    def draw(self, rng: np.random.Generator, values: PartValues, trials: Array | None) -> Array:
         """Return one response from each law, in the shape to which the values broadcast."""
         return self.distribution.rvs(**self.arguments(values, trials), random_state=rng)
 
-    def _call(self, method: str, at: Array, values: PartValues, trials: Any) -> Array:
+    def _call(
+        self, method: str, at: Array, values: PartValues, trials: Array | float | None
+    ) -> Array:
         """Return a method of the SciPy distribution at some points, without its warnings."""
         with np.errstate(all="ignore"), ignoring_warnings():
             return getattr(self.distribution, method)(at, **self.arguments(values, trials))

@@ -47,7 +47,7 @@ class ScipyFamily(Family):
         scale = [] if self.discrete else [Part("scale", LOG)]
         return *shapes, Part("loc", IDENTITY), *scale
 
-    def shape_parameters(self, data_spread: Any = 1.0) -> list[Parameter]:
+    def shape_parameters(self, data_spread: Array | float = 1.0) -> list[Parameter]:
         """Return the shapes as parameters with their bounds.
 
         The default prior of a whole-number shape has a width in proportion to ``data_spread``.

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit, logit, ndtr, ndtri
 
+from mmd_scale.types import Array
+
 LARGEST_EXPONENT = 700.0  # a float overflows past exp(709)
 #: A logarithm or a logit that stands for an infinite one. Its exponential cannot overflow, even
 #: when squared, and the chance of such a logit is 1 to the last digit.
@@ -29,20 +31,20 @@ class Link(NamedTuple):
     upper: float = math.inf
 
 
-def _same(x: Any) -> Any:
+def _same(x: Array | float) -> Array | float:
     return x
 
 
-def _exp(eta: Any) -> Any:
+def _exp(eta: Array | float) -> Array | float:
     """Return the exponential, capped so that it never overflows."""
     return np.exp(np.minimum(eta, LARGEST_EXPONENT))
 
 
-def _log_of_hazard(chance: Any) -> Any:
+def _log_of_hazard(chance: Array) -> Array:
     return np.log(-np.log1p(-chance))
 
 
-def _chance_of_log_hazard(eta: Any) -> Any:
+def _chance_of_log_hazard(eta: Array | float) -> Array | float:
     return -np.expm1(-_exp(eta))
 
 
@@ -73,11 +75,11 @@ def natural_link(lower: float, upper: float) -> Link:
     return Link(base.name, apply, inverse, lower, upper)
 
 
-def _stretched(base: Link, end: float, unit: float, value: Any) -> Any:
+def _stretched(base: Link, end: float, unit: float, value: Array | float) -> Array | float:
     """Return a ``base`` link of a value that is measured from an ``end``, in some ``unit``."""
     return np.sign(unit) * base.apply((value - end) / unit)
 
 
-def _unstretched(base: Link, end: float, unit: float, eta: Any) -> Any:
+def _unstretched(base: Link, end: float, unit: float, eta: Array | float) -> Array | float:
     """Return the inverse of ``_stretched``."""
     return end + unit * base.inverse(np.sign(unit) * eta)

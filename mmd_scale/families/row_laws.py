@@ -47,13 +47,13 @@ class RowLaws:
         pairs = zip(self.family.parts, self.coordinates, strict=False)
         return [part.link.inverse(coordinate) for part, coordinate in pairs]
 
-    def moved(self, k: int, step: Any) -> RowLaws:
+    def moved(self, k: int, step: Array | float) -> RowLaws:
         """Return the laws with a step added to one coordinate."""
         coordinates = list(self.coordinates)
         coordinates[k] = coordinates[k] + step
         return replace(self, coordinates=coordinates)
 
-    def unit(self, k: int) -> Any:
+    def unit(self, k: int) -> Array | float:
         """Return a change of one coordinate that moves the law by about its spread, or more."""
         is_location = k == 0 and self.family.moves == "loc"
         return self.family.spread(self.values, self.trials) if is_location else 1.0
@@ -93,7 +93,7 @@ class RowLaws:
         """The untruncated law's normal scores at the two limits."""
         return self._limit_score(self.low, -np.inf), self._limit_score(self.high, np.inf)
 
-    def _limit_score(self, limit: Any, without_one: float) -> Array:
+    def _limit_score(self, limit: Array | float | None, without_one: float) -> Array:
         """Return the normal score at each row's limit, or ``without_one`` where it has none."""
         if limit is None:
             return np.asarray(without_one)

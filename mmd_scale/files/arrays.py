@@ -7,7 +7,7 @@ import math
 import os
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,7 +22,11 @@ from mmd_scale.data.zarr_arrays import (
 from mmd_scale.errors import warn
 from mmd_scale.files.columns import HEAD_ROWS, Column, Request, by_default, check_width, find
 from mmd_scale.runtime import locations
-from mmd_scale.types import FLOAT_BYTES, Array
+from mmd_scale.types import FLOAT_BYTES, Array, MaybeLazyArray
+
+if TYPE_CHECKING:
+    import xarray as xr
+    import zarr
 
 #: A file of at most this many numbers, which take 32 MB, is read at once.
 IN_MEMORY = 2**22
@@ -85,7 +89,9 @@ def _npy_block(
     return numbers(start * d, count * d).reshape(count, d)
 
 
-def _by_position(matrix: Any, label: str, request: Request) -> tuple[Any, list[str] | None]:
+def _by_position(
+    matrix: MaybeLazyArray, label: str, request: Request
+) -> tuple[Any, list[str] | None]:
     """Return the columns that the request names by number, from 1, or all if it names none."""
     if not request.named:
         return matrix, None
@@ -121,14 +127,14 @@ def is_lone_array(path: str) -> bool:
     return isinstance(zarr.open(zarr_stores.at(path), mode="r"), zarr.Array)
 
 
-def _in_a_dataset(path: str, array: Any) -> bool:
+def _in_a_dataset(path: str, array: zarr.Array) -> bool:
     """Return whether a zarr array has named dimensions and lies in a group, as xarray's do."""
     named = "_ARRAY_DIMENSIONS" in array.attrs or getattr(array.metadata, "dimension_names", None)
     parent = os.path.dirname(path)
     return bool(named) and any(locations.exists(f"{parent}/{m}") for m in ("zarr.json", ".zgroup"))
 
 
-def _open_dataset(path: str) -> Any:
+def _open_dataset(path: str) -> xr.Dataset:
     """Return a zarr group as a lazy xarray Dataset. Refuse a group that xarray did not write."""
     import xarray as xr
 
@@ -145,7 +151,7 @@ def _open_dataset(path: str) -> Any:
 
 
 def _read_variables(
-    dataset: Any, stored: Any, label: str, request: Request
+    dataset: xr.Dataset, stored: Any, label: str, request: Request
 ) -> tuple[Any, list[str] | None]:
     """Return a dataset's chosen variables as one Dask matrix, and the names of its columns.
 

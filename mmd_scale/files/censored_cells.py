@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmd_scale.data.frames import is_a
 from mmd_scale.files.columns import SHOWN_CHARACTERS, Request
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # The side on which a response is censored, by the sign before its number.
 _SIDES = {"<": "left", "≤": "left", ">": "right", "≥": "right"}
 
 
-def split_off_sides(frame: Any, name: str, request: Request) -> tuple[Any, Any]:
+def split_off_sides(frame: pd.DataFrame, name: str, request: Request) -> tuple[Any, Any]:
     """Return the table with numbers in its column ``name``, and each row's side of censoring."""
     cells = frame[name]
     if is_a(frame, "dask.dataframe", "DataFrame"):
@@ -21,12 +24,12 @@ def split_off_sides(frame: Any, name: str, request: Request) -> tuple[Any, Any]:
     return frame.assign(**{name: _numbers(request, cells)}), _sides(cells)
 
 
-def _sides(cells: Any) -> Any:
+def _sides(cells: pd.Series) -> pd.Series:
     """Return "left", "right" or "none" for each cell, by the sign that it starts with."""
     return cells.astype("string").str.strip().str[:1].map(_SIDES).astype(object).fillna("none")
 
 
-def _numbers(request: Request, cells: Any) -> Any:
+def _numbers(request: Request, cells: pd.Series) -> pd.Series:
     """Return each cell's number without its sign of censoring. Refuse a cell that has none."""
     import pandas as pd
 

@@ -14,6 +14,7 @@ from mmd_scale.design import formulas, parsing
 from mmd_scale.design.expressions import calls_in, later_arguments, name_of, names_in, syntax_tree
 from mmd_scale.design.offsets import is_expression, parse_offset
 from mmd_scale.files.columns import Column, Request, by_default, find, folded, matching
+from mmd_scale.types import Frame
 
 #: A column is read as numbers, as levels in text, as keys of their own type, as times, or as
 #: cells such as <0.5.
@@ -63,7 +64,7 @@ class Choice:
             return chooser.as_wanted()
         return chooser.for_a_fit(with_heads)
 
-    def data_and_covariates(self, frame: Any) -> tuple[Any, Any]:
+    def data_and_covariates(self, frame: Frame) -> tuple[Any, Any]:
         """Return the data, and the covariates or None.
 
         The covariates include the columns that an option's expression reads, as log(exposure) does.
@@ -73,7 +74,7 @@ class Choice:
         covariates = [*self.covariates, *(name for name in self.roles if name not in aside)]
         return frame[self.fitted], frame[covariates] if self.covariates else None
 
-    def option_values(self, frame: Any) -> dict[str, Any]:
+    def option_values(self, frame: Frame) -> dict[str, Any]:
         """Return each by-row option as a column of the frame, a number or an expression's text."""
         values = {}
         for key, text in self.options.items():
@@ -83,7 +84,7 @@ class Choice:
                 values[key] = float(text) if is_number(text) else text
         return values
 
-    def keys(self, frame: Any) -> Any:
+    def keys(self, frame: Frame) -> Any:
         """Return the frame's columns that group the rows, or None if there are none."""
         return frame[self.by] if self.by else None
 

@@ -15,7 +15,7 @@ from mmd_scale.data.convert import Labelled
 from mmd_scale.data.rows import CLUSTERS
 from mmd_scale.design.formulas import without_offsets
 from mmd_scale.errors import abridged, nearest
-from mmd_scale.types import EXACT_IN_A_FLOAT, LONG_INTEGER, Array
+from mmd_scale.types import EXACT_IN_A_FLOAT, LONG_INTEGER, Array, MaybeLazyArray
 
 #: The options that have a value for each row, and that name their column by themselves.
 #: ``clusters`` and ``truncated`` are not among them, since each may name two.
@@ -211,7 +211,7 @@ class NoRows(ValueError):
     """A file holds no data. Among other files, it is passed over."""
 
 
-def masked(values: Any, codes: Sequence[float]) -> Any:
+def masked(values: Any, codes: Sequence[float]) -> MaybeLazyArray:
     """Return a NumPy or Dask array with NaN in place of the codes for a missing value."""
     return np.where(np.isin(values, codes), np.nan, values) if codes else values
 

@@ -74,7 +74,7 @@ class Piece(NamedTuple):
         except TypeError as error:
             raise ValueError(f"{self.path}: {error}") from None
 
-    def _masked(self, values: Any) -> Array:
+    def _masked(self, values: pa.ChunkedArray) -> Array:
         """Return Arrow values as floats, with NaN for the request's codes for a missing value."""
         codes = self.request.missing_numbers
         if pa.types.is_float32(values.type):
@@ -82,7 +82,7 @@ class Piece(NamedTuple):
                 codes = np.array(codes, np.float32).tolist()
         return masked(_floats(values), codes)  # type: ignore[no-any-return]
 
-    def with_nulls(self, values: Any) -> Any:
+    def with_nulls(self, values: Any) -> pa.ChunkedArray:
         """Return values of their own type, and null where one is NaN, blank or a code for a gap."""
         if pa.types.is_dictionary(values.type):
             values = values.cast(values.type.value_type)
@@ -125,7 +125,7 @@ def _is_text(kind: Any) -> bool:
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
-def _spelt_numbers(labels: Any, decimal: str) -> Array:
+def _spelt_numbers(labels: pa.ChunkedArray, decimal: str) -> Array:
     """Return the number that each label spells, or NaN. ``decimal`` may stand for the point."""
     text = pc.utf8_trim_whitespace(labels.cast(pa.string()))
     text = pc.replace_substring(text, decimal, ".")
@@ -173,7 +173,7 @@ class ParquetTable:
             words = np.inf if kind == "text" else 0
             self.columns.append(Column(field.name, kind, words=words, cells=1))
 
-    def _kind(self, field: Any) -> Any:
+    def _kind(self, field: pa.Field) -> Any:
         """Return the ``Column.kind`` of an Arrow field, from its type and its name."""
         numeric = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
         if pa.types.is_null(field.type):

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask
 import numpy as np
@@ -20,6 +20,10 @@ from mmd_scale.files import arrays, censored_cells, listing
 from mmd_scale.files.choice import Choice, may_be_a_constant
 from mmd_scale.files.columns import Column, NoRows, Request, find, folded, listed, masked
 from mmd_scale.runtime import locations
+from mmd_scale.types import Frame, MaybeLazyArray
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # The suffixes of formats that are not read, and would otherwise be taken for text.
 _REFUSED = (
@@ -86,7 +90,9 @@ def opened(location: Any, request: Request, only: Sequence[str] = ()) -> Iterato
         yield replace(source, named=request.row_metadata)
 
 
-def _needs(values: Any, files: list[str], scratch: str | None = None) -> dict[str, list[str]]:
+def _needs(
+    values: Frame | MaybeLazyArray, files: list[str], scratch: str | None = None
+) -> dict[str, list[str]]:
     """Return ``Source.needs``: the files that workers must read, or none for data in memory."""
     if not dask.is_dask_collection(values):
         return {}
@@ -95,7 +101,7 @@ def _needs(values: Any, files: list[str], scratch: str | None = None) -> dict[st
     return {"put the data where every worker can read it": files}
 
 
-def _split_matrix(label: str, request: Request, matrix: Any, names: Any) -> Source:
+def _split_matrix(label: str, request: Request, matrix: MaybeLazyArray, names: Any) -> Source:
     """Return the Source of a matrix, whose last columns are the request's ``row_metadata``."""
     if not len(matrix):
         raise NoRows(f"{label} has no rows")
@@ -261,7 +267,7 @@ def _check_same_columns(tables: Sequence[Any]) -> None:
             )
 
 
-def _split_frame(frame: Any, choice: Choice, request: Request) -> Source:
+def _split_frame(frame: Frame, choice: Choice, request: Request) -> Source:
     """Return the Source of a dataframe, whose columns have the uses that the choice gives them."""
     options = choice.option_values(frame)
     if formulas.has_dot(request.formula):
@@ -326,7 +332,7 @@ def _pool_columns(each_file: Sequence[list[Column]]) -> list[Column]:
     return [Column.pooled(group) for group in namesakes]
 
 
-def _frame(pieces: Sequence[Any], choice: Choice) -> Any:
+def _frame(pieces: Sequence[Any], choice: Choice) -> Frame:
     """Return the pieces as one table: of pandas if it is small, and else of Dask."""
     import pandas as pd
 
@@ -345,7 +351,7 @@ def _frame(pieces: Sequence[Any], choice: Choice) -> Any:
     return dd.from_map(_call_loader, loaders, meta=meta)
 
 
-def _call_loader(load: Any) -> Any:
+def _call_loader(load: Any) -> pd.DataFrame:
     return load()
 
 

@@ -40,7 +40,7 @@ def sheet_table(path: str, label: str, request: Request, scratch: Path) -> TextT
     return TextTable(str(csv_path), label, replace(request, delimiter=",", encoding=None), scratch)
 
 
-def _as_written(cell: Any, decimal: str) -> Any:
+def _as_written(cell: Any, decimal: str) -> int | str | None:
     """Return a cell in the form in which a text file is read: a duration as pandas writes it."""
     if isinstance(cell, timedelta):
         return str(pd.Timedelta(cell))

@@ -21,7 +21,7 @@ from mmd_scale.notes import note, warn_of
 from mmd_scale.problems.settings import Settings
 from mmd_scale.results.tree import own_axes
 from mmd_scale.runtime.execution import serial
-from mmd_scale.types import Array
+from mmd_scale.types import Array, MaybeLazyArray
 
 #: By name: a variable's own dimensions, and its values after the groups' axes.
 Variables = dict[str, tuple[tuple[str, ...], Any]]
@@ -178,7 +178,11 @@ def own_coordinates(fitter: Fitter) -> dict[str, Array]:
 
 
 def _variables(
-    fitter: Fitter, shape: tuple[int, ...], estimates: Any, facts: Any, texts: Any
+    fitter: Fitter,
+    shape: tuple[int, ...],
+    estimates: MaybeLazyArray,
+    facts: MaybeLazyArray,
+    texts: MaybeLazyArray,
 ) -> Variables:
     """Return a Table's three arrays as named variables. ``shape`` is that of the groups' axes."""
     reported = [(variable_name(p.name), p.dims, p.shape) for p in fitter.layout.space.parameters]

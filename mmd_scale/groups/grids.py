@@ -21,7 +21,7 @@ from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, has_rows
 from mmd_scale.problems.inputs import named_columns
 from mmd_scale.problems.settings import Settings
 from mmd_scale.store import migrations
-from mmd_scale.types import Array
+from mmd_scale.types import Array, MaybeLazyArray
 
 _OF_CLASSES = ("ordinal", "multinomial")  # the models whose parameters depend on the classes
 
@@ -76,7 +76,7 @@ class GridGroups(Groups):
     ``template`` is the data without ``dim``, and ``row_labels`` has the labels along ``dim``.
     """
 
-    def __init__(self, data: Any, dim: Any, settings: Settings) -> None:
+    def __init__(self, data: pd.DataFrame | xr.DataArray, dim: str, settings: Settings) -> None:
         if not isinstance(data, xr.DataArray):
             raise TypeError(f"dim is for a DataArray, not {type(data).__name__}: a table takes by")
         if settings.formula is not None:
@@ -116,7 +116,7 @@ class GridGroups(Groups):
 
     def _broadcast(
         self, role: str, value: xr.DataArray, data: xr.DataArray, dims: list[Any]
-    ) -> Any:
+    ) -> MaybeLazyArray:
         """Return an argument's values broadcast to (*cells, rows), and columns for covariates."""
         _check_aligned(role, value, data)
         extra = [name for name in value.dims if name not in data.dims]

@@ -6,7 +6,7 @@ A role is the name of such an argument, such as "data", "by" or "weights".
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask
 import numpy as np
@@ -17,6 +17,10 @@ from mmd_scale.data.convert import Labelled, as_matrix, column_labels
 from mmd_scale.data.frames import POSITIONAL, as_pandas, as_series, holds_labels, is_a, is_frame
 from mmd_scale.data.rows import CLUSTERS
 from mmd_scale.problems.absorbing import is_a_list_of_columns
+from mmd_scale.types import Frame
+
+if TYPE_CHECKING:
+    import dask.dataframe as dd
 
 #: For each argument, a map from its columns' names in the joined table to the user's own names.
 Roles = dict[str, dict[str, Any]]
@@ -26,7 +30,7 @@ def is_lazy(table: Any) -> bool:
     return dask.is_dask_collection(table)
 
 
-def as_table(role: str, value: Any) -> Any:
+def as_table(role: str, value: Any) -> Frame:
     """Return an argument as a table of pandas or Dask. One from an array is matched by position."""
     if role == "absorb" and is_a_list_of_columns(value):
         return _of_factors({f"absorb[{k}]": each for k, each in enumerate(value)})
@@ -52,7 +56,7 @@ def as_table(role: str, value: Any) -> Any:
     return table
 
 
-def _of_factors(factors: dict[str, Any]) -> Any:
+def _of_factors(factors: dict[str, Any]) -> pd.DataFrame:
     """Return one table of several absorbed factors, which are given by what messages call them.
 
     It has the index of any factor that has one, by which its rows are matched with the data's.
@@ -110,13 +114,15 @@ def joined(tables: dict[str, Any], roles: Roles, originals: dict[str, Any]) -> A
     return _joined_by_position(renamed, lengths)
 
 
-def _renamed(table: Any, names: list[str]) -> Any:
+def _renamed(table: Frame, names: list[str]) -> Frame:
     table = table.copy() if is_lazy(table) else table.copy(deep=False)
     table.columns = names
     return table
 
 
-def _joined_by_position(tables: dict[str, Any], lengths: dict[str, tuple[int, ...]]) -> Any:
+def _joined_by_position(
+    tables: dict[str, Any], lengths: dict[str, tuple[int, ...]]
+) -> dd.DataFrame:
     """Return the tables side by side as a Dask table, partitioned as the first lazy one is."""
     import dask.dataframe as dd
 
@@ -130,7 +136,7 @@ def _joined_by_position(tables: dict[str, Any], lengths: dict[str, tuple[int, ..
 
 
 def _repartitioned(
-    table: Any, old_lengths: tuple[int, ...], new_lengths: tuple[int, ...]
+    table: Frame, old_lengths: tuple[int, ...], new_lengths: tuple[int, ...]
 ) -> list[Any]:
     """Return a table as a list of parts of the ``new_lengths``, delayed if the table is lazy."""
     old_edges = np.cumsum([0, *old_lengths])

@@ -17,7 +17,7 @@ from mmd_scale.types import Array
 _FEW_NUMBERS = 2**16
 
 
-def spread(groups: Groups, values: Array, blank: Any) -> Any:
+def spread(groups: Groups, values: Array, blank: Array) -> Any:
     """Return an array for xarray over the groups' axes, with ``blank`` where there is no group.
 
     Where most places are empty, as under nested keys, only the parts that are read get laid out.
@@ -42,7 +42,7 @@ class _Sparse(BackendArray):
         self.axes, self.cells, self.rows = axes, cells, rows
         self.shape, self.dtype = (*axes, *rows.shape[1:]), rows.dtype
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Any) -> Array:
         support = indexing.IndexingSupport.OUTER
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
 

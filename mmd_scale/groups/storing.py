@@ -24,6 +24,7 @@ from mmd_scale.results.state import plain
 from mmd_scale.store import grid, lease
 from mmd_scale.store.axes import encode_axis
 from mmd_scale.store.reading import open_draws
+from mmd_scale.types import Array
 
 # The most groups that are written to a store together, which is the work that a kill can lose.
 GROUPS_TO_A_BATCH = 16
@@ -69,7 +70,7 @@ def stored_posteriors(
     return open_draws(location)
 
 
-def _callers_values(groups: Groups, fitter: Fitter) -> Any:
+def _callers_values(groups: Groups, fitter: Fitter) -> Array | None:
     """Return the model's matrix of rows if a formula calls the user's functions, and else None.
 
     Those functions may have changed, so their values join the store's fingerprint. They are in

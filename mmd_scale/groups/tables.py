@@ -20,7 +20,7 @@ from mmd_scale.groups.joining import Roles, as_table, is_lazy, joined
 from mmd_scale.problems.inputs import column_names, named_columns
 from mmd_scale.problems.settings import Settings
 from mmd_scale.store import migrations
-from mmd_scale.types import Array
+from mmd_scale.types import Array, Frame, FrameColumn
 
 # The arguments that stay tables. Any other is one column.
 _TABLES = ("data", "by", "covariates", "absorb")
@@ -29,13 +29,13 @@ _TABLES = ("data", "by", "covariates", "absorb")
 _POSITION_BITS = 40
 
 
-def _argument(frame: Any, role: str, roles: Roles) -> Any:
+def _argument(frame: Frame, role: str, roles: Roles) -> Frame | FrameColumn:
     """Return one argument's columns of the joined table, under the user's own names."""
     role_columns = frame[list(roles[role])].rename(columns=roles[role])
     return role_columns if role in _TABLES else role_columns[role_columns.columns[0]]
 
 
-def _arguments(frame: Any, roles: Roles, settings: Settings) -> Arguments:
+def _arguments(frame: Frame, roles: Roles, settings: Settings) -> Arguments:
     """Return the data and the settings for a fit of these rows of the joined table."""
     given = {role: _argument(frame, role, roles) for role in BY_ROW if role in roles}
     return _argument(frame, "data", roles), replace(settings, **given)
@@ -196,8 +196,8 @@ class _Marker:
 
 
 def _marked(
-    codes_of: Any, keys: list[str], tasks: Array, ranks: Array, part: Any, info: Any
-) -> Any:
+    codes_of: Any, keys: list[str], tasks: Array, ranks: Array, part: pd.DataFrame, info: Any
+) -> pd.DataFrame:
     """Return a partition's rows that some task needs, with the columns task, rank and place.
 
     The place is a row's position in the whole table. ``codes_of`` gives each row's group. By group,
@@ -259,7 +259,7 @@ def _cells(keys: list[str], axes: list[pd.Index], part: pd.DataFrame) -> Array:
     return np.where(np.min(places, axis=0) < 0, -1, flat_places)
 
 
-def _as_key_table(by: Any) -> Any:
+def _as_key_table(by: Any) -> Frame:
     """Return keys that are given as values: a label for each row, or a list of such columns."""
     are_columns = isinstance(by, list | tuple) and by and all(np.ndim(each) == 1 for each in by[:2])
     if not are_columns or isinstance(by[0], tuple):  # a tuple is one row's labels
@@ -280,7 +280,7 @@ def _with_index_levels(part: pd.DataFrame, levels: list[str]) -> pd.DataFrame:
     return part.reset_index(levels).set_axis(part.index)
 
 
-def _split_off_keys(by: Any, data: Any, settings: Settings) -> tuple[Any, Any]:
+def _split_off_keys(by: Any, data: Frame, settings: Settings) -> tuple[Any, Any]:
     """Return the keys as a table, and the data without the keys' columns.
 
     A key's column stays in the data if a formula or another option may name it.

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
@@ -47,7 +47,10 @@ from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.regression.specification import CENSORED, CENSORED_TO
 from mmd_scale.regression.tails import NEAREST
 from mmd_scale.runtime import execution
-from mmd_scale.types import Array
+from mmd_scale.types import Array, Frame
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _FOLDS = 3  # each is held out once, and so costs one more fit of every model
 _FLOOR = 0.0017  # the normal density at a score of 3.3, beyond which a row counts as an outlier
@@ -160,7 +163,7 @@ def _parameter_count(model: Any) -> int:
 
 
 def _declared(
-    data: Any, entries: Mapping[str, Settings]
+    data: Frame | pd.Series, entries: Mapping[str, Settings]
 ) -> tuple[dict[str, Candidate], Rows, dict[str, str]]:
     """Return the models, their columns side by side as surveyed rows, and why any is refused."""
     candidates, notes = {}, {}
@@ -228,7 +231,7 @@ def _labelled(splitter: Splitter, cleaner: Cleaner, part: Any, start: int) -> Bl
 
 
 def _training(
-    columns: slice, row_metadata_names: Sequence[str], fold: int, block: Block, _: Any
+    columns: slice, row_metadata_names: Sequence[str], fold: int, block: Block, _: int
 ) -> Array:
     """Return a block's rows outside one fold: a model's columns, and then its row metadata."""
     training_rows = np.column_stack(

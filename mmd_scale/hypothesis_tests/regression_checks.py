@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.polynomial import legendre
@@ -32,6 +32,9 @@ from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.scores_metric import NARROW, ScoresRegression
 from mmd_scale.regression.specification import Split
 from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 #: The index of each of the kernel's pulls on a row's law, and of the pull on a share of zeros.
 _MEAN, _SPREAD, _SKEW, _TAILS, _ZEROS = range(5)
@@ -256,7 +259,7 @@ def checked(estimate: Estimate, replicates: int, seed: int) -> tuple[Outcome, An
 
 def _table_of_checks(
     problem: Problem, checks: Checks, replicates: int, rng: np.random.Generator
-) -> Any:
+) -> pd.DataFrame:
     """Return a table of the checks, worst first, with p-values that allow for their number.
 
     Each is set against the least p-value of all the checks, in draws from their joint normal law,

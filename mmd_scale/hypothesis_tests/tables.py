@@ -15,12 +15,13 @@ from mmd_scale.arrays import spread_evenly
 from mmd_scale.data.convert import Labelled
 from mmd_scale.data.frames import as_pandas, is_frame
 from mmd_scale.runtime import execution
+from mmd_scale.types import Frame
 
 #: The most columns of a table that is tested. Their pairs then take some hundred megabytes.
 MOST_COLUMNS = 500
 
 
-def as_table(data: Any) -> Any:
+def as_table(data: Any) -> Frame:
     """Return any rows as a DataFrame of pandas or of Dask, whose columns' names are text."""
     data, given_names = data if isinstance(data, Labelled) else (as_pandas(data), None)
     if is_frame(data):
@@ -37,7 +38,7 @@ def as_table(data: Any) -> Any:
     return table.rename(columns=dict(zip(table.columns, names, strict=True)))
 
 
-def matched(x: Any, y: Any) -> list[Any]:
+def matched(x: Frame, y: Frame) -> list[Any]:
     """Return two tables with their columns in one order. A single column may have any name."""
     if len(x.columns) == len(y.columns) == 1:
         return [x, y.rename(columns={y.columns[0]: x.columns[0]})]
@@ -66,7 +67,7 @@ class Table:
     omit: bool
 
     @classmethod
-    def of(cls, table: Any, name: str, nan_policy: str) -> Table:
+    def of(cls, table: Frame, name: str, nan_policy: str) -> Table:
         """Return the counted table, or refuse one that is empty, or has gaps and may not.
 
         ``nan_policy`` is "raise" to refuse gaps, "omit" to leave their rows out, or "keep" to take

@@ -5,13 +5,16 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from mmd_scale.models.custom import UserModel
 from mmd_scale.models.parameters import Boxed, Parameter
 from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class LawArguments(NamedTuple):
@@ -84,7 +87,7 @@ class Conditional:
         """The priors that come with it."""
         return {}
 
-    def for_table(self, table: Any) -> Conditional:
+    def for_table(self, table: Array | pd.DataFrame) -> Conditional:
         """Return the model once it has seen a few rows, from which it may learn its parameters."""
         return self
 
@@ -95,7 +98,7 @@ class Conditional:
             for name, value in self.start.items()
         ]
 
-    def __call__(self, params: dict[str, Any], table: Any) -> LawArguments:
+    def __call__(self, params: dict[str, Any], table: Array | pd.DataFrame) -> LawArguments:
         """Return the law of some rows."""
         from scipy import stats
 

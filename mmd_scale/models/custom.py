@@ -74,7 +74,7 @@ class UserModel:
         for key, values in (("names", names), ("start", start), ("bounds", bounds)):
             object.__setattr__(self, key, tuple(values))
 
-    def _checked_bounds(self, name: str, start: Any, ends: Any) -> tuple[float, float]:
+    def _checked_bounds(self, name: str, start: float | None, ends: Any) -> tuple[float, float]:
         """Return a parameter's bounds as floats. Refuse them if its start is not inside."""
         low, high = (None, None) if ends is None else ends
         low = -math.inf if low is None else low
@@ -185,7 +185,7 @@ class Simulator(UserModel):
     def needs_start(self) -> bool:
         return self.noise != "rng"
 
-    def _probe_rows(self, theta: Array, rng: np.random.Generator) -> Any:
+    def _probe_rows(self, theta: Array, rng: np.random.Generator) -> Array:
         return self.rows(theta, rng, _PROBE_ROWS)
 
     def __post_init__(self) -> None:

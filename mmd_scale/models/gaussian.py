@@ -138,7 +138,7 @@ class Normal(GaussianModel):
         centre = np.median(samples, axis=1)
         return self.space.encode({"loc": centre, "scale": self._scale(samples, centre)})[:, None]
 
-    def _scale(self, rows: Array, centre: Array) -> Any:
+    def _scale(self, rows: Array, centre: Array) -> Array | float:
         """Return the root mean square of the columns' robust standard deviations."""
         ratio = self.units.bandwidth / self.units.bandwidth[..., :1]
         return np.sqrt(np.mean((robust_sigma(rows, centre) * ratio) ** 2, axis=-1))

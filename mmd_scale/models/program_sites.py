@@ -221,7 +221,7 @@ class SitePrior:
     law: Any
     simplex: bool
 
-    def rvs(self, size: int, random_state: Any) -> Array:
+    def rvs(self, size: int, random_state: int) -> Array:
         import jax
 
         with in_double_precision():
@@ -333,7 +333,7 @@ def read(
     return latent, scipy_name
 
 
-def _is_an_expression(observed: Any, on_other_rows: Any, given: Input) -> bool:
+def _is_an_expression(observed: Array, on_other_rows: Array, given: Input) -> bool:
     """Return whether a site observes something computed from the data, such as log(y).
 
     That is so if its value changes with the rows, and is neither y nor a column of the table.

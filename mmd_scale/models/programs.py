@@ -6,7 +6,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from mmd_scale.models import program_sites as sites
 from mmd_scale.models.conditional import Conditional, LawArguments
 from mmd_scale.models.parameters import Parameter
 from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # JAX compiles anew for each length of a table, so tables are padded to a few lengths. The shortest
 # is this, and each is 8 times the last.
@@ -70,7 +73,7 @@ class Program(Conditional):
     def parameters(self) -> list[Parameter]:
         return [site.parameter for site in self.latent.values()]
 
-    def for_table(self, table: Any) -> Conditional:
+    def for_table(self, table: Array | pd.DataFrame) -> Conditional:
         with sites.in_double_precision():
             compiles = sites.can_be_compiled(self._sites, {}, self._as_input(table))
             model = self if compiles else replace(self, compiled=False)
@@ -102,7 +105,7 @@ class Program(Conditional):
         )
         return hashlib.sha256(str(traced).encode() + constants).hexdigest()
 
-    def _as_input(self, table: Any, step: int = 0) -> sites.Input:
+    def _as_input(self, table: Array | pd.DataFrame, step: int = 0) -> sites.Input:
         """Return the table as the program takes it, with responses that stand in for the data.
 
         They are 1 and 1 + ``step`` in turn.
@@ -115,7 +118,7 @@ class Program(Conditional):
             table = {name: column.to_numpy() for name, column in table.items()}
         return sites.Input(table, responses)
 
-    def _run(self, params: dict[str, Any], table: Any, derivatives: bool) -> Any:
+    def _run(self, params: dict[str, Any], table: pd.DataFrame, derivatives: bool) -> Any:
         """Return SciPy's arguments for the table's rows, by name.
 
         With ``derivatives`` it returns a pair, of their derivatives and then the arguments.
@@ -139,11 +142,11 @@ class Program(Conditional):
 
         return LawArguments(getattr(stats, self.distribution), arguments)
 
-    def __call__(self, params: dict[str, Any], table: Any) -> LawArguments:
+    def __call__(self, params: dict[str, Any], table: pd.DataFrame) -> LawArguments:
         return self._law(self._run(params, table, derivatives=False))
 
     def linearised(
-        self, params: dict[str, Any], table: Any
+        self, params: dict[str, Any], table: pd.DataFrame
     ) -> tuple[LawArguments, dict[str, Array]]:
         slopes, arguments = self._run(params, table, derivatives=True)
         return self._law(arguments), {
@@ -160,7 +163,7 @@ def _is_key(value: Any) -> bool:
     return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
-def _repeated(table: Any, size: int) -> Any:
+def _repeated(table: Array | pd.DataFrame, size: int) -> Array | pd.DataFrame:
     """Return a table of ``size`` rows, made by cycling through those given."""
     places = np.arange(size) % len(table)
     return table[places] if isinstance(table, np.ndarray) else table.iloc[places]

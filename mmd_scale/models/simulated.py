@@ -115,7 +115,7 @@ class _Frozen(PointModel):
         raise NotImplementedError
 
     def _check_output(
-        self, source: str, out: Any, user_theta: Array, size: int, strict: bool
+        self, source: str, out: Array, user_theta: Array, size: int, strict: bool
     ) -> Array:
         """Return the user's rows as floats. Refuse a bad shape, NaN and, if strict, infinity."""
         rows = np.asarray(out, float)

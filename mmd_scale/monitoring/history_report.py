@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,9 @@ from matplotlib import dates
 from mmd_scale.monitoring.history import FILES
 from mmd_scale.pages import rendered
 from mmd_scale.results.figure import BLUE, ORANGE, panels
+
+if TYPE_CHECKING:
+    from mmd_scale.results.figure import Figure
 
 _LEVEL = 0.05  # the customary level, under which a p-value is highlighted
 # Round limits that keep the page readable.
@@ -99,7 +102,7 @@ class HistoryReport:
         times = pd.DatetimeIndex(drifted.pop("time")).strftime(_TIME_FORMAT)
         return drifted.set_index(times).drop(columns="drift").head(_MOST_LISTED)
 
-    def plot_columns(self) -> Any:
+    def plot_columns(self) -> Figure:
         """Return a heat map of the effect sizes by column and test, in which drift has a cross."""
         table = self.by_column().astype({"drift": float})
         effects, drift = (

@@ -14,7 +14,6 @@ import json
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,6 +21,7 @@ import pandas as pd
 from mmd_scale.arrays import spread_evenly
 from mmd_scale.hypothesis_tests.tables import Table
 from mmd_scale.runtime import locations
+from mmd_scale.types import Frame
 
 #: The most rows of the sample. A proportion in it is then right to 0.007, which is a third of the
 #: least effect that counts as drift.
@@ -86,7 +86,7 @@ class ReferenceRows:
         """The sampled rows of each file."""
         return [rows for _, rows in self.rows.groupby(_FILE)]
 
-    def add(self, key: str, table: Any) -> None:
+    def add(self, key: str, table: Frame | None) -> None:
         """Take in the ``table`` of the file with this ``key``. It is None if there are no rows."""
         self.files.append(key)
         if table is None:

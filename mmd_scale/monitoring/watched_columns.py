@@ -30,6 +30,7 @@ from mmd_scale.jobs.config import RefitJob
 from mmd_scale.results.fit import open_fit
 from mmd_scale.results.scoring import Scorer
 from mmd_scale.runtime import locations
+from mmd_scale.types import Frame
 
 #: The name of the watched column that holds a saved regression's normal scores.
 RESIDUAL = "(residual)"
@@ -103,14 +104,18 @@ class Reader:
         return fingerprint([self._named, self.job.ignore, fit, self.job.data.reading])
 
     def read_with_columns_of(
-        self, stack: contextlib.ExitStack, reference: Any, files: list[str]
+        self, stack: contextlib.ExitStack, reference: pd.DataFrame, files: list[str]
     ) -> dict[str, Any]:
         """Return the table of each of the job's ``files``, with the columns of a reference."""
         template = _head(reference)
         return {file: self.read(stack, self.job.data.path, file, template) for file in files}
 
     def read(
-        self, stack: contextlib.ExitStack, path: str, file: str = "", template: Any = None
+        self,
+        stack: contextlib.ExitStack,
+        path: str,
+        file: str = "",
+        template: pd.DataFrame | None = None,
     ) -> Any:
         """Return a table that is open as long as the stack, or None if it has no rows.
 
@@ -188,7 +193,7 @@ class Reader:
         return kinds
 
 
-def at_coarsest_precision(reference: Any, tables: Sequence[Any]) -> Any:
+def at_coarsest_precision(reference: pd.DataFrame, tables: Sequence[Any]) -> pd.DataFrame:
     """Return the reference, with float32 for each column that had that precision in any table.
 
     A test then rounds both its sides alike, though each may join files of both precisions.
@@ -242,12 +247,12 @@ def _as_in_template(kinds: dict[str, _Watched], template: pd.DataFrame) -> dict[
     return {str(name): kind(str(name), column) for name, column in template.items()}
 
 
-def _head(table: Any) -> pd.DataFrame:
+def _head(table: Frame) -> pd.DataFrame:
     """Return the first rows of a Dask table, or all of one in memory, to judge its columns by."""
     return table.head(HEAD_ROWS) if dask.is_dask_collection(table) else table
 
 
-def _number_type(column: Any) -> str:
+def _number_type(column: pd.Series | None) -> str:
     """Return the dtype for a column of numbers. Integers stay so, since floats round long ones."""
     kind = "f" if column is None else column.dtype.kind
     return {"i": "Int64", "u": "UInt64"}.get(kind, "float64")

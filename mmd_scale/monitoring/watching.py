@@ -124,7 +124,7 @@ def _take_in(reference_rows: ReferenceRows, reader: Reader, keys: Mapping[str, s
 
 
 def _verdict(
-    job: RefitJob, reference: Any, tables: Mapping[str, Any], files: list[str]
+    job: RefitJob, reference: pd.DataFrame, tables: Mapping[str, Any], files: list[str]
 ) -> Verdict | None:
     """Return the verdict on some files' tables, or None if they have no rows.
 

@@ -57,7 +57,7 @@ def rendered(name: str, attrs: Mapping[Any, Any], **facts: Any) -> str:
     return page.render(attrs=attrs, config=config, configuration=text, **facts)
 
 
-def _cell(value: Any) -> str:
+def _cell(value: float | str) -> str:
     """Return a value as a table's cell shows it."""
     if not isinstance(value, float):
         return f"{value:,}" if isinstance(value, int) else str(value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask
 import numpy as np
@@ -18,6 +18,9 @@ from mmd_scale.posterior.sampling import Sampling
 from mmd_scale.posterior.whole_program import MOST_ROWS
 from mmd_scale.problems.settings import Settings
 from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 #: The options that a whole run accepts. Any other must be at its default.
 _ACCEPTED_OPTIONS = (
@@ -52,7 +55,7 @@ def row_by_row(data: Any, settings: Settings, sampling: Sampling) -> Posterior |
     return posterior if obstacle or determined else None
 
 
-def _has_deterministic_sites(data: Any, settings: Settings) -> bool:
+def _has_deterministic_sites(data: Array, settings: Settings) -> bool:
     with sites.in_double_precision():
         program = bound_to(settings.model, data, settings.covariates, settings.nan_policy)
         return any(site["type"] == "deterministic" for site in program.sites().values())
@@ -102,7 +105,7 @@ def _response(data: Any) -> Array:
     return y.astype(int) if was_whole and not np.isnan(y).any() else y
 
 
-def _lacks_a_needed_value(model: Any, table: Any, y: Array) -> Array:
+def _lacks_a_needed_value(model: Any, table: pd.DataFrame, y: Array) -> Array:
     """Return a mask of the rows that lack a value in a column that the program needs.
 
     An array's columns have no names to leave out, so there every missing value counts.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask
 import numpy as np
@@ -15,6 +15,10 @@ from mmd_scale.data.frames import POSITIONAL, as_pandas, as_series, is_frame
 from mmd_scale.design.design import table_of
 from mmd_scale.problems.inputs import column_names, columns_of, named_columns
 from mmd_scale.problems.settings import Settings
+from mmd_scale.types import Frame, FrameColumn
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def with_columns(data: Any, settings: Settings) -> tuple[Any, Any, list[str]]:
@@ -88,7 +92,7 @@ def is_a_list_of_columns(labels: Any) -> bool:
     return is_frame(first) or (np.ndim(first) == 1 and len(first) > len(labels))
 
 
-def _paired_columns(table: Any, labels: Any) -> list[Any]:
+def _paired_columns(table: Frame | pd.Series, labels: Any) -> list[Any]:
     """Return each column of some labels as a Series, once their rows are seen to be a table's."""
     import pandas as pd
 
@@ -105,7 +109,7 @@ def _paired_columns(table: Any, labels: Any) -> list[Any]:
     return [labels] if labels.ndim == 1 else [labels[name] for name in labels.columns]
 
 
-def _same_values(column: Any, other: Any) -> bool:
+def _same_values(column: FrameColumn, other: FrameColumn) -> bool:
     """Return whether two columns hold the same values, in whatever type."""
     if hasattr(column, "dask"):
         if tokenize(column.simplify()) == tokenize(other.simplify()):  # which spares reading them

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from mmd_scale.data.frames import is_a, is_frame
 from mmd_scale.families.row_laws import NO_LIMIT
 from mmd_scale.regression.specification import CENSORED, CENSORED_TO, EVENT, GIVEN_OPTIONS
 from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # The side of censoring that each word stands for, in ``censored`` and then in ``event``.
 _SIDES = {"left": -1.0, "none": 0.0, "right": 1.0, "true": 1.0, "false": 0.0}
@@ -30,7 +33,7 @@ def sides(name: str, source: Any) -> Columns:
     return assembly.labels(name, source)._replace(encode=_side_numbers)
 
 
-def events(name: str, source: Any) -> Columns:
+def events(name: str, source: Array | pd.Series) -> Columns:
     """Return the same sides from a column that is true, or 1, where the event was seen."""
     return assembly.labels(name, source)._replace(
         encode=functools.partial(_side_numbers, events=True)
@@ -61,7 +64,7 @@ def _side_numbers(piece: Any, events: bool = False) -> Array:
     return side_by_code[codes, None]
 
 
-def limits(name: str, source: Any) -> Columns:
+def limits(name: str, source: Array | pd.Series) -> Columns:
     """Return a column of limits, in which a huge number stands for an infinite one.
 
     A missing value stays NaN, except in ``censored_to``. There it becomes a huge negative number,
@@ -72,7 +75,7 @@ def limits(name: str, source: Any) -> Columns:
     return columns._replace(encode=functools.partial(_finite, columns.encode, for_missing))
 
 
-def _finite(encode: Any, for_missing: float, piece: Any) -> Array:
+def _finite(encode: Any, for_missing: float, piece: Array | pd.Series) -> Array:
     """Return the encoded limits, with ``for_missing`` for NaN and a huge number for infinity."""
     values = np.asarray(encode(piece), float)
     return np.nan_to_num(values, nan=for_missing, posinf=_BEYOND, neginf=-_BEYOND)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,9 @@ from mmd_scale.regression.specification import (
     HIGH,
     LOW,
 )
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 #: The options with a value for each row that say how it counts, and are no part of its law.
 ROW_METADATA = (WEIGHT, COUNT, *CLUSTERS)
@@ -297,7 +300,7 @@ def _several_columns(value: Any, tables: list[Any]) -> bool:
     return bool(names) and len(set(names)) == len(names) and known >= set(names)
 
 
-def _constant(name: str, value: float, table: Any) -> Columns:
+def _constant(name: str, value: float, table: pd.DataFrame) -> Columns:
     """Return a column that has the same value for every row of a table, read as a column's is."""
     source = table if is_frame(table) else as_matrix(table, name)[0]
     (number,) = _READERS.get(name, _one_column)(name, np.array([value])).encode(np.array([[value]]))

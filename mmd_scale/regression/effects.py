@@ -11,7 +11,7 @@ from scipy import sparse
 from mmd_scale.arrays import times_vector
 from mmd_scale.design.groupings import NEW, Grouping
 from mmd_scale.inference.components import Spread
-from mmd_scale.types import Array
+from mmd_scale.types import Array, SparseArray
 
 #: A level whose outlier score is above this is left out of a fit.
 OUTLYING = 0.99
@@ -81,7 +81,7 @@ class Membership(NamedTuple):
         """Which rows have a level that the fit has not seen."""
         return self.levels == NEW
 
-    def indicators(self, levels: int) -> Any:
+    def indicators(self, levels: int) -> SparseArray:
         """Return a sparse matrix that marks each row's level of ``levels``. None may be new."""
         count = len(self.levels)
         return sparse.csr_array((np.ones(count), (np.arange(count), self.levels)), (count, levels))

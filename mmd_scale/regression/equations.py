@@ -25,7 +25,7 @@ from mmd_scale.regression.observations import check_given, possible
 from mmd_scale.regression.row_terms import Comparison, RowTerms, diagonals
 from mmd_scale.regression.scores_metric import Attachment, Rung, ScoresRegression
 from mmd_scale.regression.specification import CENSORED, CENSORED_TO, Split
-from mmd_scale.types import Array
+from mmd_scale.types import Array, SparseArray
 
 # The cap on a leverage h in HC3's 1 / (1 - h). Beyond it, a row's residual is mostly rounding.
 _MOST_LEVERAGE = 0.8
@@ -117,7 +117,7 @@ class Equations:
         packed = np.where(places <= packing.width, among_plain, places - packing.saved)
         return (x[:, packed] - units.centre[places]) / units.bandwidth[places]
 
-    def nonzero_covariates(self, group: int = 0) -> Any:
+    def nonzero_covariates(self, group: int = 0) -> SparseArray:
         """Return a sparse mask (rows, columns) of the first predictor's nonzero covariates.
 
         It is for one group, and 0 means 0 in the user's units.
@@ -207,7 +207,7 @@ class Equations:
         inside = (self.rows.y >= lowest[:, None]) & (self.rows.y <= highest[:, None])
         return inside & self._within_radius(squared_radius)
 
-    def _within_radius(self, squared_radius: Array) -> Any:
+    def _within_radius(self, squared_radius: Array) -> Array:
         """Return which rows lie within each group's squared radius, with few steps if all do."""
         known = "squared_radii" in vars(self)
         if not known and (self.model.bulk.furthest(self.bulk_covariates) <= squared_radius).all():

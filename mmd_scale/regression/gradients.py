@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from mmd_scale.arrays import cuts, sums_by_code
-from mmd_scale.types import Array
+from mmd_scale.types import Array, SparseArray
 
 
 class Gradients(NamedTuple):
@@ -26,7 +26,9 @@ class Gradients(NamedTuple):
     values: Any
 
     @classmethod
-    def of_a_line(cls, first: int, x: Any, moving: Array, steps: Array) -> Gradients:
+    def of_a_line(
+        cls, first: int, x: Array | SparseArray, moving: Array, steps: Array
+    ) -> Gradients:
         """Return the gradients of a line in covariates x, whose coordinates start at ``first``.
 
         ``moving`` marks its intercept and its coefficients that are free. Each group's line rises

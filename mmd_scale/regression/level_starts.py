@@ -19,7 +19,7 @@ from mmd_scale.data.survey import SUBSAMPLE
 from mmd_scale.regression.bulk import BULK_ROWS, Bulk, falling_weights
 from mmd_scale.regression.starts import FAR, differs, solved_with_ridge
 from mmd_scale.regression.ties import Ties
-from mmd_scale.types import Array
+from mmd_scale.types import Array, SparseArray
 
 #: A function from absolute residuals, over their scale, to the rows' weights in least squares.
 Weighting = Callable[[Array], Array]
@@ -166,7 +166,7 @@ class SparseFit:
     largest_level_move: float = 0.0
 
     @classmethod
-    def flat(cls, x: Any, y: Array) -> SparseFit:
+    def flat(cls, x: SparseArray, y: Array) -> SparseFit:
         """Return the fit whose coefficients are all 0."""
         dense_places = np.flatnonzero(dense_columns((x != 0).sum(axis=0), len(y)))
         columns = np.clip(x[:, dense_places].toarray(), -FAR, FAR)

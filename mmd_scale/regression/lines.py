@@ -25,7 +25,7 @@ from mmd_scale.regression.starts import (
     median_nonzero_size,
 )
 from mmd_scale.regression.ties import Ties, usual_step
-from mmd_scale.types import Array
+from mmd_scale.types import Array, SparseArray
 
 # A fit on normal scores makes only this share of the usual search for a start, since its first rung
 # leaves out the leverage points anyway.
@@ -193,7 +193,7 @@ def _replace_unusable_rows(model: Regression, sample: Array) -> Array:
     return pick(groups, pick(np.argsort(~usable, kind="stable"), places)).reshape(sample.shape)
 
 
-def _linear_starts(model: Regression, design: Any, linked: Array) -> Array:
+def _linear_starts(model: Regression, design: Array | SparseArray, linked: Array) -> Array:
     """Return robust coefficients of the standardised design, of shape (..., starts, columns)."""
     free = model.moving[0]
     first = model.predictors[0]

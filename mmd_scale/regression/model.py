@@ -215,7 +215,11 @@ class Regression(Model):
         return sorted(parameters, key=lambda p: order.get(p.name, 0)) if self.plain else parameters
 
     def _linear_parameters(
-        self, predictor: Predictor, units: Standardization, origin: Any, step: Any
+        self,
+        predictor: Predictor,
+        units: Standardization,
+        origin: Array | float,
+        step: Array | float,
     ) -> list[Parameter]:
         """Return the intercept and the coefficients of a linear predictor, with their units."""
         centre, spread = (each[..., predictor.columns] for each in (units.centre, units.bandwidth))
@@ -350,7 +354,7 @@ class Regression(Model):
             given[OFFSET] = given.get(OFFSET, 0.0) + membership.times(effects.values)
         return Split(y, covariates, given, members)
 
-    def heeded(self, rows: Split) -> Any:
+    def heeded(self, rows: Split) -> Array | bool:
         """Return which rows are in no level that the fit has found to be an outlier."""
         by_factor = [
             ~(effects.outlier_scores[members.levels] > OUTLYING) | members.new

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
@@ -34,18 +34,18 @@ class Scores(NamedTuple):
         """The score in each row's interval that is nearest to 0."""
         return self.low if self.high is None else np.clip(0, self.low, self.high)
 
-    def over(self, divisors: Any) -> Scores:
+    def over(self, divisors: Array | float) -> Scores:
         """Return the scores with both ends divided by some positive numbers."""
         return Scores(self.low / divisors, None if self.high is None else self.high / divisors)
 
 
-def seen_exactly(rows: Split) -> Any:
+def seen_exactly(rows: Split) -> Array | bool:
     """Return which rows are not censored."""
     exact = np.equal(rows.given.get(CENSORED, 0), 0)
     return exact & (rows.given[CENSORED_TO] <= rows.y) if CENSORED_TO in rows.given else exact
 
 
-def right_censored(rows: Split) -> Any:
+def right_censored(rows: Split) -> Array | bool:
     """Return which rows are known only to lie above their values."""
     open_ended = np.asarray(rows.given.get(CENSORED_TO, 0.0)) >= NO_LIMIT
     return open_ended | np.greater(rows.given.get(CENSORED, 0), 0)
@@ -212,7 +212,7 @@ def about_zero(laws: RowLaws, rows: Split) -> tuple[RowLaws, Split]:
     return replace(laws, coordinates=centred, low=low, high=high), rows
 
 
-def less_location(rows: Split, location: Any) -> Split:
+def less_location(rows: Split, location: Array) -> Split:
     """Return the rows with a location subtracted from their responses and from their limits."""
     limits = rows.given.keys() & {LOW, HIGH, CENSORED_TO}
     given = rows.given | {name: rows.given[name] - location for name in limits}

@@ -271,7 +271,7 @@ def _costs_at_any_scale(observed: Array, expected: Array, used_count: Array) -> 
     return misfits + _ROWS_FOR_NORMAL / used_count[:, None] * from_normal
 
 
-def _costs(observed: Array, expected: Array, typical: Any, discrete: bool) -> Array:
+def _costs(observed: Array, expected: Array, typical: Array | float, discrete: bool) -> Array:
     """Return how unlike each line's quantiles are to each law's, over their variance.
 
     ``typical`` is the first coordinate of those laws.

@@ -113,7 +113,7 @@ class Split(NamedTuple):
         return self.covariates[0]
 
     @property
-    def offset(self) -> Any:
+    def offset(self) -> Array | float:
         return self.given.get(OFFSET, 0.0)
 
     @property

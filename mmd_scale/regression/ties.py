@@ -6,7 +6,7 @@ groups.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,7 +39,9 @@ class Ties(NamedTuple):
     highest: Array
 
     @classmethod
-    def of(cls, y: Array, counts: Array | None = None, right_censored: Any = False) -> Ties:
+    def of(
+        cls, y: Array, counts: Array | None = None, right_censored: Array | bool = False
+    ) -> Ties:
         """Return the ties of responses (groups, rows). Each stands for ``counts`` rows, or one.
 
         Given a mask of the ``right_censored`` rows, times past the end of the follow-up are codes.
@@ -83,7 +85,9 @@ def usual_step(gaps: Array) -> Array:
     return np.where(gaps <= quartile[:, None], gaps, 0).max(axis=1)
 
 
-def _code_threshold(ordered: Array, ranks: Array, repeats: Array, ended: Any = False) -> Array:
+def _code_threshold(
+    ordered: Array, ranks: Array, repeats: Array, ended: Array | bool = False
+) -> Array:
     """Return each group's response above which all are codes, or infinity if it has no large code.
 
     The responses are ``ordered``. Each has the rank of its value among the distinct values, and

@@ -31,7 +31,7 @@ from mmd_scale.regression.specification import OFFSET
 from mmd_scale.results import forecast, prediction, regressions
 from mmd_scale.results.days import as_in_column
 from mmd_scale.results.intervals import COLUMNS, critical_t
-from mmd_scale.types import Array
+from mmd_scale.types import Array, Frame
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -141,7 +141,9 @@ def _rounding_error(mean_at: ByRow, theta: Array) -> float:
     )
 
 
-def means(fit: Fit, table: Any, column: str, by: Any, at: Any, level: float, response: Any) -> Any:
+def means(
+    fit: Fit, table: Frame, column: str, by: Any, at: Any, level: float, response: Any
+) -> Any:
     """Return the mean response if every row had each value of a column."""
     rows = _Rows.of(fit, table, column, by, response)
     values = rows.values(column) if at is None else list(np.atleast_1d(at))
@@ -149,7 +151,9 @@ def means(fit: Fit, table: Any, column: str, by: Any, at: Any, level: float, res
     return rows.table(averages, {column: values}, keys, level, _link_of_means(rows.model))
 
 
-def average_effects(fit: Fit, table: Any, column: str, by: Any, level: float, response: Any) -> Any:
+def average_effects(
+    fit: Fit, table: Frame, column: str, by: Any, level: float, response: Any
+) -> pd.DataFrame:
     """Return the mean slope in a column of numbers, or each level's mean less the first's."""
     rows = _Rows.of(fit, table, column, by, response)
     if rows.is_a_factor(column):
@@ -183,7 +187,7 @@ class _Rows:
     by: list[str]
 
     @classmethod
-    def of(cls, fit: Fit, table: Any, column: str, by: Any, response: Any) -> _Rows:
+    def of(cls, fit: Fit, table: Frame, column: str, by: Any, response: Any) -> _Rows:
         """Return the table's rows for an average over ``column``, or refuse a wrong name."""
         model = regressions.required(fit._model, "an average")
         if OFFSET in fit._named and fit._named[OFFSET] is None:
@@ -276,7 +280,12 @@ class _Rows:
         return sums.index if self.by else None, means.reshape(shape)
 
     def table(
-        self, averages: Array, labels: dict[str, Any], keys: Any, level: float, link: Link | None
+        self,
+        averages: Array,
+        labels: dict[str, Any],
+        keys: pd.Index | None,
+        level: float,
+        link: Link | None,
     ) -> pd.DataFrame:
         """Return the table of some ``averages``, by group, by their ``labels`` and by any class.
 
@@ -310,12 +319,12 @@ def _apply_lazily(function: Callable[[Any], Any], part: Any) -> Any:
     return dask.delayed(function)(part) if dask.is_dask_collection(part) else function(part)
 
 
-def _parts(table: Any) -> list[Any]:
+def _parts(table: Frame) -> list[Any]:
     """Return a Dask table's delayed partitions, or a table in memory as its only part."""
     return list(table.to_delayed()) if dask.is_dask_collection(table) else [table]
 
 
-def _parts_with_response(table: Any, response: Any) -> list[Any]:
+def _parts_with_response(table: Frame, response: Any) -> list[Any]:
     """Return a table's parts, each with a column of the responses that belong to its rows."""
     response = as_pandas(response)
     if getattr(response, "shape", ())[1:] not in ((), (1,)):
@@ -334,7 +343,7 @@ def _parts_with_response(table: Any, response: Any) -> list[Any]:
     ]
 
 
-def _with_response(response: Any, table: Any) -> Any:
+def _with_response(response: Any, table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(**{_RESPONSE: response})
 
 
@@ -494,7 +503,7 @@ def _ends_on(link: Link, estimates: Array, margins: Array) -> Array:
     return link.inverse(linked + margins / slopes_of_inverse)
 
 
-def _index(keys: Any, labels: dict[str, Any]) -> pd.Index:
+def _index(keys: pd.Index | None, labels: dict[str, Any]) -> pd.Index:
     """Return an index with each combination of the groups' ``keys``, if any, and of some labels."""
     import pandas as pd
 

@@ -28,7 +28,7 @@ from mmd_scale.regression.observations import (
     widening_by_effects,
 )
 from mmd_scale.regression.scores_metric import NARROW
-from mmd_scale.types import Array
+from mmd_scale.types import Array, MaybeLazyArray
 
 #: A function of a model, its theta, standardised rows and their weights or None, which returns a
 #: number for each row. The weights matter only to a regression whose noise follows them.
@@ -56,7 +56,9 @@ def follows_weights(model: Model) -> bool:
     return isinstance(model, Regression) and model.noise_by_weight.power > 0
 
 
-def for_each_row(function: ByRow, model: Model, theta: Array, x: Any, weighted: bool) -> Any:
+def for_each_row(
+    function: ByRow, model: Model, theta: Array, x: MaybeLazyArray, weighted: bool
+) -> MaybeLazyArray:
     """Return a function's value for each row in the user's units, or NaN for an incomplete row.
 
     If the rows are ``weighted``, their last column is the weight.
@@ -68,7 +70,7 @@ def for_each_row(function: ByRow, model: Model, theta: Array, x: Any, weighted: 
     return x.map_blocks(work, drop_axis=1, meta=np.empty(0), token=token)
 
 
-def of_block(function: ByRow, model: Model, theta: Array, weighted: bool, part: Any) -> Array:
+def of_block(function: ByRow, model: Model, theta: Array, weighted: bool, part: Array) -> Array:
     """Return a function's value at each row of one block, or NaN for an incomplete row.
 
     Packed rows (see ``data.packing``) hold a large factor compactly, without its indicator columns.

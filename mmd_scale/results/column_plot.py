@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,11 @@ from mmd_scale.results.figure import ACROSS, BLUE, ORANGE, caption, wrapped_pane
 from mmd_scale.results.intervals import SIGNIFICANCE
 from mmd_scale.types import Array
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from mmd_scale.results.figure import Figure
+
 _MOST_PANELS = 2 * ACROSS  # two rows of them
 _MOST_BARS = 8  # the labels whose bars fit in a panel
 _LONGEST_LABEL = 24  # characters, so that a label leaves room for its bars
@@ -20,7 +25,7 @@ _LONGEST_LABEL = 24  # characters, so that a label leaves room for its bars
 
 def plot_columns(
     by_column: pd.DataFrame, binned: dict[str, tuple[Cells, Array]], names: Sequence[str], ax: Any
-) -> Any:
+) -> Figure:
     """Return a figure of the columns that differ significantly, or else of the nearest to that.
 
     ``by_column`` is the table of a ``Verdict``, and ``names`` are those of the two samples. For
@@ -42,7 +47,7 @@ def plot_columns(
     return figure
 
 
-def _draw_curves(axes: Any, cells: Cells, shares: Array, names: Sequence[str]) -> None:
+def _draw_curves(axes: Axes, cells: Cells, shares: Array, names: Sequence[str]) -> None:
     """Draw both samples' distribution functions for a column of numbers or dates."""
     edges: Any = pd.to_datetime(cells.edges, unit="s") if cells.kind == "dates" else cells.edges
     for sample_shares, name, colour in zip(shares, names, (BLUE, ORANGE), strict=True):
@@ -54,7 +59,7 @@ def _draw_curves(axes: Any, cells: Cells, shares: Array, names: Sequence[str]) -
     axes.tick_params("x", labelrotation=30 if cells.kind == "dates" else 0)
 
 
-def _draw_bars(axes: Any, cells: Cells, shares: Array, names: Sequence[str]) -> None:
+def _draw_bars(axes: Axes, cells: Cells, shares: Array, names: Sequence[str]) -> None:
     """Draw both samples' shares of the labels in which they differ most."""
     count = len(cells.labels)
     labels = np.array([*cells.labels, "(rare labels)", "(gap)"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import special
@@ -16,6 +16,9 @@ from mmd_scale.errors import nearest
 from mmd_scale.results.entries import Entries
 from mmd_scale.results.intervals import COLUMNS, check_level, critical_t, of_functions
 from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # The step of differences in a coordinate of theta, in standard errors, over which a contrast is all
 # but straight.
@@ -30,7 +33,9 @@ _FAR_OUT = 2.0**40
 _MOST_LISTED = 30  # entries that a message names
 
 
-def contrasts(entries: Entries, errors: Array, given: Any, level: float, null: float | None) -> Any:
+def contrasts(
+    entries: Entries, errors: Array, given: Any, level: float, null: float | None
+) -> pd.DataFrame | pd.Series:
     """Return the ``COLUMNS`` and the p-value of a contrast, or a table for a list or a dict.
 
     ``errors`` are the entries' standard errors.

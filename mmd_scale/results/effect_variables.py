@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,6 +10,10 @@ from mmd_scale.design.groupings import Grouping
 from mmd_scale.posterior.draws import Draws
 from mmd_scale.posterior.variances import DIMENSIONS
 from mmd_scale.results import regressions
+from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 #: How the name of a posterior's variable of random effects starts.
 PREFIX = "effect_"
@@ -33,7 +37,7 @@ def count_numbers(drawn: Draws) -> int:
     return int(effects * drawn.chains.draws[..., 0].size)
 
 
-def with_effects(posterior: Any, drawn: Draws) -> Any:
+def with_effects(posterior: xr.Dataset, drawn: Draws) -> xr.Dataset:
     """Return a posterior's dataset with each random factor's effects, along its levels.
 
     The dataset is unchanged if the effects' draws would be over ``MOST_NUMBERS`` numbers.
@@ -55,7 +59,7 @@ def with_effects(posterior: Any, drawn: Draws) -> Any:
     return posterior
 
 
-def _labels(grouping: Grouping) -> Any:
+def _labels(grouping: Grouping) -> Array:
     """Return the levels as numbers or as text, which every store can hold."""
     if grouping.levels.dtype.kind in "iuf":
         return np.asarray(grouping.levels)

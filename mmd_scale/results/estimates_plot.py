@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mmd_scale.results.figure import BLUE, GREY, caption, panels, remark_on_omitted
 
+if TYPE_CHECKING:
+    from mmd_scale.results.figure import Figure
+
 _MOST_ROWS = 60  # the most estimates that are drawn, which make a figure 20 inches high
 
 
-def plot_estimates(table: Any, *, ax: Any = None) -> Any:
+def plot_estimates(table: Any, *, ax: Any = None) -> Figure:
     """Return a figure of a table's estimates, each with its interval.
 
     The table is from ``means``, ``average_effects`` or the like. One with p-values also gets a line

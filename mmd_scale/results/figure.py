@@ -87,7 +87,7 @@ def column_label(names: Any, k: int, count: int) -> str:
     return f"column {k}" if count > 1 else ""
 
 
-def caption(figure: Any, *sentences: str) -> None:
+def caption(figure: Figure, *sentences: str) -> None:
     """Write under a figure what it leaves out, if anything."""
     text = " ".join(dict.fromkeys(each.strip() for each in sentences if each))
     if text:

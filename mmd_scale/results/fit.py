@@ -45,7 +45,7 @@ from mmd_scale.results.sensitivity import check_epsilon, widened
 from mmd_scale.results.term_tests import term_tests
 from mmd_scale.runtime import locations
 from mmd_scale.runtime.process import borrowed_settings
-from mmd_scale.types import Array
+from mmd_scale.types import Array, MaybeLazyArray
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -361,7 +361,7 @@ class Fit:
             self._entries, self._undetermined, self._named, covariates, offset, times, level, unseen
         )
 
-    def outlier_scores(self, data: Any, covariates: Any = None, **options: Any) -> Any:
+    def outlier_scores(self, data: Any, covariates: Any = None, **options: Any) -> MaybeLazyArray:
         """Return each row's outlier score, which is 0 in the bulk and 1 far from it.
 
         The score of a row x is 1 - min(1, E k(x, Y) / E k(Y, Y')), for Y and Y' of the fitted law.
@@ -408,7 +408,7 @@ class Fit:
     @borrowed_settings()
     def _for_each_row(
         self, function: by_row.ByRow, data: Any, covariates: Any, given: Mapping[str, Any]
-    ) -> Any:
+    ) -> MaybeLazyArray:
         """Return a function's value at each of the user's rows, read as the fit read its own."""
         unknown = given.keys() - {*GIVEN_OPTIONS, "truncated", WEIGHT}
         if unknown:

@@ -29,7 +29,7 @@ _LONGEST_STEP = 1e-3
 _MEAN_STEP = 1e-6
 
 
-def split(model: Regression, part: Any) -> Split:
+def split(model: Regression, part: Array) -> Split:
     """Return rows without a response, split into the model's parts, with 0 in its place."""
     return model.split(np.column_stack([np.zeros(len(part)), part]).astype(float))
 
@@ -73,7 +73,7 @@ class Forecast:
             has_a_gap |= np.isnan(self.rows.trials)
         return np.where(has_a_gap, np.nan, etas)
 
-    def laws(self, change: Any = 0.0) -> RowLaws:
+    def laws(self, change: Array | float = 0.0) -> RowLaws:
         """Return the rows' laws, with ``change`` added to their predictors.
 
         They are laws of the responses divided by ``fitted_unit``, which is 1 but for some counts.

@@ -28,14 +28,14 @@ def check_level(level: float) -> None:
         raise ValueError(f"level must lie between 0 and 1, as 0.95 does, not {level!r}")
 
 
-def critical_t(level: float, freedom: Any) -> Any:
+def critical_t(level: float, freedom: Array | float) -> Any:
     """Return Student's two-sided critical value, for a number or an array of degrees of freedom."""
     check_level(level)
     return stdtrit(freedom, (1 + level) / 2)
 
 
 def within_bounds(
-    values: Array, errors: Array, lower: Any, upper: Any, critical_value: float, closed: bool
+    values: Array, errors: Array, lower: float, upper: float, critical_value: float, closed: bool
 ) -> Array:
     """Return the ends, on a first axis, of intervals of ``critical_value`` standard errors a side.
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from mmd_scale.results.residual_plots import plot_residuals
 from mmd_scale.results.shown_rows import shown_rows
 from mmd_scale.types import Array
 
+if TYPE_CHECKING:
+    from mmd_scale.results.figure import Figure
+
 # A curve is cut off at this many times the height of the tallest bar, or a spike would flatten
 # them.
 _TALLEST_CURVE = 1.6
@@ -29,7 +32,9 @@ _SIMULATED_NUMBERS = 10**6
 _LEAST_SIMULATED_ROWS = 10**4  # however many columns there are, so that the curve keeps its shape
 
 
-def plot_fit(fit: Fit, data: Any, covariates: Any = None, *, ax: Any = None, **options: Any) -> Any:
+def plot_fit(
+    fit: Fit, data: Any, covariates: Any = None, *, ax: Any = None, **options: Any
+) -> Figure:
     """Return a figure of the data, with the MMD fit and any maximum-likelihood fit over it.
 
     For a regression: the rows' normal scores against their fitted values and against a normal

@@ -6,7 +6,7 @@ Given ``ax``, which is one Axes or as many as the picture has panels, a function
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,12 +26,18 @@ from mmd_scale.results.predictive import (
 from mmd_scale.results.tree import named_entries
 from mmd_scale.types import Array
 
+if TYPE_CHECKING:
+    import xarray as xr
+    from matplotlib.axes import Axes
+
+    from mmd_scale.results.figure import Figure
+
 _MOST_ENTRIES = 12  # that are drawn, since more would make the figure too tall
 _MOST_CHAINS = 4  # that are drawn, since more would crowd a panel
 _DATA_SETS = 30  # that are simulated: enough to show their spread, and few enough to tell apart
 
 
-def plot_posterior(draws: Any, *, ax: Any = None) -> Any:
+def plot_posterior(draws: Any, *, ax: Any = None) -> Figure:
     """Return a figure of the density and trace of the first 12 parameters, for 4 chains at most.
 
     With one Axes for each parameter, only the densities are drawn.
@@ -59,7 +65,7 @@ def plot_posterior(draws: Any, *, ax: Any = None) -> Any:
     return figure
 
 
-def _draw_densities(axes: Any, name: str, chains: Array) -> None:
+def _draw_densities(axes: Axes, name: str, chains: Array) -> None:
     """Draw one entry's density in each chain, and shade the 95% interval of them all."""
     from arviz_stats.base import array_stats
 
@@ -77,7 +83,7 @@ def _draw_densities(axes: Any, name: str, chains: Array) -> None:
     axes.spines["left"].set_visible(False)
 
 
-def _draw_traces(axes: Any, chains: Array) -> None:
+def _draw_traces(axes: Axes, chains: Array) -> None:
     """Draw one entry's draws in their order, for each chain."""
     for chain in chains[np.isfinite(chains).all(axis=1)]:
         axes.plot(chain, linewidth=0.4, alpha=0.7)
@@ -92,7 +98,7 @@ def plot_predictive(
     *,
     ax: Any = None,
     **options: Any,
-) -> Any:
+) -> Figure:
     """Return a figure of the data, under 30 data sets simulated from the posterior.
 
     ``model`` is needed only where it is code of your own. ``covariates`` and ``options`` are those
@@ -121,7 +127,7 @@ def plot_predictive(
     return figure
 
 
-def _are_of_a_regression(draws: Any, model: Any) -> bool:
+def _are_of_a_regression(draws: xr.DataTree, model: Any) -> bool:
     """Return whether draws are of a regression. In a store of format 1, only "coef" shows that."""
     if "regression" in recorded_facts(draws):
         return True
@@ -129,7 +135,12 @@ def _are_of_a_regression(draws: Any, model: Any) -> bool:
 
 
 def _from_a_regression(
-    draws: Any, chosen: Any, model: Any, tables: Any, options: Any, rng: np.random.Generator
+    draws: xr.DataTree,
+    chosen: xr.Dataset,
+    model: Any,
+    tables: Any,
+    options: Any,
+    rng: np.random.Generator,
 ) -> tuple[Rows, list[tuple[Array, Values]]]:
     """Return the surveyed rows, and for each ``chosen`` draw some new responses and its values.
 
@@ -153,7 +164,12 @@ def _from_a_regression(
 
 
 def _from_a_law(
-    draws: Any, chosen: Any, model: Any, tables: Any, options: Any, rng: np.random.Generator
+    draws: xr.DataTree,
+    chosen: xr.Dataset,
+    model: Any,
+    tables: Any,
+    options: Any,
+    rng: np.random.Generator,
 ) -> tuple[Rows, list[tuple[Array, Values]]]:
     """Return the surveyed rows, and for each ``chosen`` draw some new rows and its values."""
     named = json.loads(draws.attrs.get("options", "{}"))

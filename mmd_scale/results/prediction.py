@@ -217,7 +217,7 @@ def _as_table(
     return dd.from_dask_array(table, columns)
 
 
-def _with_points(work: Callable[[Any], Array], points: Array, part: Any) -> Array:
+def _with_points(work: Callable[[Any], Array], points: Array, part: Array) -> Array:
     """Return a block's results, with each line's probability or time as a first column."""
     return np.column_stack([np.tile(points, len(part)), work(part)])
 
@@ -228,7 +228,7 @@ def _by_tiles(
     values: dict[str, Any],
     uncertainty: Uncertainty | None,
     shape: tuple[int, ...],
-    part: Any,
+    part: Array,
 ) -> Array:
     """Return a ``Forecast`` method's results for a block of rows, worked out a tile at a time.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -31,6 +31,9 @@ from mmd_scale.results.tree import own_axes
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.types import Array
 
+if TYPE_CHECKING:
+    import xarray as xr
+
 # The dimensions that one posterior may have. Any other is that of a stack of posteriors.
 _KNOWN_AXES = {"chain", "draw", "covariate", "column", "other_column", "component"}
 _KNOWN_AXES |= set(DIMENSIONS.values())
@@ -38,7 +41,7 @@ _KNOWN_AXES |= set(DIMENSIONS.values())
 _OWN_AXIS = re.compile(r"(_covariate|_dim_\d+)$")
 
 
-def one_posterior(draws: Any) -> Any:
+def one_posterior(draws: xr.DataTree) -> xr.Dataset:
     """Return the posterior's dataset with chain and draw first, or refuse a stack of posteriors."""
     posterior = draws["posterior"].to_dataset()
     dims = effect_variables.without_effects(posterior).dims
@@ -57,7 +60,7 @@ def recorded_facts(draws: Any) -> dict[str, Any]:
 
 
 def restored_regression(
-    draws: Any, covariates: Any, model: Any = None
+    draws: xr.DataTree, covariates: Any, model: Any = None
 ) -> tuple[Regression, dict[str, Any]]:
     """Return the regression that some draws are of, and its options with a value for each row.
 
@@ -84,7 +87,7 @@ def restored_regression(
 
 
 def each_draw(
-    model: Model, posterior: Any, columns: Sequence[str] | None
+    model: Model, posterior: xr.Dataset, columns: Sequence[str] | None
 ) -> Iterator[dict[str, Any]]:
     """Yield each draw's values by name, chain after chain, with entries in the model's order."""
     values = model.space.values_at(np.zeros(model.space.size))  # for the fixed parameters
@@ -112,7 +115,7 @@ def each_draw(
         yield values | {name: each[place] for name, each in drawn.items()}
 
 
-def _in_order(variable: Any, dim: str, wanted: Array) -> Any:
+def _in_order(variable: xr.DataArray, dim: str, wanted: Array) -> xr.DataArray:
     """Return draws with their entries in the model's order. Entries without names stay put."""
     drawn_labels = list(map(str, variable[dim].values))
     model_labels = list(map(str, wanted))
@@ -163,7 +166,7 @@ def posterior_predictive(
     unseen: str = "raise",
     model: Any = None,
     seed: int = 0,
-) -> Any:
+) -> xr.DataArray:
     """Return a new response for each draw of a regression's posterior and each row of covariates.
 
     The result is a DataArray over (chain, draw, row). The responses are clean: an estimated

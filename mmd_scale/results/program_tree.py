@@ -28,6 +28,7 @@ from mmd_scale.store.format import stamp
 from mmd_scale.types import Array
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray as xr
 
 # The sampler's name in the attributes, by which the draws of a whole run are known.
@@ -138,7 +139,7 @@ def _with_a_response(program: BoundProgram, values: Any, key: Any) -> tuple[Any,
     return drawn, law.sample(for_the_response)
 
 
-def is_of_a_whole_run(draws: Any) -> bool:
+def is_of_a_whole_run(draws: xr.DataTree) -> bool:
     """Return whether some draws are those of a program that was run whole."""
     return bool(draws.attrs.get("sampler") == _SAMPLER)
 
@@ -149,7 +150,7 @@ def observed(model: Any, data: Any, covariates: Any) -> Array:
         return bound_to(model, data, covariates, "omit").observed
 
 
-def _in_memory(covariates: Any) -> Any:
+def _in_memory(covariates: Any) -> Array | pd.DataFrame:
     """Return new rows as a table or an array in memory, whose length is their number."""
     if covariates is None:
         raise ValueError("give the new rows as covariates, even if the program reads no column")
@@ -158,7 +159,7 @@ def _in_memory(covariates: Any) -> Any:
 
 
 def new_responses(
-    posterior: Any, model: Any, covariates: Any, seed: int, data: Any = None
+    posterior: xr.Dataset, model: Any, covariates: Any, seed: int, data: Any = None
 ) -> Array:
     """Return a draw of the response's site for each draw and each row, as (chain, draw, row).
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.special import ndtri
@@ -12,6 +12,11 @@ from mmd_scale.regression.model import Regression
 from mmd_scale.results.figure import BLUE, MANY_POINTS, ORANGE, caption, panels
 from mmd_scale.results.shown_rows import Shown
 from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from mmd_scale.results.figure import Figure
 
 _FURTHEST = 6.0  # the score at which the picture ends, beyond which lie 2 in 10^9 normal rows
 # The least rows in a bin in which the scores' spread is averaged. The root mean square of 40 normal
@@ -43,7 +48,7 @@ def scatter(
     )
 
 
-def plot_residuals(model: Regression, theta: Array, shown: Shown, ax: Any) -> Any:
+def plot_residuals(model: Regression, theta: Array, shown: Shown, ax: Any) -> Figure:
     """Return a figure of the normal scores: by fitted value, as a Q-Q plot, and their spread."""
     x, x_label = _fitted_values(model, theta, shown.x), "fitted value"
     if model.plain:
@@ -94,7 +99,7 @@ def within_view(values: Array, outlying: Array) -> tuple[Array, str]:
     return clipped, "Points that lie further out are drawn at the edge."
 
 
-def _draw_quantiles(axes: Any, scores: Array, shown: Shown) -> None:
+def _draw_quantiles(axes: Axes, scores: Array, shown: Shown) -> None:
     """Draw the scores against a standard normal law's quantiles.
 
     The outliers take no rank, so that the others lie on the line if the model suits them.
@@ -110,7 +115,7 @@ def _draw_quantiles(axes: Any, scores: Array, shown: Shown) -> None:
     axes.set(xlabel="quantile of a standard normal law", ylabel="normal score")
 
 
-def _draw_spread(axes: Any, fitted: Array, scores: Array, shown: Shown) -> None:
+def _draw_spread(axes: Axes, fitted: Array, scores: Array, shown: Shown) -> None:
     """Draw the scores' sizes against the fitted values, with their root mean square by bin."""
     scatter(axes, fitted, np.abs(scores), shown.outlying)
     order = np.flatnonzero(~shown.outlying)[np.argsort(fitted[~shown.outlying])]

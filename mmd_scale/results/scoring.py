@@ -120,7 +120,7 @@ class Scorer:
                 return {}
             raise
 
-    def can_score(self, columns: Any) -> bool:
+    def can_score(self, columns: pd.Index) -> bool:
         """Return whether a table with these columns has all that outlier scores need."""
         return bool(self.for_scores) and set(self.for_scores) <= set(columns)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import dask
 import numpy as np
@@ -16,7 +16,10 @@ from mmd_scale.data.rows import COUNT, WEIGHT
 from mmd_scale.regression.model import Regression
 from mmd_scale.results import by_row, rows_apart
 from mmd_scale.results.fit import Fit
-from mmd_scale.types import Array
+from mmd_scale.types import Array, Frame
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _MOST_ORDINARY = 4096  # rows drawn that are no outliers: more dots would hide their density
 _MOST_OUTLIERS = 100_000  # that are drawn, which takes a few seconds
@@ -130,7 +133,7 @@ def _picked(blocks: list[Any], bounds: Array, places: Array) -> tuple[Any, ...]:
     return dask.compute(*(block.take(at - start, axis=0) for block, at, start in each))  # type: ignore[no-any-return]
 
 
-def table_rows(table: Any, places: Array) -> Any:
+def table_rows(table: Frame, places: Array) -> pd.DataFrame:
     """Return the rows at some rising places of a table of pandas or Dask."""
     import pandas as pd
 

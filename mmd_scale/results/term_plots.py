@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -41,7 +41,10 @@ from mmd_scale.results.intervals import critical_t
 from mmd_scale.results.residual_plots import scatter, within_view
 from mmd_scale.results.shown_rows import Shown, shown_rows, table_rows
 from mmd_scale.runtime.process import borrowed_settings
-from mmd_scale.types import Array
+from mmd_scale.types import Array, Frame
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _MOST_PANELS = 4 * ACROSS  # four rows of them
 _MOST_NAMED = 8  # panels that are not drawn, whose names fit in the caption
@@ -99,7 +102,9 @@ def plot_terms(
     return figure
 
 
-def _table(model: Regression, data: Any, covariates: Any, places: Array) -> pd.DataFrame:
+def _table(
+    model: Regression, data: Array | Frame, covariates: Array | None, places: Array
+) -> pd.DataFrame:
     """Return the covariates of the rows that are shown, as the user has them."""
     source = as_pandas(data if model.design.formula or column_names(covariates) else covariates)
     if not (model.design.formula or is_frame(source)):
@@ -226,7 +231,7 @@ class _View:
         )
         return np.where(has_link_residual, from_link, from_scores)
 
-    def _draw_covariate(self, k: int, name: str, partners: list[str], axes: Any) -> str:
+    def _draw_covariate(self, k: int, name: str, partners: list[str], axes: Axes) -> str:
         """Draw predictor k against one column, and return any remark for the caption.
 
         ``partners`` has the column that it interacts with, if there is one.
@@ -326,7 +331,7 @@ class _View:
             name = self.model.design.formula.partition("~")[0].strip()
         return name if link == "identity" else f"{link}({name})"
 
-    def _draw_effects(self, grouping: Grouping, term: str, axes: Any) -> str:
+    def _draw_effects(self, grouping: Grouping, term: str, axes: Axes) -> str:
         """Draw a factor's effects on one term by rank, and return any remark for the caption."""
         effects = self.fit.effects(grouping.name)
         effects = effects.xs(term, level="term") if len(grouping.terms) > 1 else effects
@@ -358,7 +363,7 @@ class _View:
         return remark
 
 
-def _name_levels(axes: Any, levels: list[Any]) -> None:
+def _name_levels(axes: Axes, levels: list[Any]) -> None:
     """Write a factor's levels along the x axis, or evenly spaced ones if they are many."""
     step = math.ceil(len(levels) / _MOST_TICKS)
     labels = list(map(str, levels[::step]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from mmd_scale.results.figure import (
 )
 from mmd_scale.types import Array
 
+if TYPE_CHECKING:
+    from mmd_scale.results.figure import Figure
+
 _BINS = 40  # of a histogram: few enough to tell two outlines apart
 _POINTS = 400  # of the witness's curve, or rows of each sample at which it is drawn
 # The view ends at this many times the distance from the median within which 90% of the bulk lies.
@@ -31,7 +34,7 @@ _REACH = 3
 
 def plot_witness(
     witness: Witness, names: Sequence[str], columns: Sequence[str] | None, title: str, ax: Any
-) -> Any:
+) -> Figure:
     """Return a figure with both samples' histograms above and the witness below, by column.
 
     With one column the witness is a curve. With several it is drawn at rows of both samples.

@@ -6,7 +6,7 @@ The data and every call have the same covariates, so only the responses' laws ca
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask
 import numpy as np
@@ -20,6 +20,9 @@ from mmd_scale.models.custom import Simulator
 from mmd_scale.problems.inputs import ROW_METADATA, Inputs
 from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.specification import GIVEN_OPTIONS
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 #: A limit on the time, since each of thousands of calls simulates every row.
 MOST_ROWS = 20_000
@@ -73,7 +76,7 @@ def _used_columns(simulator: Simulator, table: Any) -> list[Any]:
     values = space.values_at(np.random.default_rng(0).uniform(0.01, 0.1, space.size))
     theta = np.array([values[name] for name in simulator.names], float)
 
-    def responses(some_columns: Any) -> Any:
+    def responses(some_columns: pd.DataFrame) -> Any:
         with_those = replace(simulator, _inputs=(some_columns, np.empty((len(table), 0))))
         try:
             with np.errstate(all="ignore"):

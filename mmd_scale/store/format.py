@@ -86,7 +86,7 @@ def store(location: str, read_only: bool = True) -> Any:
     return zarr_stores.at(location, read_only)
 
 
-def group(location: str, mode: Any = "r", **options: Any) -> Any:
+def group(location: str, mode: str = "r", **options: Any) -> Any:
     """Return the root zarr group at a location. ``options`` go to ``zarr.open_group``."""
     import zarr
 

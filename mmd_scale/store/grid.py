@@ -290,7 +290,7 @@ def _grow(location: str, layout: Layout, attributes: dict[str, Any]) -> None:
     format.commit(location, attributes | first_attributes)
 
 
-def _keep_empty_chunks(array: Any) -> Any:
+def _keep_empty_chunks(array: zarr.Array) -> zarr.Array:
     """Return the array set to write even all-NaN chunks, so that a missing file means damage."""
     config: Any = {"write_empty_chunks": True}
     return zarr.Array(zarr.AsyncArray(array.metadata, array.store_path, config))
@@ -336,8 +336,8 @@ def _lay_out(location: str, layout: Layout, axes: dict[str, Array], batch_size: 
 
 
 def _require_array(
-    group: Any, name: str, variable: Variable, shape: list[int], chunks: list[int]
-) -> Any:
+    group: zarr.Group, name: str, variable: Variable, shape: list[int], chunks: list[int]
+) -> zarr.Array:
     """Return a group's array of this name, resized to the shape, or created if there is none."""
     if name in group:
         array = group[name]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from mmd_scale.runtime import locations
 from mmd_scale.store import format
 from mmd_scale.store.format import CELL_REVISION, DONE
 from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import zarr
 
 
 def lost_cells(location: str) -> tuple[Array, list[str]]:
@@ -64,19 +67,19 @@ def check_whole(location: str) -> None:
                 )
 
 
-def _arrays(root: Any) -> list[tuple[str, Any]]:
+def _arrays(root: zarr.Group) -> list[tuple[str, Any]]:
     """Return every array in a store, with its path."""
     with format.quiet():
         members = root.members(max_depth=None)
     return [(name, member) for name, member in members if hasattr(member, "chunks")]
 
 
-def _is_axis(path: str, array: Any) -> bool:
+def _is_axis(path: str, array: zarr.Array) -> bool:
     """Return whether an array holds the labels of a dimension, whose name it then has."""
     return bool(array.metadata.dimension_names == (path.split("/")[-1],))
 
 
-def _never_empty(name: str, root: Any) -> bool:
+def _never_empty(name: str, root: zarr.Group) -> bool:
     """Return whether a variable has a chunk for every finished batch, even in format 1.
 
     A chunk of estimates holds every estimator, and only those by MMD always give a number. The

@@ -46,7 +46,7 @@ def sweep_had_rows(x: Array, attributes: Mapping[str, Any]) -> bool:
     )
 
 
-def table_digest(table: Any) -> str:
+def table_digest(table: pd.DataFrame) -> str:
     """Return the old digest of a pandas or Dask table, which ignores the order of its rows."""
     parts = table.to_delayed() if dask.is_dask_collection(table) else [table]
     return f"{sum(dask.compute(*map(dask.delayed(_sum_of_row_hashes), parts))) % 2**64:016x}"

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import json
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -36,7 +36,10 @@ from mmd_scale.store.grid import Layout, Variable
 from mmd_scale.sweeps import regression_estimators
 from mmd_scale.sweeps.population import Population, check_enough_rows, file_rows
 from mmd_scale.sweeps.regression_rows import RegressionRows, declaring_table
-from mmd_scale.types import FLOAT_BYTES
+from mmd_scale.types import FLOAT_BYTES, Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 #: The axes of a sweep's grid, on which each cell has one place.
 CELL = ("epsilon", "n", "seed")
@@ -243,7 +246,7 @@ def _plan_from_formula(config: Sweep) -> Plan:
     return Plan(config, source.model, replace(source, values=values), source.model.design.names)
 
 
-def _fit_to_the_file(rows: Any, settings: Settings) -> Fit:
+def _fit_to_the_file(rows: Array | pd.DataFrame, settings: Settings) -> Fit:
     """Return the fit to all of a file's rows, as the truth. Refuse one that has not converged."""
     with execution.serial():
         fit = fit_problem(build_problem(rows, settings))
@@ -293,7 +296,7 @@ def variance_components(fit: Fit) -> tuple[Values, Values]:
     return estimates, ends
 
 
-def _true_value(name: str, given: Any, labels: list[str] | None) -> Any:
+def _true_value(name: str, given: Any, labels: list[str] | None) -> Array:
     """Return a parameter's true value, from a number, a list in order, or a table by label.
 
     ``labels`` name the entries of a vector, and are None for a scalar. A vector without entries

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from mmd_scale.models.parameters import Values
 from mmd_scale.objectives.criterion import NO_THETA
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MOST_NUMBERS = 200_000_000  # the most in a file, since every worker holds them all: 1.6 GB
 _BLOCK = 2**21  # numbers that are generated at a time, which take 16 MB
@@ -58,7 +61,7 @@ def _cached_rows(data: str, digest: str) -> Array:
     return x
 
 
-def check_unchanged(rows: Any, digest: str) -> None:
+def check_unchanged(rows: Array | pd.DataFrame, digest: str) -> None:
     """Refuse a file's rows if their fingerprint is not the one that the sweep began with."""
     if fingerprint(rows) != digest:
         raise OSError("data.path has changed since the sweep began")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,9 @@ from mmd_scale.errors import one_of
 from mmd_scale.pages import rendered
 from mmd_scale.results.figure import Figure
 from mmd_scale.sweeps.tables import Tables
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 #: Each estimator's colour in every figure. "moments" and "huber" are never in the same sweep.
 _COLOURS = {
@@ -103,7 +106,7 @@ class Report(Tables):
         )
 
 
-def _draw_curves(axes: Any, rows: pd.DataFrame, x: str, y: str) -> dict[Any, Any]:
+def _draw_curves(axes: Axes, rows: pd.DataFrame, x: str, y: str) -> dict[Any, Any]:
     """Draw each estimator's curve of one column against another, and return the lines by name."""
     lines = {}
     for k, (name, curve) in enumerate(rows.groupby("estimator", sort=False)):

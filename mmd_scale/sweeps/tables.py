@@ -215,7 +215,7 @@ class Tables(Errors):
         return table.sort_values("cells", ascending=False, kind="stable")
 
 
-def _mean(values: Any) -> Any:
+def _mean(values: xr.DataArray) -> Any:
     """Return the mean over the seeds that have a value, or NaN if none has."""
     count = values.count("seed")
     return values.sum("seed") / count.where(count > 0)
@@ -228,7 +228,7 @@ def _mean_and_error(values: Any) -> tuple[Any, Any]:
     return mean, (squares / (count * (count - 1)).where(count > 1)) ** 0.5
 
 
-def _wilson_interval(share: Any, trials: Any) -> dict[str, Any]:
+def _wilson_interval(share: pd.Series, trials: pd.Series) -> dict[str, Any]:
     """Return the lower and upper ends of Wilson's 95% interval for a share of some trials."""
     z_squared_over_n = ndtri(0.975) ** 2 / trials
     middle = share + z_squared_over_n / 2

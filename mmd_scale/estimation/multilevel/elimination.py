@@ -30,7 +30,7 @@ from mmd_scale.estimation.multilevel.inverses import (
     block_diagonal,
     row_products,
 )
-from mmd_scale.types import Array
+from mmd_scale.types import Array, SparseArray
 
 #: So many unknowns are inverted as a dense matrix, in a third of a second.
 MOST_DENSE = 2_000
@@ -70,7 +70,7 @@ class Elimination:
             coupling, rest = self._matrix([first], later), self._matrix(later, later)
             self._inverse = self._eliminated(blocks, coupling, rest, later)
 
-    def _part(self, rows: int, columns: int) -> Any:
+    def _part(self, rows: int, columns: int) -> SparseArray:
         """Return the sparse information in one factor's rows and another's columns."""
         if rows == columns:
             return block_diagonal(self._information[rows])
@@ -78,17 +78,19 @@ class Elimination:
             return self._between[rows, columns]
         return self._between[columns, rows].T.tocsr()
 
-    def _matrix(self, rows: Sequence[int], columns: Sequence[int]) -> Any:
+    def _matrix(self, rows: Sequence[int], columns: Sequence[int]) -> SparseArray:
         """Return the sparse information in some factors' rows and some factors' columns."""
         if len(rows) == len(columns) == 1:  # which spares a copy
             return self._part(rows[0], columns[0])
         return sparse.block_array([[self._part(a, b) for b in columns] for a in rows], format="csr")
 
-    def _prior(self, factors: Sequence[int]) -> Any:
+    def _prior(self, factors: Sequence[int]) -> SparseArray:
         """Return the sparse precision of some factors' priors."""
         return sparse.block_diag([block_diagonal(self._priors[k]) for k in factors], "csr")
 
-    def _eliminated(self, first: Blocks, coupling: Any, rest: Any, factors: list[int]) -> Inverse:
+    def _eliminated(
+        self, first: Blocks, coupling: SparseArray, rest: SparseArray, factors: list[int]
+    ) -> Inverse:
         """Return the inverse for a ``first`` factor and the later ``factors``.
 
         ``rest`` is the information among the later ones, and ``coupling`` the first's with them.
@@ -102,7 +104,7 @@ class Elimination:
         return Eliminated(first, multipliers, Dense(complement, [self._shapes[k] for k in factors]))
 
     def _large_complement(
-        self, coupling: Any, multipliers: Any, rest: Any, factors: list[int]
+        self, coupling: SparseArray, multipliers: SparseArray, rest: SparseArray, factors: list[int]
     ) -> Inverse:
         """Return the inverse of a Schur complement that is too large to be a dense matrix.
 
@@ -133,7 +135,7 @@ class Elimination:
         among_later = (nesting.T @ with_later + of_residual).tocsr()
         return self._eliminated(blocks, with_later, among_later, later)
 
-    def _nesting(self, k: int, other: int) -> Any:
+    def _nesting(self, k: int, other: int) -> SparseArray:
         """Return the regression of the ``other`` factor's columns on factor k's, level by level.
 
         It is 0 for each pair of levels unless that of k is largely nested in the other.
@@ -186,12 +188,12 @@ class Elimination:
         return [in_order[self._order.index(k)] for k in range(len(in_order))]
 
 
-def _adding_by_level(shape: Shape) -> Any:
+def _adding_by_level(shape: Shape) -> SparseArray:
     """Return the sparse matrix that adds up each level's effects, of shape (levels, size)."""
     return sparse.kron(sparse.eye_array(shape.levels), np.ones((1, shape.width)), "csr")
 
 
-def _diagonal_blocks(matrix: Any, width: int) -> Array:
+def _diagonal_blocks(matrix: SparseArray, width: int) -> Array:
     """Return a sparse matrix's diagonal blocks, of shape (levels, width, width)."""
     blocks = np.empty((matrix.shape[0] // width, width, width))
     for a, b in itertools.product(range(width), repeat=2):

@@ -14,7 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from mmd_scale.matrices import inverse_blocks
-from mmd_scale.types import Array
+from mmd_scale.types import Array, SparseArray
 
 
 class Shape(NamedTuple):
@@ -57,18 +57,18 @@ class Blocks:
         self._inverses = inverse_blocks(blocks)
 
     @cached_property
-    def _sparse(self) -> Any:
+    def _sparse(self) -> SparseArray:
         return block_diagonal(self._inverses)
 
     def times(self, columns: Array) -> Array:
         by_level = columns.reshape(*self._inverses.shape[:2], -1)
         return np.einsum("jab,jbc->jac", self._inverses, by_level).reshape(columns.shape)
 
-    def times_sparse(self, matrix: Any) -> Any:
+    def times_sparse(self, matrix: SparseArray) -> SparseArray:
         """Return the inverse times a sparse matrix."""
         return self._sparse @ matrix
 
-    def between(self, outside: Any) -> Array:
+    def between(self, outside: SparseArray) -> Array:
         """Return the dense matrix A' V A, for this inverse V and a sparse A ``outside``."""
         from mmd_scale.estimation.multilevel.elimination_loops import around_blocks
 
@@ -77,7 +77,7 @@ class Blocks:
     def diagonal(self) -> list[Array]:
         return [self._inverses]
 
-    def diagonal_between(self, outside: Any, width: int) -> Array:
+    def diagonal_between(self, outside: SparseArray, width: int) -> Array:
         return row_products(outside @ self._sparse, outside, width)
 
 
@@ -104,7 +104,7 @@ class Dense:
         pairs = zip(starts, self._shapes, strict=False)
         return [_leading_blocks(self._inverse[start:, start:], shape) for start, shape in pairs]
 
-    def diagonal_between(self, outside: Any, width: int) -> Array:
+    def diagonal_between(self, outside: SparseArray, width: int) -> Array:
         from mmd_scale.estimation.multilevel.elimination_loops import diagonal_blocks
 
         return diagonal_blocks(compressed(outside), _symmetric(self._inverse), width)
@@ -117,7 +117,7 @@ class Eliminated:
     Schur complement, C - B' A^-1 B.
     """
 
-    def __init__(self, first: Blocks, multipliers: Any, rest: Inverse) -> None:
+    def __init__(self, first: Blocks, multipliers: SparseArray, rest: Inverse) -> None:
         self.size = first.size + rest.size
         self.conditional = first.conditional + rest.conditional
         self._first = first
@@ -134,26 +134,26 @@ class Eliminated:
         from_the_rest = self._rest.diagonal_between(self._multipliers, alone.shape[1])
         return [alone + from_the_rest, *self._rest.diagonal()]
 
-    def diagonal_between(self, outside: Any, width: int) -> Array:
+    def diagonal_between(self, outside: SparseArray, width: int) -> Array:
         left, right = outside[:, : self._first.size], outside[:, self._first.size :]
         from_the_rest = self._rest.diagonal_between(right - left @ self._multipliers, width)
         return self._first.diagonal_between(left, width) + from_the_rest
 
 
-def block_diagonal(blocks: Array) -> Any:
+def block_diagonal(blocks: Array) -> SparseArray:
     """Return the sparse matrix that has some square blocks on its diagonal."""
     places = np.arange(len(blocks) + 1)
     size = len(blocks) * blocks.shape[1]
     return sparse.bsr_array((blocks, places[:-1], places), (size, size)).tocsr()
 
 
-def compressed(matrix: Any) -> tuple[Array, Array, Array]:
+def compressed(matrix: SparseArray) -> tuple[Array, Array, Array]:
     """Return the arrays of a sparse matrix by row, in the types that the loops are compiled for."""
     matrix = matrix.tocsr()
     return matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32), matrix.data
 
 
-def row_products(left: Any, right: Any, width: int) -> Array:
+def row_products(left: SparseArray, right: SparseArray, width: int) -> Array:
     """Return the diagonal blocks of one sparse matrix times another's transpose."""
     firsts, seconds = ([each[k::width] for k in range(width)] for each in (left, right))
     products = [[first.multiply(second).sum(axis=1) for second in seconds] for first in firsts]

@@ -16,7 +16,7 @@ from mmd_scale.estimation.multilevel.point import Factor, Point
 from mmd_scale.estimation.multilevel.view import View
 from mmd_scale.regression.effects import Membership
 from mmd_scale.regression.equations import Equations
-from mmd_scale.types import Array
+from mmd_scale.types import Array, SparseArray
 
 # A sparse matrix may list this many entries, which take 40 MB, before repeated ones are added up.
 _MOST_REPEATED = 32 * TILE
@@ -171,7 +171,9 @@ def _keys_and_codes(levels: Array) -> tuple[Array, Array]:
     return np.unique(levels, return_inverse=True)
 
 
-def _cross_information(first: tuple[Membership, Factor], second: Any, information: Array) -> Any:
+def _cross_information(
+    first: tuple[Membership, Factor], second: Any, information: Array
+) -> SparseArray:
     """Return the information between two factors' effects, as a sparse matrix in COO form.
 
     Its coordinates may repeat. ``first`` and ``second`` each have the rows' membership in a factor,

@@ -40,7 +40,7 @@ def along_one_shape(
     coordinates: Array,
     out: Array,
     memory: Memory,
-    key: Any,
+    key: int,
     error: float,
 ) -> Array:
     """Return which sorted coordinates of a shape a series serves, and fill their rows of ``out``.

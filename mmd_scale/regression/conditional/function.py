@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from mmd_scale.families.of_a_law import coordinates_of
 from mmd_scale.models.conditional import Conditional
 from mmd_scale.runtime.process import ignoring_warnings
 from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 #: What a function may raise at values that a search tries, which then count as impossible.
 FAILURES = (ArithmeticError, ValueError, RuntimeError)
@@ -98,11 +101,11 @@ class LawFunction:
                 self._fill(predictors[:, k], params, table)
         return predictors
 
-    def _table(self, x: Array) -> Any:
+    def _table(self, x: Array) -> Array | pd.DataFrame:
         """Return the covariates of all the rows, in the form that the user's function takes."""
         return self.decoder(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
 
-    def _fill(self, out: Array, params: dict[str, Any], table: Any) -> bool:
+    def _fill(self, out: Array, params: dict[str, Any], table: Array | pd.DataFrame) -> bool:
         """Write the predictors of one call, and return whether it gave any."""
         try:
             arguments = self.definition(params, table).arguments

@@ -5,7 +5,7 @@ Those rows are called the ``head``: the first rows of the table of covariates.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from mmd_scale.models.conditional import Conditional, LawArguments
 from mmd_scale.regression.conditional.function import LawFunction, quietly
 from mmd_scale.regression.conditional.stencils import size_or_one
 from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def off_the_start(definition: Conditional, seed: int = 0) -> dict[str, Any]:
@@ -27,7 +30,7 @@ def off_the_start(definition: Conditional, seed: int = 0) -> dict[str, Any]:
     return values
 
 
-def first_call(model: Conditional, head: Any) -> tuple[Conditional, Any]:
+def first_call(model: Conditional, head: Array | pd.DataFrame) -> tuple[Conditional, Any]:
     """Return the model once it has seen some rows, and those rows in the form that it takes.
 
     The rows are tried as they are. A table is then tried with plain labels and numbers, and a table
@@ -51,7 +54,7 @@ def first_call(model: Conditional, head: Any) -> tuple[Conditional, Any]:
     raise faults[0]
 
 
-def used_columns(definition: Conditional, head: Any) -> list[str]:
+def used_columns(definition: Conditional, head: pd.DataFrame) -> list[str]:
     """Return the columns of a table without which the function fails or gives another law."""
     params = off_the_start(definition)
     with_every_column = _arguments(definition, params, head)
@@ -65,7 +68,7 @@ def used_columns(definition: Conditional, head: Any) -> list[str]:
     return list(head.columns)
 
 
-def probed(definition: Conditional, head: Any, decoder: Decoder) -> LawFunction:
+def probed(definition: Conditional, head: Array | pd.DataFrame, decoder: Decoder) -> LawFunction:
     """Return the function, or refuse one whose law for a row depends on the other rows."""
     params, other_params = off_the_start(definition), off_the_start(definition, 1)
     with quietly():
@@ -98,7 +101,11 @@ def probed(definition: Conditional, head: Any, decoder: Decoder) -> LawFunction:
 
 
 def _same_beside_others(
-    on_head: Array, definition: Conditional, params: dict[str, Any], head: Any, side: int
+    on_head: Array,
+    definition: Conditional,
+    params: dict[str, Any],
+    head: Array | pd.DataFrame,
+    side: int,
 ) -> bool:
     """Return whether rows keep their laws after rows of larger numbers, or of smaller for side -1.
 
@@ -106,7 +113,7 @@ def _same_beside_others(
     """
     import pandas as pd
 
-    def moved(values: Any) -> Any:
+    def moved(values: Any) -> Array | pd.Series:
         if values.dtype.kind in "Mm":
             return values + side * np.timedelta64(1, "D")
         if values.dtype.kind not in "iuf":
@@ -132,7 +139,7 @@ def _agree(arguments: Array, expected: Array) -> bool:
     return np.allclose(arguments, expected, rtol=1e-6, atol=0, equal_nan=True)
 
 
-def _rows(table: Any, places: Array) -> Any:
+def _rows(table: Array | pd.DataFrame, places: Array) -> Array | pd.DataFrame:
     if isinstance(table, np.ndarray):
         return table[places]
     return table.iloc[places].reset_index(drop=True)
@@ -151,13 +158,17 @@ def _by_row(law: LawArguments, n: int) -> Array:
     return np.array([np.broadcast_to(np.real(value), n) for value in law.arguments.values()], float)
 
 
-def _arguments(definition: Conditional, params: dict[str, Any], table: Any) -> Array:
+def _arguments(
+    definition: Conditional, params: dict[str, Any], table: Array | pd.DataFrame
+) -> Array:
     """Return the arguments of the function's law on a table, as (arguments, rows)."""
     with quietly():
         return _by_row(definition(params, table.copy()), len(table))
 
 
-def _gives(expected: Array, definition: Conditional, params: dict[str, Any], table: Any) -> bool:
+def _gives(
+    expected: Array, definition: Conditional, params: dict[str, Any], table: Array | pd.DataFrame
+) -> bool:
     """Return whether the function runs on a table, and gives the ``expected`` arguments."""
     try:
         return _agree(_arguments(definition, params, table), expected)

@@ -19,7 +19,7 @@ from mmd_scale.objectives.criterion import Criterion, Moments, weights_of
 from mmd_scale.regression.on_response.model import ResponseRegression
 from mmd_scale.regression.on_response.terms import Terms, has_a_closed_form, terms
 from mmd_scale.regression.specification import Split
-from mmd_scale.types import Array
+from mmd_scale.types import Array, SparseArray
 
 _TILE = 4096  # rows at a time, so that their terms for several thetas stay in the cache
 # The most rows at a time for one theta. On fewer, NumPy's calls are so short that threads mostly
@@ -240,7 +240,7 @@ def _tiles(x: Array, length: int) -> list[slice]:
     return [slice(i, i + length) for i in range(0, x.shape[-2], length)]
 
 
-def _times_covariates(by_row: Array, x: Any) -> Array:
+def _times_covariates(by_row: Array, x: Array | SparseArray) -> Array:
     """Return values (thetas, k, rows) times the covariates, which thetas may share."""
     if x.ndim == 3:
         return by_row @ x
@@ -248,7 +248,12 @@ def _times_covariates(by_row: Array, x: Any) -> Array:
 
 
 def _add_symmetric(
-    total: Array, places: list[int], coefs: slice, x: Any, corner: Array, by_row: Array
+    total: Array,
+    places: list[int],
+    coefs: slice,
+    x: Array | SparseArray,
+    corner: Array,
+    by_row: Array,
 ) -> None:
     """Add to ``total`` a symmetric matrix for each group, by the chain rule through t.
 

@@ -124,7 +124,7 @@ class ResponseRegression(Regression, LossModel):
         model = model.changed(linear_starts=starts, steepness=steepness)
         return model._with_bandwidth(by_group(bandwidth), by_group(lines.shift))
 
-    def _typical(self, lines: Lines, line: Any) -> tuple[Array, float]:
+    def _typical(self, lines: Lines, line: int) -> tuple[Array, float]:
         """Return each row's typical response under one of the lines, and the ``steepness``."""
         if not self.family.central:
             return np.median(lines.rows.y, axis=-1, keepdims=True), 0.0
@@ -136,7 +136,7 @@ class ResponseRegression(Regression, LossModel):
         )
         return trials * link.inverse(etas), float(np.median(trials * rises))
 
-    def _bandwidth_by_rule(self, rule: str, residuals: Array, on_the_link: Array) -> Any:
+    def _bandwidth_by_rule(self, rule: str, residuals: Array, on_the_link: Array) -> Array | float:
         """Return each group's bandwidth, from residuals on the response's scale and on the link's.
 
         The robust rule's width over sqrt(2) is the residuals' sigma, which a fixed scale replaces.
@@ -158,7 +158,7 @@ class ResponseRegression(Regression, LossModel):
             return np.where((rule == "robust") | ~varied, known, widths)
         return np.maximum(widths, 1.0) if self.family.discrete else widths
 
-    def _with_bandwidth(self, bandwidth: Any, shift: Any) -> Self:
+    def _with_bandwidth(self, bandwidth: Array | float, shift: Array | float) -> Self:
         """Return the model in units in which a step of 1 moves a typical law by a bandwidth."""
         unit = (
             bandwidth if in_bandwidths(self.family) else bandwidth / max(self.steepness, bandwidth)

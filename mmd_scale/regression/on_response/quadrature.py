@@ -214,7 +214,7 @@ def term_count(order: int) -> int:
     return max(3 * order, 1)
 
 
-def differences(at: Any, eta_step: Any, phi_step: float, order: int) -> Array:
+def differences(at: Any, eta_step: Array | float, phi_step: float, order: int) -> Array:
     """Return a function's value and its central differences, in the sequence of ``DERIVATIVES``.
 
     ``at(i, j)`` gives the function i steps off in eta and j steps off in phi. The ``order`` 0, 1 or
