@@ -31,7 +31,7 @@ def notes(estimate: Estimate) -> NotesByGroup:
     if moments is None:
         return
     law = None if model.slope_count else model.quadrature_points(theta, sample)
-    if law is None:
+    if law is None:  # a regression on the response, whose groups of counts come one at a time
         many = np.resize(sample, (_DRAWS, sample.shape[2]))
         law = Block(model.simulated(theta[0], many, np.random.default_rng(0))[None])
     both = Block(sample), law

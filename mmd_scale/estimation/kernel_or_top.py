@@ -1,7 +1,8 @@
 """Whether a kernel should replace the top rung, judged at the lowest rung's robust fit.
 
-It does so where outliers overlap the attached rows, and where it is clearly more precise. Every
-array has a first axis of groups. The constants were chosen with the benchmark ``tails``.
+It does so where outliers overlap the attached rows, and where it is clearly more precise or
+steadier. Every array has a first axis of groups. The constants were chosen with the benchmark
+``tails``.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ _LEAST_EFFECTIVE = 0.5
 
 
 def kernel_may_be_better(equations: Equations) -> bool:
-    """Return whether a kernel is worth trying: there are rows enough, and they are not classes.
+    """Return whether a kernel is worth trying, which it never is for classes.
 
     With few rows to a coefficient or an effect, a kernel too often seems precise by chance. Under
     very unequal weights it follows the few heaviest rows.
@@ -70,10 +71,12 @@ class KernelFit:
 
     @cached_property
     def _at(self) -> Equations:
+        """The attached rows' equations, as they hold at the kernel's theta."""
         return self.attached.at(self.solution.theta)
 
     @cached_property
     def _compared(self) -> Comparison:
+        """All the rows beside their laws at the kernel's theta."""
         return self._at.compared(self.solution.theta)
 
     @property
@@ -97,26 +100,27 @@ class KernelFit:
             return self._no_groups
         at, limits = self._at, self._limits
         scores = self._compared.plain_scores.nearest
-        attached = at.attached(self._compared)
-        keeps_too_many = _too_many_in_a_tail(counts_by_side(scores, at.counts * attached))
+        is_attached = at.attached(self._compared)
+        keeps_too_many = _too_many_in_a_tail(counts_by_side(scores, at.counts * is_attached))
         keeps_too_many &= limits.spread[:, None] < _MOST_OVERLAP_SPREAD
         if not keeps_too_many.any():
             return self._no_groups
         eligibility = Eligibility(limits.squared_radius, limits.lowest, limits.highest)
         ties = Ties.of(np.atleast_2d(at.rows.y), at.counts)
         not_far = np.abs(scores) < FAR_BY_ITSELF
-        scoring = Scoring(at, self._compared, not_far & attached, eligibility, ties)
+        scoring = Scoring(at, self._compared, not_far & is_attached, eligibility, ties)
         alike = bulk_shape.likeness(scoring).min(axis=0) >= _SURELY_ALIKE
         slow = _falls_slowly(counts_by_side(scores, at.counts * (scoring.eligible & not_far)))
-        attached_share = np.vecdot(attached, at.weights) / at.weights.sum(axis=1)
+        attached_share = np.vecdot(is_attached, at.weights) / at.weights.sum(axis=1)
         is_the_bulk = self.solution.sound & (2 * self.solution.explained > attached_share)
         return is_the_bulk & alike & (keeps_too_many & slow).any(axis=1)
 
     def beats(self, top: Solution) -> Array:
-        """Return a mask of the groups where the kernel estimates what ``top`` does, more precisely.
+        """Return a mask of the groups where the kernel estimates what ``top`` does, and better.
 
-        That is so where the noise has two long tails that are alike, and that follow no covariate.
-        If the top rung's limits are near, they cut through rows that a kernel weighs more steadily.
+        The two must agree, and the noise must have two tails that are alike and follow no
+        covariate. The kernel is then better if it is clearly more precise, or if the top rung's
+        limits are near, since they then cut through rows that a kernel weighs more steadily.
         """
         model, limits = self.attached.model, self._limits
         if not (model.family.symmetric and kernel_may_be_better(self.attached)):

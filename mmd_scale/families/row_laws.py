@@ -27,7 +27,9 @@ class RowLaws:
     ``coordinates`` are the parameters on their natural links, and broadcast against the rows.
     ``trials`` is each row's number of trials or known standard error, as in ``Family``.
 
-    A truncated law is that of the responses over ``low`` and up to ``high``.
+    A truncated law is that of the responses over ``low`` and up to ``high``. For counts, ``low``
+    is the largest count that cannot be seen, and not the user's limit. Truncation never goes with
+    ``zeros``.
 
     ``zeros`` is None, "hurdle", "inflated" or "implied". A hurdle has one more coordinate, the
     logit of the chance of a zero. Inflation has one too, for the zeros that it adds to the

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from mmd_scale.groups.base import Groups, Piece, check_storable, codes_at
 from mmd_scale.groups.fitting import Fitter
 from mmd_scale.groups.sampling import GroupSampler
 from mmd_scale.models.conditional import Conditional
-from mmd_scale.models.custom import UserModel
+from mmd_scale.models.custom import Simulator, UserModel
 from mmd_scale.regression.model import Regression
 from mmd_scale.results import regressions
 from mmd_scale.results.state import plain
@@ -98,13 +99,20 @@ def _sample_and_write(
 def _settings_to_record(sampler: GroupSampler) -> dict[str, Any]:
     """Return, as plain values, the settings that must stay the same for the life of a store."""
     given = vars(sampler.fitter.settings) | vars(sampler.sampling)
-    laws = (sampler.sampling.prior or {}).items()
-    given["prior"] = {name: _prior_to_record(law) for name, law in laws}
-    if isinstance(given["model"], UserModel | Conditional):
-        given["definition"] = given["model"].fingerprint()
+    given["prior"] = _priors_to_record(sampler.sampling.prior)
+    model = given["model"]
+    if isinstance(model, UserModel | Conditional):
+        given["definition"] = model.fingerprint()
+    if isinstance(model, Simulator):
+        given["simulator"] = {"prior": _priors_to_record(model.prior), "budget": model.budget}
     given["model"] = sampler.fitter.model.name
     given["formula"] = formula_text(given["formula"])
     return dict(plain({key: value for key, value in given.items() if value is not None}))
+
+
+def _priors_to_record(priors: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return ``_prior_to_record`` of each parameter's prior, by its name."""
+    return {name: _prior_to_record(law) for name, law in (priors or {}).items()}
 
 
 def _prior_to_record(law: Any) -> Any:

@@ -39,9 +39,9 @@ class UserModel:
         return True
 
     def fingerprint(self) -> list[Any]:
-        """Return the definition and statistics of its rows at one theta and seed.
+        """Return the names, start and bounds, and statistics of the rows at one theta and seed.
 
-        By these a store knows that the model has not changed.
+        By these, and by any prior and budget, a store knows that the model has not changed.
         """
         laws = getattr(self, "prior", None) or {}
         theta = []
@@ -139,7 +139,8 @@ class Simulator(UserModel):
         For ``noise="rng"``: frozen ``scipy.stats`` laws by name, which say where to search and are
         the default prior of ``sample``; and the most calls that a fit may make, 4,000 by default.
     integer
-        The names of the parameters that are whole numbers. Their bounds are values too.
+        The names of the parameters that are whole numbers. Their bounds must be whole numbers
+        too, and are inclusive.
     pullback
         ``pullback(theta, noise, cotangent)``: the gradient in theta of
         ``(cotangent * simulate(theta, noise)).sum()``. Without it, finite differences serve.

@@ -46,9 +46,9 @@ class ScaleMixture:
         padding = (0, size - estimate.by_variance.moves.shape[1])  # a zero for any contamination
         slopes = np.pad(estimate.by_variance.slopes, [(0, 0), padding, padding])
         moves = np.pad(estimate.by_variance.moves, [(0, 0), padding])
-        estimates, noises, freedoms = np.vstack([each.spreads for each in effects]).T
+        fitted_variances, noises, freedoms = np.vstack([each.spreads for each in effects]).T
         # The variance of a level's own estimate is that of the effects plus its sampling noise.
-        totals = estimates + noises
+        totals = fitted_variances + noises
         ratios = (deviations**2 + noises) / totals  # that variance under each law, over the fitted
 
         given_the_variances = estimate.calibrated_covariance - moves.T @ moves

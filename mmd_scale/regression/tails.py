@@ -38,6 +38,9 @@ _BULK_EDGES = np.linspace(-2.6, 2.6, 14)
 # The Kullback-Leibler divergence from a normal law that a bulk may have beyond chance. It is half
 # of what Lomax rows show under a gamma law.
 _SLIGHT_DIVERGENCE = 0.004
+# Skew is by far the commonest departure of real noise, and a few dozen rows hardly show it. So its
+# square counts twice. Chance then fails a few more normal bulks, which need a valley instead.
+_SKEW_WEIGHT = 2**0.5
 _MATCHED_TAIL = 0.005  # the tail probability at which a t quantile is compared with a normal one
 
 
@@ -114,7 +117,7 @@ def bulk_likeness(scores: Scores, masses: Array) -> Array:
     counts = np.vecdot(shares_by_bin(scores, _BULK_EDGES), masses).T
     total = np.maximum(counts.sum(axis=1), 1)
     width, skew, peak = (counts @ _shape_contrasts()).T / np.sqrt(total)
-    departures = np.array([[width, -skew, peak], [width, skew, peak]])
+    departures = np.array([[width, -_SKEW_WEIGHT * skew, peak], [width, _SKEW_WEIGHT * skew, peak]])
     squares = np.maximum(departures, 0) ** 2
     statistic = np.maximum(squares.sum(axis=1) - 2 * _SLIGHT_DIVERGENCE * total, 0)
     return chdtrc(1.5, statistic)  # by chance, half of the three departures are positive

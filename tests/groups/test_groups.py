@@ -403,3 +403,21 @@ def test_absorbed_factors_may_be_a_list_of_columns(rng):
         assert given["coef"].values == pytest.approx(named["coef"].values)
     with pytest.raises(ValueError, match="different indexes"):
         ms.fit_groups(frame, absorb=[firm[::-1], week[::-1]], **options)
+
+
+def test_a_store_refuses_a_simulator_whose_prior_or_budget_has_changed(rng, tmp_path):
+    def draw(theta, rng, size):
+        return rng.normal(theta[0], size=size)
+
+    def sampled(scale, budget):
+        prior = {"a": stats.norm(0, scale)}
+        model = ms.Simulator(draw, names=["a"], noise="rng", prior=prior, budget=budget)
+        return ms.sample_groups(y, model, by=by, out=tmp_path / "s.zarr", draws=20, chains=1)
+
+    y, by = rng.normal(size=60), np.arange(60) // 30
+    first = sampled(5, 200).posterior["a"].values
+    np.testing.assert_array_equal(sampled(5, 200).posterior["a"], first)
+    with pytest.raises(ValueError, match=r"simulator\.prior"):
+        sampled(0.01, 200)
+    with pytest.raises(ValueError, match=r"simulator\.budget"):
+        sampled(5, 300)

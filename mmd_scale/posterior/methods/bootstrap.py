@@ -26,8 +26,8 @@ _CONTENDING = 3.5
 _MOST_RIVALS = 3  # each is one more minimisation for every draw
 _TOO_NARROW = 1.15  # errors that should be this much larger give intervals that cover 91%
 _BATCH = 500  # draws, whose work dwarfs a task's cost
-# A draw's loss lies about tr(H Sigma) above the minimum. The loss is quadratic there, so a search
-# that ends within this share of that ends within 1% of a standard error.
+# A move of one standard error in one of p coordinates raises the loss by about tr(H Sigma) / 2p. A
+# search that ends within this share of twice that ends within 1.4% of a standard error.
 _TOLERANCE = 1e-4
 
 
