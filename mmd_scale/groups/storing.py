@@ -19,6 +19,10 @@ from mmd_scale.groups.fitting import Fitter
 from mmd_scale.groups.sampling import GroupSampler
 from mmd_scale.models.conditional import Conditional
 from mmd_scale.models.custom import Simulator, UserModel
+from mmd_scale.models.program_sites import SitePrior
+from mmd_scale.regression.conditional.function import LawFunction
+from mmd_scale.regression.conditional.model import ConditionalRegression
+from mmd_scale.regression.conditional.probing import off_the_start
 from mmd_scale.regression.model import Regression
 from mmd_scale.results import regressions
 from mmd_scale.results.state import plain
@@ -104,10 +108,32 @@ def _settings_to_record(sampler: GroupSampler) -> dict[str, Any]:
     if isinstance(model, UserModel | Conditional):
         given["definition"] = model.fingerprint()
     if isinstance(model, Simulator):
-        given["simulator"] = {"prior": _priors_to_record(model.prior), "budget": model.budget}
+        given["own_model"] = {"prior": _priors_to_record(model.prior), "budget": model.budget}
+    if isinstance(sampler.fitter.model, ConditionalRegression):
+        given["own_model"] = _values_to_record(sampler.fitter.model.function)
     given["model"] = sampler.fitter.model.name
     given["formula"] = formula_text(given["formula"])
     return dict(plain({key: value for key, value in given.items() if value is not None}))
+
+
+def _values_to_record(function: LawFunction) -> dict[str, Any]:
+    """Return one row's law and the priors' log densities, near the start and to six digits.
+
+    They change with any number that the function takes from outside its own source.
+    """
+    values = off_the_start(function.definition)
+    priors = function.definition.prior.items()
+    densities = {name: _log_density(law, values[name]) for name, law in priors}
+    return {
+        "law": [f"{argument:.6g}" for argument in function.first_law],
+        "prior": {name: f"{density:.6g}" for name, density in densities.items()},
+    }
+
+
+def _log_density(prior: SitePrior, value: Array) -> float:
+    """Return a prior's log density at one value."""
+    as_a_batch = value[:, None] / value.sum() if prior.simplex else np.array([value])
+    return float(prior.logpdf(as_a_batch)[0])
 
 
 def _priors_to_record(priors: Mapping[str, Any] | None) -> dict[str, Any]:

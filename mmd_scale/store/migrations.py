@@ -24,15 +24,15 @@ def upgraded_settings(attributes: Mapping[str, Any], wanted: Mapping[str, Any]) 
 
     The rules up to revision 3 had no setting ``tails``, and behaved as "keep" does. They recorded
     an unset ``estimate_contamination`` as false, so that is dropped if ``wanted`` leaves it unset.
-    A store without a record of its simulator's prior and budget is taken to have those ``wanted``.
+    A store without a record of the values of a user's model is taken to have those ``wanted``.
     """
     stored: dict[str, Any] = json.loads(attributes["configuration"])
     if attributes.get("revision", 1) <= 3:
         stored.setdefault("tails", "keep")
         if "estimate_contamination" not in wanted and not stored.get("estimate_contamination"):
             stored.pop("estimate_contamination", None)
-    if "simulator" in wanted:
-        stored.setdefault("simulator", wanted["simulator"])
+    if "own_model" in wanted:
+        stored.setdefault("own_model", wanted["own_model"])
     return stored
 
 

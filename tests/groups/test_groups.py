@@ -417,7 +417,7 @@ def test_a_store_refuses_a_simulator_whose_prior_or_budget_has_changed(rng, tmp_
     y, by = rng.normal(size=60), np.arange(60) // 30
     first = sampled(5, 200).posterior["a"].values
     np.testing.assert_array_equal(sampled(5, 200).posterior["a"], first)
-    with pytest.raises(ValueError, match=r"simulator\.prior"):
+    with pytest.raises(ValueError, match=r"own_model\.prior"):
         sampled(0.01, 200)
-    with pytest.raises(ValueError, match=r"simulator\.budget"):
+    with pytest.raises(ValueError, match=r"own_model\.budget"):
         sampled(5, 300)

@@ -232,3 +232,21 @@ def test_a_global_that_changes_between_fits_is_read_again(table):
     setting["unit"] = 10.0
     second = ms.fit(table.y, ms.from_numpyro(program), covariates=table).params["slope"]
     assert second == pytest.approx(first / 10, rel=1e-3)
+
+
+def test_a_store_refuses_a_program_whose_outer_values_have_changed(rng, tmp_path):
+    def sampled(power, prior_scale):
+        def program(x):
+            slope = numpyro.sample("slope", dist.Normal(0, prior_scale))
+            numpyro.sample("y", dist.Normal(slope * x**power, 1))
+
+        options = {"by": np.arange(80) % 2, "draws": 20, "out": tmp_path / "s.zarr"}
+        return ms.sample_groups(y, ms.from_numpyro(program), covariates=x, **options).posterior
+
+    x = rng.uniform(1, 2, 80)
+    y = rng.normal(x)
+    assert sampled(1, 5).equals(sampled(1, 5))
+    with pytest.raises(ValueError, match=r"own_model\.law"):
+        sampled(2, 5)
+    with pytest.raises(ValueError, match=r"own_model\.prior"):
+        sampled(1, 0.01)

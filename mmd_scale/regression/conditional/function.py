@@ -47,7 +47,8 @@ class LawFunction:
 
     If the function ``broadcasts``, a whole batch takes one call, with parameters for each row.
     ``typical_row`` has each covariate's median, which the function is sure to know, once rows have
-    been read.
+    been read. ``first_law`` has the law's arguments for the first row at values near the start, by
+    which a store can tell that the function has changed.
     """
 
     definition: Conditional
@@ -55,6 +56,7 @@ class LawFunction:
     decoder: Decoder
     broadcasts: bool
     typical_row: tuple[float, ...] = ()
+    first_law: tuple[float, ...] = ()
 
     @cached_property
     def start(self) -> Array:

@@ -97,7 +97,7 @@ def probed(definition: Conditional, head: Array | pd.DataFrame, decoder: Decoder
         broadcasts = len(head) > 1 and _gives(
             np.where(odd, at_other, on_head), definition, mixed, head
         )
-    return LawFunction(definition, family, decoder, broadcasts)
+    return LawFunction(definition, family, decoder, broadcasts, first_law=tuple(on_head[:, 0]))
 
 
 def _same_beside_others(
