@@ -1,4 +1,7 @@
-"""Whether neighbouring rows look dependent, from the runs that the survey keeps."""
+"""Whether neighbouring rows look dependent, from the runs that the survey keeps.
+
+A *run* is 4 to 64 consecutive rows, and the survey keeps up to 128 of them.
+"""
 
 from __future__ import annotations
 
@@ -22,8 +25,8 @@ CLEAR_EFFECT = 1.5
 _CLIP = 6.0
 # For normal runs its mean is then 0.974, and its variance is this over the number of runs.
 _CLIPPED_VARIANCE = 2.4
-# It is evidence from this many of its standard deviations above 1. Independent rows pass that about
-# once in 1,000 times.
+# It is evidence from this many of its standard deviations above 1. Independent rows pass that less
+# than once in 1,000 times for each coordinate.
 _DEVIATIONS = 4.2
 _SORTED = 0.9  # a column is sorted if this share of its steps go one way. By chance, half do.
 _NO_INFLUENCE = 30  # bandwidths, where a row's influence is 1e-194, and does not yet underflow

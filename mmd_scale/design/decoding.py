@@ -105,7 +105,8 @@ def _times(days: Array, column_type: Mapping[str, Any]) -> Any:
     import pandas as pd
 
     durations = pd.TimedeltaIndex(np.round(days * _MICROSECONDS_A_DAY).astype("timedelta64[us]"))
-    durations = durations.as_unit(column_type.get("unit", "us"))
+    unit = column_type.get("unit", "us")
+    durations = durations.round(unit).as_unit(unit)  # which alone would cut off, and not round
     if column_type["times"] == "m":  # NumPy's letter for durations, where dates have "M"
         return durations.array
     epoch = pd.Timestamp(0, tz="UTC").as_unit("s")

@@ -122,7 +122,9 @@ class Encoder:
         return Packing(self.width, spans) if spans else None
 
     def matrix(self, packing: Packing | None, lenient: bool, table: pd.DataFrame) -> Array:
-        """Return the columns of a pandas table's rows. A row with a missing value has NaN.
+        """Return the columns of a pandas table's rows.
+
+        A row with a missing value has NaN in at least one column, and its others mean nothing.
 
         The rows are packed if there is a ``packing``. A row with a level that the fit never saw, or
         a value beyond a B-spline's ends, is NaN if ``lenient``, and is otherwise refused.
@@ -197,7 +199,8 @@ def faults(encoder: Encoder, table: pd.DataFrame) -> Array:
 class Smooth(NamedTuple):
     """A curve's ``columns`` in its design, and those of them that are ``penalised``.
 
-    It ``has_codes`` if some values of its covariate lie far beyond its knots.
+    It ``has_codes`` if a few values of its covariate lie so far out that they were taken for error
+    codes, such as -9999, and did not place the knots.
     """
 
     name: str
@@ -238,8 +241,9 @@ def _write(out: Array, packing: Packing | None, start: int, columns: Array, valu
         out[:, value_places] = values
         return
     if len(slots) == 1:  # which several products may share, each with some of the rows
-        in_use = np.where(values != 0, start + columns, spans[slots[0]][0]).max(axis=1)
-        out[:, column_places[0]] = np.maximum(out[:, column_places[0]], in_use)
+        # A row with no entry among these columns gets the first of their span.
+        nonzero_column = np.where(values != 0, start + columns, spans[slots[0]][0]).max(axis=1)
+        out[:, column_places[0]] = np.maximum(out[:, column_places[0]], nonzero_column)
         out[:, value_places[0]] += values.sum(axis=1)
         return
     packed_before = sum(end - first for first, end in set(spans) if end <= start)

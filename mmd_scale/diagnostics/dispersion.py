@@ -50,7 +50,10 @@ def notes(estimate: Estimate) -> NotesByGroup:
 
 
 class _Squares(NamedTuple):
-    """The mean and the deviation of each group's capped squared residuals, and their ``weight``."""
+    """The mean and the deviation of each group's capped squared residuals.
+
+    ``weight`` is the total weight of the rows that they are over.
+    """
 
     mean: Array
     deviation: Array

@@ -13,7 +13,7 @@ from mmd_scale.data.summarised import Summarised
 from mmd_scale.data.summary import Grid, summarise
 from mmd_scale.data.summary_rule import FOR_A_DISTANCE, SummaryRule
 from mmd_scale.data.survey import survey
-from mmd_scale.hypothesis_tests.two_samples import as_two_samples, pooled
+from mmd_scale.hypothesis_tests.two_samples import about_one_origin, as_two_samples, pooled
 from mmd_scale.kernels import Kernel, kernel_named
 from mmd_scale.objectives.two_sample import XX, XY, YY, kernel_sums, sums_and_gradient
 from mmd_scale.problems.problem import tolerance
@@ -53,6 +53,7 @@ class TwoSampleDistance:
         Each of x and y is rows or a summary.
         """
         kernel = kernel_named(kernel_name)
+        x, y = about_one_origin([x, y])
         sides = as_two_samples(x, y, nan_policy)
         given_summaries = [data if isinstance(data, Summarised) else None for data in (x, y)]
         d = sides[0].d

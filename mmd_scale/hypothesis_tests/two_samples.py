@@ -43,7 +43,9 @@ def about_one_origin(samples: list[Any]) -> list[Any]:
     """
     samples = [_dense(sample) for sample in samples]
     if not all(is_frame(sample) and sample.ndim == 2 for sample in samples):
-        return _arrays_about_one_origin(samples)
+        arrays = [_as_one_array(sample) for sample in samples]
+        moved = _arrays_about_one_origin(arrays)
+        return samples if moved is arrays else moved
     x, y = samples
     if len(x.columns) == len(y.columns) == 1:
         pairs = [(x.columns[0], y.columns[0])]
@@ -54,7 +56,7 @@ def about_one_origin(samples: list[Any]) -> list[Any]:
         if any(column.ndim > 1 for column in columns):  # a repeated name, which is refused later
             continue
         moved = _arrays_about_one_origin(columns)
-        if moved is not columns:
+        if moved is not columns:  # the same list comes back if nothing has moved
             samples = [sample.copy() for sample in samples]
             samples[0][x_name], samples[1][y_name] = moved
     return samples
@@ -71,6 +73,19 @@ def _dense(sample: Any) -> Any:
     if not any(isinstance(dtype, pd.SparseDtype) for dtype in sample.dtypes):
         return sample
     return pd.concat([_dense(column) for _, column in sample.items()], axis=1)
+
+
+def _as_one_array(sample: Any) -> Any:
+    """Return a table as its only column, or as a matrix if it is of integers and in memory.
+
+    Anything else is returned as it is.
+    """
+    if not (is_frame(sample) and sample.ndim == 2):
+        return sample
+    if len(sample.columns) == 1:
+        return sample.iloc[:, 0]
+    of_integers = all(dtype.kind in "iu" for dtype in sample.dtypes)
+    return sample.to_numpy() if of_integers and is_a(sample, "pandas", "DataFrame") else sample
 
 
 def _arrays_about_one_origin(samples: list[Any]) -> list[Any]:

@@ -77,6 +77,8 @@ class Program(Conditional):
         with sites.in_double_precision():
             compiles = sites.can_be_compiled(self._sites, {}, self._as_input(table))
             model = self if compiles else replace(self, compiled=False)
+            # The trial inputs are some rows, the same with other responses, and a longer table.
+            # The numbers 1, 2 and 3 only make their stand-in responses differ.
             rows = _repeated(table, _LEAST_ROWS)
             first_table, other_responses = model._as_input(rows, 1), model._as_input(rows, 2)
             other_rows = model._as_input(_repeated(table[1:], 8 * _LEAST_ROWS), 3)

@@ -82,7 +82,7 @@ class PointCriterion(Criterion):
         return out
 
     def _sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
-        """Return ``sums`` for thetas of like sizes, with A not yet times the total weight."""
+        """Return ``sums`` for thetas of like sizes, with E k(Y, Y') not yet times the weight."""
         if gradient:
             y, point_weights, pullback = self.model.points_and_pullback(thetas)
         else:
@@ -90,6 +90,8 @@ class PointCriterion(Criterion):
         invalid = np.isnan(y).any(axis=(1, 2)) | np.isnan(point_weights).any(axis=1)
         if invalid.any():
             y, point_weights = np.nan_to_num(y), np.nan_to_num(point_weights)
+        # These are the law's embedding and then the rows', at each point, with any gradient in the
+        # point after the value: (2, thetas, points, 1 or 1 + d).
         fields = np.stack(
             [
                 self.model.self_embedding(y, point_weights, gradient),
@@ -99,7 +101,7 @@ class PointCriterion(Criterion):
         terms = (fields[..., 0] * point_weights).sum(axis=-1)[..., None]
         if gradient:
             slopes = pullback(fields[..., 1:] * point_weights[..., None], fields[..., 0])
-            slopes[0] *= 2
+            slopes[0] *= 2  # theta moves both Y and Y', and the pullback covered only one
             terms = np.concatenate([terms, slopes], axis=-1)
         terms[:, invalid] = np.nan
         return terms

@@ -3,6 +3,7 @@ import json
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import signal, stats
 from scipy.spatial.distance import cdist
@@ -122,3 +123,13 @@ def test_the_commands(cli, tmp_path, monkeypatch):
     for flag in ("--weights w", "--scores s.csv", "--by k", "--missing 9"):
         code, _, message = run(f"fit x.zarr {flag}")
         assert code == 2 and "is a summary" in message
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+def test_long_integers_are_told_apart_in_a_table_beside_an_array(rng, columns):
+    x, y = rng.integers(100, size=(2, 200, columns))
+    y += 30
+    origin = 17 * 10**17
+    table, array = pd.DataFrame(x + origin), y + origin
+    assert ms.mmd_test(table, array).pvalue == 0.001
+    assert ms.mmd2(table, array, bandwidth=20) == pytest.approx(ms.mmd2(x, y, bandwidth=20))

@@ -17,7 +17,7 @@ from mmd_scale.families import by_mean
 from mmd_scale.families.family import Family
 from mmd_scale.families.links import LOG
 from mmd_scale.kernels import Kernel
-from mmd_scale.kernels.smoothing import normal_terms
+from mmd_scale.kernels.smoothing import LARGEST_GAP, normal_terms
 from mmd_scale.regression.on_response import tiles
 from mmd_scale.regression.on_response.quadrature import (
     LONG_STEP,
@@ -32,6 +32,7 @@ from mmd_scale.types import Array
 #: derivatives in t and phi, as far as is asked, in the sequence of ``DERIVATIVES``.
 Terms = tuple[list[Any], list[Any]]
 # Beyond these, a law is all but a point at an end of its support, or no longer changes.
+# Under a log link, eta's limits are counted from the logarithm of the bandwidth.
 _ETA_LIMITS = -20.0, 20.0
 _PHI_LIMITS = -12.0, 20.0
 
@@ -65,13 +66,14 @@ def has_a_closed_form(family: Family) -> bool:
 def terms(
     family: Family, scales: Scales, y: Array, trials: Any, t: Array, others: Array, order: int
 ) -> Terms:
-    """Return the terms at t, of shape (thetas, rows), and the ``others`` of each theta.
+    """Return the terms a and g, with their derivatives up to an ``order`` of 0, 1 or 2.
 
-    Those are the family's further coordinates, of which the first is phi.
+    ``t`` has the shape (thetas, rows). ``others`` has a row for each theta, with the family's
+    further coordinates: phi, and then any more shapes.
     """
     phi = others[:, :1] if others.size else np.zeros((len(t), 1))
-    if isinstance(family, by_mean.LogNormal):
-        y = np.where(y > 0, np.log(np.maximum(y, TINY)) - scales.shift, -1e30)
+    if isinstance(family, by_mean.LogNormal):  # a response without a logarithm is far from all
+        y = np.where(y > 0, np.log(np.maximum(y, TINY)) - scales.shift, -LARGEST_GAP)
     if has_a_closed_form(family):
         return normal_terms(scales.kernel, y / scales.bandwidth - t, np.exp(2 * phi), order)
     if trials is not None and np.any((trials < 1) | (trials % 1 > 0)):
@@ -114,7 +116,7 @@ def _integrated(
     """Return a and g with their derivatives in eta and phi, which are 0 beyond the limits."""
     clipped_phi = np.clip(phi, *_PHI_LIMITS)
     if integrals.family.moves == "loc":  # whose location only moves the response
-        y, eta = np.clip(y - eta, -1e30, 1e30), 0 * eta
+        y, eta = np.clip(y - eta, -LARGEST_GAP, LARGEST_GAP), 0 * eta
     middle = math.log(integrals.bandwidth) if integrals.family.parts[0].link == LOG else 0.0
     clipped_eta = np.clip(eta, middle + _ETA_LIMITS[0], middle + _ETA_LIMITS[1])
     if integrals.family.moves == "loc":
