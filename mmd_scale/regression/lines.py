@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from mmd_scale.arrays import median, nan_to_num, pick
+from mmd_scale.arrays import nan_to_num, pick
 from mmd_scale.data.rows import Rows
-from mmd_scale.regression import captured_levels
+from mmd_scale.regression import captured_levels, exact_fits
 from mmd_scale.regression.level_starts import DenseSearch, SparseFit, by_levels
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import seen_exactly
@@ -22,22 +22,13 @@ from mmd_scale.regression.starts import (
     STREAM,
     high_breakdown,
     least_squares_fits,
-    median_nonzero_size,
 )
-from mmd_scale.regression.ties import Ties, usual_step
+from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array, SparseArray
 
 # A fit on normal scores makes only this share of the usual search for a start, since its first rung
 # leaves out the leverage points anyway.
 _EFFORT_ON_SCORES = 0.3
-# Rows one step from an exact line may be only rounded. A share s of the rows are outliers if all
-# are further by s times this many steps. It was chosen with the benchmark `wrong_covariates`.
-_STEPS_FOR_A_SHARE = 12
-# A residual counts as 0 up to the sum of two rounding errors. That of solving for the line is this
-# share of the responses' median distance from their centre,
-_ROUNDING_OF_SPREAD = 1e-9
-# and that of storing the responses is this share of their median size: two machine epsilons.
-_ROUNDING_OF_SIZE = 4e-16
 # An exact fit's spread starts at this many rounding errors. The solver shrinks a spread by at most
 # about this factor, so that it never comes down to where those errors would keep it moving.
 _ROOM_TO_SHRINK = 1e3
@@ -90,23 +81,11 @@ class Lines:
 
     @cached_property
     def exact(self) -> Array:
-        """Which groups have no noise: most rows lie on the best line, and the rest are outliers.
-
-        Neither a heap of ties counts, nor one row for each coefficient, since a line can always
-        pass through those. Real tables often have a column that equals another in most rows, but
-        some of the rest then differ from it by little more than neighbouring responses do.
-        """
-        on_the_line = self._distances == 0
-        surplus = (on_the_line & ~self.ties.heap).sum(axis=1) - self.coefficients.shape[-1]
-        off_count = (~on_the_line & ~self.ties.heap).sum(axis=1)
-        most = surplus >= np.maximum(off_count, 1)
-        if not most.any():
-            return most
-        gaps = np.diff(np.sort(np.atleast_2d(self.linked)))
-        step = usual_step(np.where(gaps > self.rounding_error[..., None], gaps, 0))
-        nearest_off = self._distances.min(axis=1, where=~on_the_line, initial=np.inf)
-        off_share = 1 - on_the_line.mean(axis=1)
-        return most & (nearest_off > (1 + _STEPS_FOR_A_SHARE * off_share) * step)
+        """Which groups have no noise: most rows lie on the best line, and the rest are outliers."""
+        y, linked, heap = np.atleast_2d(self.rows.y), np.atleast_2d(self.linked), self.ties.heap
+        coefficient_count = self.coefficients.shape[-1]
+        on_a_line = exact_fits.is_exact(self._distances, linked, heap, coefficient_count)
+        return on_a_line | exact_fits.is_constant(self._distances, y, heap)
 
 
 def robust_lines(
@@ -131,7 +110,7 @@ def robust_lines(
         coefficients[0, 1:], offset = known.coefficients[1:], offset + known.effects(used)
     etas = np.expand_dims(shift + offset, -1) + design @ coefficients.mT
     residuals = linked[..., None] - etas
-    error = _rounding_error(linked, linked - shift)
+    error = exact_fits.rounding_error(linked, linked - shift)
     residuals[np.abs(residuals) <= error[..., None, None]] = 0.0
     return Lines(used, shift[..., 0], coefficients, etas, residuals, linked, error)
 
@@ -238,9 +217,3 @@ def dense_search(model: Regression) -> DenseSearch:
     rng = np.random.default_rng([model.units.seed, STREAM])
     effort = _EFFORT_ON_SCORES if model.metric == "scores" else 1.0
     return functools.partial(high_breakdown, rng=rng, effort=effort)
-
-
-def _rounding_error(linked: Array, centred: Array) -> Array:
-    """Return each group's largest residual that is only an error of floating-point arithmetic."""
-    spread = median_nonzero_size(centred)
-    return _ROUNDING_OF_SPREAD * spread + _ROUNDING_OF_SIZE * median(np.abs(linked), axis=-1)

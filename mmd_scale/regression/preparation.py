@@ -134,11 +134,14 @@ def _noise_is_known(rows: Rows, model: Regression) -> bool:
     return model.mean_sets_the_spread and on_scores and are_counts and unweighted_and_unclustered
 
 
-def _checked(rows: Rows, model: Regression) -> Rows:
-    """Return the rows, or refuse too few of them, a constant column or unfitting responses."""
+def refuse_too_few(rows: Rows, model: Regression, exact: bool) -> None:
+    """Refuse fewer rows than parameters, or as many if their errors would need one more.
+
+    The errors of an ``exact`` fit need none.
+    """
     parameter_count = sum(int(each.sum()) for each in model.unpenalised)
     saturated = rows.count == parameter_count
-    if rows.count < parameter_count or (saturated and not _noise_is_known(rows, model)):
+    if rows.count < parameter_count or (saturated and not (exact or _noise_is_known(rows, model))):
         raise identification.Redundant(
             f"too few rows: there are {rows.count}, and a regression needs more than its "
             f"{parameter_count} parameters",
@@ -146,6 +149,14 @@ def _checked(rows: Rows, model: Regression) -> Rows:
             "tiny",
             groups=True,
         )
+
+
+def _checked(rows: Rows, model: Regression) -> Rows:
+    """Return the rows, or refuse too few of them, a constant column or unfitting responses."""
+    # Only its start can show that a line is exact, and so that checks the rows' number again.
+    specification = model.specification
+    is_a_line = not (specification.multilevel_terms or specification.function)
+    refuse_too_few(rows, model, exact=is_a_line and model.metric == "scores" and model.continuous)
     rows = with_variation(rows)
     sample = rows.samples
     is_constant = (sample == sample[:, :1]).all(axis=1)

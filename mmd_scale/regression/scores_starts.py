@@ -31,6 +31,7 @@ from mmd_scale.regression.identification import refuse_exact_fits
 from mmd_scale.regression.lines import Known, Lines, robust_lines
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import seen_exactly
+from mmd_scale.regression.preparation import refuse_too_few
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
 
@@ -76,6 +77,7 @@ def started(
     model = model.changed(units=units)
     lines = starting_lines(model, rows, known)
     noiseless = without_noise(model, lines)
+    refuse_too_few(rows, model, exact=bool(noiseless.all()))
     if model.specification.others or any(not each.absorbed for each in model.groupings):
         refuse_exact_fits(model, noiseless)  # since these model the noise, or are measured in it
     group_count = len(rows.samples)

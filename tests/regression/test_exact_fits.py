@@ -101,3 +101,29 @@ def test_a_price_for_each_level_is_found_beside_a_typing_error():
     table = pd.DataFrame({"product": list("abc") * 5, "price": [5.0, 7.0, 9.0] * 5})
     table.loc[11, "price"] = 90
     assert ms.fit(table, formula="price ~ product").params["coef"] == pytest.approx([2, 4])
+
+
+@pytest.mark.parametrize("formula", ["y ~ 1", "y ~ x"])
+@pytest.mark.parametrize("outlier", [-9999, 500])
+def test_a_constant_reading_is_found_beside_an_outlier(formula, outlier):
+    table = pd.DataFrame({"x": np.arange(100), "y": 5.0})
+    table.loc[3, "y"] = outlier
+    assert ms.fit(table, formula=formula).params["intercept"] == pytest.approx(5)
+
+
+def test_a_rare_amount_among_zeros_counts_in_the_mean():
+    table = pd.DataFrame({"y": np.r_[500.0, np.zeros(99)]})
+    assert ms.fit(table, formula="y ~ 1").params["intercept"] == pytest.approx(5, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:4 rows are few")
+def test_one_spare_row_is_enough_only_for_an_exact_fit():
+    x = np.array([[1, 1], [1, 2], [2, 2], [2, 3]])
+    assert ms.MMDRegressor().fit(x, x @ [1, 2] + 3).coef_ == pytest.approx([1, 2])
+    with pytest.raises(ValueError, match="too few rows"):
+        ms.fit([6, 8, 9, 12], covariates=x)
+
+
+def test_an_exact_fit_has_no_law_to_check():
+    with pytest.raises(ValueError, match="fit the response exactly"):
+        ms.goodness_of_fit(exact_table(100, 0.1), formula="y ~ x")

@@ -16,7 +16,7 @@ from mmd_scale.arrays import median, nan_to_num, pick, thinning
 from mmd_scale.data.rows import Rows
 from mmd_scale.errors import Refusal
 from mmd_scale.models.units import Standardization
-from mmd_scale.regression import bulk
+from mmd_scale.regression import bulk, exact_fits
 from mmd_scale.regression.bulk import Bulk
 from mmd_scale.regression.conditional.curves import Curves
 from mmd_scale.regression.conditional.model import ConditionalRegression
@@ -121,14 +121,14 @@ def started(
 
 
 def _lie_on_the_curve(model: ConditionalRegression, rows: Split, theta: Array) -> Array:
-    """Return for each group whether most of its untied responses lie exactly on its curve."""
+    """Return for each group whether its curve at theta is an exact fit, but for outliers."""
     if model.family.moves != "loc":
         return np.zeros(len(theta), bool)
     curve = model.function.predictors(model.entries(theta), rows.x)[0]
-    on_the_curve = np.abs(rows.y - curve) <= _EXACT * median(np.abs(rows.y), keepdims=True)
-    untied = ~Ties.of(rows.y).heap
-    surplus = (on_the_curve & untied).sum(axis=1) - model.coefficient_count
-    return surplus >= np.maximum((~on_the_curve & untied).sum(axis=1), 1)
+    distances = np.abs(rows.y - curve)
+    error = exact_fits.rounding_error(rows.y, rows.y - median(rows.y, keepdims=True))
+    distances[distances <= error[:, None]] = 0.0
+    return exact_fits.is_exact(distances, rows.y, Ties.of(rows.y).heap, model.coefficient_count)
 
 
 def _rounding(model: ConditionalRegression, rows: Split) -> Array:
