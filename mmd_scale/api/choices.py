@@ -13,8 +13,7 @@ from mmd_scale.estimation.solving import estimate
 from mmd_scale.hypothesis_tests import goodness, regression_checks
 from mmd_scale.notes import doubts, warn_of
 from mmd_scale.problems.settings import Settings, settings_from_options
-from mmd_scale.regression.identification import refuse_exact_fits
-from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.regression.identification import refuse_an_exact_line
 from mmd_scale.results import comparison
 from mmd_scale.results.fit import as_fit
 from mmd_scale.results.verdict import Verdict
@@ -78,8 +77,7 @@ def fit_verdict(data: Any, settings: Settings, replicates: int) -> Verdict:
         raise ValueError(f"replicates must be at most {_MOST_REPLICATES:,}")
     with borrowed_settings():
         problem = build_problem(data, settings)
-        if isinstance(problem.model, ScoresRegression):  # errors of arithmetic have no law to test
-            refuse_exact_fits(problem.model, problem.model.noiseless)
+        refuse_an_exact_line(problem.model)  # errors of arithmetic have no law to test
         fitted = estimate(problem)
         if settings.law_by_row:
             outcome, checks = regression_checks.checked(fitted, replicates, settings.seed)

@@ -31,8 +31,9 @@ from mmd_scale.types import Array
 
 # The last parameter is the noise, as a multiple of sigma. No argument of f can have this name.
 _NOISE = "the noise"
-# The noise is at least this share of the responses' size, so that exact points have an answer.
-_LEAST_NOISE = 1e-11
+# The noise is at least this share of the responses' size, so that exact points have an answer. It
+# stays well above the rounding error at a peak that is a thousand times as high as most points.
+_LEAST_NOISE = 1e-10
 # The most columns of xdata that the fit sees as covariates. The function itself gets them all.
 _MOST_COVARIATES = 8
 # A start on a bound is moved inside by this share of its size, since a function may have no value

@@ -49,7 +49,7 @@ def faults(estimate: Estimate) -> NotesByGroup:
     distant = to_the_rows < _DISTANT * closeness
     plateau = (estimate.explained < _PLATEAU) | distant
     exact = noiseless(estimate)
-    for k in np.flatnonzero(plateau | exact | ~local.determined | ~estimate.converged).tolist():
+    for k in np.flatnonzero(plateau | ~local.determined | ~estimate.converged).tolist():
         if plateau[k]:
             yield k, note("plateau")
         elif exact[k] and estimate.converged[k]:

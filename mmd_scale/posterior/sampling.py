@@ -25,9 +25,8 @@ from mmd_scale.posterior.methods.vi import APPROXIMATIONS
 from mmd_scale.posterior.surrogate import posterior_on
 from mmd_scale.problems.problem import Problem
 from mmd_scale.problems.settings import Settings
-from mmd_scale.regression.identification import refuse_exact_fits
+from mmd_scale.regression.identification import refuse_an_exact_line
 from mmd_scale.regression.model import Regression
-from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import SampledLoss
 
 #: The most chains x draws x parameters that ``sample`` holds in memory, which take 400 MB.
@@ -145,8 +144,7 @@ class Sampling:
         seed = settings.seed if seed is None else seed
         try:
             problem = (build or self._checked_problem)(data, settings, self.alpha)
-            if isinstance(problem.model, ScoresRegression):  # no law of its spread would be proper
-                refuse_exact_fits(problem.model, problem.model.noiseless)
+            refuse_an_exact_line(problem.model)  # whose spread has no proper posterior
             if isinstance(problem.model, BlackBox):
                 problem = replace(problem, model=problem.model.informed(self.prior))
             fitted = estimate(replace(problem, all_minima=True))

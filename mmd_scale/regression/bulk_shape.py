@@ -46,7 +46,9 @@ def likeness(scoring: Scoring) -> Array:
         np.sqrt(scoring.residual_variances), scoring.studentising_divisors / scoring.widening
     )
     scores = scoring.unrounded_scores.over(units)
-    p_value = tails.bulk_likeness(scores, scoring.equations.counts * scoring.eligible)
+    family = scoring.equations.model.family
+    symmetric = family.symmetric and family.moves == "loc"
+    p_value = tails.bulk_likeness(scores, scoring.equations.counts * scoring.eligible, symmetric)
     p_value = np.minimum(p_value, _most_likeness(scoring))
     p_value[_skewed_by_zero(scoring)] = 0.0
     # Far rows that follow a covariate may be only louder ones, so they need a real valley.

@@ -11,7 +11,9 @@ import numpy as np
 from mmd_scale.data import examples
 from mmd_scale.data.rows import Rows
 from mmd_scale.errors import Refusal
+from mmd_scale.models.base import Model
 from mmd_scale.regression.model import Regression
+from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
 
 #: From raw rows to the standardised design.
@@ -60,6 +62,12 @@ def refuse_exact_fits(model: Regression, noiseless: Array) -> None:
         spread = model.specification.parts[1].name
         message = f"the covariates fit the response exactly, so there is no {spread} to estimate"
         raise ExactFit(f"{message}: fix it", groups=noiseless)
+
+
+def refuse_an_exact_line(model: Model) -> None:
+    """Refuse a linear model whose start was an exact fit, for a method that needs its noise."""
+    if isinstance(model, ScoresRegression):
+        refuse_exact_fits(model, model.noiseless)
 
 
 def independent(rows: Rows, designer: Designer, names: list[str]) -> Rows:

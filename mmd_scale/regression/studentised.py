@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import TINY, nan_to_num, weighted_quantile
-from mmd_scale.regression import basis, tails
+from mmd_scale.arrays import TINY, median, nan_to_num, weighted_quantile
+from mmd_scale.regression import basis, exact_fits, tails
 from mmd_scale.regression.bends import Trend
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.observations import (
@@ -201,7 +201,19 @@ class Scoring:
             rounded = self.equations.counts * self.kept * seen_exactly(self.equations.rows)
             floor = np.maximum(floor, weighted_quantile(widths, rounded, 0.5) / 2)
         floor = np.maximum(floor, 1e-100 if self.scores.high is None else 1.0)
-        return np.where(model.noiseless, 1.0, floor)[:, None]
+        exact = model.noiseless
+        if (floor > 1).any() and self.scores.high is None:  # the floor may rest on outliers alone
+            exact = exact | self._has_become_exact()
+        return np.where(exact, 1.0, floor)[:, None]
+
+    def _has_become_exact(self) -> Array:
+        """Return which groups are exact fits now, although their starts were only near that."""
+        gaps = nan_to_num(self.compared.gaps_in_predictor())
+        responses = self.compared.fitted + gaps
+        error = exact_fits.rounding_error(responses, responses - median(responses, keepdims=True))
+        distances = np.where(np.abs(gaps) > error[:, None], np.abs(gaps), 0.0)
+        coefficient_count = self.equations.model.coefficient_count
+        return exact_fits.is_exact(distances, responses, self.ties.heap, coefficient_count)
 
     @cached_property
     def _sum_of_squares(self) -> Array:

@@ -38,8 +38,8 @@ _BULK_EDGES = np.linspace(-2.6, 2.6, 14)
 # The Kullback-Leibler divergence from a normal law that a bulk may have beyond chance. It is half
 # of what Lomax rows show under a gamma law.
 _SLIGHT_DIVERGENCE = 0.004
-# Skew is by far the commonest departure of real noise, and a few dozen rows hardly show it. So its
-# square counts twice. Chance then fails a few more normal bulks, which need a valley instead.
+# Skew is by far the commonest departure from a symmetric law, and a few dozen rows hardly show it.
+# So its square counts twice. Chance then fails a few more bulks, which need a valley instead.
 _SKEW_WEIGHT = 2**0.5
 _MATCHED_TAIL = 0.005  # the tail probability at which a t quantile is compared with a normal one
 
@@ -108,16 +108,18 @@ def widening(freedom: Array | float) -> Array:
     return stdtrit(np.maximum(freedom, 2), _MATCHED_TAIL) / ndtri(_MATCHED_TAIL)
 
 
-def bulk_likeness(scores: Scores, masses: Array) -> Array:
+def bulk_likeness(scores: Scores, masses: Array, symmetric: bool = False) -> Array:
     """Return p-values for a normal bulk against one that suggests a long tail: (sides, groups).
 
     A bulk suggests one if it is wider or more peaked than a normal law, or is skewed towards that
-    side. The lower side comes first.
+    side. The lower side comes first. ``symmetric`` says that the model's laws allow for no skew.
     """
     counts = np.vecdot(shares_by_bin(scores, _BULK_EDGES), masses).T
     total = np.maximum(counts.sum(axis=1), 1)
     width, skew, peak = (counts @ _shape_contrasts()).T / np.sqrt(total)
-    departures = np.array([[width, -_SKEW_WEIGHT * skew, peak], [width, _SKEW_WEIGHT * skew, peak]])
+    if symmetric:
+        skew = _SKEW_WEIGHT * skew
+    departures = np.array([[width, -skew, peak], [width, skew, peak]])
     squares = np.maximum(departures, 0) ** 2
     statistic = np.maximum(squares.sum(axis=1) - 2 * _SLIGHT_DIVERGENCE * total, 0)
     return chdtrc(1.5, statistic)  # by chance, half of the three departures are positive

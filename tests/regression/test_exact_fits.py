@@ -127,3 +127,15 @@ def test_one_spare_row_is_enough_only_for_an_exact_fit():
 def test_an_exact_fit_has_no_law_to_check():
     with pytest.raises(ValueError, match="fit the response exactly"):
         ms.goodness_of_fit(exact_table(100, 0.1), formula="y ~ x")
+
+
+@pytest.mark.parametrize("rows, outliers", [(12, 1), (30, 6)])
+def test_an_exact_peak_is_found_wherever_its_outliers_lie(rng, rows, outliers):
+    def peak(x, height, centre, width):
+        return height * np.exp(-((x - centre) ** 2) / width)
+
+    x = np.linspace(0, 4, rows)
+    for _ in range(5):
+        y = peak(x, 2, 2, 0.5)
+        y[rng.choice(rows, outliers, replace=False)] += 9
+        assert ms.curve_fit(peak, x, y, [1, 1.5, 1])[0] == pytest.approx([2, 2, 0.5], abs=1e-6)

@@ -16,7 +16,7 @@ from mmd_scale.arrays import median, nan_to_num, pick, thinning
 from mmd_scale.data.rows import Rows
 from mmd_scale.errors import Refusal
 from mmd_scale.models.units import Standardization
-from mmd_scale.regression import bulk, exact_fits
+from mmd_scale.regression import bulk
 from mmd_scale.regression.bulk import Bulk
 from mmd_scale.regression.conditional.curves import Curves
 from mmd_scale.regression.conditional.model import ConditionalRegression
@@ -114,21 +114,7 @@ def started(
     )
     ones = np.ones((len(sample), len(model.predictors)))
     around_the_design = Bulk.of_a_design(sample[..., bulk.bulk_columns(model)])
-    noiseless = _lie_on_the_curve(model, whole_sample, theta) & of_noise.any()
-    return placed.changed(
-        bulk=around_the_design, origins=0 * ones, predictor_units=ones, noiseless=noiseless
-    )
-
-
-def _lie_on_the_curve(model: ConditionalRegression, rows: Split, theta: Array) -> Array:
-    """Return for each group whether its curve at theta is an exact fit, but for outliers."""
-    if model.family.moves != "loc":
-        return np.zeros(len(theta), bool)
-    curve = model.function.predictors(model.entries(theta), rows.x)[0]
-    distances = np.abs(rows.y - curve)
-    error = exact_fits.rounding_error(rows.y, rows.y - median(rows.y, keepdims=True))
-    distances[distances <= error[:, None]] = 0.0
-    return exact_fits.is_exact(distances, rows.y, Ties.of(rows.y).heap, model.coefficient_count)
+    return placed.changed(bulk=around_the_design, origins=0 * ones, predictor_units=ones)
 
 
 def _rounding(model: ConditionalRegression, rows: Split) -> Array:
