@@ -14,10 +14,7 @@ from mmd_scale.arrays import TINY
 from mmd_scale.matrices import chi_squared
 from mmd_scale.regression import basis, tails
 from mmd_scale.regression.equations import Equations
-from mmd_scale.regression.observations import (
-    Scores,
-    cut_off,
-)
+from mmd_scale.regression.observations import Scores, cut_off
 from mmd_scale.regression.scores_metric import NARROW
 from mmd_scale.regression.studentised import Scoring
 from mmd_scale.types import Array
@@ -75,9 +72,8 @@ def _skewed_by_zero(scoring: Scoring) -> Array:
     if not none_beyond.any():
         return none_beyond
     scores_of_zero = compared.laws.nonzero.score(zero) / (scoring.spread * compared.noise)
-    expected_below = (ndtr(scores_of_zero) * scoring.equations.counts).sum(
-        axis=1, where=scoring.kept
-    )
+    counts_below = ndtr(scores_of_zero) * scoring.equations.counts
+    expected_below = counts_below.sum(axis=1, where=scoring.kept)
     expected_beyond = np.array([scoring.kept_count - expected_below, expected_below])
     return none_beyond & (expected_beyond > 1 + _SHARE_PAST_ZERO * scoring.kept_count)
 

@@ -18,11 +18,7 @@ from mmd_scale.regression.level_starts import DenseSearch, SparseFit, by_levels
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import seen_exactly
 from mmd_scale.regression.specification import Split
-from mmd_scale.regression.starts import (
-    STREAM,
-    high_breakdown,
-    least_squares_fits,
-)
+from mmd_scale.regression.starts import STREAM, high_breakdown, least_squares_fits
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array, SparseArray
 
@@ -69,14 +65,15 @@ class Lines:
         return Ties.of(np.atleast_2d(self.rows.y))
 
     @cached_property
-    def _distances(self) -> Array:
-        """The sizes of the best line's residuals, as (groups, rows)."""
-        return np.abs(np.atleast_2d(self.residuals[..., 0]))
+    def _best_residuals(self) -> Array:
+        """The best line's residuals, as (groups, rows)."""
+        return np.atleast_2d(self.residuals[..., 0])
 
     @cached_property
     def least_spread(self) -> Array:
         """Each group's least spread of residuals, which ties and rounding cannot take to 0."""
-        nearest = self.ties.nearest_others(self._distances, self._distances > 0)
+        distances = np.abs(self._best_residuals)
+        nearest = self.ties.nearest_others(distances, distances > 0)
         return np.where(self.exact, _ROOM_TO_SHRINK * self.rounding_error, nearest)
 
     @cached_property
@@ -84,8 +81,8 @@ class Lines:
         """Which groups have no noise: most rows lie on the best line, and the rest are outliers."""
         y, linked, heap = np.atleast_2d(self.rows.y), np.atleast_2d(self.linked), self.ties.heap
         coefficient_count = self.coefficients.shape[-1]
-        on_a_line = exact_fits.is_exact(self._distances, linked, heap, coefficient_count)
-        return on_a_line | exact_fits.is_constant(self._distances, y, heap)
+        on_a_line = exact_fits.is_exact(self._best_residuals, linked, heap, coefficient_count)
+        return on_a_line | exact_fits.is_constant(self._best_residuals, y, heap)
 
 
 def robust_lines(

@@ -211,9 +211,9 @@ class Scoring:
         gaps = nan_to_num(self.compared.gaps_in_predictor())
         responses = self.compared.fitted + gaps
         error = exact_fits.rounding_error(responses, responses - median(responses, keepdims=True))
-        distances = np.where(np.abs(gaps) > error[:, None], np.abs(gaps), 0.0)
+        residuals = np.where(np.abs(gaps) > error[:, None], gaps, 0.0)
         coefficient_count = self.equations.model.coefficient_count
-        return exact_fits.is_exact(distances, responses, self.ties.heap, coefficient_count)
+        return exact_fits.is_exact(residuals, responses, self.ties.heap, coefficient_count)
 
     @cached_property
     def _sum_of_squares(self) -> Array:

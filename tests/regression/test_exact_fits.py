@@ -139,3 +139,11 @@ def test_an_exact_peak_is_found_wherever_its_outliers_lie(rng, rows, outliers):
         y = peak(x, 2, 2, 0.5)
         y[rng.choice(rows, outliers, replace=False)] += 9
         assert ms.curve_fit(peak, x, y, [1, 1.5, 1])[0] == pytest.approx([2, 2, 0.5], abs=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::mmd_scale.errors.MMDWarning")
+def test_two_rows_with_large_counts_are_no_exact_fit():
+    x, y, counts = [0, 1, 2, 3, 4], [0.0, 1.9, -1.6, 2.6, 0.1], [40, 3, 3, 3, 40]
+    fit = ms.fit(y, covariates=x, counts=counts)
+    assert "at-zero" not in fit.note_codes
+    assert fit.contamination < 9 / 89  # the share of the three light rows
