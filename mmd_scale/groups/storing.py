@@ -119,7 +119,8 @@ def _settings_to_record(sampler: GroupSampler) -> dict[str, Any]:
 def _values_to_record(function: LawFunction) -> dict[str, Any]:
     """Return one row's law and the priors' log densities, near the start and to six digits.
 
-    They change with any number that the function takes from outside its own source.
+    They show a change in a number that the function takes from outside its own source, unless it
+    matters only to other rows.
     """
     values = off_the_start(function.definition)
     priors = function.definition.prior.items()

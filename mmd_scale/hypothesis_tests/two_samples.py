@@ -8,7 +8,7 @@ import numpy as np
 
 from mmd_scale.data.convert import as_rows
 from mmd_scale.data.examples import with_variation
-from mmd_scale.data.frames import is_a, is_frame
+from mmd_scale.data.frames import is_a, is_frame, only_column
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.summarised import Summarised
 from mmd_scale.data.survey import SUBSAMPLE
@@ -83,7 +83,7 @@ def _as_one_array(sample: Any) -> Any:
     if not (is_frame(sample) and sample.ndim == 2):
         return sample
     if len(sample.columns) == 1:
-        return sample.iloc[:, 0]
+        return only_column(sample)
     of_integers = all(dtype.kind in "iu" for dtype in sample.dtypes)
     return sample.to_numpy() if of_integers and is_a(sample, "pandas", "DataFrame") else sample
 

@@ -26,9 +26,14 @@ _STEPS_FOR_A_SHARE = 12
 _NEARLY_ALL, _TIMES_A_CONSTANT = 0.9, 10
 
 
-def rounding_error(responses: Array, centred: Array) -> Array:
-    """Return each group's largest residual that is only an error of floating-point arithmetic."""
-    spread = median_nonzero_size(centred)
+def rounding_error(responses: Array, centre: Array | None = None) -> Array:
+    """Return each group's largest residual that is only an error of floating-point arithmetic.
+
+    The responses' ``centre`` is their median by default.
+    """
+    if centre is None:
+        centre = median(responses, keepdims=True)
+    spread = median_nonzero_size(responses - centre)
     return _ROUNDING_OF_SPREAD * spread + _ROUNDING_OF_SIZE * median(np.abs(responses), axis=-1)
 
 
@@ -47,7 +52,7 @@ def is_exact(residuals: Array, responses: Array, heap: Array, coefficient_count:
     most = surplus >= np.maximum(off_count, 1)
     if not most.any():
         return most
-    error = rounding_error(responses, responses - median(responses, keepdims=True))
+    error = rounding_error(responses)
 
     def gaps(values: Array) -> Array:
         """Return the gaps between the sorted values, with 0 for those that are only rounding."""

@@ -107,7 +107,7 @@ def robust_lines(
         coefficients[0, 1:], offset = known.coefficients[1:], offset + known.effects(used)
     etas = np.expand_dims(shift + offset, -1) + design @ coefficients.mT
     residuals = linked[..., None] - etas
-    error = exact_fits.rounding_error(linked, linked - shift)
+    error = exact_fits.rounding_error(linked, shift)
     residuals[np.abs(residuals) <= error[..., None, None]] = 0.0
     return Lines(used, shift[..., 0], coefficients, etas, residuals, linked, error)
 

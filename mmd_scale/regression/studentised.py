@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import TINY, median, nan_to_num, weighted_quantile
+from mmd_scale.arrays import TINY, nan_to_num, weighted_quantile
 from mmd_scale.regression import basis, exact_fits, tails
 from mmd_scale.regression.bends import Trend
 from mmd_scale.regression.equations import Equations
@@ -210,7 +210,7 @@ class Scoring:
         """Return which groups are exact fits now, although their starts were only near that."""
         gaps = nan_to_num(self.compared.gaps_in_predictor())
         responses = self.compared.fitted + gaps
-        error = exact_fits.rounding_error(responses, responses - median(responses, keepdims=True))
+        error = exact_fits.rounding_error(responses)
         residuals = np.where(np.abs(gaps) > error[:, None], gaps, 0.0)
         coefficient_count = self.equations.model.coefficient_count
         return exact_fits.is_exact(residuals, responses, self.ties.heap, coefficient_count)

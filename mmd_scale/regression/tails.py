@@ -239,7 +239,7 @@ def _level_stretches(counts: Array, powers: set[float], first: int) -> dict[floa
     # Within this function the edges come first, so that each slice of them is contiguous.
     beyond = np.zeros((size + _STRETCHES[-1], len(counts)))
     beyond[:size] = counts.T[::-1].cumsum(axis=0)[::-1]
-    starts = np.arange(first, size, dtype=np.uint8)
+    starts = np.arange(first, size, dtype=np.uint8)  # a byte holds any end, and is quickest
     ends = starts + _STRETCHES[:, None].astype(np.uint8)
     entering = beyond[starts]
     shares = beyond[ends]

@@ -36,7 +36,7 @@ def r_squared(model: Model, theta: Array, sample: Array) -> float | None:
             return None
         fitted, spreads = _fitted_and_spreads(regression, theta, sample[kept])
         noise_variance = np.mean(spreads**2)
-        if regression.continuous and regression.moving_predictors[1:]:
+        if regression.continuous and regression.fits_a_spread:
             # A fitted spread allows for the coefficients, and the usual R squared does not.
             kept_count = kept.mean() * regression.units.n
             noise_variance *= max(1 - regression.coefficient_count / kept_count, 0)

@@ -16,7 +16,7 @@ import dask
 import numpy as np
 import pandas as pd
 
-from mmd_scale.types import Array
+from mmd_scale.types import Array, Frame
 
 
 def upgraded_settings(attributes: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def sweep_had_rows(x: Array, attributes: Mapping[str, Any]) -> bool:
     )
 
 
-def table_digest(table: pd.DataFrame) -> str:
+def table_digest(table: Frame) -> str:
     """Return the old digest of a pandas or Dask table, which ignores the order of its rows."""
     parts = table.to_delayed() if dask.is_dask_collection(table) else [table]
     return f"{sum(dask.compute(*map(dask.delayed(_sum_of_row_hashes), parts))) % 2**64:016x}"
