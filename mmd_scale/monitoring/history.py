@@ -173,7 +173,7 @@ class RefitRecord:
         if ends_a_drift or not _last_text(store, "files"):
             locations.remove(location_beside(store))  # whose rows are of files that no longer count
         marked = [] if is_accepted else _still_marked(identities, drifted_before)
-        verdict, drifted = _test_for_drift(job, store, files.keys, fresh, marked)
+        verdict, drifted = _test_for_drift(job, store, files.digests, fresh, marked)
         # Without a new verdict the last alert stands, so that running again does not clear it.
         if not (is_accepted or verdict) and (marked or not fresh):
             facts["drift_in"] = _last_text(store, "drift_in")
@@ -251,7 +251,7 @@ def _still_marked(identities: Mapping[str, str], drifted_before: Mapping[str, st
 
 
 def _test_for_drift(
-    job: RefitJob, store: str, keys: Mapping[str, str], fresh: list[str], marked: list[str]
+    job: RefitJob, store: str, digests: Mapping[str, str], fresh: list[str], marked: list[str]
 ) -> tuple[Verdict | None, list[str]]:
     """Return the verdict to report on the ``fresh`` files, and all the files that are now marked.
 
@@ -262,11 +262,9 @@ def _test_for_drift(
     def verdict_on(
         files_to_test: list[str], left_out: list[str]
     ) -> tuple[Verdict | None, list[str]]:
-        keys_in_the_test = {
-            file: key for file, key in keys.items() if file in files_to_test or file not in left_out
-        }
+        files = [file for file in digests if file in files_to_test or file not in left_out]
         with borrowed_settings():
-            return drift_of(job, store, keys_in_the_test, files_to_test)
+            return drift_of(job, store, {file: digests[file] for file in files}, files_to_test)
 
     unmarked = [file for file in fresh if file not in marked]
     retested = [file for file in fresh if file in marked]

@@ -2,7 +2,7 @@
 
 Each row has a fixed number between 0 and 1, and the sample is the rows whose number is under a
 ``share``. So files can join and leave it, and a lost sample costs only time. Files are known by
-their keys, as ``file_summaries.py`` defines them.
+the digests of their content, so the same files always give the same sample.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ import contextlib
 import functools
 import io
 import json
-import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -26,14 +25,13 @@ from mmd_scale.types import Frame
 #: The most rows of the sample. A proportion in it is then right to 0.007, which is a third of the
 #: least effect that counts as drift.
 MOST_ROWS = 20_000
-#: The sample's own two columns: the key of each row's file, and the row's fixed number.
+#: The sample's own two columns: the digest of each row's file, and the row's fixed number.
 _FILE, _NUMBER = "mmd_scale: file", "mmd_scale: number"
 # So many neighbouring rows share a number, so that the sample still shows any serial dependence.
 _RUN_LENGTH = 4
 # As files leave, a sample is drawn anew once it is down to this share of MOST_ROWS, at which its
 # standard errors have doubled. One that holds every row of its files is kept.
 _LEAST_LEFT = 0.25
-_KEY_BYTES = 12  # which base 64 writes as the 16 characters that a key of pandas' hash must have
 
 
 def location_beside(store: str) -> str:
@@ -45,8 +43,7 @@ def location_beside(store: str) -> str:
 class ReferenceRows:
     """The sampled ``rows`` of some files, against which new files are tested.
 
-    ``files`` are those files' keys, and ``recipe`` is a digest of how they were read. Labels are
-    held as hashes under a ``hash_key`` of its own, so that no name is copied.
+    ``files`` are those files' digests, and ``recipe`` is a digest of how they were read.
     """
 
     location: str
@@ -54,13 +51,12 @@ class ReferenceRows:
     rows: pd.DataFrame = field(default_factory=lambda: pd.DataFrame({_FILE: [], _NUMBER: []}))
     files: list[str] = field(default_factory=list)
     share: float = 1.0
-    hash_key: str = field(default_factory=lambda: secrets.token_urlsafe(_KEY_BYTES))
 
     @classmethod
-    def of(cls, store: str, recipe: str, keys: Mapping[str, str]) -> ReferenceRows:
-        """Return the stored sample, cut down to the files in ``keys``, which maps paths to keys.
+    def of(cls, store: str, recipe: str, digests: Mapping[str, str]) -> ReferenceRows:
+        """Return the stored sample, cut down to the files whose ``digests`` are given by path.
 
-        If ``keys`` is empty it stays whole, since new files have nothing else to be tested
+        If there are none it stays whole, since new files have nothing else to be tested
         against. The result is empty if none can be read, if it has another recipe, or if too
         little is left.
         """
@@ -68,12 +64,12 @@ class ReferenceRows:
         system, path = locations.filesystem(empty.location)
         with contextlib.suppress(OSError, ValueError, KeyError):  # absent, damaged or older
             rows = pd.read_parquet(io.BytesIO(system.cat_file(path)))
-            stored_recipe, files, share, hash_key = json.loads(rows.attrs.pop("mmd_scale"))
-            if keys:
-                files = sorted(set(files) & set(keys.values()))
+            stored_recipe, files, share = json.loads(rows.attrs.pop("mmd_scale"))
+            if digests:
+                files = sorted(set(files) & set(digests.values()))
             rows = rows[rows[_FILE].isin(files)]
             if stored_recipe == recipe and (share == 1 or len(rows) > _LEAST_LEFT * MOST_ROWS):
-                return cls(empty.location, recipe, rows, files, share, hash_key)
+                return cls(empty.location, recipe, rows, files, share)
         return empty
 
     @property
@@ -86,14 +82,14 @@ class ReferenceRows:
         """The sampled rows of each file."""
         return [rows for _, rows in self.rows.groupby(_FILE)]
 
-    def add(self, key: str, table: Frame | None) -> None:
-        """Take in the ``table`` of the file with this ``key``. It is None if there are no rows."""
-        self.files.append(key)
+    def add(self, digest: str, table: Frame | None) -> None:
+        """Take in the ``table`` of the file with this ``digest``, or None if it has no rows."""
+        self.files.append(digest)
         if table is None:
             return
         counted = Table.of(table, "a file", "keep")
         self.share = min(self.share, MOST_ROWS / counted.count)
-        parts = counted.each("reference", functools.partial(_thinned, key, self.share))
+        parts = counted.each("reference", functools.partial(_thinned, digest, self.share))
         rows = pd.concat([self.rows, *parts] if len(self.rows) else parts, ignore_index=True)
         if len(rows) > MOST_ROWS:
             self.share = min(self.share, float(np.sort(rows[_NUMBER])[MOST_ROWS]))
@@ -102,19 +98,18 @@ class ReferenceRows:
     def save(self) -> None:
         """Write the sample to its location, as Parquet."""
         rows = self.rows.reset_index(drop=True)
-        rows.attrs = {"mmd_scale": json.dumps([self.recipe, self.files, self.share, self.hash_key])}
+        rows.attrs = {"mmd_scale": json.dumps([self.recipe, self.files, self.share])}
         locations.overwrite(self.location, rows.to_parquet())
 
 
-def _thinned(key: str, share: float, part: pd.DataFrame, start: int) -> pd.DataFrame:
+def _thinned(digest: str, share: float, part: pd.DataFrame, start: int) -> pd.DataFrame:
     """Return the rows of a part whose fixed number is under ``share``, with file and number.
 
-    ``key`` is the file's key, and ``start`` is the place in the file of the part's first row.
+    ``digest`` is the file's digest, and ``start`` is the place in the file of the part's first row.
     """
     runs = (start + np.arange(len(part))) // _RUN_LENGTH - start // _RUN_LENGTH
-    first_run = (
-        int(key[:6], 16) + start // _RUN_LENGTH
-    )  # each file starts elsewhere in the sequence
+    files_first_run = int(digest[:6], 16)  # each file starts elsewhere in the sequence
+    first_run = files_first_run + start // _RUN_LENGTH
     most_runs = len(part) // _RUN_LENGTH + 2  # with a broken one at each end
     numbers = spread_evenly(first_run, most_runs)[runs]
-    return part.assign(**{_FILE: key, _NUMBER: numbers})[numbers < share]
+    return part.assign(**{_FILE: digest, _NUMBER: numbers})[numbers < share]

@@ -43,11 +43,11 @@ _TEXTS = ("labels", "dates")  # the kinds that are held as text
 class Reader:
     """Reads the columns of a file that a job watches, as numbers or as text.
 
-    With a ``hash_key``, labels are replaced by their keyed hashes.
+    If it ``hashes_labels``, labels are replaced by their hashes, so that no name is copied.
     """
 
     job: RefitJob
-    hash_key: str = ""
+    hashes_labels: bool = False
 
     @cached_property
     def _named(self) -> list[str] | None:
@@ -101,7 +101,8 @@ class Reader:
     def recipe(self) -> str:
         """A digest of the settings that the watched rows depend on, beside their files."""
         fit = self._scorer and json.dumps(self._scorer.fit.to_dict())
-        return fingerprint([self._named, self.job.ignore, fit, self.job.data.reading])
+        columns = [self._named, self.job.ignore]
+        return fingerprint(columns, fit, self.job.data.reading, self.hashes_labels)
 
     def read_with_columns_of(
         self, stack: contextlib.ExitStack, reference: pd.DataFrame, files: list[str]
@@ -146,7 +147,7 @@ class Reader:
             kinds = _as_in_template(kinds, template)
         if not kinds:
             raise ValueError("watch and ignore leave no column to test")
-        tidy = functools.partial(_tidied, kinds, self._scorer, self.hash_key)
+        tidy = functools.partial(_tidied, kinds, self._scorer, self.hashes_labels)
         if not dask.is_dask_collection(table):
             return tidy(table)
         types = {
@@ -259,7 +260,7 @@ def _number_type(column: pd.Series | None) -> str:
 
 
 def _tidied(
-    kinds: dict[str, _Watched], scorer: Scorer | None, hash_key: str, part: pd.DataFrame
+    kinds: dict[str, _Watched], scorer: Scorer | None, hashes_labels: bool, part: pd.DataFrame
 ) -> pd.DataFrame:
     """Return each column as text or as numbers. An absent column, or a stray word, is gaps.
 
@@ -277,7 +278,7 @@ def _tidied(
         else:
             is_present = _is_date(column) if kind == "dates" else column.notna()
             text = column.map("{:.15g}".format) if column.dtype.kind == "f" else column.astype(str)
-            text = _hashed(text, hash_key) if hash_key else text
+            text = _hashed(text) if hashes_labels else text
             columns[name] = text.astype(object).where(is_present, None)
     return pd.DataFrame(columns)
 
@@ -292,10 +293,10 @@ def _numbers(column: pd.Series) -> pd.Series:
     return numbers.fillna(words.map({word: float(k) for k, word in enumerate(FLAGS)}))
 
 
-def _hashed(texts: pd.Series, key: str) -> pd.Series:
-    """Return labels as their keyed hashes. Dates stay, since the test needs their order."""
+def _hashed(texts: pd.Series) -> pd.Series:
+    """Return labels as their hashes. Dates stay, since the test needs their order."""
     places, distinct = pd.factorize(texts.fillna(""))
     labels = pd.Series(distinct, dtype=object)
-    hashes = pd.util.hash_array(labels.to_numpy(), hash_key=key, categorize=False)
+    hashes = pd.util.hash_array(labels.to_numpy(), categorize=False)
     shown = np.where(labels.str.match(ISO_DATE), labels, [f"#{each:x}" for each in hashes])
     return pd.Series(shown[places], texts.index, dtype=object)

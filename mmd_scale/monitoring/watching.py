@@ -31,18 +31,18 @@ from mmd_scale.store import summaries
 
 
 def drift_of(
-    job: RefitJob, store: str, keys: Mapping[str, str], fresh: list[str]
+    job: RefitJob, store: str, digests: Mapping[str, str], fresh: list[str]
 ) -> tuple[Verdict | None, list[str]]:
     """Return the verdict on the ``fresh`` files, and those of them that have drifted.
 
-    There is no verdict without both new rows and a reference. ``keys`` maps each file's path to its
-    key. It holds the fresh files, and the earlier ones that are not marked as drifted.
+    There is no verdict without both new rows and a reference. ``digests`` has those of the files'
+    content, by path: the fresh files, and the earlier ones that are not marked as drifted.
     """
     if job.reference and summaries.is_summary(job.reference):
         return _judged(job, fresh, functools.partial(_against_a_summary, job))
     if job.reference:
         return _drift_from_a_table(job, job.reference, fresh)
-    return _drift_from_earlier_files(job, store, keys, fresh)
+    return _drift_from_earlier_files(job, store, digests, fresh)
 
 
 def _drift_from_a_table(
@@ -61,19 +61,18 @@ def _drift_from_a_table(
 
 
 def _drift_from_earlier_files(
-    job: RefitJob, store: str, keys: Mapping[str, str], fresh: list[str]
+    job: RefitJob, store: str, digests: Mapping[str, str], fresh: list[str]
 ) -> tuple[Verdict | None, list[str]]:
     """Return what ``drift_of`` does, where the reference is a sample of the earlier files.
 
     The fresh files that have not drifted then join that sample, which is saved beside the store.
     """
-    earlier = {file: key for file, key in keys.items() if file not in fresh}
-    recipe = Reader(job).recipe
-    sample = ReferenceRows.of(store, recipe, earlier)
-    reader = Reader(job, sample.hash_key)
+    earlier = {file: digest for file, digest in digests.items() if file not in fresh}
+    reader = Reader(job, hashes_labels=True)
+    sample = ReferenceRows.of(store, reader.recipe, earlier)
     _take_in(sample, reader, earlier)
     if not len(sample.rows):
-        _take_in(sample, reader, {file: keys[file] for file in fresh})
+        _take_in(sample, reader, {file: digests[file] for file in fresh})
         sample.save()
         return None, []
     with contextlib.ExitStack() as stack:
@@ -82,8 +81,8 @@ def _drift_from_earlier_files(
         verdict, drifted = _judged(job, fresh, functools.partial(_verdict, job, reference, tables))
         for file in fresh:
             # With a drifted file in the reference, good files would later seem to drift.
-            if file not in drifted and keys[file] not in sample.files:
-                sample.add(keys[file], tables[file])
+            if file not in drifted and digests[file] not in sample.files:
+                sample.add(digests[file], tables[file])
     sample.save()
     return verdict, drifted
 
@@ -114,13 +113,13 @@ def accepted(job: RefitJob, store: str) -> bool:
     return not (job.reference or locations.exists(location_beside(store)))
 
 
-def _take_in(reference_rows: ReferenceRows, reader: Reader, keys: Mapping[str, str]) -> None:
+def _take_in(reference_rows: ReferenceRows, reader: Reader, digests: Mapping[str, str]) -> None:
     """Add the files that the reference lacks, with one of them open at a time."""
-    for file, key in keys.items():
-        if key not in reference_rows.files:
+    for file, digest in digests.items():
+        if digest not in reference_rows.files:
             with contextlib.ExitStack() as stack:
                 template = reference_rows.table if len(reference_rows.rows) else None
-                reference_rows.add(key, reader.read(stack, reader.job.data.path, file, template))
+                reference_rows.add(digest, reader.read(stack, reader.job.data.path, file, template))
 
 
 def _verdict(

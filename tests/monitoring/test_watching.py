@@ -248,6 +248,19 @@ def test_a_posterior_that_serves_again_comes_with_todays_notes_on_drift(folder):
     assert [each.count("drifted: 2.parquet") for each in notes] == [0, 1, 1]
 
 
+def test_the_same_files_get_the_same_verdict_wherever_they_are_saved(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(reference_rows, "MOST_ROWS", 300)
+    verdicts = []
+    for name in ("here", "there"):
+        (tmp_path / name).mkdir()
+        folder = Folder(tmp_path / name, cli, np.random.default_rng(0))
+        for _ in range(2):
+            folder.arrive(n=400, suffix="csv")
+            folder.drifted()
+        verdicts.append(ms.open_draws(folder.store)["sample_stats/drift_by_column"].values[-1])
+    assert "p_value" in verdicts[0] and verdicts[0] == verdicts[1]
+
+
 def test_the_reference_holds_no_label_and_still_shows_a_new_one(folder):
     def named(table):
         return table.assign(name=[f"customer {k}" for k in folder.rng.integers(1e6, size=3000)])
