@@ -46,7 +46,6 @@ class Zone:
         assert limits
         compared = at.compared(theta)
         kept = at.attached(compared)[0]
-        squared_radii = pilot.squared_radii[0]
         scores = compared.plain_scores.nearest[0]
         eligible = pilot.within(limits.squared_radius, limits.lowest, limits.highest)[0]
         apart = eligible & ~kept & np.isfinite(scores)
@@ -55,9 +54,8 @@ class Zone:
             inner[side] = max(_nth_largest(distances[kept]), tails.NEAREST * limits.spread[0])
             outer[side] = max(_nth_smallest(distances[apart & (distances > 0)]), inner[side, 0])
             counts_beyond[side] = pilot.counts[0, apart & (distances >= outer[side])].sum()
-        squared_radius = np.minimum(
-            limits.squared_radius, max(_nth_largest(squared_radii[kept]), bulk.UNCHECKED**2)
-        )
+        last_sure = [_nth_largest(radii[kept]) for radii in pilot.squared_radii_by_view[0]]
+        squared_radius = np.minimum(limits.squared_radius, np.maximum(last_sure, bulk.UNCHECKED**2))
         return cls(
             limits._replace(low=-inner[0], high=inner[1], squared_radius=squared_radius),
             limits._replace(low=-outer[0], high=outer[1]),
@@ -68,13 +66,13 @@ class Zone:
         """Return the top rung's limits, given every row of the zone in the block ``gathered``."""
         equations = Equations(model, gathered).at(theta)
         outer = self.outer
-        least_squared_radius = self.inner.squared_radius[0]
+        least_squared_radius = self.inner.squared_radius
         squared_radius = np.clip(
             remote_covariates.limits(equations, least_squared_radius),
             least_squared_radius,
             outer.squared_radius,
         )
-        masses = equations.counts * (equations.squared_radii <= squared_radius)
+        masses = equations.counts * equations.within_radius(squared_radius)
         scores = equations.compared(theta).plain_scores
         points = attachment.points_of(scores, outer.spread, masses, np.zeros(masses.shape, bool))
         under, over = self.counts_beyond

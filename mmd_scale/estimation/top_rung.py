@@ -88,7 +88,8 @@ class _KeptRows:
         eligible = self.eligibility.rows(equations)
         self.kept = attachment.first_kept(equations.at(start), start, eligible)
         self.kept_before = self.kept.copy()
-        self.limits = Attachment(*np.zeros((len(Attachment._fields), len(start))))
+        unset = Attachment(*np.zeros((len(Attachment._fields), len(start))))
+        self.limits = unset._replace(squared_radius=squared_radius)
         self.only_joining = np.zeros(len(start), bool)
 
     def renew(self, at: Equations, theta: Array, groups: Array, round_number: int) -> Array:

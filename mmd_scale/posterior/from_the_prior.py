@@ -90,7 +90,7 @@ def _all_attached() -> Attachment:
     return Attachment(
         low=-infinite,
         high=infinite,
-        squared_radius=infinite,
+        squared_radius=infinite[None],
         lowest=-infinite,
         highest=infinite,
         leverage=one,

@@ -10,12 +10,12 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import chdtri
 
-from mmd_scale.arrays import nan_to_num
+from mmd_scale.arrays import nan_to_num, put_each, take_each
 from mmd_scale.matrices import chi_squared, inverse_of_positive
 from mmd_scale.regression import basis, bulk
 from mmd_scale.regression.observations import FURTHEST, cut_off, seen_exactly
 from mmd_scale.regression.scores_metric import WIDEST
-from mmd_scale.regression.studentised import FAR_BY_ITSELF, Eligibility, Scoring
+from mmd_scale.regression.studentised import FAR_BY_ITSELF, Scoring
 from mmd_scale.types import Array
 
 # Rows with remote covariates are left out if they differ from the other rows' fit at this level,
@@ -31,21 +31,42 @@ def with_agreeing_rows(scoring: Scoring) -> Scoring:
     Covariates so remote that the other rows could not check them stay out. So do codes among
     censored rows, whose law past the last event is a guess.
     """
-    limits = scoring.limits
-    squared_radius = np.maximum(scoring.limits.squared_radius, bulk.UNCHECKED**2)
-    lifts = {"squared_radius": squared_radius}
+    limits = scoring.limits._replace(squared_radius=_with_agreeing_covariates(scoring))
     if np.all(seen_exactly(scoring.equations.rows)):
-        lifts |= {"lowest": np.array(-np.inf), "highest": np.array(np.inf)}
-    for name, lifted in lifts.items():
-        wider = limits._replace(**{name: np.broadcast_to(lifted, squared_radius.shape)})
-        remote = wider.rows(scoring.equations) & ~limits.rows(scoring.equations)
+        for name, unlimited in (("lowest", -np.inf), ("highest", np.inf)):
+            wider = limits._replace(**{name: np.full(len(scoring.kept), unlimited)})
+            codes = wider.rows(scoring.equations) & ~limits.rows(scoring.equations)
+            if codes.any():
+                agree = codes.any(axis=1) & ~_disagree_with_the_fit(scoring, codes)
+                limits = put_each(limits, agree, take_each(wider, agree))
+    unchanged = all(map(np.array_equal, limits, scoring.limits))
+    return scoring if unchanged else replace(scoring, limits=limits)
+
+
+def _with_agreeing_covariates(scoring: Scoring) -> Array:
+    """Return the squared radius of each view, lifted where the rows beyond it fit well.
+
+    The single columns are judged first. A wrong value in one of them then does not count against
+    the other rows that are remote in all the columns together.
+    """
+    equations, limits = scoring.equations, scoring.limits
+    squared_radius = limits.squared_radius.copy()
+    squared_radii = equations.squared_radii_by_view
+    # The further the other rows reach, the further they can check.
+    reach_of_the_others = squared_radii.max(axis=2, where=scoring.kept[:, None], initial=1.0)
+    lifted = np.maximum(squared_radius, bulk.UNCHECKED**2 * reach_of_the_others)
+    undecided = limits._replace(squared_radius=lifted).rows(equations)
+    for view in np.flatnonzero((lifted > squared_radius).any(axis=0))[::-1]:
+        remote = undecided & (squared_radii[:, view] > squared_radius[:, [view]])
         if not remote.any():
             continue
         disagree = _disagree_with_the_fit(scoring, remote)
-        if name == "squared_radius" and disagree.any():
+        if disagree.any():
             disagree &= ~scoring.trend(scoring.kept).bends_through(remote)
-        limits = Eligibility(*np.where(remote.any(axis=1) & ~disagree, wider, limits))
-    return scoring if np.array_equal(limits, scoring.limits) else replace(scoring, limits=limits)
+        agree = remote.any(axis=1) & ~disagree
+        squared_radius[agree, view] = lifted[agree, view]
+        undecided &= ~(remote & disagree[:, None])
+    return squared_radius
 
 
 def _disagree_with_the_fit(scoring: Scoring, remote: Array) -> Array:
@@ -57,16 +78,19 @@ def _disagree_with_the_fit(scoring: Scoring, remote: Array) -> Array:
     equations, model = scoring.equations, scoring.equations.model
     remote = _with_a_say(scoring, remote)
     row_information = scoring.row_information[0, 0]
-    score_deviations = scoring.spread * np.sqrt(1 + scoring.effects_leverages)
+    # A row's score also varies with its own effects, which the other rows tell only roughly.
+    with_effects = np.sqrt(1 + scoring.effects_leverages)
+    score_deviations = scoring.spread * with_effects
     # In this test a row counts by its precision, whatever its weight in the fit is.
     precisions = equations.counts / scoring.compared.noise**2
-    remote_information = scoring.information(remote, precisions)
+    remote_information = scoring.information(remote, precisions / with_effects**2)
 
     def statistic(pulls: Array, covariance: Array) -> Array:
         """Return the chi-squared statistic of the remote rows' ``pulls`` on the first predictor."""
         total = np.zeros(remote_information.shape[:2])
         gradients = equations.gradients[0]
-        total[:, gradients.places] = gradients.total(np.where(remote, pulls, 0) * precisions)
+        weighted = np.where(remote, pulls, 0) * precisions / with_effects
+        total[:, gradients.places] = gradients.total(weighted)
         return chi_squared(total, covariance)
 
     score_pulls = _mean_scores(scoring, score_deviations) * np.sqrt(row_information)

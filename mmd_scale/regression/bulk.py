@@ -6,9 +6,9 @@ import re
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtri
+from scipy.special import chdtri, ndtri
 
-from mmd_scale.arrays import TINY_ROOT, diagonal, outer
+from mmd_scale.arrays import TINY_ROOT, diagonal, median, outer, sorted_quantiles
 from mmd_scale.models.scatter import by_trimming, robust_scatter
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.specification import OFFSET
@@ -29,6 +29,9 @@ _FURTHEST_TIED = 0.6
 # A lone far value in a tied column can be a code only if this many rows differ from the median.
 # Among fewer, a long tail often ends in a gap.
 _MANY_OTHERS = 30
+# A column's width comes from this quantile of its distances from the median. Their own median may
+# be next to 0, as in a spline's column, which vanishes over half of the rows.
+_WIDTH_LEVEL = 0.8
 _NINES = re.compile(r"-?99+(\.9+)?")  # the usual codes for a missing value, such as -99 and 999.9
 _SETTLED = 0.02  # a change of the ellipsoid, in its own units, that is under its sampling error
 _FLAT = 1e-11  # a smaller eigenvalue of the bulk's correlation matrix is only rounding error
@@ -48,11 +51,22 @@ class Bulk(NamedTuple):
 
     In a column of many ties, the gap times the ``inverse_reach`` (groups, columns) is a radius of
     its own, by which a code is remote there too. A row has the largest of its radii.
+
+    Powers and products of columns give those radii a long tail, which can hide a wild value. So a
+    row is judged in several *views*: by that radius, and by each column alone. There its radius is
+    its gap times the column's entry in ``inverse_widths`` (groups, columns).
     """
 
     centre: Array
     whitening: Array
     inverse_reach: Array
+    inverse_widths: Array
+
+    @classmethod
+    def of_everything(cls, groups: int, d: int) -> Bulk:
+        """Return the bulk in d columns that holds every row."""
+        centre, inverse_reach, inverse_widths = np.zeros((3, groups, d))
+        return cls(centre, np.zeros((groups, d, d)), inverse_reach, inverse_widths)
 
     @classmethod
     def of(cls, covariates: Array, smoothed: int = 0) -> Bulk:
@@ -69,14 +83,17 @@ class Bulk(NamedTuple):
         # No value of a continuous column fills a run of that many sorted places.
         continuous = np.all(ordered[:, run:] > ordered[:, : n - run], axis=1)
         continuous[:, d - smoothed :] = False
-        bulk = cls(np.zeros((groups, d)), np.zeros((groups, d, d)), np.zeros((groups, d)))
+        bulk = cls.of_everything(groups, d)
         if not d:
             return bulk
+        bulk.centre[:] = median(x, axis=1)
+        bulk.inverse_widths[:] = _inverse_widths(x - bulk.centre[:, None])
         if not continuous.all():
             tied = ~continuous
             bulk.centre[tied], bulk.inverse_reach[tied] = _centre_and_inverse_reach(
                 covariates.mT[tied]
             )
+        bulk.inverse_widths[:, d - smoothed :] = bulk.inverse_reach[:, d - smoothed :]
         # Groups whose continuous columns are the same are fitted together.
         for pattern in np.unique(continuous, axis=0):
             members = np.flatnonzero((continuous == pattern).all(axis=1))
@@ -95,7 +112,7 @@ class Bulk(NamedTuple):
         curve levels off. Only its digits tell a code from it, so nothing but a code is remote.
         """
         groups, _, d = covariates.shape
-        bulk = cls(np.zeros((groups, d)), np.zeros((groups, d, d)), np.zeros((groups, d)))
+        bulk = cls.of_everything(groups, d)
         ends = np.stack([covariates.min(axis=1), covariates.max(axis=1)], axis=2)
         for place in np.ndindex(groups, d):
             codes = [end for end in ends[place] if _NINES.fullmatch(f"{end:.10g}")]
@@ -124,28 +141,37 @@ class Bulk(NamedTuple):
                 squares = np.maximum(squares, radii**2)
         return squares
 
+    def column_gaps(self, x: Array) -> Array:
+        """Return the rows' radii in each column alone, with signs, as (groups, columns, rows)."""
+        return (x.mT - self.centre[..., None]) * self.inverse_widths[..., None]
+
     def furthest(self, x: Array) -> Array:
-        """Return a quick upper bound on each group's largest squared radius, of shape (groups,)."""
+        """Return a quick upper bound on the rows' squared radii, as (groups, views)."""
         largest = max(x.max(initial=0), -x.min(initial=0))
         with np.errstate(over="ignore"):
             gaps = largest + np.abs(self.centre)
             corner = gaps[:, None] @ np.abs(self.whitening)
             tied = (gaps * self.inverse_reach).max(axis=1, initial=0)
-            return np.maximum((corner**2).sum(axis=(1, 2)), tied**2)
+            jointly = np.maximum((corner**2).sum(axis=(1, 2)), tied**2)
+            return np.column_stack([jointly, (gaps * self.inverse_widths) ** 2])
 
     @property
     def _edge(self) -> Array:
-        """The Mahalanobis distance of each group's radius of 1, as (groups, 1)."""
-        column_count = self.whitening.any(axis=2).sum(axis=1, keepdims=True)
-        return chdtri(np.maximum(column_count, 1), _OUTSIDE) ** 0.5
+        """The Mahalanobis distance of a radius of 1, as (groups, views)."""
+        column_count = self.whitening.any(axis=2).sum(axis=1)
+        jointly = chdtri(np.maximum(column_count, 1), _OUTSIDE) ** 0.5
+        return np.column_stack([jointly, np.full(self.centre.shape, _EDGE_SCORE)])
 
     def scores(self, squared_radii: Array) -> Array:
-        """Return distances whose tail is about a normal score's, however many the covariates."""
-        return (np.sqrt(squared_radii) - 1) * self._edge + _EDGE_SCORE
+        """Return distances whose tail is about a normal score's, however many the covariates.
+
+        They and the radii have the shape (groups, views, rows).
+        """
+        return (np.sqrt(squared_radii) - 1) * self._edge[..., None] + _EDGE_SCORE
 
     def squared_radii_at(self, scores: Array) -> Array:
-        """Return the inverse of ``scores``, for one score of each group."""
-        return np.maximum((scores - _EDGE_SCORE) / self._edge[:, 0] + 1, 0) ** 2
+        """Return the inverse of ``scores``, for scores of shape (groups, views)."""
+        return np.maximum((scores - _EDGE_SCORE) / self._edge + 1, 0) ** 2
 
 
 def _ellipsoid(x: Array) -> tuple[Array, Array]:
@@ -159,6 +185,17 @@ def _ellipsoid(x: Array) -> tuple[Array, Array]:
     fallback = np.eye(d) / (_FALLBACK_WIDTH * (high - low))[:, None]
     whitening = np.where(holds_most[..., None], _whitening(scatter.covariance), fallback)
     return np.where(holds_most, scatter.mean, middle), whitening / chdtri(d, _OUTSIDE) ** 0.5
+
+
+def _inverse_widths(gaps: Array) -> Array:
+    """Return that field of a ``Bulk``, from the gaps (groups, rows, columns) to the medians.
+
+    Rows that tie with the median do not count, and a constant column gets 0.
+    """
+    distances = np.sort(np.abs(gaps.mT))
+    quantiles = sorted_quantiles(distances, _WIDTH_LEVEL, (distances == 0).sum(axis=2))
+    deviations = quantiles / ndtri((1 + _WIDTH_LEVEL) / 2)
+    return 1 / np.where(deviations > 0, _EDGE_SCORE * deviations, np.inf)
 
 
 def _centre_and_inverse_reach(columns: Array) -> tuple[Array, Array]:

@@ -30,7 +30,7 @@ from mmd_scale.types import Array, SparseArray
 # The cap on a leverage h in HC3's 1 / (1 - h). Beyond it, a row's residual is mostly rounding.
 _MOST_LEVERAGE = 0.8
 # The costly cached properties that depend only on the rows, and so can pass to a copy.
-_CACHED_OF_ROWS = ("rows", "squared_radii", "gradients")
+_CACHED_OF_ROWS = ("rows", "squared_radii", "squared_radii_by_view", "gradients")
 _ROUNDING = 1e-9  # in standard units, a covariate this near to the user's 0 is 0
 
 
@@ -134,11 +134,18 @@ class Equations:
         """Each row's squared distance from the bulk of the covariates, at most 1 inside it."""
         return self.model.bulk.squared_radii(self.bulk_covariates)
 
+    @cached_property
+    def squared_radii_by_view(self) -> Array:
+        """Those radii and then each column's own, as (groups, views, rows). See ``Bulk``."""
+        gaps = self.model.bulk.column_gaps(self.bulk_covariates)
+        with np.errstate(over="ignore"):
+            return np.hstack([self.squared_radii[:, None], gaps**2])
+
     def leverage_weights(self, rung: Rung) -> Array:
         """Return the weight that each row has on a rung for its covariates."""
         if rung.is_top:
             assert self.model.attachment
-            return 1.0 * (self.squared_radii <= self.model.attachment.squared_radius[:, None])
+            return 1.0 * self.within_radius(self.model.attachment.squared_radius)
         return bulk.weights(self.squared_radii, rung.bulk_only)
 
     def take(self, groups: Array) -> Equations:
@@ -205,14 +212,14 @@ class Equations:
     def within(self, squared_radius: Array, lowest: Array, highest: Array) -> Array:
         """Return which rows lie within each group's limits on the covariates and the response."""
         inside = (self.rows.y >= lowest[:, None]) & (self.rows.y <= highest[:, None])
-        return inside & self._within_radius(squared_radius)
+        return inside & self.within_radius(squared_radius)
 
-    def _within_radius(self, squared_radius: Array) -> Array:
-        """Return which rows lie within each group's squared radius, with few steps if all do."""
-        known = "squared_radii" in vars(self)
+    def within_radius(self, squared_radius: Array) -> Array:
+        """Return which rows lie within the squared radius of every view, quickly if all do."""
+        known = "squared_radii_by_view" in vars(self)
         if not known and (self.model.bulk.furthest(self.bulk_covariates) <= squared_radius).all():
-            return np.ones((len(squared_radius), 1), bool)
-        return self.squared_radii <= squared_radius[:, None]
+            return np.ones(self.weights.shape, bool)
+        return (self.squared_radii_by_view <= squared_radius[..., None]).all(axis=1)
 
     def kept_by(self, limits: Attachment, compared: Comparison) -> Array:
         """Return which rows lie within some limits of the top rung."""

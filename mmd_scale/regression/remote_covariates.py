@@ -1,8 +1,8 @@
-"""The radius beyond which rows stand apart for their covariates, unless they agree with the fit.
+"""The radii beyond which rows stand apart for their covariates, unless they agree with the fit.
 
 A *cloud* is a cluster of rows outside the bulk of the covariates. Every array has a first axis of
-groups. The constants were chosen on samples of 50 and 150 rows from the tables of the benchmark
-``real_data``, beside simulated clouds.
+groups. The constants were chosen with the benchmark ``wrong_covariates``, and on samples of 50 and
+150 rows from the tables of ``real_data``.
 """
 
 from __future__ import annotations
@@ -25,33 +25,47 @@ _TEST_LEVEL, _COMPACT_TAIL_SHARE = 0.01, 0.04
 _TIGHT_SHARE, _TIGHT_RADII = 0.4, 3.0
 
 
-def limits(equations: Equations, attached: float = 0.0) -> Array:
-    """Return each group's squared radius beyond which covariates stand apart from the others.
+def limits(equations: Equations, attached: Array | None = None) -> Array:
+    """Return the squared radii beyond which covariates stand apart, as (groups, views).
 
-    Those within the squared radius ``attached`` do not. A tight cloud beside a compact bulk needs
-    only a valley before it. Otherwise a covariate may be merely skewed, and it takes a wide gap.
+    The views are those of ``Bulk``, and rows within the squared radii ``attached`` do not stand
+    apart. A tight cloud beside a compact bulk needs only a valley before it. Otherwise a covariate
+    may be merely skewed, and it takes a wide gap.
     """
-    ellipsoid, counts = equations.model.bulk, equations.counts
+    bulk = equations.model.bulk
     widening = tails.widening(equations.model.units.n / 2)  # the bulk rests on half of the rows
-    scores = ellipsoid.scores(equations.squared_radii) / widening
-    nearest = ellipsoid.scores(np.full((len(scores), 1), attached)).max() / widening
+    scores = bulk.scores(equations.squared_radii_by_view) / widening
+    nearest = np.zeros(scores.shape[:2])
+    if attached is not None:
+        nearest = bulk.scores(attached[..., None])[..., 0] / widening
+    reach = np.full(nearest.shape, np.inf)
+    for view in np.flatnonzero((scores > _TAIL_SCORE).any(axis=(0, 2))):
+        reach[:, view] = _reach(equations, view, scores[:, view], nearest[:, view].max())
+    return np.maximum(bulk.squared_radii_at(widening * reach), 1.0)
+
+
+def _reach(equations: Equations, view: int, scores: Array, nearest: float) -> Array:
+    """Return the score in one view beyond which each group's rows stand apart, or infinity."""
+    bulk, counts = equations.model.bulk, equations.counts
+    rules = tails.COLUMN if view else tails.COVARIATES
 
     def reach_at(likeness: float) -> Array:
         points = tails.Points(scores, counts, counts)
-        return tails.reach(points, tails.COVARIATES, np.full(len(scores), likeness), nearest)
+        return tails.reach(points, rules, np.full(len(scores), likeness), nearest)
 
-    # A likeness of 1 admits both rules of ``tails.COVARIATES``, and one of 0 only the wide gap.
-    reach = valley = reach_at(1.0)
-    if np.isfinite(valley).any():
-        wide_gap = reach_at(0.0)
-        in_the_bulk = counts * (scores <= valley[:, None])
-        in_the_cloud = counts * (scores <= wide_gap[:, None]) - in_the_bulk
-        whitened = ellipsoid.whitened(equations.bulk_covariates)
-        distance, cloud_radius = _distance_and_radius(whitened, in_the_cloud)
-        _, bulk_radius = _distance_and_radius(whitened, in_the_bulk)
-        tight = cloud_radius < np.minimum(_TIGHT_SHARE * distance, _TIGHT_RADII * bulk_radius)
-        reach = np.where(tight & _is_compact(scores, in_the_bulk), valley, wide_gap)
-    return np.maximum(ellipsoid.squared_radii_at(widening * reach), 1.0)
+    # A likeness of 1 admits both rules, and one of 0 only the wide gap.
+    valley = reach_at(1.0)
+    if np.isinf(valley).all():
+        return valley
+    wide_gap = reach_at(0.0)
+    in_the_bulk = counts * (scores <= valley[:, None])
+    in_the_cloud = counts * (scores <= wide_gap[:, None]) - in_the_bulk
+    x = equations.bulk_covariates
+    whitened = bulk.column_gaps(x)[:, [view - 1]] if view else bulk.whitened(x)
+    distance, cloud_radius = _distance_and_radius(whitened, in_the_cloud)
+    _, bulk_radius = _distance_and_radius(whitened, in_the_bulk)
+    tight = cloud_radius < np.minimum(_TIGHT_SHARE * distance, _TIGHT_RADII * bulk_radius)
+    return np.where(tight & _is_compact(scores, in_the_bulk), valley, wide_gap)
 
 
 def _is_compact(scores: Array, counts: Array) -> Array:

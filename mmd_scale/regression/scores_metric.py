@@ -52,9 +52,10 @@ class Attachment(NamedTuple):
     """What the top rung keeps in each group.
 
     Those are the rows whose scores lie between ``low`` and ``high``, whose covariates lie within a
-    ``squared_radius`` of their bulk, and whose responses lie from ``lowest`` to ``highest``. They
-    have a mean ``leverage``, and their scores a ``spread``. ``likeness`` is the p-value that they
-    are like the model's own, and ``furthest`` is the largest size of their scores.
+    ``squared_radius`` (groups, views) in each view of the ``Bulk``, and whose responses lie from
+    ``lowest`` to ``highest``. They have a mean ``leverage``, and their scores a ``spread``.
+    ``likeness`` is the p-value that they are like the model's own, and ``furthest`` is the largest
+    size of their scores.
     """
 
     low: Array
@@ -74,7 +75,9 @@ class Attachment(NamedTuple):
         unlimited = -np.inf, np.inf, np.inf, -np.inf, np.inf, 0, 0, 0, np.inf
         arrays = [np.array(each, float) for each in state]
         pairs = itertools.zip_longest(arrays, unlimited, fillvalue=np.nan)
-        return cls(*(np.where(np.isnan(each), end, each) for each, end in pairs))
+        saved = cls(*(np.where(np.isnan(each), end, each) for each, end in pairs))
+        # A fit of version 2 has one radius, which serves for every view.
+        return saved._replace(squared_radius=saved.squared_radius.reshape(len(saved.low), -1))
 
 
 class FixedPoint(NamedTuple):
@@ -232,11 +235,12 @@ class ScoresRegression(Regression):
         """Return the model as it was when it gave its ``state`` and its ``arrays``."""
         centre = np.array(state["bulk"][0], float)
         whitening = np.array(state["bulk"][1], float).reshape(*centre.shape, centre.shape[1])
-        inverse_reach = np.array(state["bulk"][2], float) if state["bulk"][2:] else 0 * centre
+        # A fit of version 2 lacks the last two fields.
+        inverse_reach, inverse_widths = np.array([*state["bulk"][2:], 0 * centre, 0 * centre])[:2]
         return self.changed(
             origins=np.array(state["origins"], float),
             predictor_units=np.array(state["steps"], float),
-            bulk=Bulk(centre, whitening, inverse_reach),
+            bulk=Bulk(centre, whitening, inverse_reach, inverse_widths),
             fixed_point=FixedPoint(*(np.array(each, float) for each in state["fixed_point"])),
             rung=state["rung"],
             smoothness=state.get("smoothness", {}),

@@ -80,9 +80,16 @@ RESPONSES = (
 _EMPTY_VALLEY = ValleyRule(least_likeness=0.0, power=3.0, nearest=4.0, share=0.01, depth=1.5)
 #: The model says nothing of the covariates' shape. Beside a bulk with a long tail, as a skewed
 #: covariate has, only a gap of about a factor of 4 counts.
+_WIDE_GAP = ValleyRule(least_likeness=0.0, power=2.0, nearest=4.0, share=1e-5, depth=0.0)
+#: The rules for all the covariates together. A cloud beside a compact bulk needs only a valley.
 COVARIATES = (
-    ValleyRule(least_likeness=0.0, power=2.0, nearest=4.0, share=1e-5, depth=0.0),
+    _WIDE_GAP,
     ValleyRule(least_likeness=1.0, power=3.0, nearest=2.5, share=0.8, depth=0.5, most_rows=0.06),
+)
+#: Those for one column alone. Each column has a chance of a false valley, so it must be deeper.
+COLUMN = (
+    _WIDE_GAP,
+    ValleyRule(least_likeness=1.0, power=3.0, nearest=3.0, share=0.2, depth=1.5, most_rows=0.01),
 )
 #: Real effects are often skewed, and too few to show it, so they always need a real valley.
 LEVELS = (ValleyRule(least_likeness=0.0, power=3.0, nearest=3.0, share=0.5, depth=1.5),)
