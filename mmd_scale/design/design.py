@@ -26,8 +26,9 @@ from mmd_scale.design.encoding import (
     lay_out,
     smooths_of,
 )
-from mmd_scale.design.expressions import Expression
+from mmd_scale.design.expressions import Expression, calls_in
 from mmd_scale.design.formulas import Formula
+from mmd_scale.design.functions import SPLINES
 from mmd_scale.design.parsing import Parsed, Term
 from mmd_scale.design.r_rules import as_in_r
 from mmd_scale.design.variables import Variable
@@ -95,6 +96,22 @@ class Design:
     def smooths(self) -> list[Smooth]:
         """Each curve that has a smoothness of its own."""
         return smooths_of(self.encoder, self.names or ()) if self.encoder else []
+
+    @property
+    def spline_columns(self) -> list[int]:
+        """The indices of the columns of every term that has a spline without a penalty."""
+        if not self.encoder:
+            return []
+        splines = {
+            name
+            for name, variable in self.encoder.variables.items()
+            if any(calls_in(variable.expression.tree, SPLINES))
+        }
+        columns = list[int]()
+        for product, span in zip(self.encoder.products, self.encoder.spans, strict=True):
+            if any(part.variable in splines for part in product.parts):
+                columns.extend(range(*span))
+        return columns
 
     @classmethod
     def of_covariates(

@@ -18,8 +18,10 @@ ELEMENTWISE = (
 )
 #: These learn a mean, and perhaps a standard deviation.
 CENTRING = ("center", "scale", "standardize")
+#: The splines without a penalty.
+SPLINES = ("bs", "cr", "cc")
 #: These learn something of the whole column. All but the smooth are formulaic's.
-STATEFUL = (*CENTRING, "poly", "bs", "cr", "cc", "s")
+STATEFUL = (*CENTRING, "poly", *SPLINES, "s")
 # The codings of a factor that C() may be given.
 CONTRASTS = (
     *("Treatment", "Sum", "Helmert", "Diff", "Poly"),

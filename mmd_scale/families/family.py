@@ -231,7 +231,7 @@ def _least_count(reaches: Callable[[Array], Array], guess: Array) -> Array:
         middle = np.floor((low + high) / 2)
         passed = reaches(middle)
         low, high = np.where(passed, low, middle), np.where(passed & (high - low > 1), middle, high)
-    return high
+    return high + 0.0  # which turns -0.0 into 0.0
 
 
 def _at(values: Any, mask: Array) -> Any:

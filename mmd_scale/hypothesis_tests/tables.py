@@ -77,7 +77,7 @@ class Table:
         count = functools.partial(_counted, nan_policy != "keep")
         count_in_a_list = functools.partial(_in_a_list, count)
         by_part = execution.map_reduce(
-            "count", count_in_a_list, [(part,) for part in parts], _concatenated
+            "count", count_in_a_list, [(part,) for part in parts], execution.concatenated
         )
         totals, complete, gaps = zip(*by_part, strict=True)
         gap_columns = next((part_gaps for part_gaps in gaps if part_gaps), None)
@@ -98,7 +98,7 @@ class Table:
 
     def each(self, label: str, function: Callable[[pd.DataFrame, int], Any]) -> list[Any]:
         """Return a list of ``function(part, the number of its first row)``, for each part."""
-        return self.reduce(label, functools.partial(_in_a_list, function), _concatenated)  # type: ignore[no-any-return]
+        return self.reduce(label, functools.partial(_in_a_list, function), execution.concatenated)  # type: ignore[no-any-return]
 
     def reduce(
         self, label: str, function: Callable[[pd.DataFrame, int], Any], combine: Any = sum
@@ -116,10 +116,6 @@ class Table:
 def _in_a_list(function: Callable[..., Any], *arguments: Any) -> list[Any]:
     """Return a function's result in a list, so that concatenating keeps every part's result."""
     return [function(*arguments)]
-
-
-def _concatenated(lists: Any) -> list[Any]:
-    return [item for each in lists for item in each]
 
 
 def _counted(finds_gaps: bool, part: pd.DataFrame) -> tuple[int, int, list[str]]:

@@ -69,12 +69,12 @@ class Bulk(NamedTuple):
         return cls(centre, np.zeros((groups, d, d)), inverse_reach, inverse_widths)
 
     @classmethod
-    def of(cls, covariates: Array, smoothed: int = 0) -> Bulk:
+    def of(cls, covariates: Array, local: Array | bool = False) -> Bulk:
         """Return the bulk of a sample of covariates, of shape (groups, rows, columns).
 
-        The last ``smoothed`` columns are smooths' lines. A smooth follows its rows only locally, so
-        these are kept out of the ellipsoid, as columns of ties are, and only a code is remote
-        there.
+        The mask ``local`` marks the columns of splines and smooths. Those follow their rows only
+        locally, so they are kept out of the ellipsoid, as columns of ties are, and only a code is
+        remote there.
         """
         x = covariates[:, :BULK_ROWS]
         groups, n, d = x.shape
@@ -82,7 +82,7 @@ class Bulk(NamedTuple):
         run = max(int(_TIED * n), 1)
         # No value of a continuous column fills a run of that many sorted places.
         continuous = np.all(ordered[:, run:] > ordered[:, : n - run], axis=1)
-        continuous[:, d - smoothed :] = False
+        continuous &= np.logical_not(local)
         bulk = cls.of_everything(groups, d)
         if not d:
             return bulk
@@ -93,7 +93,7 @@ class Bulk(NamedTuple):
             bulk.centre[tied], bulk.inverse_reach[tied] = _centre_and_inverse_reach(
                 covariates.mT[tied]
             )
-        bulk.inverse_widths[:, d - smoothed :] = bulk.inverse_reach[:, d - smoothed :]
+        np.copyto(bulk.inverse_widths, bulk.inverse_reach, where=local)
         # Groups whose continuous columns are the same are fitted together.
         for pattern in np.unique(continuous, axis=0):
             members = np.flatnonzero((continuous == pattern).all(axis=1))
@@ -262,6 +262,13 @@ def bulk_columns(model: Regression) -> Array:
         if name == OFFSET
     ]
     return np.array(sorted(places.values()) + offset + smooths_lines(model), int)
+
+
+def local_columns(model: Regression) -> Array:
+    """Return a mask of the ``bulk_columns`` that belong to smooths or to splines."""
+    designs = [(each.columns.start, each.design) for each in model.predictors if each.design]
+    of_splines = [first + k for first, design in designs for k in design.spline_columns]
+    return np.isin(bulk_columns(model), [*of_splines, *smooths_lines(model)])
 
 
 def smooths_lines(model: Regression) -> list[int]:

@@ -20,7 +20,7 @@ _FAR = 50.0
 
 
 def r_squared(model: Model, theta: Array, sample: Array) -> float | None:
-    """Return R squared: the fitted values' variance, over that plus the rows' laws' mean variance.
+    """Return R squared: the fitted values' variance, over that plus the variance of the noise.
 
     It is on the link's scale for a continuous response, and on the response's own for counts.
     ``sample`` holds standardised rows. The result is None without covariates, where the family's
@@ -45,15 +45,21 @@ def r_squared(model: Model, theta: Array, sample: Array) -> float | None:
 
 
 def _fitted_and_spreads(model: Regression, theta: Array, sample: Array) -> tuple[Array, Array]:
-    """Return the fitted values that are not far out, and their laws' standard deviations."""
+    """Return the fitted values that are not far out, and values whose mean square is the noise.
+
+    Those are the laws' standard deviations. Counts often vary more than their laws allow, so for
+    them they are the residuals, unless censoring or truncation hides some.
+    """
     laws, family = model.laws(theta, sample), model.family
     zeros = np.zeros(len(sample))  # added to broadcast a value to every row
     etas = np.ravel(laws.coordinates[0] + zeros)
     low, middle, high = np.quantile(etas, [0.1, 0.5, 0.9])
     near = np.abs(etas - middle) <= (_FAR * (high - low) or np.inf)
     if family.discrete:
-        means = np.ravel(family.mean(laws.values, laws.trials) + zeros)
-        deviations = np.ravel(family.standard_deviation(laws.values, laws.trials) + zeros)
+        means = np.ravel(laws.mean() + zeros)
+        deviations = model.split(sample).y - means
+        if model.specification.censored or model.specification.truncated:
+            deviations = np.ravel(family.standard_deviation(laws.values, laws.trials) + zeros)
         return means[near], deviations[near]
     typical_laws = model.laws(theta, sample[near][:_TYPICAL_ROWS]).nonzero.untruncated
     one_score_up = family.linked(typical_laws.quantile(np.ones(1)))

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+import statsmodels.formula.api as smf
 from scipy import special
 
 import mmd_scale as ms
@@ -107,3 +108,57 @@ def test_counts_far_under_an_extrapolated_mean_are_left_out(rng):
     fits = ms.fit_groups(y.ravel(), "poisson", by=np.arange(40).repeat(100), covariates=x.ravel())
     error = 0.035  # of the slope from 90 good rows
     np.testing.assert_allclose(fits["coef"], 0.6, atol=4.5 * error)
+
+
+def wages(rng, n):
+    table = pd.DataFrame({"school": rng.normal(12, 2, n), "years": rng.gamma(2, 8, n)})
+    table["union"] = 1.0 * (rng.random(n) < 0.3)
+    table["wealth"] = rng.lognormal(0, 1.2, n)
+    mean = table.eval("0.1 * school + 0.03 * years - 0.0005 * years**2 + 0.5 * union")
+    return table.assign(y=rng.normal(mean, 0.4))
+
+
+@pytest.mark.parametrize("others", ["years + I(years**2)", "years * wealth", "bs(years, df=4)"])
+@pytest.mark.parametrize(("column", "code"), [("school", 99), ("school", 999), ("union", 9)])
+@pytest.mark.parametrize("count", [1, 3])
+def test_other_covariates_long_tails_hide_no_code(rng, others, column, code, count):
+    table, formula = wages(rng, 500), f"y ~ school + union + {others}"
+    table.loc[: count - 1, column] = code
+    fit = ms.fit(table, formula=formula)
+    usual = smf.ols(formula, table[count:]).fit()
+    assert fit.apart(table)[:count].all()
+    ours = fit.to_frame()["estimate"][f"coef[{column}]"]
+    assert ours == pytest.approx(usual.params[column], abs=0.2 * usual.bse[column])
+
+
+@pytest.mark.parametrize("rows", [20_000, 200_000])
+def test_a_saved_fit_of_many_rows_knows_a_code_in_one_column(rng, tmp_path, rows):
+    table = wages(rng, rows)
+    table.loc[::500, "union"] = 9
+    ms.fit(table, formula="y ~ school + union + years + I(years**2)").save(tmp_path / "fit.json")
+    fit = ms.open_fit(tmp_path / "fit.json")
+    assert fit.apart(table)[::500].all()
+    assert fit.params["coef"][1] == pytest.approx(0.5, abs=4 * fit.stderr["coef"][1])
+
+
+def test_a_splines_ends_are_not_remote(rng):
+    for _ in range(10):
+        table = pd.DataFrame({"x": rng.lognormal(size=80)})
+        table["y"] = rng.normal(np.log(table["x"]), 0.5)
+        fit, usual = (
+            ms.fit(table, formula="y ~ bs(x, df=5)"),
+            smf.ols("y ~ bs(x, df=5)", table).fit(),
+        )
+        last = table["x"].argmax()
+        assert fit.predict(table)[last] == pytest.approx(usual.fittedvalues[last], abs=0.1)
+
+
+def test_a_random_slope_does_not_take_in_a_code(rng):
+    table = pd.DataFrame({"day": np.tile(np.arange(10.0), 18), "g": np.arange(18).repeat(10)})
+    slopes = rng.normal(10, 6, 18)[table["g"]]
+    table["y"] = rng.normal(rng.normal(250, 25, 18)[table["g"]] + slopes * table["day"], 25)
+    bad = [3, 50, 100]
+    clean = ms.fit(table.drop(bad), formula="y ~ day + (day | g)")
+    table.loc[bad, "day"] = 99
+    fit = ms.fit(table, formula="y ~ day + (day | g)")
+    assert fit.params["coef"] == pytest.approx(clean.params["coef"], rel=0.01)

@@ -107,6 +107,15 @@ def test_a_contrast_follows_the_covariance(rng):
             fit.contrast(text)
 
 
+@pytest.mark.parametrize("family", ["poisson", "nbinom"])
+def test_the_share_explained_of_overdispersed_counts_is_that_of_their_residuals(rng, family):
+    x = rng.normal(size=2000)
+    y = rng.poisson(np.exp(2.5 + 0.4 * x) * rng.gamma(2, 1 / 2, 2000))
+    fit = ms.fit(y, family, covariates=x)
+    usual = 1 - np.mean((y - fit.predict(x)) ** 2) / y.var()
+    assert fit.r_squared == pytest.approx(usual, abs=0.04)  # twice the error of either
+
+
 def test_the_share_explained_is_that_of_the_good_rows(rng):
     t = table_of(rng, 4000, 0.15)
     good = t[t.y > -9999]
