@@ -24,8 +24,8 @@ from mmd_scale.regression.rare_responses import RARE_ROWS, with_every_kind
 from mmd_scale.regression.specification import Predictor
 from mmd_scale.types import Array
 
-# A spread is far too small if the 90% quantile of the distances is this many times as large. A
-# normal law has 1.6.
+# A spread is far too small if the upper quartile of the distances is this many times as large. A
+# normal law has 1.15.
 _FAR_TOO_SMALL = 10
 
 
@@ -216,11 +216,12 @@ def standardization(rows: Rows, model: Regression, kernel: Kernel, seed: int) ->
 def _widths(columns: Array, sigma: Array) -> Array:
     """Return each column's robust spread ``sigma``, or a wider one where that is far too small.
 
-    A spline's column is all but 0 in most rows. So where the 90% quantile of a column's nonzero
-    distances is far over ``sigma``, its width is half of that quantile.
+    A spline's column is all but 0 in most rows. So where the upper quartile of a column's
+    nonzero distances is far over ``sigma``, its width is half of that. Among so few rows, a higher
+    quantile would often be that of a code.
     """
     gaps, count = bandwidths.bulk_distances(columns, np.abs(columns).max(axis=-1) + TINY)
-    wide = sorted_quantiles(gaps, 0.9, (gaps == 0).sum(axis=-1), count)
+    wide = sorted_quantiles(gaps, 0.75, (gaps == 0).sum(axis=-1), count)
     return np.where(wide > _FAR_TOO_SMALL * sigma, wide / 2, sigma)
 
 

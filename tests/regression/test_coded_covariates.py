@@ -162,3 +162,14 @@ def test_a_random_slope_does_not_take_in_a_code(rng):
     table.loc[bad, "day"] = 99
     fit = ms.fit(table, formula="y ~ day + (day | g)")
     assert fit.params["coef"] == pytest.approx(clean.params["coef"], rel=0.01)
+
+
+def test_codes_under_a_spline_of_few_rows_are_left_out(rng):
+    table = pd.DataFrame({"x": rng.uniform(10, 100, 45)})
+    table["y"] = rng.normal(np.sin(table["x"] / 20), 0.2)
+    table.loc[:2, "x"] = 9999
+    fit, usual = (
+        ms.fit(table, formula="y ~ bs(x, df=5)"),
+        smf.ols("y ~ bs(x, df=5)", table[3:]).fit(),
+    )
+    np.testing.assert_allclose(fit.predict(table[3:]), usual.fittedvalues, atol=0.01)
