@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import chdtri, ndtri
 
 from mmd_scale.arrays import TINY_ROOT, diagonal, median, outer, sorted_quantiles
 from mmd_scale.models.scatter import by_trimming, robust_scatter
+from mmd_scale.regression.indicators import Indicators
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.specification import OFFSET
 from mmd_scale.regression.ties import Ties
@@ -55,18 +57,32 @@ class Bulk(NamedTuple):
     Powers and products of columns give those radii a long tail, which can hide a wild value. So a
     row is judged in several *views*: by that radius, and by each column alone. There its radius is
     its gap times the column's entry in ``inverse_widths`` (groups, columns).
+
+    Each level of a factor has its own intercept, so only the distance from a level's own centre
+    gives leverage. A gap is therefore first multiplied by ``within_levels`` (groups, columns,
+    columns), which takes the indicators' effects out of the continuous columns.
     """
 
     centre: Array
     whitening: Array
     inverse_reach: Array
     inverse_widths: Array
+    within_levels: Array
 
     @classmethod
     def of_everything(cls, groups: int, d: int) -> Bulk:
         """Return the bulk in d columns that holds every row."""
         centre, inverse_reach, inverse_widths = np.zeros((3, groups, d))
-        return cls(centre, np.zeros((groups, d, d)), inverse_reach, inverse_widths)
+        identities = np.tile(np.eye(d), (groups, 1, 1))
+        return cls(centre, np.zeros((groups, d, d)), inverse_reach, inverse_widths, identities)
+
+    @classmethod
+    def restored(cls, state: Sequence[Any]) -> Bulk:
+        """Return a bulk from its saved lists. A fit of version 2 has only the first two."""
+        bulk = cls.of_everything(*np.shape(state[0]))
+        for array, saved in zip(bulk, state, strict=False):
+            array[:] = np.reshape(saved, array.shape)
+        return bulk
 
     @classmethod
     def of(cls, covariates: Array, local: Array | bool = False) -> Bulk:
@@ -78,14 +94,18 @@ class Bulk(NamedTuple):
         """
         x = covariates[:, :BULK_ROWS]
         groups, n, d = x.shape
+        bulk = cls.of_everything(groups, d)
+        if not d:
+            return bulk
         ordered = np.sort(x, axis=1)
         run = max(int(_TIED * n), 1)
         # No value of a continuous column fills a run of that many sorted places.
         continuous = np.all(ordered[:, run:] > ordered[:, : n - run], axis=1)
         continuous &= np.logical_not(local)
-        bulk = cls.of_everything(groups, d)
-        if not d:
-            return bulk
+        indicators = Indicators.among(x)
+        in_the_ellipsoid = continuous & ~indicators.products
+        bulk.within_levels[:] -= indicators.effects(continuous)
+        x = indicators.medians + indicators.gaps @ bulk.within_levels
         bulk.centre[:] = median(x, axis=1)
         bulk.inverse_widths[:] = _inverse_widths(x - bulk.centre[:, None])
         if not continuous.all():
@@ -94,9 +114,9 @@ class Bulk(NamedTuple):
                 covariates.mT[tied]
             )
         np.copyto(bulk.inverse_widths, bulk.inverse_reach, where=local)
-        # Groups whose continuous columns are the same are fitted together.
-        for pattern in np.unique(continuous, axis=0):
-            members = np.flatnonzero((continuous == pattern).all(axis=1))
+        # Groups whose ellipsoids have the same columns are fitted together.
+        for pattern in np.unique(in_the_ellipsoid, axis=0):
+            members = np.flatnonzero((in_the_ellipsoid == pattern).all(axis=1))
             columns = np.flatnonzero(pattern)
             if 0 < len(columns) <= n / _ROWS_TO_A_COLUMN:
                 centre, whitening = _ellipsoid(x[members][..., columns])
@@ -127,9 +147,13 @@ class Bulk(NamedTuple):
 
     def whitened(self, x: Array) -> Array:
         """Return the rows' whitened gaps from the centre, as (groups, columns, rows)."""
-        whitened = self.whitening.mT @ x.mT
-        whitened -= (self.centre[:, None] @ self.whitening).mT
-        return whitened
+        return self._gaps_times(self.within_levels @ self.whitening, x)
+
+    def _gaps_times(self, matrices: Array, x: Array) -> Array:
+        """Return the rows' gaps from the centre times some matrices, as (groups, columns, rows)."""
+        products = matrices.mT @ x.mT
+        products -= (self.centre[:, None] @ matrices).mT
+        return products
 
     def squared_radii(self, x: Array) -> Array:
         """Return each row's squared radius, as (groups, rows). It is at most 1 inside the bulk."""
@@ -143,17 +167,18 @@ class Bulk(NamedTuple):
 
     def column_gaps(self, x: Array) -> Array:
         """Return the rows' radii in each column alone, with signs, as (groups, columns, rows)."""
-        return (x.mT - self.centre[..., None]) * self.inverse_widths[..., None]
+        return self._gaps_times(self.within_levels * self.inverse_widths[:, None], x)
 
     def furthest(self, x: Array) -> Array:
         """Return a quick upper bound on the rows' squared radii, as (groups, views)."""
         largest = max(x.max(initial=0), -x.min(initial=0))
         with np.errstate(over="ignore"):
             gaps = largest + np.abs(self.centre)
-            corner = gaps[:, None] @ np.abs(self.whitening)
+            within_levels = gaps[:, None] @ np.abs(self.within_levels)
+            corner = within_levels @ np.abs(self.whitening)
             tied = (gaps * self.inverse_reach).max(axis=1, initial=0)
             jointly = np.maximum((corner**2).sum(axis=(1, 2)), tied**2)
-            return np.column_stack([jointly, (gaps * self.inverse_widths) ** 2])
+            return np.column_stack([jointly, (within_levels[:, 0] * self.inverse_widths) ** 2])
 
     @property
     def _edge(self) -> Array:

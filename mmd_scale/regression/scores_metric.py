@@ -233,14 +233,10 @@ class ScoresRegression(Regression):
 
     def with_arrays(self, state: Mapping[str, Any]) -> Self:
         """Return the model as it was when it gave its ``state`` and its ``arrays``."""
-        centre = np.array(state["bulk"][0], float)
-        whitening = np.array(state["bulk"][1], float).reshape(*centre.shape, centre.shape[1])
-        # A fit of version 2 lacks the last two fields.
-        inverse_reach, inverse_widths = np.array([*state["bulk"][2:], 0 * centre, 0 * centre])[:2]
         return self.changed(
             origins=np.array(state["origins"], float),
             predictor_units=np.array(state["steps"], float),
-            bulk=Bulk(centre, whitening, inverse_reach, inverse_widths),
+            bulk=Bulk.restored(state["bulk"]),
             fixed_point=FixedPoint(*(np.array(each, float) for each in state["fixed_point"])),
             rung=state["rung"],
             smoothness=state.get("smoothness", {}),

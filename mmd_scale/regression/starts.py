@@ -87,7 +87,7 @@ def high_breakdown(x: Array, y: Array, rng: np.random.Generator, effort: float) 
     unit = median_nonzero_size(y)[:, None]
     unit[unit == 0] = 1.0
     y = np.clip(y / unit, -FAR, FAR)
-    lad_fits = _least_absolute(x, y, np.stack([_low_leverage(x), np.ones(y.shape)], axis=1))
+    lad_fits = least_absolute(x, y, np.stack([_low_leverage(x), np.ones(y.shape)], axis=1))
     return unit[..., None] * np.hstack([_least_trimmed(x, y, lad_fits, rng, effort), lad_fits])
 
 
@@ -149,7 +149,7 @@ def solved_with_ridge(gram: Array, moment: Array) -> Array:
     return np.linalg.solve(gram, moment[..., None])[..., 0]
 
 
-def _least_absolute(x: Array, y: Array, weights: Array) -> Array:
+def least_absolute(x: Array, y: Array, weights: Array) -> Array:
     """Return LAD coefficients (sets, fits, columns), for ``weights`` of shape (sets, fits, rows).
 
     They are found by reweighted least squares, from a fit to the winsorised responses.

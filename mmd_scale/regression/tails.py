@@ -32,6 +32,9 @@ _STRETCHES = np.array([3, 4, 5, 6, 8, 10, 12, 15, 19, 24])  # the lengths that a
 _SHARES = 1000
 _SURPRISE = 3.0  # the binomial log likelihood ratio from which too many rows survive a stretch
 _EMPTY = 0.1  # a valley under this share of its lower peak counts, however few rows the peaks have
+# Only such a valley may cut off over this share of the rows. So many are more often a second
+# population or a bend than a fault, and they leave no doubt about a valley's depth.
+_MANY_APART = 0.12
 # The edges of the bins in which the bulk's scores are compared with a normal law. They hold 99% of
 # it.
 _BULK_EDGES = np.linspace(-2.6, 2.6, 14)
@@ -213,13 +216,18 @@ def _deepest_valley(
     lower_peak = np.minimum(inner_peak, outer_peak)
     # The variance of a smoothed count is its mean over the root of 2.
     depth = (lower_peak - density) / np.sqrt((lower_peak + density) / np.sqrt(2))
-    depth[density < _EMPTY * lower_peak] = np.inf
+    is_empty = density < _EMPTY * lower_peak
+    depth[is_empty] = np.inf
+    beyond = counts[:, ::-1].cumsum(axis=1)[:, ::-1]
+    cuts_off_too_many = (beyond > _MANY_APART * totals) & ~is_empty
     rules = [rule for rule in rules if (likeness >= rule.least_likeness).any()]
     too_level = _level_stretches(counts, {rule.power for rule in rules}, first)
     apart = np.zeros(counts.shape, bool)
     for rule in rules:
         valley = (density < rule.share * lower_peak) & (depth > rule.depth)
         valley &= density <= rule.most_rows * totals
+        if np.isfinite(rule.share):  # the rule asks for a valley at all
+            valley &= ~cuts_off_too_many
         far = _EDGES[: counts.shape[1]] >= np.log(rule.nearest)
         apart |= (likeness[:, None] >= rule.least_likeness) & too_level[rule.power] & valley & far
     # In an empty valley the density is flat, so a broader smoothing finds its middle.

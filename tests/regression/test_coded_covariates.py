@@ -173,3 +173,35 @@ def test_codes_under_a_spline_of_few_rows_are_left_out(rng):
         smf.ols("y ~ bs(x, df=5)", table[3:]).fit(),
     )
     np.testing.assert_allclose(fit.predict(table[3:]), usual.fittedvalues, atol=0.01)
+
+
+@pytest.mark.parametrize("shares", [[0.3, 0.7], [0.1, 0.9], [0.2, 0.6, 0.2]])
+@pytest.mark.parametrize("spread", [10, 200])
+def test_the_zeros_of_an_interaction_are_no_codes(rng, shares, spread):
+    for _ in range(4):
+        table = pd.DataFrame({"year": rng.normal(2000, spread, 400), "z": rng.normal(size=400)})
+        table["f"] = rng.choice(list("abc")[: len(shares)], 400, p=shares)
+        slopes = np.where(table["f"] == "b", 0.2, 0.1)
+        table["y"] = rng.normal(slopes * (table["year"] - 2000) + table["z"])
+        table.loc[0, "year"] = 99_999
+        fit, usual = (
+            ms.fit(table, formula="y ~ year * f + z"),
+            smf.ols("y ~ year * f + z", table[1:]).fit(),
+        )
+        gaps = fit.predict(table[1:]) - usual.fittedvalues
+        assert np.abs(gaps).mean() < 0.04  # a third of a fitted value's standard error
+
+
+def test_a_level_with_its_own_range_of_a_covariate_is_no_cloud(rng):
+    for _ in range(6):
+        species = rng.choice(3, 880, p=[0.08, 0.63, 0.29])
+        wing, tail = rng.normal(size=(2, 880))
+        logits = (
+            1.5 + np.array([0, -1, 0.3])[species] * wing + np.array([0.3, 1.5, 0.3])[species] * tail
+        )
+        table = pd.DataFrame(
+            {"species": species, "y": 1 * (rng.random(880) < special.expit(logits))}
+        )
+        table["wing"] = np.array([244, 384, 185])[species] + 20 * wing
+        table["tail"] = np.array([200, 222, 147])[species] + 13 * tail
+        assert ms.fit(table, "bernoulli", formula="y ~ wing + tail + C(species)").contamination == 0
