@@ -293,7 +293,7 @@ class Rows:
     copied: bool = False
     #: The multiple of the median weight at which weights are cut off to resample the subsample.
     heaviest: float = math.inf
-    #: Whether ``survey`` is to give ``HeavyOutliers`` an ordinary weight.
+    #: Whether ``survey`` is to give far and heavy rows an ordinary weight, as it does to codes.
     lightens_outliers: bool = False
 
     @classmethod

@@ -86,12 +86,12 @@ def survey(
     else:
         counted, picked = _picked_by_a_second_pass(counted, findings.counts, places)
     sample, runs, pilot = picked
-    if rows.lightens_outliers and WEIGHT in sample.extra:
-        heavy = HeavyOutliers.of(sample.x, sample.extra[WEIGHT], findings.weight / count)
+    if WEIGHT in sample.extra and not rows.cleaner.heavy_outliers:
+        x = sample.x if rows.lightens_outliers else None
+        heavy = HeavyOutliers.of(x, sample.extra[WEIGHT], findings.weight / count)
         if heavy:  # the weights change, so the survey starts again
             cleaner = replace(rows.cleaner, heavy_outliers=heavy)
-            lightened = replace(rows, cleaner=cleaner, lightens_outliers=False)
-            return survey(lightened, summariser, pilot_size)
+            return survey(replace(rows, cleaner=cleaner), summariser, pilot_size)
     return _with_samples(counted, count, sample, runs, pilot), findings.summary
 
 

@@ -128,8 +128,11 @@ class _KeptRows:
 def _widened_to_hold(limits: Attachment, compared: Comparison, rows: Array) -> Attachment:
     """Return the limits, widened where they must be to hold some rows' scores under this fit."""
     scores = _MARGIN * np.where(rows, compared.plain_scores.nearest, 0.0)
-    low = np.minimum(limits.low, scores.min(axis=1))
-    return limits._replace(low=low, high=np.maximum(limits.high, scores.max(axis=1)))
+    return limits._replace(
+        low=np.minimum(limits.low, scores.min(axis=1)),
+        high=np.maximum(limits.high, scores.max(axis=1)),
+        furthest=np.maximum(limits.furthest, np.abs(scores).max(axis=1)),
+    )
 
 
 def covariance_from_the_limits(equations: Equations, solution: Solution, count: int) -> Array:

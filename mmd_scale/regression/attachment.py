@@ -33,6 +33,9 @@ _INTERVAL_PLACES = (np.arange(4) + 0.5) / 4
 _MOST_SCORES = 0.9  # the share of the scores that times past the end of a follow-up must exceed
 # A limit that must hold a row lies this factor beyond its score, which is well above rounding.
 _JUST_BEYOND = 1.001
+# A log mean or a logit of this variance is not known to within any factor that data could show.
+_UNKNOWN_VARIANCE = 1e4
+_ORDINARY = 5.0  # times the largest kept count, which is as far as a value may be and be no code
 
 
 def points_of(scores: Scores, units: Array, masses: Array, heap: Array) -> Points:
@@ -107,7 +110,7 @@ def next_kept(scoring: Scoring) -> tuple[Array, Attachment]:
     rules = tails.response_rules(scoring.equations.model.family)
     below, above = tails.reaches(points, rules, likeness)
     below, above = _past_continuing_rows(scoring, below, above)
-    kept = _rows_between(scoring, below, above)
+    kept = _rows_between(scoring, below, above) | _counts_that_no_row_contradicts(scoring)
     unit = (scoring.spread * scoring.widening)[:, 0]
     return kept, Attachment(
         low=-below * unit,
@@ -124,6 +127,20 @@ def _rows_between(scoring: Scoring, below: Array, above: Array) -> Array:
     """Return the eligible rows whose scores against the others lie from -below to above."""
     scores = scoring.scores.nearest / scoring.studentising_divisors
     return scoring.eligible & (scores > -below[:, None]) & (scores < above[:, None])
+
+
+def _counts_that_no_row_contradicts(scoring: Scoring) -> Array | bool:
+    """Return the ordinary counts of whose mean the kept rows say nothing.
+
+    Where a level keeps only its zeros, its mean runs to 0, and every other count then seems far.
+    """
+    if not scoring.equations.model.family.discrete:
+        return False
+    y = np.atleast_2d(scoring.equations.rows.y)
+    largest_kept = y.max(axis=1, where=scoring.kept, initial=0, keepdims=True)
+    is_ordinary = (y <= _ORDINARY * largest_kept) & np.isfinite(scoring.scores.nearest)
+    is_unknown = scoring.predictor_variances > _UNKNOWN_VARIANCE * scoring.equations.own_weights
+    return scoring.eligible & is_ordinary & is_unknown
 
 
 def _past_continuing_rows(scoring: Scoring, below: Array, above: Array) -> tuple[Array, Array]:

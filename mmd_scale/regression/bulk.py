@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import chdtri, ndtri
 
-from mmd_scale.arrays import TINY_ROOT, diagonal, median, outer, sorted_quantiles
+from mmd_scale.arrays import TINY_ROOT, diagonal, median, outer, pick, sorted_quantiles
 from mmd_scale.models.scatter import by_trimming, robust_scatter
 from mmd_scale.regression.indicators import Indicators
 from mmd_scale.regression.model import Regression
@@ -107,12 +107,12 @@ class Bulk(NamedTuple):
         bulk.within_levels[:] -= indicators.effects(continuous)
         x = indicators.medians + indicators.gaps @ bulk.within_levels
         bulk.centre[:] = median(x, axis=1)
-        bulk.inverse_widths[:] = _inverse_widths(x - bulk.centre[:, None])
         if not continuous.all():
             tied = ~continuous
             bulk.centre[tied], bulk.inverse_reach[tied] = _centre_and_inverse_reach(
                 covariates.mT[tied]
             )
+        bulk.inverse_widths[:] = _inverse_widths(x - bulk.centre[:, None])
         np.copyto(bulk.inverse_widths, bulk.inverse_reach, where=local)
         # Groups whose ellipsoids have the same columns are fitted together.
         for pattern in np.unique(in_the_ellipsoid, axis=0):
@@ -213,9 +213,9 @@ def _ellipsoid(x: Array) -> tuple[Array, Array]:
 
 
 def _inverse_widths(gaps: Array) -> Array:
-    """Return that field of a ``Bulk``, from the gaps (groups, rows, columns) to the medians.
+    """Return that field of a ``Bulk``, from the gaps (groups, rows, columns) to its centre.
 
-    Rows that tie with the median do not count, and a constant column gets 0.
+    Rows that lie at the centre do not count, and a constant column gets 0.
     """
     distances = np.sort(np.abs(gaps.mT))
     quantiles = sorted_quantiles(distances, _WIDTH_LEVEL, (distances == 0).sum(axis=2))
@@ -224,8 +224,13 @@ def _inverse_widths(gaps: Array) -> Array:
 
 
 def _centre_and_inverse_reach(columns: Array) -> tuple[Array, Array]:
-    """Return those fields of a ``Bulk`` for some columns of many ties, given as (columns, rows)."""
-    centre = np.median(columns, axis=1)
+    """Return those fields of a ``Bulk`` for some columns of many ties, given as (columns, rows).
+
+    The centre is the tied value, even where just under half of the rows have it.
+    """
+    heap = Ties.of(columns).heap
+    tied_value = pick(columns, heap.argmax(axis=1))
+    centre = np.where(heap.mean(axis=1) >= _TIED, tied_value, median(columns))
     many = (columns != centre[:, None]).sum(axis=1, keepdims=True) >= _MANY_OTHERS
     # ``Ties`` takes only repeated values for codes, but a sample may hold a code just once. So in a
     # column with many other values, every row is counted twice.

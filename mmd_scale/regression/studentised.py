@@ -126,11 +126,15 @@ class Scoring:
         return of_the_rows + penalty * self.equations.mean_weight[..., None]
 
     @cached_property
+    def predictor_variances(self) -> Array:
+        """The variance of each row's first predictor under the fit, times the row's own weight."""
+        return self.equations.variance(0, self.fit_information)
+
+    @cached_property
     def _leverages(self) -> Array:
         """Each row's leverage on the first predictor's coefficients."""
-        variances = self.equations.variance(0, self.fit_information)
         with np.errstate(over="ignore"):  # as for a code under a log link
-            return nan_to_num(variances * self.row_information[0, 0])
+            return nan_to_num(self.predictor_variances * self.row_information[0, 0])
 
     def spent_share(self, kept: Array) -> Array:
         """Return the share of the kept rows' weighted noise that fitting the coefficients takes.

@@ -26,7 +26,8 @@ NEAREST = 2.0
 _BIN = 0.1
 _EDGES = np.log(NEAREST) + _BIN * np.arange(-14, 110)
 _SMOOTHING = 0.15  # the deviation of the kernel that makes the histogram a density, in log z
-_STRETCHES = np.array([3, 4, 5, 6, 8, 10, 12, 15, 19, 24])  # the lengths that are tried, in bins
+# The lengths that are tried, in bins. That of 16 is the least over which a lone row is a surprise.
+_STRETCHES = np.array([3, 4, 5, 6, 8, 10, 12, 16, 19, 24])
 # A row survives a stretch if it lies beyond its end. The share that does is rounded to this many
 # steps, so that the test of a stretch can be looked up in a table.
 _SHARES = 1000

@@ -55,3 +55,13 @@ def test_a_middle_class_of_one_row_leaves_the_cuts_as_they_are_without_it(rng, c
     assert fit.converged and fit.params["cut2"] < fit.params["cut3"]
     assert fit.params["cut3"] == pytest.approx(without.params["cut2"], abs=0.1 * fit.stderr["cut3"])
     assert fit.stderr["cut3"] == pytest.approx(without.stderr["cut2"], rel=0.1)
+
+
+@pytest.mark.parametrize("family", ["poisson", "nbinom"])
+def test_a_level_with_many_zeros_keeps_its_other_counts(rng, family):
+    for _ in range(5):
+        in_b = rng.random(400) < 0.7
+        y = rng.negative_binomial(3, 3 / 103, 400) * (rng.random(400) > np.where(in_b, 0.5, 0.3))
+        fit = ms.fit(y, family, covariates=np.c_[in_b, rng.normal(size=400)])
+        usual = np.log(y[in_b].mean() / y[~in_b].mean())
+        assert fit.params["coef"][0] == pytest.approx(usual, abs=0.12)  # its standard error

@@ -365,3 +365,12 @@ def test_the_mean_of_a_few_skewed_amounts_is_seldom_far_from_their_average(rows,
     near = np.abs(means - y.mean(axis=1)) < 2 * y.std(axis=1) / rows**0.5
     # As often as an average misses the true mean by that much: 5%, plus two Monte Carlo errors.
     assert 1 - near.mean() < 0.05 + 2 * (0.05 * 0.95 / samples) ** 0.5
+
+
+def test_the_rows_reported_apart_are_those_that_the_fit_leaves_out(rng):
+    for _ in range(15):
+        x = rng.normal(size=400)
+        table = pd.DataFrame({"x": x, "y": np.exp(0.5 * x + rng.normal(0, 0.8, 400))})
+        table.loc[0, "y"] = 5 * table["y"].max()
+        fit = ms.fit(table, formula="y ~ x")
+        assert fit.apart(table).sum() == round(400 * fit.contamination)

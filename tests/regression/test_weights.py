@@ -228,3 +228,15 @@ def test_shares_times_their_trials_are_the_counts(rng):
     table["share"] = table["k"] / table["m"]
     fits = [ms.fit(table, "binom", formula=f"{y} ~ x", trials="m") for y in ("k", "I(share * m)")]
     np.testing.assert_allclose(fits[0].to_frame(), fits[1].to_frame(), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("rows", "codes"), [(300, 1), (300, 20), (100_000, 3)])
+def test_a_code_among_the_weights_does_not_take_over(rng, rows, codes):
+    x, weights = rng.normal(size=rows), rng.uniform(0.5, 2, rows)
+    y = rng.normal(1 + 2 * x)
+    usual = sm.WLS(y[codes:], sm.add_constant(x[codes:]), weights[codes:]).fit()
+    weights[:codes] = 99_999
+    fit = ms.fit(y, covariates=x, weights=weights)
+    # The rows with a code still count, and move the slope by about sqrt(codes / rows) errors.
+    assert fit.params["coef"] == pytest.approx([usual.params[1]], abs=usual.bse[1])
+    assert fit.stderr["coef"] == pytest.approx([usual.bse[1]], rel=0.3)
