@@ -55,6 +55,8 @@ _WARNINGS = {
     "{expected:.0%}. Give zeros='inflated' or zeros='hurdle', or try a family with a longer tail",
     "uneven-weights": "the fit leaves out {rows:.0%} of the rows, which hold {weight:.0%} of the "
     "weight. If they are a stratum that was sampled at another rate, add a term for it",
+    "coded-weights": "the weight {weight:.0f} looks like a code for a missing value, so its rows "
+    "count with the mean of the weights. If it is real, multiply all the weights by 2",
     "rejected-rows": "the fit leaves out {share:.0%} of the rows with {where}. They are outliers, "
     "or have more noise than the others, or follow another relation, and the fit says little of "
     "them. If they are sound, {advice}",

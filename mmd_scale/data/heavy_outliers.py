@@ -27,7 +27,8 @@ class HeavyOutliers(NamedTuple):
 
     They lie further than ``reach`` from ``centre`` in some column, and far outweigh the bulk's
     mean, ``usual_weight``. Or else their weight is a code over the other weights' ``weight_reach``.
-    ``row_share`` and ``weight_share`` are the far ones' shares of that sample.
+    ``row_share`` and ``weight_share`` are the far ones' shares of that sample, and ``code`` is the
+    largest code among its weights, or 0.
     """
 
     centre: Array
@@ -36,6 +37,7 @@ class HeavyOutliers(NamedTuple):
     weight_reach: float
     row_share: float = 0.0
     weight_share: float = 0.0
+    code: float = 0.0
 
     @classmethod
     def of(cls, x: Array | None, weights: Array, mean_weight: float) -> HeavyOutliers | None:
@@ -58,7 +60,8 @@ class HeavyOutliers(NamedTuple):
             return None
         far = heavy & (distances > reach).any(axis=1)
         weight_share = weights[far].sum() / weights.sum()
-        return outliers._replace(row_share=far.mean(), weight_share=weight_share)
+        code = weights.max(where=coded, initial=0)
+        return outliers._replace(row_share=far.mean(), weight_share=weight_share, code=code)
 
     def among(self, x: Array, weights: Array) -> Array:
         """Return a mask of the heavy outliers among rows in the user's units, of shape (rows,)."""

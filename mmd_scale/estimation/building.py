@@ -416,6 +416,8 @@ def assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Pr
     if heavy and heavy.weight_share > 0.5:
         uneven = note("uneven-weights", rows=heavy.row_share, weight=heavy.weight_share)
         details["notes"] = (*details.get("notes", ()), uneven)
+    if heavy and heavy.code:
+        details["notes"] = (*details.get("notes", ()), note("coded-weights", weight=heavy.code))
     return Problem(
         model=model,
         data=rows,

@@ -1,5 +1,7 @@
 """Weights that span decades, as sampling weights and as inverse variances, beside statsmodels."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -236,7 +238,9 @@ def test_a_code_among_the_weights_does_not_take_over(rng, rows, codes):
     y = rng.normal(1 + 2 * x)
     usual = sm.WLS(y[codes:], sm.add_constant(x[codes:]), weights[codes:]).fit()
     weights[:codes] = 99_999
-    fit = ms.fit(y, covariates=x, weights=weights)
+    with warnings.catch_warnings(action="ignore"):
+        fit = ms.fit(y, covariates=x, weights=weights)
+    assert rows > 4096 or "coded-weights" in fit.note_codes
     # The rows with a code still count, and move the slope by about sqrt(codes / rows) errors.
     assert fit.params["coef"] == pytest.approx([usual.params[1]], abs=usual.bse[1])
     assert fit.stderr["coef"] == pytest.approx([usual.bse[1]], rel=0.3)
