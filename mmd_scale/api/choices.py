@@ -80,7 +80,9 @@ def fit_verdict(data: Any, settings: Settings, replicates: int) -> Verdict:
         refuse_an_exact_line(problem.model)  # errors of arithmetic have no law to test
         fitted = estimate(problem)
         if settings.law_by_row:
-            outcome, checks = regression_checks.checked(fitted, replicates, settings.seed)
+            outcome, checks = regression_checks.outcome_and_checks(
+                fitted, replicates, settings.seed
+            )
         else:
             outcome, checks = goodness.bootstrap_test(fitted, replicates, settings.seed), None
         fit = as_fit(fitted)

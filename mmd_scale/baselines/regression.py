@@ -1,4 +1,4 @@
-"""The usual estimators of a regression: maximum likelihood, Huber's, and that of the median."""
+"""The usual estimators of a regression: maximum likelihood or REML, Huber's, and the median's."""
 
 from __future__ import annotations
 

@@ -146,7 +146,7 @@ class Cleaner:
     packing: Packing | None = None
     #: For each part's start, how many rows the counts before it add up to.
     counted_before: Mapping[Any, int] = field(default_factory=dict)
-    #: The rule for the far and heavy rows that get an ordinary weight in place of their own.
+    #: The rule for the rows that get an ordinary weight: far and heavy ones, and those with a code.
     heavy_outliers: HeavyOutliers | None = None
 
     def __call__(self, part: Any, start: int | None = None) -> Block:

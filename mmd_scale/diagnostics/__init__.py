@@ -1,6 +1,6 @@
 """What is doubtful about an estimate. Every way of fitting or sampling reports these notes.
 
-A check takes the estimate of some groups, and yields each note with its group's place. Checks
+A check takes the estimate of some groups, and yields each note with its group's index. Checks
 work on the subsample, or on a summary. Only a parameter at an extreme value costs a pass.
 """
 
@@ -28,7 +28,7 @@ from mmd_scale.types import Array
 
 # The codes of the notes which say that the law does not suit the rows.
 _MISFITS = ("excess-zeros", "long-tails", "misfit", "overdispersed", "tied-rows")
-#: From the estimate of some groups to notes, each with its group's place.
+#: From the estimate of some groups to notes, each with its group's index.
 Check = Callable[[Estimate], Iterable[tuple[int, Note]]]
 
 
@@ -128,18 +128,18 @@ class _Notes:
 def _add_causes(causes: _Notes, faults: _Notes) -> None:
     """Run the checks that name a cause. The general ones speak only where no known cause has."""
     metric = causes.estimate.problem.model.metric
-    sound = faults.are_under(Severity.FAULT)
+    has_no_fault = faults.are_under(Severity.FAULT)
     causes.add(convergence.too_few, ties.notes, support.notes)
     if metric == "response":  # whose kernel does not follow the law, or leave out leverage
         causes.add(covariates.leverage, dispersion.notes, where=faults.lack("plateau"))
     noisy = ~convergence.noiseless(causes.estimate)
-    causes.add(dependence.notes, where=sound & noisy)
+    causes.add(dependence.notes, where=has_no_fault & noisy)
     if metric == "scores":
         causes.add(residuals.notes, where=causes.lack("tied-rows") & noisy)
     if metric == "response":
-        causes.add(covariates.remote_rows, where=sound & causes.lack("leverage"))
+        causes.add(covariates.remote_rows, where=has_no_fault & causes.lack("leverage"))
         without_doubts = causes.are_under(Severity.WARNING)
-        causes.add(convergence.not_quadratic, adequacy.notes, where=sound & without_doubts)
+        causes.add(convergence.not_quadratic, adequacy.notes, where=has_no_fault & without_doubts)
 
 
 def _in_order(causes: list[Note], faults: list[Note], remarks: list[Note]) -> list[Note]:

@@ -170,7 +170,8 @@ class Checks:
         compared = equations.compared(self.theta[None])
         row_weights = equations.leverage_weights(model.fitted_rung)[0] * model.heeded(rows)
         terms = compared.terms(NARROW, with_slopes)
-        without_closeness = np.eye(p + 1)[None, :p]  # ``by_row`` gives theta's part and then that
+        # ``by_row`` has theta's p coordinates and then the closeness, which this matrix drops.
+        without_closeness = np.eye(p + 1)[None, :p]
         scores = equations.by_row(terms.contributions * row_weights, without_closeness)[0]
 
         # The first four pulls, as coefficients of the powers 0 to 4 of the normal score.
@@ -234,7 +235,7 @@ class Checks:
         return totals
 
 
-def checked(estimate: Estimate, replicates: int, seed: int) -> tuple[Outcome, Any]:
+def outcome_and_checks(estimate: Estimate, replicates: int, seed: int) -> tuple[Outcome, Any]:
     """Return the test's outcome, and a table of its checks. It takes two passes."""
     problem = estimate.problem
     rng = np.random.default_rng([seed, STREAM])
@@ -272,14 +273,16 @@ def _table_of_checks(
     totals = rows.reduce(checks.totals, "checks", packed=True) / rows.total_weight
     check_slopes, score_slopes = totals[:size, 1:], totals[size:, 1:]
     projection = np.c_[np.eye(size), -check_slopes @ np.linalg.pinv(score_slopes, _LEAST_SLOPE)]
-    spread = problem.variance.measured(by_values(checks), rows, np.eye(len(totals)))
+    before_the_fit = problem.variance.measured(by_values(checks), rows, np.eye(len(totals)))
     means = projection @ totals[:, 0]
-    covariance = projection @ spread.covariance @ projection.T
+    covariance = projection @ before_the_fit.covariance @ projection.T
     # The checks of the laws' shape, which have no ranking, come first.
     overall = slice(sum(each.size for each in checks.layout if each.ranking is None))
     bias = _bias_from_the_fit(checks, rows)
-    covariance[overall, overall] += rows.count * bias**2 * spread.covariance[overall, overall]
-    independent_units = min(spread.freedom + 1, spread.rows)
+    covariance[overall, overall] += (
+        rows.count * bias**2 * before_the_fit.covariance[overall, overall]
+    )
+    independent_units = min(before_the_fit.freedom + 1, before_the_fit.rows)
     draws = rng.multivariate_normal(
         np.zeros_like(means), covariance, replicates, method="eigh", check_valid="ignore"
     )
@@ -287,7 +290,9 @@ def _table_of_checks(
     for check in checks.layout:
         places = slice(start, start + check.size)
         start = places.stop
-        axes = _testable_directions(covariance[places, places], spread.covariance[places, places])
+        axes = _testable_directions(
+            covariance[places, places], before_the_fit.covariance[places, places]
+        )
         axes = axes[: max(int(independent_units) - 2, 1)]  # Hotelling's test needs units to spare
         if not len(axes):
             continue

@@ -27,14 +27,14 @@ _MOST_PASSES = 4  # with a surrogate, after which plain Newton steps on all the 
 
 @dataclass(frozen=True)
 class Surrogate:
-    """The loss on a ``few`` rows, plus a quadratic that makes it agree with the loss on all n.
+    """The loss on a ``pilot`` of the rows, plus a quadratic that matches it to that on all n.
 
-    The curvatures are at one theta: ``on_subsample`` of ``few``, and ``full`` of all rows.
+    The curvatures are at one theta. They are those of the loss ``on_pilot`` and ``on_all_rows``.
     """
 
-    few: Loss
-    on_subsample: Curvature
-    full: Curvature
+    pilot: Loss
+    on_pilot: Curvature
+    on_all_rows: Curvature
     n: int
 
     cheap = True
@@ -45,33 +45,35 @@ class Surrogate:
         return self
 
     @classmethod
-    def around(cls, local: QuadraticApproximation, few: Loss) -> Surrogate:
+    def around(cls, local: QuadraticApproximation, pilot: Loss) -> Surrogate:
         """Return the surrogate that agrees with ``local`` to second order at its theta."""
-        return cls(few, measure(few, local.at.theta, local.movable, local).at, local.at, local.n)
+        return cls(
+            pilot, measure(pilot, local.at.theta, local.movable, local).at, local.at, local.n
+        )
 
     def _correction(self, thetas: Array) -> tuple[Array, Array]:
         """Return what to add to the few rows' loss at each theta, and to its gradient."""
-        gap = thetas - self.full.theta
-        gradient_gap = self.full.gradient - self.on_subsample.gradient
+        gap = thetas - self.on_all_rows.theta
+        gradient_gap = self.on_all_rows.gradient - self.on_pilot.gradient
         gap = gap * (np.abs(gap).max(axis=1, keepdims=True) < _REACH)
-        slope_change = gap @ (self.full.hessian - self.on_subsample.hessian)
-        offset = self.full.value - self.on_subsample.value
+        slope_change = gap @ (self.on_all_rows.hessian - self.on_pilot.hessian)
+        offset = self.on_all_rows.value - self.on_pilot.value
         extra_values = offset + ((gradient_gap + slope_change / 2) * gap).sum(axis=1)
         return extra_values, gradient_gap + slope_change
 
     def value(self, thetas: Array) -> Array:
-        return self.few.value(thetas) + self._correction(thetas)[0]
+        return self.pilot.value(thetas) + self._correction(thetas)[0]
 
     def gradient(self, thetas: Array) -> tuple[Array, Array]:
-        value, gradient = self.few.gradient(thetas)
+        value, gradient = self.pilot.gradient(thetas)
         extra_value, extra_gradient = self._correction(thetas)
         return value + extra_value, gradient + extra_gradient
 
     def curvature(self, theta: Array, steps: Array) -> Curvature:
         """Return the curvature on the few rows, corrected by its gap from that on all rows."""
-        at = self.few.curvature(theta, steps)
+        at = self.pilot.curvature(theta, steps)
         (extra_value,), (extra_gradient,) = self._correction(theta[None])
-        full, few = self.full, self.on_subsample
+        full, few = self.on_all_rows, self.on_pilot
         return Curvature(
             theta,
             at.value + extra_value,
@@ -135,10 +137,11 @@ class Shifted:
 def polish_in_few_passes(
     loss: Loss, pilot: Loss, half: Loss, theta: Array, movable: Array
 ) -> tuple[Array, QuadraticApproximation, bool]:
-    """Return what ``polish`` does, starting from the minimiser on a large ``pilot`` of the rows.
+    """Return the minimiser, the loss around it, and whether the steps came to an end.
 
-    ``loss`` is on all the rows, and one pass over them is usual. ``half`` is the loss on half of
-    the pilot's rows, and how far the two disagree measures the pilot's error.
+    They start from the minimiser on a large ``pilot`` of the rows. ``loss`` is on all the rows, and
+    one pass over them is usual. ``half`` is the loss on half of the pilot's rows, and how far the
+    two disagree measures the pilot's error.
     """
     theta, local, _ = polish(pilot, theta, movable)
     for _ in range(_MOST_PASSES):

@@ -2,7 +2,7 @@
 
 Each row has a fixed number between 0 and 1, and the sample is the rows whose number is under a
 ``share``. So files can join and leave it, and a lost sample costs only time. Files are known by
-the digests of their content, so the same files always give the same sample.
+the digests of their content, so the same runs on the same files give the same sample.
 """
 
 from __future__ import annotations

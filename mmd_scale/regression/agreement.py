@@ -53,11 +53,12 @@ def _with_agreeing_covariates(scoring: Scoring) -> Array:
     squared_radius = limits.squared_radius.copy()
     squared_radii = equations.squared_radii_by_view
     # The further the other rows reach, the further they can check.
-    reach_of_the_others = squared_radii.max(axis=2, where=scoring.kept[:, None], initial=1.0)
-    lifted = np.maximum(squared_radius, bulk.UNCHECKED**2 * reach_of_the_others)
-    undecided = limits._replace(squared_radius=lifted).rows(equations)
-    for view in np.flatnonzero((lifted > squared_radius).any(axis=0))[::-1]:
-        remote = undecided & (squared_radii[:, view] > squared_radius[:, [view]])
+    largest_kept = squared_radii.max(axis=2, where=scoring.kept[:, None], initial=1.0)
+    lifted = np.maximum(squared_radius, bulk.UNCHECKED**2 * largest_kept)
+    not_yet_rejected = limits._replace(squared_radius=lifted).rows(equations)
+    limited_views = np.flatnonzero((lifted > squared_radius).any(axis=0))
+    for view in reversed(limited_views):  # so that view 0, the joint one, comes last
+        remote = not_yet_rejected & (squared_radii[:, view] > squared_radius[:, [view]])
         if not remote.any():
             continue
         disagree = _disagree_with_the_fit(scoring, remote)
@@ -65,7 +66,7 @@ def _with_agreeing_covariates(scoring: Scoring) -> Array:
             disagree &= ~scoring.trend(scoring.kept).bends_through(remote)
         agree = remote.any(axis=1) & ~disagree
         squared_radius[agree, view] = lifted[agree, view]
-        undecided &= ~(remote & disagree[:, None])
+        not_yet_rejected &= ~(remote & disagree[:, None])
     return squared_radius
 
 
@@ -79,17 +80,17 @@ def _disagree_with_the_fit(scoring: Scoring, remote: Array) -> Array:
     remote = _with_a_say(scoring, remote)
     row_information = scoring.row_information[0, 0]
     # A row's score also varies with its own effects, which the other rows tell only roughly.
-    with_effects = np.sqrt(1 + scoring.effects_leverages)
-    score_deviations = scoring.spread * with_effects
+    deviation_inflation = np.sqrt(1 + scoring.effects_leverages)
+    score_deviations = scoring.spread * deviation_inflation
     # In this test a row counts by its precision, whatever its weight in the fit is.
     precisions = equations.counts / scoring.compared.noise**2
-    remote_information = scoring.information(remote, precisions / with_effects**2)
+    remote_information = scoring.information(remote, precisions / deviation_inflation**2)
 
     def statistic(pulls: Array, covariance: Array) -> Array:
         """Return the chi-squared statistic of the remote rows' ``pulls`` on the first predictor."""
         total = np.zeros(remote_information.shape[:2])
         gradients = equations.gradients[0]
-        weighted = np.where(remote, pulls, 0) * precisions / with_effects
+        weighted = np.where(remote, pulls, 0) * precisions / deviation_inflation
         total[:, gradients.places] = gradients.total(weighted)
         return chi_squared(total, covariance)
 

@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import chdtri, ndtri
 
-from mmd_scale.arrays import TINY_ROOT, diagonal, median, outer, pick, sorted_quantiles
+from mmd_scale.arrays import (
+    TINY_ROOT,
+    diagonal,
+    median,
+    outer,
+    pick,
+    sorted_quantiles,
+    times_vector,
+)
 from mmd_scale.models.scatter import by_trimming, robust_scatter
 from mmd_scale.regression.indicators import Indicators
 from mmd_scale.regression.model import Regression
@@ -51,12 +59,12 @@ class Bulk(NamedTuple):
     columns), has length 1 on the ellipsoid. The whitening is 0 for a column of many ties, such as
     an indicator. It is all 0 where no ellipsoid could be estimated, so that every row is inside.
 
-    In a column of many ties, the gap times the ``inverse_reach`` (groups, columns) is a radius of
-    its own, by which a code is remote there too. A row has the largest of its radii.
+    In a column outside the ellipsoid, the gap times the ``inverse_reach`` (groups, columns) is a
+    radius of its own, by which a code is remote there too. A row's *joint* radius is the largest.
 
-    Powers and products of columns give those radii a long tail, which can hide a wild value. So a
-    row is judged in several *views*: by that radius, and by each column alone. There its radius is
-    its gap times the column's entry in ``inverse_widths`` (groups, columns).
+    Skewed columns and powers give the joint radii a long tail, which can hide a wild value. So a
+    row is judged in several *views*. View 0 is the joint radius, and view k + 1 is column k alone,
+    where the radius is the gap times that column's entry in ``inverse_widths`` (groups, columns).
 
     Each level of a factor has its own intercept, so only the distance from a level's own centre
     gives leverage. A gap is therefore first multiplied by ``within_levels`` (groups, columns,
@@ -78,7 +86,7 @@ class Bulk(NamedTuple):
 
     @classmethod
     def restored(cls, state: Sequence[Any]) -> Bulk:
-        """Return a bulk from its saved lists. A fit of version 2 has only the first two."""
+        """Return a bulk from its saved lists. An older fit has only the first two or three."""
         bulk = cls.of_everything(*np.shape(state[0]))
         for array, saved in zip(bulk, state, strict=False):
             array[:] = np.reshape(saved, array.shape)
@@ -103,23 +111,26 @@ class Bulk(NamedTuple):
         continuous = np.all(ordered[:, run:] > ordered[:, : n - run], axis=1)
         continuous &= np.logical_not(local)
         indicators = Indicators.among(x)
-        in_the_ellipsoid = continuous & ~indicators.products
+        # In a product such as x:f[b], whole levels lie in a plane, which flattens an ellipsoid.
+        products = continuous & indicators.constant_within_a_level
+        in_the_ellipsoid = continuous & ~products
         bulk.within_levels[:] -= indicators.effects(continuous)
-        x = indicators.medians + indicators.gaps @ bulk.within_levels
-        bulk.centre[:] = median(x, axis=1)
+        without_levels = indicators.medians + indicators.gaps @ bulk.within_levels
+        bulk.centre[:] = median(without_levels, axis=1)
         if not continuous.all():
             tied = ~continuous
             bulk.centre[tied], bulk.inverse_reach[tied] = _centre_and_inverse_reach(
                 covariates.mT[tied]
             )
-        bulk.inverse_widths[:] = _inverse_widths(x - bulk.centre[:, None])
+        bulk.inverse_widths[:] = _inverse_widths(without_levels - bulk.centre[:, None], ~continuous)
+        np.copyto(bulk.inverse_reach, bulk.inverse_widths, where=products)
         np.copyto(bulk.inverse_widths, bulk.inverse_reach, where=local)
         # Groups whose ellipsoids have the same columns are fitted together.
         for pattern in np.unique(in_the_ellipsoid, axis=0):
             members = np.flatnonzero((in_the_ellipsoid == pattern).all(axis=1))
             columns = np.flatnonzero(pattern)
             if 0 < len(columns) <= n / _ROWS_TO_A_COLUMN:
-                centre, whitening = _ellipsoid(x[members][..., columns])
+                centre, whitening = _ellipsoid(without_levels[members][..., columns])
                 bulk.centre[np.ix_(members, columns)] = centre
                 bulk.whitening[np.ix_(members, columns, columns)] = whitening
         return bulk
@@ -158,27 +169,26 @@ class Bulk(NamedTuple):
     def squared_radii(self, x: Array) -> Array:
         """Return each row's squared radius, as (groups, rows). It is at most 1 inside the bulk."""
         whitened = self.whitened(x)
+        has_a_reach = self.inverse_reach.any(axis=0)
+        to_radii = (self.within_levels * self.inverse_reach[:, None])[..., has_a_reach]
         with np.errstate(over="ignore"):
-            squares = np.einsum("gcr,gcr->gr", whitened, whitened)
-            for k in np.flatnonzero(self.inverse_reach.any(axis=0)):
-                radii = (x[..., k] - self.centre[:, [k]]) * self.inverse_reach[:, [k]]
-                squares = np.maximum(squares, radii**2)
-        return squares
+            in_the_ellipsoid = np.einsum("gcr,gcr->gr", whitened, whitened)
+            in_other_columns = (self._gaps_times(to_radii, x) ** 2).max(axis=1, initial=0)
+        return np.maximum(in_the_ellipsoid, in_other_columns)
 
-    def column_gaps(self, x: Array) -> Array:
+    def signed_column_radii(self, x: Array) -> Array:
         """Return the rows' radii in each column alone, with signs, as (groups, columns, rows)."""
         return self._gaps_times(self.within_levels * self.inverse_widths[:, None], x)
 
-    def furthest(self, x: Array) -> Array:
+    def squared_radius_bounds(self, x: Array) -> Array:
         """Return a quick upper bound on the rows' squared radii, as (groups, views)."""
         largest = max(x.max(initial=0), -x.min(initial=0))
         with np.errstate(over="ignore"):
-            gaps = largest + np.abs(self.centre)
-            within_levels = gaps[:, None] @ np.abs(self.within_levels)
-            corner = within_levels @ np.abs(self.whitening)
-            tied = (gaps * self.inverse_reach).max(axis=1, initial=0)
-            jointly = np.maximum((corner**2).sum(axis=(1, 2)), tied**2)
-            return np.column_stack([jointly, (within_levels[:, 0] * self.inverse_widths) ** 2])
+            gaps = times_vector(np.abs(self.within_levels).mT, largest + np.abs(self.centre))
+            in_the_ellipsoid = (times_vector(np.abs(self.whitening).mT, gaps) ** 2).sum(axis=1)
+            in_other_columns = (gaps * self.inverse_reach).max(axis=1, initial=0) ** 2
+            jointly = np.maximum(in_the_ellipsoid, in_other_columns)
+            return np.column_stack([jointly, (gaps * self.inverse_widths) ** 2])
 
     @property
     def _edge(self) -> Array:
@@ -212,13 +222,13 @@ def _ellipsoid(x: Array) -> tuple[Array, Array]:
     return np.where(holds_most, scatter.mean, middle), whitening / chdtri(d, _OUTSIDE) ** 0.5
 
 
-def _inverse_widths(gaps: Array) -> Array:
+def _inverse_widths(gaps: Array, tied: Array) -> Array:
     """Return that field of a ``Bulk``, from the gaps (groups, rows, columns) to its centre.
 
-    Rows that lie at the centre do not count, and a constant column gets 0.
+    In the ``tied`` columns, rows at the centre do not count, and a constant column gets 0.
     """
     distances = np.sort(np.abs(gaps.mT))
-    quantiles = sorted_quantiles(distances, _WIDTH_LEVEL, (distances == 0).sum(axis=2))
+    quantiles = sorted_quantiles(distances, _WIDTH_LEVEL, (distances == 0).sum(axis=2) * tied)
     deviations = quantiles / ndtri((1 + _WIDTH_LEVEL) / 2)
     return 1 / np.where(deviations > 0, _EDGE_SCORE * deviations, np.inf)
 

@@ -36,15 +36,15 @@ _RIDGE = 1e-10  # keeps a correlation matrix invertible where two parameters mov
 class Directions(NamedTuple):
     """The ``polynomials`` of the parameters' scores, and the ``information`` that they give.
 
-    Their shapes are (parameters, powers, ...) and (parameters, parameters, ...). ``widening``
-    (parameters, 1, ...) is the derivative of a continuous law's log spread in each parameter. The
-    last two axes are of groups, and of rows or of length 1. Parameters are measured in
-    ``RowLaws.unit``.
+    Their shapes are (parameters, powers, ...) and (parameters, parameters, ...).
+    ``log_spread_slopes`` (parameters, 1, ...) has the derivative of a continuous law's log spread
+    in each parameter. The last two axes are of groups, and of rows or of length 1. Parameters are
+    measured in ``RowLaws.unit``.
     """
 
     polynomials: Array
     information: Array
-    widening: Array
+    log_spread_slopes: Array
 
 
 def directions(
@@ -100,7 +100,7 @@ class _Ingredients(NamedTuple):
     #: The mean of each function of the basis times the likelihood's score of each parameter.
     with_score: Array
     #: As in ``Directions``.
-    widening: Array
+    log_spread_slopes: Array
 
 
 def _shape_coordinates(laws: RowLaws) -> list[Any]:
@@ -181,13 +181,15 @@ def _of_laws(laws: RowLaws, moving: Sequence[int], width: float) -> Directions:
     """Return the directions of a column of laws, with the laws on a first axis."""
     with np.errstate(all="ignore"):
         ingredients_of = _of_counts if laws.family.discrete else _of_continuous_laws
-        pulls, products, with_score, widening = map(nan_to_num, ingredients_of(laws, moving, width))
+        pulls, products, with_score, log_spread_slopes = map(
+            nan_to_num, ingredients_of(laws, moving, width)
+        )
     # Each function is weighted by its expected derivative over its variance.
     slopes, variance = pulls @ with_score, pulls @ products @ pulls.mT
     sizes = np.sqrt(np.maximum(diagonal(variance), TINY))
     correlation = variance / outer(sizes, sizes) + _RIDGE * np.eye(sizes.shape[1])
     weights = np.linalg.solve(correlation, slopes / sizes[..., None]) / sizes[..., None]
-    return Directions(weights.mT @ pulls, weights.mT @ slopes, widening)
+    return Directions(weights.mT @ pulls, weights.mT @ slopes, log_spread_slopes)
 
 
 def _velocities(laws: RowLaws, moving: Sequence[int], y: Array) -> Array:
@@ -227,5 +229,5 @@ def _of_counts(laws: RowLaws, moving: Sequence[int], width: float) -> _Ingredien
         pulls=basis.moments(width).centred[:degree, : degree + 1],
         products=products,
         with_score=np.diff(values) @ flows.mT,
-        widening=np.zeros((len(values), len(moving), 1)),
+        log_spread_slopes=np.zeros((len(values), len(moving), 1)),
     )

@@ -137,9 +137,9 @@ class Equations:
     @cached_property
     def squared_radii_by_view(self) -> Array:
         """Those radii and then each column's own, as (groups, views, rows). See ``Bulk``."""
-        gaps = self.model.bulk.column_gaps(self.bulk_covariates)
+        by_column = self.model.bulk.signed_column_radii(self.bulk_covariates)
         with np.errstate(over="ignore"):
-            return np.hstack([self.squared_radii[:, None], gaps**2])
+            return np.hstack([self.squared_radii[:, None], by_column**2])
 
     def leverage_weights(self, rung: Rung) -> Array:
         """Return the weight that each row has on a rung for its covariates."""
@@ -216,10 +216,11 @@ class Equations:
 
     def within_radius(self, squared_radius: Array) -> Array:
         """Return which rows lie within the squared radius of every view, quickly if all do."""
-        known = "squared_radii_by_view" in vars(self)
-        if not known and (self.model.bulk.furthest(self.bulk_covariates) <= squared_radius).all():
-            return np.ones(self.weights.shape, bool)
-        return (self.squared_radii_by_view <= squared_radius[..., None]).all(axis=1)
+        if "squared_radii_by_view" not in vars(self):
+            bounds = self.model.bulk.squared_radius_bounds(self.bulk_covariates)
+            if (bounds <= squared_radius).all():
+                return np.ones(self.weights.shape, bool)
+        return np.logical_and.reduce(self.squared_radii_by_view <= squared_radius[..., None], 1)
 
     def kept_by(self, limits: Attachment, compared: Comparison) -> Array:
         """Return which rows lie within some limits of the top rung."""

@@ -21,12 +21,12 @@ _ROUNDING = 1e-12  # a variance under this share of the mean square is that of e
 class Indicators(NamedTuple):
     """Some rows' ``gaps`` (groups, rows, columns) from their ``medians`` (groups, 1, columns).
 
-    ``mask`` (groups, columns) marks the columns that are indicators.
+    ``is_indicator`` (groups, columns) marks the columns that are indicators.
     """
 
     medians: Array
     gaps: Array
-    mask: Array
+    is_indicator: Array
 
     @classmethod
     def among(cls, x: Array) -> Indicators:
@@ -39,12 +39,12 @@ class Indicators(NamedTuple):
         return cls(medians, np.clip(x - medians, -FAR, FAR), has_two_values & are_common)
 
     @property
-    def products(self) -> Array:
+    def constant_within_a_level(self) -> Array:
         """A mask of the columns that are constant at a value of an indicator, as x:f[b] is."""
-        if not self.mask.any():
-            return self.mask
+        if not self.is_indicator.any():
+            return self.is_indicator
         is_lowest = self.gaps == self.gaps.min(axis=1, keepdims=True)
-        levels = (np.dstack([is_lowest, ~is_lowest]) & np.tile(self.mask, 2)[:, None]).mT
+        levels = (np.dstack([is_lowest, ~is_lowest]) & np.tile(self.is_indicator, 2)[:, None]).mT
         counts = levels.sum(axis=2, keepdims=True)
         shares = levels / np.maximum(counts, 1)
         means, mean_squares = shares @ self.gaps, shares @ self.gaps**2
@@ -54,14 +54,16 @@ class Indicators(NamedTuple):
     def effects(self, columns: Array) -> Array:
         """Return the slopes of the ``columns`` in a mask on the indicators, by least deviations.
 
-        The result has the shape (groups, columns, columns), with an indicator's slopes in its row.
+        Entry [g, i, c] of the result is the slope of column c on indicator i in group g, or 0.
         """
         groups, _, d = self.gaps.shape
         effects = np.zeros((groups, d, d))
-        group, column = np.nonzero(columns & self.mask.any(axis=1, keepdims=True))
+        group, column = np.nonzero(columns & self.is_indicator.any(axis=1, keepdims=True))
         if len(group):
             y = self.gaps[group, :, column]
-            design = np.dstack([np.ones(y.shape), (self.gaps * self.mask[:, None])[group]])
+            used = np.flatnonzero(self.is_indicator.any(axis=0))
+            indicators = (self.gaps * self.is_indicator[:, None])[..., used]
+            design = np.dstack([np.ones(y.shape), indicators[group]])
             coefficients = least_absolute(design, y, np.ones(y.shape)[:, None])
-            effects[group, :, column] = coefficients[:, 0, 1:]
+            effects[group[:, None], used, column[:, None]] = coefficients[:, 0, 1:]
         return effects

@@ -25,10 +25,10 @@ _TEST_LEVEL, _COMPACT_TAIL_SHARE = 0.01, 0.04
 _TIGHT_SHARE, _TIGHT_RADII = 0.4, 3.0
 
 
-def limits(equations: Equations, attached: Array | None = None) -> Array:
+def limits(equations: Equations, least_squared_radii: Array | None = None) -> Array:
     """Return the squared radii beyond which covariates stand apart, as (groups, views).
 
-    The views are those of ``Bulk``, and rows within the squared radii ``attached`` do not stand
+    The views are those of ``Bulk``, and rows within any ``least_squared_radii`` do not stand
     apart. A tight cloud beside a compact bulk needs only a valley before it. Otherwise a covariate
     may be merely skewed, and it takes a wide gap.
     """
@@ -36,10 +36,10 @@ def limits(equations: Equations, attached: Array | None = None) -> Array:
     widening = tails.widening(equations.model.units.n / 2)  # the bulk rests on half of the rows
     scores = bulk.scores(equations.squared_radii_by_view) / widening
     nearest = np.zeros(scores.shape[:2])
-    if attached is not None:
-        nearest = bulk.scores(attached[..., None])[..., 0] / widening
+    if least_squared_radii is not None:
+        nearest = bulk.scores(least_squared_radii[..., None])[..., 0] / widening
     reach = np.full(nearest.shape, np.inf)
-    for view in np.flatnonzero((scores > _TAIL_SCORE).any(axis=(0, 2))):
+    for view in np.flatnonzero((scores > _TAIL_SCORE).any(axis=(0, 2))).tolist():
         reach[:, view] = _reach(equations, view, scores[:, view], nearest[:, view].max())
     return np.maximum(bulk.squared_radii_at(widening * reach), 1.0)
 
@@ -47,7 +47,8 @@ def limits(equations: Equations, attached: Array | None = None) -> Array:
 def _reach(equations: Equations, view: int, scores: Array, nearest: float) -> Array:
     """Return the score in one view beyond which each group's rows stand apart, or infinity."""
     bulk, counts = equations.model.bulk, equations.counts
-    rules = tails.COLUMN if view else tails.COVARIATES
+    is_one_column = view > 0
+    rules = tails.COLUMN if is_one_column else tails.COVARIATES
 
     def reach_at(likeness: float) -> Array:
         points = tails.Points(scores, counts, counts)
@@ -61,7 +62,7 @@ def _reach(equations: Equations, view: int, scores: Array, nearest: float) -> Ar
     in_the_bulk = counts * (scores <= valley[:, None])
     in_the_cloud = counts * (scores <= wide_gap[:, None]) - in_the_bulk
     x = equations.bulk_covariates
-    whitened = bulk.column_gaps(x)[:, [view - 1]] if view else bulk.whitened(x)
+    whitened = bulk.signed_column_radii(x)[:, [view - 1]] if is_one_column else bulk.whitened(x)
     distance, cloud_radius = _distance_and_radius(whitened, in_the_cloud)
     _, bulk_radius = _distance_and_radius(whitened, in_the_bulk)
     tight = cloud_radius < np.minimum(_TIGHT_SHARE * distance, _TIGHT_RADII * bulk_radius)
@@ -78,7 +79,7 @@ def _is_compact(scores: Array, counts: Array) -> Array:
 def _distance_and_radius(whitened: Array, counts: Array) -> tuple[Array, Array]:
     """Return how far some rows' mean is from the bulk's centre, and the rows' radius about it.
 
-    ``counts`` says which rows those are, and ``whitened`` is as ``Bulk.whitened`` gives it.
+    ``counts`` says which rows those are, and ``whitened`` has their gaps: (groups, columns, rows).
     """
     whitened = np.where(counts[:, None] > 0, whitened, 0.0)
     mean = np.vecdot(whitened, counts[:, None]) / (counts.sum(axis=1, keepdims=True) + TINY)

@@ -272,12 +272,14 @@ class Comparison:
             terms.slopes[:family_count, :family_count] = hessians
             terms.information[:family_count, :family_count] = hessians
             return terms
-        _, expected, widening = directions(
+        _, expected, log_spread_slopes = directions(
             laws, self._moving_in_family, _NEARLY_FLAT, self._shape[0], self.memory
         )
         # REML's correction adds the leverage to the score of the log spread.
         after_the_first = np.greater(self._moving_in_family, 0)[:, None, None]
-        contributions[:family_count] += after_the_first * widening[:, 0] * leverage[:, None] * exact
+        contributions[:family_count] += (
+            after_the_first * log_spread_slopes[:, 0] * leverage[:, None] * exact
+        )
         if terms.slopes is not None and terms.information is not None:
             assert hessians is not None
             terms.slopes[:family_count, :family_count] = hessians

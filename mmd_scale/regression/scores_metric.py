@@ -76,7 +76,7 @@ class Attachment(NamedTuple):
         arrays = [np.array(each, float) for each in state]
         pairs = itertools.zip_longest(arrays, unlimited, fillvalue=np.nan)
         saved = cls(*(np.where(np.isnan(each), end, each) for each, end in pairs))
-        # A fit of version 2 has one radius, which serves for every view.
+        # An older fit has one radius, which serves for every view.
         return saved._replace(squared_radius=saved.squared_radius.reshape(len(saved.low), -1))
 
 

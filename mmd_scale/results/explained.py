@@ -6,6 +6,7 @@ import numpy as np
 
 from mmd_scale.models.base import Model
 from mmd_scale.regression.model import Regression
+from mmd_scale.regression.observations import seen_exactly
 from mmd_scale.results import regressions
 from mmd_scale.results.rows_apart import apart
 from mmd_scale.types import Array
@@ -48,7 +49,7 @@ def _fitted_and_spreads(model: Regression, theta: Array, sample: Array) -> tuple
     """Return the fitted values that are not far out, and values whose mean square is the noise.
 
     Those are the laws' standard deviations. Counts often vary more than their laws allow, so for
-    them they are the residuals, unless censoring or truncation hides some.
+    them they are the residuals, unless the row is censored or truncated.
     """
     laws, family = model.laws(theta, sample), model.family
     zeros = np.zeros(len(sample))  # added to broadcast a value to every row
@@ -57,9 +58,10 @@ def _fitted_and_spreads(model: Regression, theta: Array, sample: Array) -> tuple
     near = np.abs(etas - middle) <= (_FAR * (high - low) or np.inf)
     if family.discrete:
         means = np.ravel(laws.mean() + zeros)
-        deviations = model.split(sample).y - means
-        if model.specification.censored or model.specification.truncated:
-            deviations = np.ravel(family.standard_deviation(laws.values, laws.trials) + zeros)
+        rows = model.split(sample)
+        shows_its_noise = seen_exactly(rows) & (not model.specification.truncated)
+        of_the_laws = np.ravel(family.standard_deviation(laws.values, laws.trials))
+        deviations = np.where(shows_its_noise, rows.y - means, of_the_laws)
         return means[near], deviations[near]
     typical_laws = model.laws(theta, sample[near][:_TYPICAL_ROWS]).nonzero.untruncated
     one_score_up = family.linked(typical_laws.quantile(np.ones(1)))

@@ -1,4 +1,7 @@
-"""The tables of a regression's sweep: a design, responses at the truth, censoring and outliers."""
+"""The tables of a regression's sweep: a design, responses at the truth, censoring and outliers.
+
+A *cell* of a sweep is one number of rows, one seed, and one epsilon, which is the outliers' share.
+"""
 
 from __future__ import annotations
 

@@ -205,3 +205,14 @@ def test_a_level_with_its_own_range_of_a_covariate_is_no_cloud(rng):
         table["wing"] = np.array([244, 384, 185])[species] + 20 * wing
         table["tail"] = np.array([200, 222, 147])[species] + 13 * tail
         assert ms.fit(table, "bernoulli", formula="y ~ wing + tail + C(species)").contamination == 0
+
+
+@pytest.mark.parametrize("tails", ["keep", "trim"])
+@pytest.mark.parametrize("count", [4, 60])
+def test_a_code_in_an_amount_that_only_one_level_has(rng, tails, count):
+    smokes = 1.0 * (np.arange(400) < 260)
+    table = pd.DataFrame({"smokes": smokes, "x": smokes * rng.normal(20, 5, 400)})
+    table["y"] = rng.normal(smokes + 0.1 * table["x"])
+    table.loc[: count - 1, "x"] = 9999
+    fit = ms.fit(table, formula="y ~ x + smokes", tails=tails)
+    assert fit.params["coef"][0] == pytest.approx(0.1, abs=0.05)  # 3.5 standard errors
