@@ -122,7 +122,11 @@ class Bulk(NamedTuple):
             bulk.centre[tied], bulk.inverse_reach[tied] = _centre_and_inverse_reach(
                 covariates.mT[tied]
             )
-        bulk.inverse_widths[:] = _inverse_widths(without_levels - bulk.centre[:, None], ~continuous)
+        # A column may hardly vary within most levels, so it stays as wide as it is across them.
+        within = _deviations(without_levels - bulk.centre[:, None], ~continuous)
+        across = np.maximum(_deviations(indicators.gaps, ~continuous) * continuous, within)
+        between = np.sqrt(across**2 - within**2)
+        bulk.inverse_widths[:] = 1 / np.where(across > 0, _EDGE_SCORE * across, np.inf)
         np.copyto(bulk.inverse_reach, bulk.inverse_widths, where=products)
         np.copyto(bulk.inverse_widths, bulk.inverse_reach, where=local)
         # Groups whose ellipsoids have the same columns are fitted together.
@@ -130,7 +134,9 @@ class Bulk(NamedTuple):
             members = np.flatnonzero((in_the_ellipsoid == pattern).all(axis=1))
             columns = np.flatnonzero(pattern)
             if 0 < len(columns) <= n / _ROWS_TO_A_COLUMN:
-                centre, whitening = _ellipsoid(without_levels[members][..., columns])
+                centre, whitening = _ellipsoid(
+                    without_levels[members][..., columns], between[members][:, columns]
+                )
                 bulk.centre[np.ix_(members, columns)] = centre
                 bulk.whitening[np.ix_(members, columns, columns)] = whitening
         return bulk
@@ -209,28 +215,31 @@ class Bulk(NamedTuple):
         return np.maximum((scores - _EDGE_SCORE) / self._edge + 1, 0) ** 2
 
 
-def _ellipsoid(x: Array) -> tuple[Array, Array]:
-    """Return a ``Bulk``'s centre and whitening, for continuous columns (groups, rows, columns)."""
+def _ellipsoid(x: Array, between: Array) -> tuple[Array, Array]:
+    """Return a ``Bulk``'s centre and whitening, for continuous columns (groups, rows, columns).
+
+    It is widened by each column's standard deviation ``between`` levels, as (groups, columns).
+    """
     d = x.shape[2]
     scatter = robust_scatter(x, by_trimming(d), _SETTLED)
+    covariance = scatter.covariance + np.eye(d) * between[:, None] ** 2
     # No ellipsoid holds rows along a curve, as of a column's powers. A wide one along the axes then
     # stands in, so that a code is still remote.
     holds_most = scatter.share[:, None] > 0.5
     low, middle, high = np.quantile(x, [0.1, 0.5, 0.9], axis=1)
-    fallback = np.eye(d) / (_FALLBACK_WIDTH * (high - low))[:, None]
-    whitening = np.where(holds_most[..., None], _whitening(scatter.covariance), fallback)
+    fallback = np.eye(d) / (_FALLBACK_WIDTH * (high - low + between))[:, None]
+    whitening = np.where(holds_most[..., None], _whitening(covariance), fallback)
     return np.where(holds_most, scatter.mean, middle), whitening / chdtri(d, _OUTSIDE) ** 0.5
 
 
-def _inverse_widths(gaps: Array, tied: Array) -> Array:
-    """Return that field of a ``Bulk``, from the gaps (groups, rows, columns) to its centre.
+def _deviations(gaps: Array, tied: Array) -> Array:
+    """Return each column's robust standard deviation, from gaps (groups, rows, columns).
 
-    In the ``tied`` columns, rows at the centre do not count, and a constant column gets 0.
+    In the ``tied`` columns, gaps of 0 do not count. A constant column gets 0.
     """
     distances = np.sort(np.abs(gaps.mT))
     quantiles = sorted_quantiles(distances, _WIDTH_LEVEL, (distances == 0).sum(axis=2) * tied)
-    deviations = quantiles / ndtri((1 + _WIDTH_LEVEL) / 2)
-    return 1 / np.where(deviations > 0, _EDGE_SCORE * deviations, np.inf)
+    return quantiles / ndtri((1 + _WIDTH_LEVEL) / 2)
 
 
 def _centre_and_inverse_reach(columns: Array) -> tuple[Array, Array]:

@@ -216,3 +216,16 @@ def test_a_code_in_an_amount_that_only_one_level_has(rng, tails, count):
     table.loc[: count - 1, "x"] = 9999
     fit = ms.fit(table, formula="y ~ x + smokes", tails=tails)
     assert fit.params["coef"][0] == pytest.approx(0.1, abs=0.05)  # 3.5 standard errors
+
+
+@pytest.mark.parametrize("jitter", [0, 0.01])
+@pytest.mark.parametrize("changers", [1, 3])
+def test_a_covariate_that_changes_in_few_levels_is_not_remote_there(rng, jitter, changers):
+    person, is_late = np.arange(8).repeat(20), np.tile(np.arange(20) >= 10, 8)
+    for _ in range(4):
+        x = rng.normal(12, 3, 8)[person] + 2 * (is_late & (person < changers))
+        table = pd.DataFrame({"x": rng.normal(x, jitter), "person": person})
+        table["y"] = rng.normal(0.5 * x + rng.normal(size=8)[person])
+        ours = ms.fit(table, formula="y ~ x + C(person)").to_frame()["estimate"]["coef[x]"]
+        usual = smf.ols("y ~ x + C(person)", table).fit()
+        assert ours == pytest.approx(usual.params["x"], abs=0.5 * usual.bse["x"])
