@@ -116,7 +116,13 @@ def wrong_covariates(every: int = 1) -> None:
     pairs, triples = (each[::every] for each in pairs_and_triples())
     cases = {"x": (pairs, lambda x, _: [x])}
     cases |= {name: (triples, design) for name, design in DESIGNS.items()}
-    heading("fault in the covariate x", *(f"% off in `{name}`" for name in cases))
+    heading(
+        "fault in the covariate x",
+        "% off in `x`",
+        "% off in `x + z`",
+        "% off in `x + z + z²`",
+        "% off in `x * z`",
+    )
     for name, fault in FAULTS.items():
         shares = [
             np.mean([is_off(each, fault, design) for each in chosen])
