@@ -6,6 +6,7 @@ import contextlib
 import math
 import sys
 import uuid
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -160,7 +161,8 @@ def map_reduce(
     leaves = [task(label, _Call.run, call, *args) for args in arguments]
     root = fold(label, leaves, combine)
     report, cluster = progress.get(), client()
-    with quiet_about_size():
+    # In threads, pandas may leave a filter behind that would hide the caller's next warnings.
+    with quiet_about_size(), warnings.catch_warnings():
         if report and cluster:
             return _compute_with_progress(cluster, root, leaves, label, report)
         with _progress_callback(label, leaves, report) if report else contextlib.nullcontext():

@@ -10,7 +10,8 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import mmd_scale as ms
-from mmd_scale.runtime.process import ignoring_warnings
+from mmd_scale.runtime import execution
+from mmd_scale.runtime.process import borrowed_settings, ignoring_warnings
 
 
 def test_fits_in_threads_leave_the_filters_and_the_blas_threads():
@@ -35,3 +36,13 @@ def test_one_thread_ignores_no_other_threads_warnings():
         (thread := threading.Thread(target=warnings.warn, args=["another's"])).start()
         thread.join()
     assert [str(each.message) for each in seen] == ["another's"]
+
+
+def test_a_filter_that_a_task_leaves_behind_hides_no_later_warning():
+    def careless():
+        warnings.simplefilter("ignore")
+        return 1
+
+    with pytest.warns(UserWarning, match="after the tasks"), borrowed_settings():
+        assert execution.map_reduce("careless", careless, [(), ()], sum) == 2
+        warnings.warn("after the tasks", stacklevel=1)
