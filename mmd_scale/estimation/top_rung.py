@@ -17,7 +17,7 @@ from mmd_scale.estimation.lowest_rung import ROUGH_SHARE
 from mmd_scale.estimation.roots import Solution, slopes_function
 from mmd_scale.inference.fixed_point import Limits, solve
 from mmd_scale.matrices import sandwiched
-from mmd_scale.regression import agreement, attachment, remote_covariates
+from mmd_scale.regression import agreement, attachment, pull, remote_covariates
 from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.row_terms import Comparison
@@ -62,10 +62,39 @@ def attached(equations: Equations, start: Array, refit: Refit) -> tuple[Equation
 
     From a robust ``start``, rows are scored and the attached ones fitted, until they stay the same.
     """
+    equations = attachment.with_noise_by_weight(equations, start)
+    squared_radius = remote_covariates.limits(equations)
+    if equations.model.specification.function:
+        squared_radius = _lifted_for_a_design(equations, start, refit, squared_radius)
+    return _after_rounds(equations, start, refit, squared_radius, np.arange(len(start)))
+
+
+def _lifted_for_a_design(
+    equations: Equations, start: Array, refit: Refit, squared_radius: Array
+) -> Array:
+    """Return the radii for a user's function, whose single columns have no limit unless needed.
+
+    A far covariate may be planned, so its rows are left out only if they ``pull`` the curve.
+    """
+    lifted = squared_radius.copy()
+    lifted[:, 1:] = np.inf
+    far = equations.within_radius(lifted) & ~equations.within_radius(squared_radius)
+    groups = np.flatnonzero(far.any(axis=1))
+    if not len(groups):
+        return lifted
+    near_rows, near_theta = _after_rounds(equations, start, refit, squared_radius, groups)
+    _, theta = _after_rounds(equations, start, refit, lifted, groups)
+    pulled = groups[pull.is_clear(near_rows.take(groups), near_theta[groups], theta[groups])]
+    lifted[pulled] = squared_radius[pulled]
+    return lifted
+
+
+def _after_rounds(
+    equations: Equations, start: Array, refit: Refit, squared_radius: Array, groups: Array
+) -> tuple[Equations, Array]:
+    """Return what ``attached`` does for some groups, given the radii of remote covariates."""
     theta = start.copy()
-    groups = np.arange(len(start))
-    equations = attachment.with_noise_by_weight(equations, theta)
-    kept_rows = _KeptRows(equations, theta)
+    kept_rows = _KeptRows(equations, theta, squared_radius)
     for round_number in range(_MOST_ROUNDS):
         at = equations.take(groups).at(theta[groups])
         changed = kept_rows.renew(at, theta[groups], groups, round_number)
@@ -81,9 +110,8 @@ def attached(equations: Equations, start: Array, refit: Refit) -> tuple[Equation
 class _KeptRows:
     """The rows that each group has ``kept``, and their ``limits``, which change by the round."""
 
-    def __init__(self, equations: Equations, start: Array) -> None:
+    def __init__(self, equations: Equations, start: Array, squared_radius: Array) -> None:
         self.ties = attachment.ties_of(equations, start)
-        squared_radius = remote_covariates.limits(equations)
         self.eligibility = Eligibility(squared_radius, self.ties.lowest, self.ties.highest)
         eligible = self.eligibility.rows(equations)
         self.kept = attachment.first_kept(equations.at(start), start, eligible)

@@ -56,6 +56,8 @@ def _with_agreeing_covariates(scoring: Scoring) -> Array:
     largest_kept = squared_radii.max(axis=2, where=scoring.kept[:, None], initial=1.0)
     lifted = np.maximum(squared_radius, bulk.UNCHECKED**2 * largest_kept)
     not_yet_rejected = limits._replace(squared_radius=lifted).rows(equations)
+    if equations.model.specification.function:  # whose single columns ``pull`` has judged
+        lifted[:, 1:] = squared_radius[:, 1:]
     limited_views = np.flatnonzero((lifted > squared_radius).any(axis=0))
     for view in reversed(limited_views):  # so that view 0, the joint one, comes last
         remote = not_yet_rejected & (squared_radii[:, view] > squared_radius[:, [view]])

@@ -126,7 +126,7 @@ class Bulk(NamedTuple):
         within = _deviations(without_levels - bulk.centre[:, None], ~continuous)
         across = np.maximum(_deviations(indicators.gaps, ~continuous) * continuous, within)
         between = np.sqrt(across**2 - within**2)
-        bulk.inverse_widths[:] = 1 / np.where(across > 0, _EDGE_SCORE * across, np.inf)
+        bulk.inverse_widths[:] = _inverse_widths(across)
         np.copyto(bulk.inverse_reach, bulk.inverse_widths, where=products)
         np.copyto(bulk.inverse_widths, bulk.inverse_reach, where=local)
         # Groups whose ellipsoids have the same columns are fitted together.
@@ -146,10 +146,13 @@ class Bulk(NamedTuple):
         """Return the bulk of a user's function, for covariates (groups, rows, columns).
 
         A far covariate, such as a high dose, is often planned, and then it alone may show where a
-        curve levels off. Only its digits tell a code from it, so nothing but a code is remote.
+        curve levels off. So nothing but a code has a joint radius, and counts less under a kernel.
         """
         groups, _, d = covariates.shape
         bulk = cls.of_everything(groups, d)
+        bulk.centre[:] = median(covariates, axis=1)
+        deviations = _deviations(covariates - bulk.centre[:, None], tied=True)
+        bulk.inverse_widths[:] = _inverse_widths(deviations)
         ends = np.stack([covariates.min(axis=1), covariates.max(axis=1)], axis=2)
         for place in np.ndindex(groups, d):
             codes = [end for end in ends[place] if _NINES.fullmatch(f"{end:.10g}")]
@@ -232,7 +235,12 @@ def _ellipsoid(x: Array, between: Array) -> tuple[Array, Array]:
     return np.where(holds_most, scatter.mean, middle), whitening / chdtri(d, _OUTSIDE) ** 0.5
 
 
-def _deviations(gaps: Array, tied: Array) -> Array:
+def _inverse_widths(deviations: Array) -> Array:
+    """Return what takes a column's gaps to radii, from its deviation. A constant column gets 0."""
+    return 1 / np.where(deviations > 0, _EDGE_SCORE * deviations, np.inf)
+
+
+def _deviations(gaps: Array, tied: Array | bool) -> Array:
     """Return each column's robust standard deviation, from gaps (groups, rows, columns).
 
     In the ``tied`` columns, gaps of 0 do not count. A constant column gets 0.

@@ -543,7 +543,9 @@ def test_a_simulator_takes_columns_in_different_units(rng):
     assert fit.params["narrow"] == pytest.approx(0.1, abs=4 * 0.1 / 2000**0.5 * 1.3)
 
 
-@pytest.mark.parametrize(("far", "is_code"), [(9999, True), (-99.9, True), (1440, False)])
+@pytest.mark.parametrize(
+    ("far", "is_code"), [(9999, True), (-99.9, True), (1440, False), (370, True)]
+)
 def test_a_code_in_x_is_left_out_and_a_planned_far_point_is_kept(rng, far, is_code):
     def rise(x, top, middle, width):
         return top / (1 + np.exp((middle - x) / width))
@@ -555,4 +557,28 @@ def test_a_code_in_x_is_left_out_and_a_planned_far_point_is_kept(rng, far, is_co
     good = (x != far) | (not is_code)
     usual, covariance = optimize.curve_fit(rise, x[good], y[good], [10, 5, 1])
     ours, _ = ms.curve_fit(rise, x, y, [8, 4, 2])
+    assert (np.abs(ours - usual) < 0.01 * np.sqrt(np.diag(covariance))).all()
+
+
+@pytest.mark.parametrize("wrong", [[7], [3, 14, 22]])
+def test_a_far_x_that_would_flatten_the_curve_is_left_out(rng, wrong):
+    def power(x, a, b):
+        return a * x**b
+
+    x = np.linspace(1, 10, 30)
+    y = rng.normal(power(x, 6, 0.8), 3)
+    good = ~np.isin(np.arange(30), wrong)
+    usual, covariance = optimize.curve_fit(power, x[good], y[good])
+    ours, _ = ms.curve_fit(power, np.where(good, x, 100 * x), y)
+    assert (np.abs(ours - usual) < 0.01 * np.sqrt(np.diag(covariance))).all()
+
+
+def test_a_planned_far_dose_is_kept_under_a_curve_that_is_only_roughly_right(rng):
+    def saturating(dose, top, half):
+        return top * dose / (half + dose)
+
+    dose = np.repeat([0.25, 0.5, 1, 2, 3, 4, 6, 8, 48], 3)
+    y = rng.normal(100 / (1 + (10 / dose) ** 0.7), 2)
+    usual, covariance = optimize.curve_fit(saturating, dose, y, [100, 10])
+    ours, _ = ms.curve_fit(saturating, dose, y, [100, 10])
     assert (np.abs(ours - usual) < 0.01 * np.sqrt(np.diag(covariance))).all()
