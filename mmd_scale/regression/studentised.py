@@ -100,11 +100,9 @@ class Scoring:
     @cached_property
     def _freedom(self) -> Array:
         """The kept rows' residual degrees of freedom, at least 1, of shape (groups, 1)."""
-        leverages = np.minimum(self.effects_leverages, 1)
+        leverages = np.clip(self._leverages, 0, 1) + np.minimum(self.effects_leverages, 1)
         spent = (self.equations.counts * self.kept * leverages).sum(axis=1)
-        return np.maximum(self.kept_count - self.equations.model.coefficient_count - spent, 1)[
-            :, None
-        ]
+        return np.maximum(self.kept_count - spent, 1)[:, None]
 
     @cached_property
     def effects_leverages(self) -> Array:

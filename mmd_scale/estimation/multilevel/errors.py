@@ -83,7 +83,8 @@ def _freedom(solution: Solution, system: System, count: int) -> Array:
     model = system.point.model
     if not all(each.absorbed for each in model.groupings):
         return np.full(solution.freedom.shape, np.inf)
-    fitted_freedom = model.coefficient_count + sum(each.sum() for each in system.freedoms)
+    of_the_effects = sum(each.sum() for each in system.freedoms)
+    fitted_freedom = model.coefficient_count + system.penalised_freedom + of_the_effects
     return np.minimum(solution.freedom, count * solution.explained - fitted_freedom)
 
 

@@ -189,7 +189,8 @@ def _step_divisor(step: Array, system: System, bounds: Limits) -> float:
     more than 1, unless it belongs to a location.
     """
     model = system.point.model
-    in_scores = np.sqrt(abs(step @ system.information @ step) / system.tallies.weight)
+    unpenalised = system.information - np.diag(system.penalty)
+    in_scores = np.sqrt(abs(step @ unpenalised @ step) / system.tallies.weight)
     # Effects make up for a move of a location, which may then be many times the noise.
     located = (model.owners == 0) & (model.family.moves == "loc")
     return max(in_scores, np.abs(step * bounds.separate[0] * ~located).max(), 1.0)

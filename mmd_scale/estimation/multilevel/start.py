@@ -207,7 +207,7 @@ def _residual_shares(view: View, system: System, scale: float) -> Array:
     add up to no more than the degrees of freedom that are left.
     """
     rows = system.tallies.explained_rows
-    by_theta = view.point.model.coefficient_count / rows
+    by_theta = (view.point.model.coefficient_count + system.penalised_freedom) / rows
     by_effects = sum(each.sum() for each in system.freedoms) / rows
     shares = np.maximum(1 - by_theta - view.variance / scale**2, 0)
     return shares * np.clip((1 - by_theta - by_effects) / (shares.mean() + TINY), 0, 1)

@@ -373,6 +373,11 @@ class System:
         information = self.tallies.information - intercepts.T @ missing @ intercepts
         return replace(self, tallies=self.tallies._replace(information=information))
 
+    @property
+    def penalised_freedom(self) -> float:
+        """The degrees of freedom that the penalised coefficients of all the smooths take."""
+        return float((1 - np.diag(self.covariance) * self.penalty).sum(where=self.penalty > 0))
+
     def smooth_freedoms(self, smooths: Sequence[SmoothTerm]) -> dict[str, float]:
         """Return each smooth's effective degrees of freedom."""
         by_column = 1 - np.diag(self.covariance) * self.penalty
