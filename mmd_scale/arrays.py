@@ -71,6 +71,12 @@ def histogram(bins: Array, masses: Array, size: int) -> Array:
     return np.bincount(places.ravel(), masses.ravel(), size * len(bins)).reshape(-1, size)
 
 
+def distinct_counts(values: Array, used: Array) -> Array:
+    """Return how many different values the ``used`` entries have, along the last axis."""
+    ordered = np.sort(np.where(used, values, np.nan))
+    return (np.diff(ordered) > 0).sum(axis=-1) + used.any(axis=-1)
+
+
 def nan_to_num(values: Any, **replacements: Any) -> Array:
     """Return ``np.nan_to_num`` of an array, but quickly and without a copy if it is all finite."""
     values = np.asarray(values)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from mmd_scale.arrays import TINY, histogram, pick, weighted_quantile
+from mmd_scale.arrays import TINY, distinct_counts, histogram, pick, weighted_quantile
 from mmd_scale.regression.row_terms import Comparison
 from mmd_scale.types import Array
 
@@ -35,6 +35,7 @@ _CHANCE = 1e-3
 # A bend leaves the kept rows at about their limit, which is 3 or 4 normal scores. Rows that are at
 # once further off than this have been shifted.
 _LARGEST_STEP = 6.0
+_UNBALANCED = 2.0  # the levels of an experiment seldom differ in size by this factor
 _HUGE = 1e100  # stands for infinity, which would make differences NaN
 
 
@@ -42,9 +43,9 @@ class Trend(NamedTuple):
     """The rows' ``fitted`` values, their ``responses`` which rise with those, and their scores.
 
     The ``scores`` are normal scores, which are negative for a response under the fit. Each row
-    stands for ``counts`` rows, and the fit is to those that are ``kept``. All the fields have the
-    shape (groups, rows). The private methods look only at the upper end of the fitted values, and
-    the lower end is judged on the ``_mirrored`` trend.
+    stands for ``counts`` rows, and the fit is to those that are ``kept``. Those fields have the
+    shape (groups, rows), and the ``covariates`` (groups, columns, rows). The private methods look
+    only at the upper end of the fitted values, and the lower is judged on the ``_mirrored`` trend.
     """
 
     fitted: Array
@@ -52,15 +53,17 @@ class Trend(NamedTuple):
     scores: Array
     counts: Array
     kept: Array
+    covariates: Array
 
     @classmethod
-    def of(cls, compared: Comparison, counts: Array, kept: Array) -> Trend:
-        """Return the trend of a fit. Successes are taken as a share of their trials."""
+    def of(cls, compared: Comparison, counts: Array, kept: Array, x: Array) -> Trend:
+        """Return the trend of a fit in covariates x. Successes count as a share of their trials."""
         responses = compared.rows.y + compared.origin
         if compared.model.family.takes_trials:
             responses = responses / np.maximum(compared.laws.nonzero.trials, 1)
         scores = compared.plain_scores.nearest
-        return cls(*np.broadcast_arrays(compared.fitted, responses, scores, counts, kept))
+        by_row = np.broadcast_arrays(compared.fitted, responses, scores, counts, kept)
+        return cls._make([*by_row, x.reshape(len(kept), *x.shape[-2:]).mT])
 
     def bends_through(self, remote: Array) -> Array:
         """Return for each group whether its rows with ``remote`` covariates lie along a bend."""
@@ -68,6 +71,7 @@ class Trend(NamedTuple):
         for trend in (self, self._mirrored()):
             rows = remote & (trend._distances > 0)
             bends |= trend._is_bent_by(rows, among=self.kept | remote)
+            bends |= trend._planned_level(rows, among=self.kept | remote).any(axis=1)
         return bends
 
     def rows_of_bends(self, far: Array) -> Array:
@@ -89,6 +93,7 @@ class Trend(NamedTuple):
                 bends &= trend._step_before(rows) < _LARGEST_STEP
                 bends &= trend._is_bent_by(rows, among=self.kept | far)
                 in_a_bend |= rows & bends[:, None]
+            in_a_bend |= trend._planned_level(past_the_end, among=self.kept | far)
         return in_a_bend
 
     def _mirrored(self) -> Trend:
@@ -112,7 +117,7 @@ class Trend(NamedTuple):
     def _wildly_low(self) -> Array:
         """Which responses lie under the lowest kept one by more than the kept ones' range."""
         lowest, highest = self._smallest_kept(self.responses), self._largest_kept(self.responses)
-        return self.responses < lowest - (highest - lowest)
+        return self.responses <= lowest - (highest - lowest)
 
     def _step_before(self, rows: Array) -> Array:
         """Return by how many normal scores some rows past the upper end are under the fit at once.
@@ -153,6 +158,36 @@ class Trend(NamedTuple):
         continues = rises & self._rank_as_predicted(rows, among)
         turns = (rise < -_CLEAR_TEST) & many
         return beside_the_end & (continues | turns)
+
+    def _planned_level(self, rows: Array, among: Array) -> Array:
+        """Return those of some rows past the upper end that are a planned level along the trend.
+
+        Such rows, as of the highest dose, share one value and so cannot rise with it. It suffices
+        that they rank as the trend ranks them ``among`` a larger set. Wild ones do not count.
+        """
+        wildly_high = self._mirrored()._wildly_low & (self.scores > 0)
+        tame = rows & ~wildly_high & ~self._wildly_low
+        planned = np.vecdot(tame, self.counts) > 1
+        if planned.any():
+            planned &= self._are_a_level(tame)
+        if planned.any():
+            planned &= self._rank_as_predicted(tame, among)
+        return tame & planned[:, None]
+
+    def _are_a_level(self, rows: Array) -> Array:
+        """Return for each group whether some rows alone have one value of a covariate.
+
+        They must be about as many as the kept rows at each of its other values.
+        """
+        own_values, kept_values, all_values = (
+            distinct_counts(self.covariates, each[:, None])
+            for each in (rows, self.kept, rows | self.kept)
+        )
+        size = np.vecdot(self.counts, rows)[:, None]
+        usual_size = np.vecdot(self.counts, self.kept)[:, None] / np.maximum(kept_values, 1)
+        as_many = (size < _UNBALANCED * usual_size) & (usual_size < _UNBALANCED * size)
+        are_several = kept_values > 1  # or else the kept rows show no trend
+        return ((own_values == 1) & (all_values > kept_values) & are_several & as_many).any(axis=1)
 
     def _rank_as_predicted(self, rows: Array, among: Array) -> Array:
         """Return for each group whether the responses of some ``rows`` rank as the fit ranks them.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmd_scale.arrays import median
-from mmd_scale.regression.starts import FAR, least_absolute
+from mmd_scale.regression.starts import FAR, graded, least_absolute
 from mmd_scale.types import Array
 
 _LEAST_ROWS = 3  # at each value of an indicator, so that two good rows can outvote a wild one
@@ -32,11 +32,9 @@ class Indicators(NamedTuple):
     def among(cls, x: Array) -> Indicators:
         """Return the indicators among covariates of shape (groups, rows, columns)."""
         at_the_lowest = (x == x.min(axis=1, keepdims=True)).sum(axis=1)
-        at_the_highest = (x == x.max(axis=1, keepdims=True)).sum(axis=1)
-        has_two_values = at_the_lowest + at_the_highest == x.shape[1]
-        are_common = np.minimum(at_the_lowest, at_the_highest) >= _LEAST_ROWS
+        are_common = np.minimum(at_the_lowest, x.shape[1] - at_the_lowest) >= _LEAST_ROWS
         medians = median(x, axis=1, keepdims=True)
-        return cls(medians, np.clip(x - medians, -FAR, FAR), has_two_values & are_common)
+        return cls(medians, np.clip(x - medians, -FAR, FAR), ~graded(x) & are_common)
 
     @property
     def constant_within_a_level(self) -> Array:

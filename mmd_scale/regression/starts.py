@@ -104,7 +104,8 @@ def differs(changes: Array, residuals: Array, times: float = 1.0) -> Array:
 
 def graded(x: Array) -> Array:
     """Return which columns of each set have more than two values."""
-    return (np.diff(np.sort(x, axis=1), axis=1) > 0).sum(axis=1) > 1
+    is_between = (x > x.min(axis=1, keepdims=True)) & (x < x.max(axis=1, keepdims=True))
+    return is_between.any(axis=1)
 
 
 def _low_leverage(x: Array, share: float = 0.75) -> Array:

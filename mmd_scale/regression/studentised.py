@@ -256,4 +256,4 @@ class Scoring:
 
     def trend(self, kept: Array) -> Trend:
         """Return the fitted values beside the responses, where the fit is to the ``kept`` rows."""
-        return Trend.of(self.compared, self.equations.counts, kept)
+        return Trend.of(self.compared, self.equations.counts, kept, self.equations.bulk_covariates)

@@ -91,3 +91,22 @@ def test_a_large_cloud_that_rises_only_by_chance_is_no_bend(rng):
     noise -= np.polyval(np.polyfit(x[:120], noise, 1), x[:120])
     y[:120] = 8 + 0.1 * (x[:120] - 6) + noise  # a slope of about 1.8 standard errors
     assert gap_in_errors(pd.DataFrame({"x": x, "y": y}), np.arange(500) >= 120) < 1
+
+
+def experiment(rng, doses):
+    x = np.repeat(doses, 12)
+    return pd.DataFrame({"x": x, "y": np.sqrt(x / x.max()) + rng.normal(0, 0.04, len(x))})
+
+
+@pytest.mark.parametrize("doses", [(0.5, 1, 2), (0, 1, 10), (0, 1, 2, 4, 8)])
+def test_the_highest_dose_stays_where_the_response_levels_off(rng, doses):
+    table = experiment(rng, doses)
+    assert gap_in_errors(table, table.y.notna()) < 0.01
+    table.loc[len(table) - 1, "y"] = 9999
+    assert gap_in_errors(table, table.y < 9999) < 0.01
+
+
+def test_a_code_that_is_as_common_as_each_dose_is_no_dose(rng):
+    table = experiment(rng, (0.5, 1, 1.5, 2))
+    table.loc[::5, "x"] = 9
+    assert gap_in_errors(table, table.x < 9) < 0.01

@@ -492,3 +492,14 @@ def test_a_cycle_through_many_periods_of_whole_steps(rng, period, start):
     table = pd.DataFrame({"time": time, "y": rng.normal(curve, 0.3)})
     fit = ms.fit(table, formula=f"y ~ s(time, period={period})")
     assert np.abs(fit.predict(table) - curve).max() < 4 * 0.3 / np.sqrt(420 / period)
+
+
+@pytest.mark.parametrize(("rows", "smooths"), [(24, 1), (32, 3), (40, 4)])
+def test_smooths_with_about_as_many_columns_as_rows_find_the_noise(rng, rows, smooths):
+    for _ in range(4):
+        t = pd.DataFrame(rng.random((rows, smooths)), columns=list("abcd"[:smooths]))
+        formula = "y ~ " + " + ".join(f"s({name})" for name in t)
+        fit = ms.fit(t.assign(y=rng.normal(np.sin(6 * t.a), 0.2)), formula=formula)
+        freedom = rows - 1 - sum(fit.edf.values())
+        assert fit.converged and freedom > rows / 3
+        assert abs(np.log(fit.params["scale"] / 0.2)) < 4 / np.sqrt(2 * freedom)
