@@ -99,10 +99,21 @@ def _has_vanished(estimate: Estimate, k: int) -> bool:
 def least_rows(model: Model) -> float:
     """Return the fewest rows from which a model's errors can be trusted."""
     if on_the_top_rung(model):  # whose t intervals need two degrees of freedom
-        return model.space.size + 1
+        return _effective_size(model) + 1
     # Otherwise: three rows, and two more for each parameter to a response column.
     shapes = model.space.size - 2 if model.law is not None and model.d == 1 else 0
-    return max(3 + 2 * model.space.size / model.responses, _ROWS_FOR_SHAPES * max(shapes, 0) ** 2)
+    return max(
+        3 + 2 * _effective_size(model) / model.responses, _ROWS_FOR_SHAPES * max(shapes, 0) ** 2
+    )
+
+
+def _effective_size(model: Model) -> int:
+    """Return the number of parameters, in which a fitted smooth has its degrees of freedom."""
+    if not (isinstance(model, ScoresRegression) and model.smoothness):
+        return model.space.size
+    smooths = (smooth for each in model.predictors if each.design for smooth in each.design.smooths)
+    columns = sum(len(smooth.columns) for smooth in smooths)
+    return round(model.space.size - columns + sum(model.smoothness.values()))
 
 
 def too_few(estimate: Estimate) -> NotesByGroup:
@@ -112,7 +123,8 @@ def too_few(estimate: Estimate) -> NotesByGroup:
     if any(each.code == "few-rows" for each in estimate.problem.notes):
         return
     if count < least_rows(model):
-        what = "1 parameter" if model.space.size == 1 else f"{model.space.size} parameters"
+        size = _effective_size(model)
+        what = "1 parameter" if size == 1 else f"{size} parameters"
         few = note("few-rows", count=count, what=what, more="")
         yield from ((k, few) for k in range(len(estimate.theta)))
     else:

@@ -119,7 +119,7 @@ def check_given(rows: Split) -> None:
     if SE in rows.given and np.any(rows.given[SE] <= 0):
         raise Refusal("se must be positive in every row")
     if TRIALS in rows.given and np.any((rows.trials < 1) | (rows.trials % 1 > 0)):
-        raise Refusal("trials must be whole numbers, of at least 1")
+        raise Refusal("trials must be whole numbers, of at least 1: remove any row without a trial")
     if CENSORED_TO in rows.given:
         upper = rows.given[CENSORED_TO]
         if CENSORED not in rows.given and np.any(upper < -NO_LIMIT):

@@ -212,6 +212,12 @@ class _Rows:
             raise ValueError(f"{column!r} is no covariate of the fit, which has {covariates}")
         if column in by:
             raise ValueError(f"by names {column!r}, which is the column that is varied")
+        for grouping in model.groupings:
+            if not grouping.absorbed and list(grouping.columns) == by:
+                raise ValueError(
+                    f"by names the random factor {grouping.name!r}, but means are averaged over "
+                    "its effects: use predict for each level's own, or fit it as a fixed factor"
+                )
         parts = _parts(table) if response is None else _parts_with_response(table, response)
         keep_rows = functools.partial(_without_rows_apart, fit, model)
         return cls(fit, model, [_apply_lazily(keep_rows, part) for part in parts], by)
@@ -355,11 +361,18 @@ def _covariates(model: Regression) -> list[str]:
 
 
 def _without_rows_apart(fit: Fit, model: Regression, table: pd.DataFrame) -> pd.DataFrame:
-    """Return the rows that the fit keeps. Without their responses, that is all of them."""
+    """Return the rows that the fit keeps. In a table without responses, that is all of them.
+
+    A row whose response is missing was not fitted, and nothing says that its covariates are sound.
+    """
     encoder = model.design.response_encoder
     if encoder and set(encoder.columns) <= set(table.columns):
-        return table[~fit.apart(table)]
-    return table[~fit.apart(table[_RESPONSE], table)] if _RESPONSE in table else table
+        is_fitted = table[list(encoder.columns)].notna().all(axis=1)
+        return table[is_fitted.to_numpy() & ~np.asarray(fit.apart(table))]
+    if _RESPONSE in table:
+        is_fitted = table[_RESPONSE].notna()
+        return table[is_fitted.to_numpy() & ~np.asarray(fit.apart(table[_RESPONSE], table))]
+    return table
 
 
 def _row_weights(fit: Fit, table: pd.DataFrame) -> Array:

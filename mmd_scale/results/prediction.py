@@ -27,6 +27,7 @@ from mmd_scale.types import Array
 
 #: The columns of a table of predictions with intervals.
 _COLUMNS = ["estimate", "lower", "upper"]
+_JUST_LATER = 1e-6  # a relative step in time, which is well above rounding
 
 
 def new_rows(
@@ -164,10 +165,31 @@ def survival(
     )
     values = entries.space.values_at(entries.theta)
     critical_value = critical_t(level, entries.freedoms.min())
-    method = functools.partial(Forecast.survival, times=times, critical_value=critical_value)
+    method = functools.partial(
+        Forecast.survival, times=_as_responses(model, times), critical_value=critical_value
+    )
     uncertainty = Uncertainty.of(entries, undetermined)
     work = functools.partial(_by_tiles, method, model, values, uncertainty, (3,))
     return _as_table(work, x, covariates, _COLUMNS, times, "time")
+
+
+def _as_responses(model: Regression, times: Array) -> Array:
+    """Return times on the scale of a formula's response, such as that of log(time)."""
+    import pandas as pd
+
+    encoder = model.design.response_encoder
+    if encoder is None or len(encoder.columns) > 1:  # as in stop - start, which is itself the time
+        return times
+    (column,) = encoder.columns
+    later = times + _JUST_LATER * (np.abs(times) + 1)
+    with np.errstate(all="ignore"):
+        responses, of_later = (
+            encoder.matrix(None, True, pd.DataFrame({column: each}))[:, 0]
+            for each in (times, later)
+        )
+    if not (of_later > responses).all():
+        raise ValueError(f"survival needs a response that rises with {column!r} at those times")
+    return responses
 
 
 def _survival_of_a_law(model: Model, times: Array, theta: Array) -> Array:

@@ -28,7 +28,10 @@ def apart(model: Model, theta: Array, x: Array, weights: Array | None = None) ->
     weight. So are all the rows of a factor's level that is itself an outlier.
     """
     if not isinstance(model, ScoresRegression):
-        return by_row.outlier_scores(model, theta, x, weights) > OUTLYING
+        is_apart = by_row.outlier_scores(model, theta, x, weights) > OUTLYING
+        if by_row.has_a_distribution(model):  # a long tail's own rows are far from the kernel too
+            is_apart &= by_row.distances(model, theta, x, weights) > by_row.distance_cutoff(model)
+        return is_apart
     equations = Equations(model, Block(x, weights)).at(theta[None])
     if on_the_top_rung(model):
         assert model.attachment

@@ -131,6 +131,9 @@ class Scorer:
         None unless the row has no finite result or has a new level of a random factor.
         """
         columns = self._predictions(table) if self.regression else {}
+        if "estimate" in columns:  # as where a covariate's logarithm is infinite
+            is_infinite = np.isinf(columns["estimate"])
+            columns = {name: np.where(is_infinite, np.nan, each) for name, each in columns.items()}
         has_a_gap = np.isnan([*columns.values()]).any(axis=0)
         if self.can_score(table.columns):
             columns["outlier_score"] = self._scores(table)

@@ -266,3 +266,40 @@ def test_predict_keeps_the_response_as_an_id(table, cli, tmp_path):
     cli("fit", path, "--formula", "y ~ x", "--save", saved := tmp_path / "fit.json")
     assert cli("predict", saved, path, "--out", tmp_path / "p.csv", "--id", "y").status == 0
     assert pd.read_csv(tmp_path / "p.csv")["y"].to_numpy() == pytest.approx(table.y)
+
+
+def test_means_leave_out_a_row_that_lacks_its_response(table):
+    table.loc[0, ["y", "x"]] = np.nan, 9999
+    fit = ms.fit(table, formula="y ~ f + x", nan_policy="omit")
+    usual = smf.ols("y ~ f + x", table).fit()
+    expected = [usual.predict(table[1:].assign(f=level)).mean() for level in "abc"]
+    assert fit.means(table, "f")["estimate"].to_numpy() == pytest.approx(expected, abs=1e-4)
+
+
+def test_means_by_a_random_factor_are_refused(table):
+    with pytest.raises(ValueError, match="random factor 'k'"):
+        ms.fit(table, formula="y ~ x + (1 | k)").average_effects(table, "x", by="k")
+
+
+def test_survival_takes_times_in_the_unit_of_a_logged_response(table):
+    table["time"] = np.exp(5 + 0.3 * table.x + table.noise)
+    logged, plain = (
+        ms.fit(table, model, formula=formula).survival(table[:3], times=[90, 365])
+        for model, formula in [("normal", "log(time) ~ x"), ("lognorm", "time ~ x")]
+    )
+    pd.testing.assert_frame_equal(logged, plain, atol=1e-3)
+    with pytest.raises(ValueError, match="rises with 'time'"):
+        ms.fit(table, formula="-log(time) ~ x").survival(table[:3], times=[90])
+
+
+def test_an_infinite_prediction_is_written_as_empty(table, cli, tmp_path):
+    ms.fit(table.assign(z=np.exp(table.x)), formula="y ~ log(z)").save(saved := tmp_path / "f.json")
+    pd.DataFrame({"z": [0, 1.0]}).to_csv(path := tmp_path / "new.csv", index=False)
+    cli("predict", saved, path, "--out", tmp_path / "p.csv")
+    is_empty = pd.read_csv(tmp_path / "p.csv")[["estimate", "lower", "upper"]].isna()
+    assert is_empty.sum(axis=1).tolist() == [3, 0]
+
+
+def test_the_long_tail_of_a_laws_own_rows_does_not_stand_apart(rng):
+    x = stats.t(0.7).rvs(1000, random_state=rng)
+    assert ms.fit(x, "t").apart(x).sum() <= stats.poisson(1).isf(1e-4)

@@ -11,7 +11,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmd_scale.arrays import TINY
 from mmd_scale.data.rows import Block
 from mmd_scale.estimation import roots
 from mmd_scale.estimation.dependent_rows import within_one_cluster
@@ -159,7 +158,8 @@ def _shortfall(sandwich: Array, covariance: Array) -> Array:
 
     Rows that share a random effect may vary together more than a sum over single rows shows.
     """
-    factors = np.sqrt(np.maximum(np.diag(covariance) / (np.diag(sandwich) + TINY), 1.0))
+    variances = np.where(np.diag(sandwich) > 0, np.diag(sandwich), np.inf)  # 0 where theta is held
+    factors = np.sqrt(np.maximum(np.diag(covariance) / variances, 1.0))
     return sandwich * (np.outer(factors, factors) - 1)
 
 
