@@ -32,6 +32,8 @@ CLEAR_TREND = 2.6
 _FLOOR = 0.1
 # A score is ordinary within this many local spreads. That is wide, since the trend is only rough.
 _ORDINARY = 4.0
+_PROPORTIONATE = 3.0  # the same where the spread is in proportion to the mean, and so less rough
+_CLEAR_RATIO = 3.0  # a log likelihood ratio that the wrong one of two laws reaches under 1 in 20
 
 
 def by_fitted_value(compared: Comparison, shape: tuple[int, ...]) -> Array:
@@ -111,4 +113,23 @@ def loudest(sizes: Array, masses: Array, order: Array) -> Array:
     """
     spreads, statistic = trend_of(sizes, masses, order)
     ordinary = (sizes < _ORDINARY * spreads) & (np.abs(statistic) > CLEAR_TREND)[:, None]
+    return np.where(ordinary, sizes, 0).max(axis=1)
+
+
+def loudest_in_proportion(sizes: Array, masses: Array, means: Array) -> Array:
+    """Return the largest score that is ordinary for its mean, where the spread follows the mean.
+
+    That is the noise of most assays. Having no slope to estimate, it shows in fewer rows than a
+    trend does. The result is 0 for the groups whose rows with mass do not clearly favour it.
+    """
+    total = masses.sum(axis=1, keepdims=True)
+
+    def average(values: Array) -> Array:
+        return (values * masses).sum(axis=1, where=masses > 0, keepdims=True) / total
+
+    with np.errstate(all="ignore"):
+        relative_sizes = sizes / np.abs(means)
+        spread, relative_spread = (average(each**2) ** 0.5 for each in (sizes, relative_sizes))
+        log_ratio = total * average(np.log(spread / (relative_spread * np.abs(means))))
+    ordinary = (relative_sizes < _PROPORTIONATE * relative_spread) & (log_ratio > _CLEAR_RATIO)
     return np.where(ordinary, sizes, 0).max(axis=1)

@@ -582,3 +582,17 @@ def test_a_planned_far_dose_is_kept_under_a_curve_that_is_only_roughly_right(rng
     usual, covariance = optimize.curve_fit(saturating, dose, y, [100, 10])
     ours, _ = ms.curve_fit(saturating, dose, y, [100, 10])
     assert (np.abs(ours - usual) < 0.01 * np.sqrt(np.diag(covariance))).all()
+
+
+def test_noise_in_proportion_to_the_curve_seldom_costs_a_point(rng):
+    def saturating(dose, top, half):
+        return top * dose / (half + dose)
+
+    dose = np.repeat([0.25, 0.5, 1, 2, 3, 4, 6, 8, 48], 3)
+    curves = saturating(dose, 100, 30) * rng.normal(1, 0.1, (16, len(dose)))
+    fits = [
+        [fit(saturating, dose, y, [100, 30])[0] for y in curves]
+        for fit in (ms.curve_fit, optimize.curve_fit)
+    ]
+    differ = ~np.isclose(*fits, rtol=0.01).all(axis=1)
+    assert differ.sum() <= stats.binom(16, 0.03).isf(0.01)
