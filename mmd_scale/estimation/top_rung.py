@@ -84,7 +84,10 @@ def _lifted_for_a_design(
         return lifted
     near_rows, near_theta = _after_rounds(equations, start, refit, squared_radius, groups)
     _, theta = _after_rounds(equations, start, refit, lifted, groups)
-    pulled = groups[pull.is_clear(near_rows.take(groups), near_theta[groups], theta[groups])]
+    like_codes = pull.like_codes(equations, far)[groups]
+    pulled = groups[
+        pull.is_clear(near_rows.take(groups), near_theta[groups], theta[groups], like_codes)
+    ]
     lifted[pulled] = squared_radius[pulled]
     return lifted
 

@@ -31,6 +31,7 @@ MEDIAN_SCORE_SIZE = 0.6745
 # The fractions of an interval of scores, on a log scale, at which four points stand for all of it.
 _INTERVAL_PLACES = (np.arange(4) + 0.5) / 4
 _MOST_SCORES = 0.9  # the share of the scores that times past the end of a follow-up must exceed
+_PEERS = 10  # such times are exceptions if this many rows to each have as long a fitted life
 # A limit that must hold a row lies this factor beyond its score, which is well above rounding.
 _JUST_BEYOND = 1.001
 # A log mean or a logit of this variance is not known to within any factor that data could show.
@@ -71,8 +72,9 @@ def with_noise_by_weight(equations: Equations, theta: Array) -> Equations:
 def ties_of(equations: Equations, theta: Array) -> Ties:
     """Return the ties of the responses, with any times past the end of a follow-up as codes.
 
-    Such times are no codes if they follow a covariate, as where one level is followed for longer,
-    or if their scores under the robust fit ``theta`` are like the other rows'.
+    Such times are no codes if they follow a covariate, as where one level is followed for longer.
+    Nor are they if the robust fit ``theta`` gives them ordinary scores, and gives few others as
+    long a life.
     """
     y, counts = np.atleast_2d(equations.rows.y), equations.counts
     ties = Ties.of(y, counts)
@@ -83,12 +85,14 @@ def ties_of(equations: Equations, theta: Array) -> Ties:
     if not past_the_end.any():
         return ties
     at = equations.at(theta)
-    scores = at.compared(theta).plain_scores.low
+    compared = at.compared(theta)
+    scores, fitted = np.broadcast_arrays(compared.plain_scores.low, compared.fitted)
     of_those = weighted_quantile(scores, counts * past_the_end, 0.5)
     of_the_others = weighted_quantile(scores, counts * (uncoded & ~past_the_end), _MOST_SCORES)
-    are_codes = (of_those > of_the_others) & bulk_shape.follows_no_covariate(
-        at, past_the_end, uncoded
-    )
+    as_long_lived = fitted >= weighted_quantile(fitted, counts * past_the_end, 0.5)[:, None]
+    are_exceptions = np.vecdot(counts, as_long_lived) > _PEERS * np.vecdot(counts, past_the_end)
+    at_random = bulk_shape.follows_no_covariate(at, past_the_end, uncoded)
+    are_codes = at_random & ((of_those > of_the_others) | are_exceptions)
     return ties._replace(highest=np.where(are_codes, end, ties.highest))
 
 

@@ -93,53 +93,58 @@ class Bulk(NamedTuple):
         return bulk
 
     @classmethod
-    def of(cls, covariates: Array, local: Array | bool = False) -> Bulk:
+    def of(
+        cls, covariates: Array, local: Array | bool = False, coded: Array | bool = False
+    ) -> Bulk:
         """Return the bulk of a sample of covariates, of shape (groups, rows, columns).
 
         The mask ``local`` marks the columns of splines and smooths. Those follow their rows only
         locally, so they are kept out of the ellipsoid, as columns of ties are, and only a code is
-        remote there.
+        remote there. The columns in the mask ``coded`` are known to have one.
         """
         x = covariates[:, :BULK_ROWS]
-        groups, n, d = x.shape
+        groups, _, d = x.shape
         bulk = cls.of_everything(groups, d)
         if not d:
             return bulk
-        ordered = np.sort(x, axis=1)
-        run = max(int(_TIED * n), 1)
-        # No value of a continuous column fills a run of that many sorted places.
-        continuous = np.all(ordered[:, run:] > ordered[:, : n - run], axis=1)
-        continuous &= np.logical_not(local)
+        continuous = _without_many_ties(x) & np.logical_not(local)
         indicators = Indicators.among(x)
-        # In a product such as x:f[b], whole levels lie in a plane, which flattens an ellipsoid.
-        products = continuous & indicators.constant_within_a_level
-        in_the_ellipsoid = continuous & ~products
         bulk.within_levels[:] -= indicators.effects(continuous)
         without_levels = indicators.medians + indicators.gaps @ bulk.within_levels
         bulk.centre[:] = median(without_levels, axis=1)
-        if not continuous.all():
-            tied = ~continuous
+        tied = ~continuous
+        if tied.any():
             bulk.centre[tied], bulk.inverse_reach[tied] = _centre_and_inverse_reach(
-                covariates.mT[tied]
+                covariates.mT[tied], (tied & coded)[tied]
             )
+
         # A column may hardly vary within most levels, so it stays as wide as it is across them.
-        within = _deviations(without_levels - bulk.centre[:, None], ~continuous)
-        across = np.maximum(_deviations(indicators.gaps, ~continuous) * continuous, within)
-        between = np.sqrt(across**2 - within**2)
+        within = _deviations(without_levels - bulk.centre[:, None], tied)
+        across = np.maximum(_deviations(indicators.gaps, tied) * continuous, within)
         bulk.inverse_widths[:] = _inverse_widths(across)
-        np.copyto(bulk.inverse_reach, bulk.inverse_widths, where=products)
         np.copyto(bulk.inverse_widths, bulk.inverse_reach, where=local)
-        # Groups whose ellipsoids have the same columns are fitted together.
-        for pattern in np.unique(in_the_ellipsoid, axis=0):
-            members = np.flatnonzero((in_the_ellipsoid == pattern).all(axis=1))
-            columns = np.flatnonzero(pattern)
-            if 0 < len(columns) <= n / _ROWS_TO_A_COLUMN:
-                centre, whitening = _ellipsoid(
-                    without_levels[members][..., columns], between[members][:, columns]
-                )
-                bulk.centre[np.ix_(members, columns)] = centre
-                bulk.whitening[np.ix_(members, columns, columns)] = whitening
+
+        # In a product such as x:f[b], whole levels lie in a plane, which flattens an ellipsoid.
+        products = continuous & indicators.constant_within_a_level
+        np.copyto(bulk.inverse_reach, bulk.inverse_widths, where=products)
+        between = np.sqrt(across**2 - within**2)
+        bulk._fit_ellipsoids(without_levels, continuous & ~products, between)
         return bulk
+
+    def _fit_ellipsoids(self, x: Array, used: Array, between: Array) -> None:
+        """Set the centre and the whitening of the ``used`` columns, a mask (groups, columns).
+
+        Groups that use the same columns are fitted together. ``between`` is as in ``_ellipsoid``.
+        """
+        for pattern in np.unique(used, axis=0):
+            members = np.flatnonzero((used == pattern).all(axis=1))
+            columns = np.flatnonzero(pattern)
+            if 0 < len(columns) <= x.shape[1] / _ROWS_TO_A_COLUMN:
+                centre, whitening = _ellipsoid(
+                    x[members][..., columns], between[members][:, columns]
+                )
+                self.centre[np.ix_(members, columns)] = centre
+                self.whitening[np.ix_(members, columns, columns)] = whitening
 
     @classmethod
     def of_a_design(cls, covariates: Array) -> Bulk:
@@ -218,6 +223,13 @@ class Bulk(NamedTuple):
         return np.maximum((scores - _EDGE_SCORE) / self._edge + 1, 0) ** 2
 
 
+def _without_many_ties(x: Array) -> Array:
+    """Return the columns in which no value has the share ``_TIED``, as (groups, columns)."""
+    ordered = np.sort(x, axis=1)
+    run = max(int(_TIED * x.shape[1]), 1)
+    return np.all(ordered[:, run:] > ordered[:, : x.shape[1] - run], axis=1)
+
+
 def _ellipsoid(x: Array, between: Array) -> tuple[Array, Array]:
     """Return a ``Bulk``'s centre and whitening, for continuous columns (groups, rows, columns).
 
@@ -250,18 +262,17 @@ def _deviations(gaps: Array, tied: Array | bool) -> Array:
     return quantiles / ndtri((1 + _WIDTH_LEVEL) / 2)
 
 
-def _centre_and_inverse_reach(columns: Array) -> tuple[Array, Array]:
+def _centre_and_inverse_reach(columns: Array, coded: Array) -> tuple[Array, Array]:
     """Return those fields of a ``Bulk`` for some columns of many ties, given as (columns, rows).
 
-    The centre is the tied value, even where just under half of the rows have it.
+    The centre is the tied value, even where just under half of the rows have it. ``coded``
+    marks the columns that are known to have a code.
     """
     heap = Ties.of(columns).heap
     tied_value = pick(columns, heap.argmax(axis=1))
     centre = np.where(heap.mean(axis=1) >= _TIED, tied_value, median(columns))
-    many = (columns != centre[:, None]).sum(axis=1, keepdims=True) >= _MANY_OTHERS
-    # ``Ties`` takes only repeated values for codes, but a sample may hold a code just once. So in a
-    # column with many other values, every row is counted twice.
-    ties = Ties.of(columns, np.ones(columns.shape) + many)
+    many_others = (columns != centre[:, None]).sum(axis=1) >= _MANY_OTHERS
+    ties = Ties.of(columns, lone_codes=many_others | coded)
     uncoded = (columns >= ties.lowest[:, None]) & (columns <= ties.highest[:, None])
     reach = np.abs(columns - centre[:, None]).max(axis=1, where=uncoded, initial=0)
     return centre, _FURTHEST_TIED / np.where(reach > 0, reach, np.inf)
@@ -326,6 +337,11 @@ def local_columns(model: Regression) -> Array:
     designs = [(each.columns.start, each.design) for each in model.predictors if each.design]
     of_splines = [first + k for first, design in designs for k in design.spline_columns]
     return np.isin(bulk_columns(model), [*of_splines, *smooths_lines(model)])
+
+
+def coded_columns(model: Regression) -> Array:
+    """Return a mask of the ``bulk_columns`` in which a smooth has found codes."""
+    return np.isin(bulk_columns(model), smooths_lines(model))
 
 
 def smooths_lines(model: Regression) -> list[int]:

@@ -18,7 +18,7 @@ from mmd_scale.regression.level_starts import DenseSearch, SparseFit, by_levels
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import seen_exactly
 from mmd_scale.regression.specification import Split
-from mmd_scale.regression.starts import STREAM, high_breakdown, least_squares_fits
+from mmd_scale.regression.starts import FAR, STREAM, high_breakdown, least_squares_fits
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array, SparseArray
 
@@ -132,7 +132,7 @@ class Usable(NamedTuple):
     """Each group's limits on the rows that a starting line is fitted to.
 
     A usable response has a value on the link, and is no exact zero with a share of its own. It lies
-    from ``lowest`` to ``highest``, beyond which are codes such as -9999. Censored rows are usable
+    from ``lowest`` to ``highest``, beyond which values look like codes. Censored rows are usable
     only in a group without ``enough_exact`` rows, which is more than two for each parameter.
     """
 
@@ -144,7 +144,10 @@ class Usable(NamedTuple):
     def of(cls, model: Regression, sample: Split) -> Usable:
         """Return the limits that a sample gives."""
         y = np.atleast_2d(sample.y)
-        ties = Ties.of(y)
+        ties = Ties.of(y, lone_codes=True)
+        far = (y < ties.lowest[:, None]) | (y > ties.highest[:, None])
+        if far.any():  # a small level may lie that far from the others, but hardly in one value
+            ties = Ties.of(y, lone_codes=_can_be_spared(model, sample, far))
         exact = cls(ties.lowest, ties.highest, np.ones(len(y), bool))
         return exact._replace(
             enough_exact=exact.rows(model, sample).sum(axis=1) > 2 * model.space.size
@@ -155,6 +158,19 @@ class Usable(NamedTuple):
         uncoded = (rows.y >= self.lowest[:, None]) & (rows.y <= self.highest[:, None])
         uncensored = seen_exactly(rows) | ~self.enough_exact[:, None]
         return on_the_link(model, rows) & uncoded & uncensored
+
+
+def _can_be_spared(model: Regression, sample: Split, rows: Array) -> Array:
+    """Return for each group whether every level and coefficient has rows beside those in a mask."""
+    if sparse.issparse(sample.x):  # whose rank would take too long
+        return np.zeros(len(rows), bool)
+    x = np.clip(sample.x.reshape(*rows.shape, -1), -FAR, FAR)
+    design = np.dstack([np.ones(rows.shape), x])[..., model.unpenalised[0]]
+    ranks = np.linalg.matrix_rank([design, design * ~rows[..., None]])
+    levels_have_others = all(
+        np.isin(each.levels[rows[0]], each.levels[~rows[0]]).all() for each in sample.members
+    )
+    return (ranks[0] == ranks[1]) & levels_have_others
 
 
 def _replace_unusable_rows(model: Regression, sample: Array) -> Array:

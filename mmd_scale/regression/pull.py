@@ -11,6 +11,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import fdtri
 
+from mmd_scale.regression import bulk
 from mmd_scale.regression.equations import Equations
 from mmd_scale.types import Array
 
@@ -20,10 +21,21 @@ _LEVEL = 0.01  # of the test
 _LARGE_PULL = 0.3
 
 
-def is_clear(near: Equations, near_theta: Array, theta_of_all: Array) -> Array:
+def like_codes(equations: Equations, far: Array) -> Array:
+    """Return for each group whether all its ``far`` rows have nines, or lie further than any plan.
+
+    Only a code of nines has a joint radius, as ``Bulk.of_a_design`` says.
+    """
+    squared_radii = equations.squared_radii_by_view
+    beyond_a_plan = squared_radii.max(axis=1) > bulk.UNCHECKED**2
+    return (beyond_a_plan | (squared_radii[:, 0] > 1)).all(axis=1, where=far)
+
+
+def is_clear(near: Equations, near_theta: Array, theta_of_all: Array, like_codes: Array) -> Array:
     """Return for each group whether the fit to all rows lies clearly off that to the near ones.
 
     ``near`` holds the top rung's equations without the far rows, and ``near_theta`` is their root.
+    In the groups whose far covariates look ``like_codes``, the pull need not be large.
     """
     limits, kept = near.model.attachment, near.kept
     assert limits and kept is not None
@@ -40,4 +52,5 @@ def is_clear(near: Equations, near_theta: Array, theta_of_all: Array) -> Array:
     coefficients = max(near.model.coefficient_count, 1)
     freedom = np.vecdot(near.counts, kept) - coefficients
     critical_value = coefficients * fdtri(coefficients, freedom, 1 - _LEVEL)
-    return (squared_pull > critical_value) & (squared_pull > _LARGE_PULL**2 * explained)
+    is_large = squared_pull > _LARGE_PULL**2 * explained
+    return (squared_pull > critical_value) & (is_large | like_codes)

@@ -26,7 +26,7 @@ from mmd_scale.data.rows import Rows
 from mmd_scale.families.links import IDENTITY, LOG
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.models.units import Standardization
-from mmd_scale.regression.bulk import Bulk, bulk_columns, local_columns
+from mmd_scale.regression.bulk import Bulk, bulk_columns, coded_columns, local_columns
 from mmd_scale.regression.identification import refuse_exact_fits
 from mmd_scale.regression.lines import Known, Lines, robust_lines
 from mmd_scale.regression.model import Regression
@@ -93,7 +93,7 @@ def started(
     if model.family.moves == "loc" and not (model.specification.link or model.specification.zeros):
         centre[..., 0] = lines.shift
     covariates = sample.reshape(group_count, -1, model.d)[..., bulk_columns(model)]
-    bulk = model.bulk if known else Bulk.of(covariates, local_columns(model))
+    bulk = model.bulk if known else Bulk.of(covariates, local_columns(model), coded_columns(model))
     model = model.changed(origins=origins, predictor_units=steps, bulk=bulk).bound(
         replace(units, centre=centre)
     )

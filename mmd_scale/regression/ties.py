@@ -40,11 +40,16 @@ class Ties(NamedTuple):
 
     @classmethod
     def of(
-        cls, y: Array, counts: Array | None = None, right_censored: Array | bool = False
+        cls,
+        y: Array,
+        counts: Array | None = None,
+        right_censored: Array | bool = False,
+        lone_codes: Array | bool = False,
     ) -> Ties:
         """Return the ties of responses (groups, rows). Each stands for ``counts`` rows, or one.
 
         Given a mask of the ``right_censored`` rows, times past the end of the follow-up are codes.
+        In the groups that may have ``lone_codes``, a code need not be repeated.
         """
         order = np.argsort(y, axis=1)
         ordered = pick(y, order)
@@ -55,15 +60,16 @@ class Ties(NamedTuple):
         repeats = pick(histogram(ranks, counts, y.shape[1]), ranks)
         tied = repeats.max(axis=1) > 1
         heap = (y == pick(ordered, repeats.argmax(axis=1))[:, None]) & tied[:, None]
-        if not (tied.any() or np.any(right_censored)):
+        if not (tied.any() or np.any(right_censored) or np.any(lone_codes)):
             unlimited = np.full(len(y), np.inf)
             return cls(heap, np.zeros(len(y)), -unlimited, unlimited)
         step = np.where(tied, usual_step(gaps), 0.0)
         censored_counts = counts * pick(np.broadcast_to(right_censored, y.shape), order)
         ended = censored_counts.cumsum(axis=1) >= _CENSORED_UNDER_A_GAP * counts.cumsum(axis=1)
-        highest = _code_threshold(ordered, ranks, repeats, ended[:, :-1])
+        repeated = (repeats > 1) | np.reshape(lone_codes, (-1, 1))
+        highest = _code_threshold(ordered, ranks, repeated, ended[:, :-1])
         lowest = -_code_threshold(
-            -ordered[:, ::-1], ranks[:, -1:] - ranks[:, ::-1], repeats[:, ::-1]
+            -ordered[:, ::-1], ranks[:, -1:] - ranks[:, ::-1], repeated[:, ::-1]
         )
         return cls(heap, step, lowest, highest)
 
@@ -86,21 +92,21 @@ def usual_step(gaps: Array) -> Array:
 
 
 def _code_threshold(
-    ordered: Array, ranks: Array, repeats: Array, ended: Array | bool = False
+    ordered: Array, ranks: Array, repeated: Array, ended: Array | bool = False
 ) -> Array:
     """Return each group's response above which all are codes, or infinity if it has no large code.
 
     The responses are ``ordered``. Each has the rank of its value among the distinct values, and
-    ``repeats``: the number of rows with that value. ``ended`` marks the gaps between them at which
+    is marked if it counts as ``repeated``. ``ended`` marks the gaps between them at which
     a follow-up may have ended.
     """
     lower_quartile = pick(ordered, (ranks >= ranks[:, -1:] // 4).argmax(axis=1))[:, None]
     inner, outer = ordered[:, :-1], ordered[:, 1:]
     among_the_largest = ranks[:, -1:] - ranks < _MOST_CODES
-    repeated = np.minimum.accumulate(repeats[:, ::-1], axis=1)[:, ::-1] > 1
+    all_repeated = np.logical_and.accumulate(repeated[:, ::-1], axis=1)[:, ::-1]
     in_the_upper_half = np.arange(ranks.shape[1]) > ranks.shape[1] / 2
     far = (inner > lower_quartile) & (
         outer - lower_quartile > _CODE_DISTANCE_RATIO * (inner - lower_quartile)
     )
-    codes = ((among_the_largest & repeated)[:, 1:] | ended) & in_the_upper_half[1:] & far
+    codes = ((among_the_largest & all_repeated)[:, 1:] | ended) & in_the_upper_half[1:] & far
     return np.where(codes, (inner + outer) / 2, np.inf).min(axis=1, initial=np.inf)

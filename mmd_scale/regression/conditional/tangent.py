@@ -121,7 +121,9 @@ class _Bending:
         for shortened in range(_SHORTENINGS):
             tried = step[groups] / 3**shortened
             wanted = (slopes[:, groups] @ tried[..., None])[..., 0]
-            allowed = _MISS**2 * (self.metric[:, groups] * wanted**2).sum(axis=(0, 2)) + negligible
+            with np.errstate(all="ignore"):  # as beside a pole of the function
+                squared_change = (self.metric[:, groups] * wanted**2).sum(axis=(0, 2))
+            allowed = _MISS**2 * squared_change + negligible
             for _ in range(_CORRECTIONS):
                 metric = self.metric[:, groups]
                 with np.errstate(all="ignore"):
