@@ -80,13 +80,20 @@ def rejected_sets(
     # An impossible response has no distance from its law, so it counts as merely far.
     all_scores = compared.plain_scores.nearest
     all_scores = np.where(np.isfinite(all_scores), all_scores, cut_off(all_scores))
+    is_code = np.zeros(closeness.shape, bool)
+    if model.attachment:
+        y = equations.rows.y
+        is_code = (y < model.attachment.lowest[:, None]) | (y > model.attachment.highest[:, None])
     for row_set in sets:
         k = row_set.group
         scores = all_scores[k, row_set.rows]
         left_out = 1 - closeness[k, row_set.rows].mean()
         set_note = note("rejected-rows", where=row_set.name, share=left_out, advice=_advice(model))
-        # A level's own coefficient may follow the wrong rows, unless those left out are the fewer.
-        if (left_out < 0.5 or not row_set.is_level) and _mostly_far(scores):
+        # A level's own coefficient may follow the wrong rows, unless those left out are codes or
+        # are the fewer.
+        uncoded = row_set.rows[~is_code[k, row_set.rows]]
+        follows_most = 2 * closeness[k, uncoded].sum() > len(uncoded)
+        if (follows_most or not row_set.is_level) and _mostly_far(scores):
             notes[k].append(set_note._replace(severity=Severity.REMARK))
             continue
         notes[k].append(set_note)

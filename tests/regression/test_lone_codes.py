@@ -64,3 +64,12 @@ def test_a_code_in_x_does_not_set_where_a_curve_levels_off(rng, code):
     usual, covariance = optimize.curve_fit(weight, days[good], y[good], [90, 95, 120])
     ours, _ = ms.curve_fit(weight, np.where(good, days, code), y, [90, 95, 120])
     assert (np.abs(ours - usual) < 0.01 * np.sqrt(np.diag(covariance))).all()
+
+
+def test_the_errors_of_a_level_that_is_half_codes_do_not_grow_with_the_code(rng):
+    table = pd.DataFrame({"g": np.repeat(list("abcdefghijkl"), 4), "y": rng.normal(5, 1, 48)})
+    errors = [
+        ms.fit(table.assign(y=table.y.mask(table.index.isin([4, 5]), code)), formula="y ~ g").stderr
+        for code in (-99, 9999)
+    ]
+    assert errors[0]["coef"] == pytest.approx(errors[1]["coef"], rel=1e-3)
