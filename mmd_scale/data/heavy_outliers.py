@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mmd_scale.data.codes import are_nines
 from mmd_scale.types import Array
 
 # A heavy outlier is both far and heavy. Tails of real data and of real weights are seldom both.
 _FURTHER = 5.0  # it lies over this many times as far from the median as the bulk's furthest row
 _HEAVIER = 2.0  # it weighs over this many times the bulk's mean weight
-_CODES = 10.0 ** np.arange(2, 16) - 1  # 99, 999 and so on, which often stand for a missing weight
 _LEAST_BULK = 0.75  # the least share of the rows in the bulk, so that outliers are a clear minority
 # If the mean weight of all rows is this many times that of the sample's bulk, or more, the sample
 # is taken to have missed some heavy outliers. It is a rule of thumb, to be above sampling noise.
@@ -72,7 +72,9 @@ class HeavyOutliers(NamedTuple):
 
 def _are_codes(weights: Array, reach: float) -> Array:
     """Return a mask of the weights that are all nines, and lie beyond the others' ``reach``."""
-    return (weights > reach) & np.isin(weights, _CODES)
+    are_codes = weights > reach
+    are_codes[are_codes] = are_nines(weights[are_codes])
+    return are_codes
 
 
 def _reach(distances: Array) -> float:

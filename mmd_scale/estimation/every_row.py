@@ -178,7 +178,7 @@ def _final_solution(
     information = None
     for _ in range(_MOST_PASSES):
         assert totals.sandwich_sums
-        sums = totals.sandwich_sums.sums._replace(scores=totals.tally.equation_sums[-1])
+        sums = totals.sandwich_sums.sums._replace(pulls=totals.tally.equation_sums[-1])
         full_slopes = roots.over_the_dispersion(roots.slopes_of(sums, weight), pilot.model, rung)
         function = _matched_to_all_rows(pilot, rung, theta, full_slopes)
         next_theta, converged = solve(function, theta, bounds, _ROOT_PRECISION * problem.rows.count)
@@ -203,7 +203,7 @@ def _final_solution(
         sums.jacobian[:, :-1] += (jacobian_after - jacobian_before) * weight
         meat.products[:, :-1, :-1] += (products_after - products_before) * squared_weights
     solution = roots.solution_at(theta, converged, sums, meat, np.array([weight]), bounds)
-    mean_closeness = totals.sandwich_sums.sums.scores[:, -1] / weight
+    mean_closeness = totals.sandwich_sums.sums.pulls[:, -1] / weight
     solution.products[:, -1, -1] -= mean_closeness**2 * squared_weights / weight**2
     return solution._replace(theta=next_theta)
 

@@ -199,7 +199,7 @@ def solution_at(
     influence[:, :-1, :-1] = inverse
     influence[:, -1, -1] = 1.0
     influence[:, -1:, :-1] = -nan_to_num(sums.jacobian[:, -1:]) / total_weight @ inverse
-    means = nan_to_num(sums.scores) / weight[:, None]
+    means = nan_to_num(sums.pulls) / weight[:, None]
     changes = times_vector(influence, means)
     takes_step = converged & is_root
     theta = np.where(takes_step[:, None], theta + changes[:, :-1], theta)

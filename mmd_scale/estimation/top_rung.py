@@ -17,7 +17,7 @@ from mmd_scale.estimation.lowest_rung import ROUGH_SHARE
 from mmd_scale.estimation.roots import Solution, slopes_function
 from mmd_scale.inference.fixed_point import Limits, solve
 from mmd_scale.matrices import sandwiched
-from mmd_scale.regression import agreement, attachment, pull, remote_covariates
+from mmd_scale.regression import agreement, attachment, distortion, remote_covariates
 from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.row_terms import Comparison
@@ -74,7 +74,7 @@ def _lifted_for_a_design(
 ) -> Array:
     """Return the radii for a user's function, whose single columns have no limit unless needed.
 
-    A far covariate may be planned, so its rows are left out only if they ``pull`` the curve.
+    A far covariate may be planned, so its rows are left out only for a clear ``distortion``.
     """
     lifted = squared_radius.copy()
     lifted[:, 1:] = np.inf
@@ -84,11 +84,10 @@ def _lifted_for_a_design(
         return lifted
     near_rows, near_theta = _after_rounds(equations, start, refit, squared_radius, groups)
     _, theta = _after_rounds(equations, start, refit, lifted, groups)
-    like_codes = pull.like_codes(equations, far)[groups]
-    pulled = groups[
-        pull.is_clear(near_rows.take(groups), near_theta[groups], theta[groups], like_codes)
-    ]
-    lifted[pulled] = squared_radius[pulled]
+    like_codes = distortion.like_codes(equations, far)[groups]
+    thetas = near_theta[groups], theta[groups]
+    distorted = groups[distortion.is_clear(near_rows.take(groups), *thetas, like_codes)]
+    lifted[distorted] = squared_radius[distorted]
     return lifted
 
 

@@ -179,7 +179,7 @@ class Checks:
         family_pulls, family_slopes = compared.of_polynomials(polynomials, NARROW)
         in_the_family = (rows.y != 0) | (not model.specification.zeros)
         # Any fitted share of zeros is the last predictor, and its score is the fifth pull.
-        pulls = np.concatenate([family_pulls * in_the_family, terms.scores[-1:]]) * row_weights
+        pulls = np.concatenate([family_pulls * in_the_family, terms.pulls[-1:]]) * row_weights
         if not with_slopes:
             functions, _ = self._by_check(rows, pulls, [])
             return np.hstack([*functions, scores]), np.empty(0)

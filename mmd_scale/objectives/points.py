@@ -44,10 +44,12 @@ class PointCriterion(Criterion):
         """Yield the indices of thetas with similar numbers of points, and their criterion.
 
         Thetas with few points then do not pay for those with many. ``width`` is how many numbers
-        are held for each coordinate of a point, which limits the size of a batch.
+        are held for each coordinate of a point, which limits the size of a batch. A theta with NaN
+        only fills a place, and is left out.
         """
         sizes = np.ceil(np.log2(self.model.counts(thetas)))
-        for size in set(sizes.tolist()):
+        sizes[np.isnan(thetas).any(axis=1)] = np.nan
+        for size in set(sizes[~np.isnan(sizes)].tolist()):
             alike = np.flatnonzero(sizes == size)
             for cut in cuts(len(alike), 2**size * self.model.d * width):
                 some = alike[cut]
@@ -59,7 +61,7 @@ class PointCriterion(Criterion):
             return self._differenced(
                 [self.sums(at, x, weights, gradient=False)[..., 0] for at in stencil]
             )
-        out = np.empty((2, len(thetas), term_width(thetas, gradient)))
+        out = np.full((2, len(thetas), term_width(thetas, gradient)), np.nan)
         for some, criterion in self._like_sizes(thetas, out.shape[2]):
             rows = x[some] if x.ndim == 3 else x
             out[:, some] = criterion._sums(thetas[some], rows, weights_of(weights, some), gradient)
@@ -67,13 +69,13 @@ class PointCriterion(Criterion):
         return out
 
     def rows_by_group(self, thetas: Array, x: Array, gradient: bool) -> Array:
-        out = np.empty((2, *x.shape[:2], term_width(thetas, gradient)))
+        out = np.full((2, *x.shape[:2], term_width(thetas, gradient)), np.nan)
         for some, criterion in self._like_sizes(thetas, out.shape[3]):
             out[:, some] = criterion._rows(thetas[some], x[some], gradient)
         return out
 
     def gram(self, thetas: Array) -> Array | None:
-        out = np.empty((len(thetas), *[1 + thetas.shape[1]] * 2))
+        out = np.zeros((len(thetas), *[1 + thetas.shape[1]] * 2))
         for some, criterion in self._like_sizes(thetas, out[0].size):
             products = criterion._gram(thetas[some])
             if products is None:

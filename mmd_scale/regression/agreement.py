@@ -56,7 +56,7 @@ def _with_agreeing_covariates(scoring: Scoring) -> Array:
     largest_kept = squared_radii.max(axis=2, where=scoring.kept[:, None], initial=1.0)
     lifted = np.maximum(squared_radius, bulk.UNCHECKED**2 * largest_kept)
     not_yet_rejected = limits._replace(squared_radius=lifted).rows(equations)
-    if equations.model.specification.function:  # whose single columns ``pull`` has judged
+    if equations.model.specification.function:  # whose single columns ``distortion`` has judged
         lifted[:, 1:] = squared_radius[:, 1:]
     limited_views = np.flatnonzero((lifted > squared_radius).any(axis=0))
     for view in reversed(limited_views):  # so that view 0, the joint one, comes last
@@ -99,7 +99,7 @@ def _disagree_with_the_fit(scoring: Scoring, remote: Array) -> Array:
     score_pulls = _mean_scores(scoring, score_deviations) * np.sqrt(row_information)
     squared_shift = statistic(score_pulls, remote_information)
     if model.family.discrete:  # whose normal scores are small even far from the mean
-        likelihood_pulls = nan_to_num(scoring.terms.scores[0]) / score_deviations
+        likelihood_pulls = nan_to_num(scoring.terms.pulls[0]) / score_deviations
         squared_shift = np.fmax(squared_shift, statistic(likelihood_pulls, remote_information))
     count = (equations.counts * remote).sum(axis=1)
     slight = squared_shift < _LARGE_DISAGREEMENT**2 * count

@@ -20,7 +20,7 @@ from mmd_scale.regression.observations import (
 from mmd_scale.regression.scores_metric import Attachment
 from mmd_scale.regression.studentised import Scoring
 from mmd_scale.regression.tails import Points
-from mmd_scale.regression.ties import Ties
+from mmd_scale.regression.ties import CODE_DISTANCE_RATIO, Ties
 from mmd_scale.types import Array
 
 #: At the start, the rows within this many robust standard deviations of the fit are kept.
@@ -36,7 +36,6 @@ _PEERS = 10  # such times are exceptions if this many rows to each have as long 
 _JUST_BEYOND = 1.001
 # A log mean or a logit of this variance is not known to within any factor that data could show.
 _UNKNOWN_VARIANCE = 1e4
-_ORDINARY = 5.0  # times the largest kept count, which is as far as a value may be and be no code
 
 
 def points_of(scores: Scores, units: Array, masses: Array, heap: Array) -> Points:
@@ -142,7 +141,7 @@ def _counts_that_no_row_contradicts(scoring: Scoring) -> Array | bool:
         return False
     y = np.atleast_2d(scoring.equations.rows.y)
     largest_kept = y.max(axis=1, where=scoring.kept, initial=0, keepdims=True)
-    is_ordinary = (y <= _ORDINARY * largest_kept) & np.isfinite(scoring.scores.nearest)
+    is_ordinary = (y <= CODE_DISTANCE_RATIO * largest_kept) & np.isfinite(scoring.scores.nearest)
     is_unknown = scoring.predictor_variances > _UNKNOWN_VARIANCE * scoring.equations.own_weights
     return scoring.eligible & is_ordinary & is_unknown
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from mmd_scale.arrays import (
     sorted_quantiles,
     times_vector,
 )
+from mmd_scale.data.codes import are_nines
 from mmd_scale.models.scatter import by_trimming, robust_scatter
 from mmd_scale.regression.indicators import Indicators
 from mmd_scale.regression.model import Regression
@@ -42,7 +42,6 @@ _MANY_OTHERS = 30
 # A column's width comes from this quantile of its distances from the median. Their own median may
 # be next to 0, as in a spline's column, which vanishes over half of the rows.
 _WIDTH_LEVEL = 0.8
-_NINES = re.compile(r"-?99+(\.9+)?")  # the usual codes for a missing value, such as -99 and 999.9
 _SETTLED = 0.02  # a change of the ellipsoid, in its own units, that is under its sampling error
 _FLAT = 1e-11  # a smaller eigenvalue of the bulk's correlation matrix is only rounding error
 # A row outside counts this little, so that a level which lies wholly outside still has an estimate.
@@ -159,10 +158,9 @@ class Bulk(NamedTuple):
         deviations = _deviations(covariates - bulk.centre[:, None], tied=True)
         bulk.inverse_widths[:] = _inverse_widths(deviations)
         ends = np.stack([covariates.min(axis=1), covariates.max(axis=1)], axis=2)
-        for place in np.ndindex(groups, d):
-            codes = [end for end in ends[place] if _NINES.fullmatch(f"{end:.10g}")]
-            if not codes:
-                continue
+        is_a_code = are_nines(ends)
+        for place in zip(*np.nonzero(is_a_code.any(axis=2)), strict=True):
+            codes = ends[place][is_a_code[place]]
             column = covariates.mT[place]
             others = column[~np.isin(column, codes)]
             if 2 * len(others) > len(column) and np.ptp(others) > 0:

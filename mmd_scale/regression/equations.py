@@ -30,19 +30,20 @@ from mmd_scale.types import Array, SparseArray
 # The cap on a leverage h in HC3's 1 / (1 - h). Beyond it, a row's residual is mostly rounding.
 _MOST_LEVERAGE = 0.8
 # The costly cached properties that depend only on the rows, and so can pass to a copy.
-_CACHED_OF_ROWS = ("rows", "squared_radii", "squared_radii_by_view", "gradients")
+_RADII = ("squared_radii", "squared_radii_by_view")
+_CACHED_OF_ROWS = ("rows", "gradients", *_RADII)
 _ROUNDING = 1e-9  # in standard units, a covariate this near to the user's 0 is 0
 
 
 class Sums(NamedTuple):
     """Weighted sums over the rows, in theta's p coordinates.
 
-    ``scores`` (groups, p + 1) adds up the rows' scores and, last, their closeness. ``jacobian``
+    ``pulls`` (groups, p + 1) adds up the rows' pulls and, last, their closeness. ``jacobian``
     (groups, p + 1, p) is minus the derivative of that in theta. ``information`` has the shape
     (groups, p, p).
     """
 
-    scores: Array
+    pulls: Array
     jacobian: Array
     information: Array
 
@@ -154,7 +155,8 @@ class Equations:
             return self
         kept = None if self.kept is None else self.kept[groups]
         other = Equations(self.model.take(groups), self.block.cut(groups), self.memory, kept)
-        vars(other)["squared_radii"] = self.squared_radii[groups]
+        for name in _RADII:
+            vars(other)[name] = getattr(self, name)[groups]
         return other
 
     def with_same_rows(self, **changes: Any) -> Equations:
@@ -289,7 +291,7 @@ class Equations:
         return [*self.gradients, Gradients(slice(size, size + 1), ones)]
 
     def total(self, contributions: Array) -> Array:
-        """Return the weighted sum of the rows' scores and closeness, of shape (groups, p + 1)."""
+        """Return the weighted sum of the rows' pulls and closeness, of shape (groups, p + 1)."""
         total = np.zeros((len(self.weights), self.model.space.size + 1))
         for gradients, of_predictor in zip(
             self._with_closeness, self._weighted(contributions), strict=True
@@ -345,7 +347,7 @@ class Equations:
         return self.matrix(twice_weighted[:, None] * second, other)
 
     def by_row(self, contributions: Array, matrices: Array) -> Array:
-        """Return matrices (groups, any, p + 1) times each row's scores, as (groups, rows, any)."""
+        """Return matrices (groups, any, p + 1) times each row's pulls, as (groups, rows, any)."""
         pairs = zip(self._with_closeness, contributions, strict=True)
         parts = [
             each.mapped(matrices[..., each.places]) * of_predictor[:, None]

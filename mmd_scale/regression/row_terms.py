@@ -37,9 +37,9 @@ _NEARLY_FLAT = 30.0  # a kernel's width, whose information is the likelihood's t
 class RowTerms(NamedTuple):
     """Each row's terms, for each moving predictor and then the closeness, as (..., groups, rows).
 
-    The ``contributions`` to the equations are a row's ``scores`` and, last, its ``closeness``.
+    The ``contributions`` to the equations are a row's ``pulls`` and, last, its ``closeness``.
     ``slopes`` are minus their derivatives in each predictor. ``information`` is the expected value
-    of the scores' slopes under the row's law.
+    of the pulls' slopes under the row's law.
     """
 
     contributions: Array
@@ -47,8 +47,8 @@ class RowTerms(NamedTuple):
     information: Array | None = None
 
     @property
-    def scores(self) -> Array:
-        """The estimating function of each moving predictor, which points up the likelihood."""
+    def pulls(self) -> Array:
+        """Each moving predictor's estimating function, which on the top rung is Fisher's score."""
         return self.contributions[:-1]
 
     @property
@@ -326,9 +326,9 @@ class Comparison:
                 slopes[:, k] += at_the_end * falls[end]
         np.multiply(expected, contributions[-1], out=information[:family_count, :family_count])
         exact = seen_exactly(self.rows)
-        if not np.all(exact):  # a censored row's information is the outer product of its scores
-            scores = contributions[:-1]
-            information = np.where(exact, information, scores[:, None] * scores)
+        if not np.all(exact):  # a censored row's information is the outer product of its pulls
+            pulls = contributions[:-1]
+            information = np.where(exact, information, pulls[:, None] * pulls)
         return RowTerms(contributions, slopes, information)
 
     def _of_a_class(self, derivatives: bool) -> RowTerms:
@@ -361,7 +361,7 @@ class Comparison:
         contributions = np.concatenate(
             [logit_gradient * (is_zero - zero_chance * closeness), closeness[None]]
         )
-        contributions[:-1] += of_nonzeros.scores
+        contributions[:-1] += of_nonzeros.pulls
         if not derivatives:
             return RowTerms(contributions)
         information = (

@@ -57,7 +57,7 @@ class Pooled(NamedTuple):
         shows among censored rows, where it is being an event that gives a row its leverage.
         """
         leverages = equations.leverages(terms, information)
-        squares = terms.scores**2
+        squares = terms.pulls**2
         left = np.maximum(1 - leverages, _LEAST_LEFT)
         expected = diagonals(_expected_products(terms, rung)) * left
         uncensored = not equations.model.specification.censored
@@ -139,7 +139,7 @@ class Meat(NamedTuple):
     def of(cls, equations: Equations, terms: RowTerms, rung: Rung, pooled: Pooled | None) -> Meat:
         """Return the sums over some rows. Without ``pooled``, no row has any leverage."""
         entries = terms.contributions[:, None] * terms.contributions
-        squares = terms.scores**2
+        squares = terms.pulls**2
         variances = np.ones(squares.shape)
         if pooled is not None:
             assert terms.information is not None
@@ -188,8 +188,8 @@ def restored_contributions(
     left = np.maximum(1 - shares, _LEAST_LEFT)
     expected_squares = pooled.noise(equations) * diagonals(_expected_products(terms, rung))
     from_the_model = (1 - (1 - shares) / left) * expected_squares
-    squares = np.maximum(terms.scores**2 / left + from_the_model, 0)
-    contributions[:-1] = np.copysign(np.sqrt(squares), terms.scores)
+    squares = np.maximum(terms.pulls**2 / left + from_the_model, 0)
+    contributions[:-1] = np.copysign(np.sqrt(squares), terms.pulls)
     return contributions
 
 

@@ -17,8 +17,9 @@ from mmd_scale.types import Array
 # value out there. So codes are told by their repeats, among at most this many extreme values on a
 # side.
 _MOST_CODES = 3
-# A code lies over this many times as far from the distinct values' lower quartile as any other row.
-_CODE_DISTANCE_RATIO = 5.0
+#: A code lies over this many times as far as any other row from the distinct values' lower
+#: quartile.
+CODE_DISTANCE_RATIO = 5.0
 # Where this share of the times under such a gap are censored, the follow-up ended there. Any time
 # beyond the gap is then like a code, whether it repeats or not.
 _CENSORED_UNDER_A_GAP = 0.2
@@ -106,7 +107,7 @@ def _code_threshold(
     all_repeated = np.logical_and.accumulate(repeated[:, ::-1], axis=1)[:, ::-1]
     in_the_upper_half = np.arange(ranks.shape[1]) > ranks.shape[1] / 2
     far = (inner > lower_quartile) & (
-        outer - lower_quartile > _CODE_DISTANCE_RATIO * (inner - lower_quartile)
+        outer - lower_quartile > CODE_DISTANCE_RATIO * (inner - lower_quartile)
     )
     codes = ((among_the_largest & all_repeated)[:, 1:] | ended) & in_the_upper_half[1:] & far
     return np.where(codes, (inner + outer) / 2, np.inf).min(axis=1, initial=np.inf)

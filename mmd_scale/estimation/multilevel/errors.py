@@ -138,14 +138,14 @@ def _solution(
     sums, meat, _, squared_weights = totals.sandwich_sums
     # The system has the priors' information too, and the rows' own slopes correct it.
     sums.jacobian[:, :-1] += information - sums.information
-    sums.scores[:, :-1] = 0.0  # theta is at its root already, so no further step is taken
+    sums.pulls[:, :-1] = 0.0  # theta is at its root already, so no further step is taken
     meat.products[:, :-1, :-1] += point.weight_unit**2 * system.prior_variance
-    meat.products[:, -1, -1] -= (sums.scores[:, -1] / weight) ** 2 * squared_weights
+    meat.products[:, -1, -1] -= (sums.pulls[:, -1] / weight) ** 2 * squared_weights
     unbounded = np.full(len(point.theta), np.inf)
     solution = roots.solution_at(
         theta,
         np.array([converged]),
-        Sums(sums.scores, sums.jacobian, information),
+        Sums(sums.pulls, sums.jacobian, information),
         meat,
         np.array([weight]),
         Limits(-unbounded, unbounded, system.held),

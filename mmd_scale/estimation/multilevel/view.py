@@ -178,7 +178,7 @@ class View:
         if point.shapes:
             # By Stein's identity, these slopes of the scores give the posterior its variance.
             with np.errstate(all="ignore"):
-                stein_slopes = self._mean(-self._quadrature[0] * by_node.scores) / self._deviation
+                stein_slopes = self._mean(-self._quadrature[0] * by_node.pulls) / self._deviation
             spread_out = self._deviation > _LEAST_DEVIATION * point.model.predictor_units[0, 0]
             first_row = np.where(spread_out, stein_slopes, information[0])
             information[0], information[:, 0] = first_row, first_row

@@ -1,4 +1,4 @@
-"""Whether points that are far out in a covariate pull a curve away from all the other points.
+"""Whether points that are far out in a covariate draw a curve away from all the other points.
 
 A far covariate may be planned, as a high dose is. The other points often cannot say where the curve
 lies out there, so the far ones are judged by what they do to its fit to the others. The test is
@@ -18,7 +18,7 @@ from mmd_scale.types import Array
 _LEVEL = 0.01  # of the test
 # The fitted values must also move by this share of their own standard deviation. A planned point
 # moves them less under a curve that is only roughly right, and a wrong one all but flattens them.
-_LARGE_PULL = 0.3
+_LARGE_SHIFT = 0.3
 
 
 def like_codes(equations: Equations, far: Array) -> Array:
@@ -35,22 +35,22 @@ def is_clear(near: Equations, near_theta: Array, theta_of_all: Array, like_codes
     """Return for each group whether the fit to all rows lies clearly off that to the near ones.
 
     ``near`` holds the top rung's equations without the far rows, and ``near_theta`` is their root.
-    In the groups whose far covariates look ``like_codes``, the pull need not be large.
+    In the groups whose far covariates look ``like_codes``, the shift need not be large.
     """
     limits, kept = near.model.attachment, near.kept
     assert limits and kept is not None
-    own, pulled = (near.at(theta).compared(theta) for theta in (near_theta, theta_of_all))
+    own, of_all = (near.at(theta).compared(theta) for theta in (near_theta, theta_of_all))
     information = own.likelihood_terms(limits.leverage).information
     assert information is not None
     noise = near.noise * limits.spread[:, None]
     precisions = np.where(kept, near.counts * information[0, 0] / noise**2, 0.0)
-    own_values, pulled_values = (np.where(kept, each.fitted, 0.0) for each in (own, pulled))
+    own_values, values_of_all = (np.where(kept, each.fitted, 0.0) for each in (own, of_all))
     with np.errstate(all="ignore"):
         mean = np.vecdot(precisions, own_values) / precisions.sum(axis=1)
         explained = np.vecdot(precisions, (own_values - mean[:, None]) ** 2)
-        squared_pull = np.vecdot(precisions, (pulled_values - own_values) ** 2)
+        squared_shift = np.vecdot(precisions, (values_of_all - own_values) ** 2)
     coefficients = max(near.model.coefficient_count, 1)
     freedom = np.vecdot(near.counts, kept) - coefficients
     critical_value = coefficients * fdtri(coefficients, freedom, 1 - _LEVEL)
-    is_large = squared_pull > _LARGE_PULL**2 * explained
-    return (squared_pull > critical_value) & (is_large | like_codes)
+    is_large = squared_shift > _LARGE_SHIFT**2 * explained
+    return (squared_shift > critical_value) & (is_large | like_codes)
