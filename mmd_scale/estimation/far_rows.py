@@ -99,13 +99,16 @@ class Zone:
         are the zone's ends as absolute normal scores, and ``counts_beyond`` rows lie past it.
         """
         spread = self.outer.spread
+        # Tied rows may lie just past the zone, and the last steps must not carry them over a limit.
+        furthest = spread * points.scores.max(where=points.masses > 0, initial=0)
+        clear_of_the_end = np.minimum((np.maximum(furthest, inner) + outer) / 2, outer)
         as_a_heap = np.array(True)  # the rows past the zone enter as one point at its outer end
         last = attachment.points_of(
             Scores(outer[None], None), spread, counts_beyond[None], as_a_heap
         )
         points = tails.Points(*map(np.hstack, zip(points, last, strict=True)))
         reach = tails.reach(points, rules, self.outer.likeness, float(inner[0] / spread[0]))
-        return np.minimum(reach * spread, outer)
+        return np.minimum(reach * spread, clear_of_the_end)
 
 
 def limits_of_all(rows: Rows, pilot: Equations, theta: Array) -> Attachment:

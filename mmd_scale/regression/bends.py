@@ -93,7 +93,7 @@ class Trend(NamedTuple):
                 bends &= trend._step_before(rows) < _LARGEST_STEP
                 bends &= trend._is_bent_by(rows, among=self.kept | far)
                 in_a_bend |= rows & bends[:, None]
-            in_a_bend |= trend._planned_level(past_the_end, among=self.kept | far)
+            in_a_bend |= trend._planned_level(rows, among=self.kept | far)
         return in_a_bend
 
     def _mirrored(self) -> Trend:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import fdtri
 
+from mmd_scale.arrays import distinct_counts
 from mmd_scale.regression import bulk
 from mmd_scale.regression.equations import Equations
 from mmd_scale.types import Array
@@ -22,13 +23,17 @@ _LARGE_SHIFT = 0.3
 
 
 def like_codes(equations: Equations, far: Array) -> Array:
-    """Return for each group whether all its ``far`` rows have nines, or lie further than any plan.
+    """Return for each group whether its ``far`` covariates are codes of nines, or look like slips.
 
-    Only a code of nines has a joint radius, as ``Bulk.of_a_design`` says.
+    Only such a code has a joint radius, as ``Bulk.of_a_design`` says. A slip lies further out than
+    the other rows can check, and is not repeated as a planned value is.
     """
     squared_radii = equations.squared_radii_by_view
-    beyond_a_plan = squared_radii.max(axis=1) > bulk.UNCHECKED**2
-    return (beyond_a_plan | (squared_radii[:, 0] > 1)).all(axis=1, where=far)
+    largest = squared_radii.max(axis=1)
+    are_nines = (squared_radii[:, 0] > 1).all(axis=1, where=far)
+    are_unchecked = (largest > bulk.UNCHECKED**2).all(axis=1, where=far)
+    all_differ = distinct_counts(largest, far) >= np.vecdot(equations.counts, far)
+    return are_nines | (are_unchecked & all_differ)
 
 
 def is_clear(near: Equations, near_theta: Array, theta_of_all: Array, like_codes: Array) -> Array:

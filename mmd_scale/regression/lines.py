@@ -28,6 +28,7 @@ _EFFORT_ON_SCORES = 0.3
 # An exact fit's spread starts at this many rounding errors. The solver shrinks a spread by at most
 # about this factor, so that it never comes down to where those errors would keep it moving.
 _ROOM_TO_SHRINK = 1e3
+_SPARE_ROWS = 2  # beyond the coefficients, which a robust line needs to show any noise
 
 
 class Known(NamedTuple):
@@ -161,7 +162,7 @@ class Usable(NamedTuple):
 
 
 def _can_be_spared(model: Regression, sample: Split, rows: Array) -> Array:
-    """Return for each group whether every level and coefficient has rows beside those in a mask."""
+    """Return for each group whether a line can be fitted without the ``rows`` in a mask."""
     if sparse.issparse(sample.x):  # whose rank would take too long
         return np.zeros(len(rows), bool)
     x = np.clip(sample.x.reshape(*rows.shape, -1), -FAR, FAR)
@@ -170,7 +171,8 @@ def _can_be_spared(model: Regression, sample: Split, rows: Array) -> Array:
     levels_have_others = all(
         np.isin(each.levels[rows[0]], each.levels[~rows[0]]).all() for each in sample.members
     )
-    return (ranks[0] == ranks[1]) & levels_have_others
+    show_noise = (~rows).sum(axis=1) >= ranks[0] + _SPARE_ROWS
+    return (ranks[0] == ranks[1]) & levels_have_others & show_noise
 
 
 def _replace_unusable_rows(model: Regression, sample: Array) -> Array:

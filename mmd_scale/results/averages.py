@@ -213,13 +213,16 @@ class _Rows:
         if column in by:
             raise ValueError(f"by names {column!r}, which is the column that is varied")
         for grouping in model.groupings:
-            if not grouping.absorbed and list(grouping.columns) == by:
+            if not grouping.absorbed and set(grouping.columns) <= set(by) - set(covariates):
                 raise ValueError(
                     f"by names the random factor {grouping.name!r}, but means are averaged over "
                     "its effects: use predict for each level's own, or fit it as a fixed factor"
                 )
         parts = _parts(table) if response is None else _parts_with_response(table, response)
-        keep_rows = functools.partial(_without_rows_apart, fit, model)
+        every_row = cls(fit, model, parts, by)
+        if not any(every_row._map_parts(lambda part: _has_a_response(model, part).any())):
+            return every_row
+        keep_rows = functools.partial(_fitted_rows, fit, model)
         return cls(fit, model, [_apply_lazily(keep_rows, part) for part in parts], by)
 
     def _map_parts(self, function: Callable[[pd.DataFrame], Any]) -> list[Any]:
@@ -274,9 +277,10 @@ class _Rows:
         """
         import pandas as pd
 
-        sums = pd.concat(
-            self._map_parts(functools.partial(_weighted_sums, self.fit, self.by, scenarios))
-        )
+        by_part = self._map_parts(functools.partial(_weighted_sums, self.fit, self.by, scenarios))
+        if all(each is None for each in by_part):
+            raise _no_mean(scenarios[0])
+        sums = pd.concat(by_part)
         sums = sums.groupby(level=list(range(sums.index.nlevels)), observed=True).sum()
         sums = sums[sums[0] > 0]  # column 0 has each group's total weight
         if sums.empty:
@@ -360,19 +364,25 @@ def _covariates(model: Regression) -> list[str]:
     return list(dict.fromkeys(name for each in names for name in each))
 
 
-def _without_rows_apart(fit: Fit, model: Regression, table: pd.DataFrame) -> pd.DataFrame:
-    """Return the rows that the fit keeps. In a table without responses, that is all of them.
+def _formulas_response(model: Regression, table: pd.DataFrame) -> list[str]:
+    """Return the columns of a formula's response if the table has them all, and else none."""
+    encoder = model.design.response_encoder
+    return list(encoder.columns) if encoder and set(encoder.columns) <= set(table.columns) else []
+
+
+def _has_a_response(model: Regression, table: pd.DataFrame) -> Array:
+    """Return a mask of the rows whose response is in the table."""
+    columns = _formulas_response(model, table) or [_RESPONSE]
+    return table.reindex(columns=columns).notna().all(axis=1).to_numpy()
+
+
+def _fitted_rows(fit: Fit, model: Regression, table: pd.DataFrame) -> pd.DataFrame:
+    """Return the rows that the fit keeps, of a table with responses.
 
     A row whose response is missing was not fitted, and nothing says that its covariates are sound.
     """
-    encoder = model.design.response_encoder
-    if encoder and set(encoder.columns) <= set(table.columns):
-        is_fitted = table[list(encoder.columns)].notna().all(axis=1)
-        return table[is_fitted.to_numpy() & ~np.asarray(fit.apart(table))]
-    if _RESPONSE in table:
-        is_fitted = table[_RESPONSE].notna()
-        return table[is_fitted.to_numpy() & ~np.asarray(fit.apart(table[_RESPONSE], table))]
-    return table
+    data = (table,) if _formulas_response(model, table) else (table[_RESPONSE], table)
+    return table[_has_a_response(model, table) & ~np.asarray(fit.apart(*data))]
 
 
 def _row_weights(fit: Fit, table: pd.DataFrame) -> Array:
@@ -391,14 +401,16 @@ def _row_weights(fit: Fit, table: pd.DataFrame) -> Array:
 
 def _weighted_sums(
     fit: Fit, by: list[str], scenarios: Sequence[AtValue | Slope], table: pd.DataFrame
-) -> pd.DataFrame:
+) -> pd.DataFrame | None:
     """Return a table with a row for each group, whose column 0 has the group's total weight.
 
     The other columns are weighted sums over its rows: for each scenario and class, of the value and
-    of its gradient in theta.
+    of its gradient in theta. A part without rows gives None.
     """
     import pandas as pd
 
+    if table.empty:
+        return None
     weights = _row_weights(fit, table)
     groups = table.reset_index(drop=True).groupby(by or np.zeros(len(table)), observed=True)
     codes = groups.ngroup().fillna(-1).to_numpy(int)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -378,7 +379,8 @@ class Fit:
         A row in a long tail may have a high outlier score, and yet be kept. A row with a missing
         value gets False. The arguments are those of ``outlier_scores``.
         """
-        return self._for_each_row(rows_apart.apart, data, covariates, options) == 1
+        is_apart = functools.partial(rows_apart.apart, share=self.contamination)
+        return self._for_each_row(is_apart, data, covariates, options) == 1
 
     def distances(self, data: Any, covariates: Any = None, **options: Any) -> Any:
         """Return each row's robust distance from the fitted law, by which outliers can be ranked.

@@ -27,7 +27,7 @@ from mmd_scale.types import Array
 
 #: The columns of a table of predictions with intervals.
 _COLUMNS = ["estimate", "lower", "upper"]
-_JUST_LATER = 1e-6  # a relative step in time, which is well above rounding
+_SHORT_TIME = 1e-6  # a relative step in time, which is well above rounding
 
 
 def new_rows(
@@ -181,13 +181,13 @@ def _as_responses(model: Regression, times: Array) -> Array:
     if encoder is None or len(encoder.columns) > 1:  # as in stop - start, which is itself the time
         return times
     (column,) = encoder.columns
-    later = times + _JUST_LATER * (np.abs(times) + 1)
+    steps = _SHORT_TIME * (np.abs(times) + 1)
     with np.errstate(all="ignore"):
-        responses, of_later = (
-            encoder.matrix(None, True, pd.DataFrame({column: each}))[:, 0]
-            for each in (times, later)
+        earlier, responses, later = (
+            encoder.matrix(None, True, pd.DataFrame({column: times + side * steps}))[:, 0]
+            for side in (-1, 0, 1)
         )
-    if not (of_later > responses).all():
+    if not ((later > earlier) | (responses == times)).all():  # the latter as for rounded times
         raise ValueError(f"survival needs a response that rises with {column!r} at those times")
     return responses
 

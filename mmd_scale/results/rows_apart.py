@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from scipy.special import ndtri
 
 from mmd_scale.data.rows import Block
 from mmd_scale.estimation.estimate import Estimate
@@ -21,16 +22,22 @@ from mmd_scale.types import Array
 _WIDE_GAP = 4.0
 
 
-def apart(model: Model, theta: Array, x: Array, weights: Array | None = None) -> Array:
+def apart(
+    model: Model, theta: Array, x: Array, weights: Array | None = None, *, share: float = 1.0
+) -> Array:
     """Return a mask of the standardised rows that the fit leaves out.
 
     On the top rung they are the rows that are not attached, and under a kernel those of next to no
     weight. So are all the rows of a factor's level that is itself an outlier.
+
+    A law's own long tail has next to no weight too. So the law must make a row rare, or at least
+    rarer than the ``share`` of outliers that the fit has found.
     """
     if not isinstance(model, ScoresRegression):
         is_apart = by_row.outlier_scores(model, theta, x, weights) > OUTLYING
-        if by_row.has_a_distribution(model):  # a long tail's own rows are far from the kernel too
-            is_apart &= by_row.distances(model, theta, x, weights) > by_row.distance_cutoff(model)
+        if by_row.has_a_distribution(model):
+            cutoff = np.minimum(by_row.distance_cutoff(model), -ndtri(share / 2))
+            is_apart &= ~(by_row.distances(model, theta, x, weights) <= cutoff)
         return is_apart
     equations = Equations(model, Block(x, weights)).at(theta[None])
     if on_the_top_rung(model):
@@ -61,7 +68,7 @@ def share_apart(estimate: Estimate) -> float:
         return round(share, 12)  # without the rounding error of the subtraction from 1
     theta = contamination.without_share(estimate.theta)
     with np.errstate(all="ignore"):
-        is_apart = apart(problem.model, theta, problem.rows.subsample)
+        is_apart = apart(problem.model, theta, problem.rows.subsample, share=share)
     counted = float(is_apart.mean())
     return counted if abs(counted - share) < problem.data.count**-0.5 else share
 

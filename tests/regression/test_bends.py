@@ -1,5 +1,7 @@
 """A straight line through a bent relation is the usual one, and bad rows at its end stay out."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -110,3 +112,13 @@ def test_a_code_that_is_as_common_as_each_dose_is_no_dose(rng):
     table = experiment(rng, (0.5, 1, 1.5, 2))
     table.loc[::5, "x"] = 9
     assert gap_in_errors(table, table.x < 9) < 0.01
+
+
+@pytest.mark.parametrize("rows", [60, 50_000])
+@pytest.mark.parametrize("fault", [lambda y: 99, lambda y: y + 40])
+def test_a_highest_dose_whose_responses_leap_is_left_out_at_any_size(rng, rows, fault):
+    x = np.arange(rows) % 5 + 1.0
+    y = rng.normal(10 + 15 * x, 2)
+    table = pd.DataFrame({"x": x, "y": np.where(x == 5, fault(y), y)})
+    with warnings.catch_warnings(action="ignore", category=ms.MMDWarning):
+        assert ms.fit(table, formula="y ~ x").apart(table)[x == 5].all()

@@ -3,6 +3,7 @@
 import json
 from decimal import Decimal
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -274,6 +275,10 @@ def test_means_leave_out_a_row_that_lacks_its_response(table):
     usual = smf.ols("y ~ f + x", table).fit()
     expected = [usual.predict(table[1:].assign(f=level)).mean() for level in "abc"]
     assert fit.means(table, "f")["estimate"].to_numpy() == pytest.approx(expected, abs=1e-4)
+    parts = dd.concat([dd.from_pandas(each, 1) for each in (table, table.assign(y=np.nan))])
+    assert fit.means(parts, "f")["estimate"].to_numpy() == pytest.approx(expected, abs=1e-4)
+    new = table[1:].assign(y=np.nan)
+    assert fit.means(new, "f")["estimate"].to_numpy() == pytest.approx(expected, abs=1e-4)
 
 
 def test_means_by_a_random_factor_are_refused(table):
@@ -303,3 +308,9 @@ def test_an_infinite_prediction_is_written_as_empty(table, cli, tmp_path):
 def test_the_long_tail_of_a_laws_own_rows_does_not_stand_apart(rng):
     x = stats.t(0.7).rvs(1000, random_state=rng)
     assert ms.fit(x, "t").apart(x).sum() <= stats.poisson(1).isf(1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::mmd_scale.errors.MMDWarning")
+def test_codes_in_the_long_tail_of_a_law_stand_apart(rng):
+    x = np.r_[np.full(30, -99), rng.standard_cauchy(270)]
+    assert ms.fit(x, "cauchy").apart(x)[:30].all()

@@ -573,12 +573,13 @@ def test_a_far_x_that_would_flatten_the_curve_is_left_out(rng, wrong):
     assert (np.abs(ours - usual) < 0.01 * np.sqrt(np.diag(covariance))).all()
 
 
-def test_a_planned_far_dose_is_kept_under_a_curve_that_is_only_roughly_right(rng):
+@pytest.mark.parametrize(("highest", "repeats"), [(48, 3), (500, 30)])
+def test_a_planned_far_dose_is_kept_under_a_roughly_right_curve(rng, highest, repeats):
     def saturating(dose, top, half):
         return top * dose / (half + dose)
 
-    dose = np.repeat([0.25, 0.5, 1, 2, 3, 4, 6, 8, 48], 3)
-    y = rng.normal(100 / (1 + (10 / dose) ** 0.7), 2)
+    dose = np.repeat([0.25, 0.5, 1, 2, 3, 4, 6, 8, highest], repeats)
+    y = rng.normal(100 / (1 + (10 / dose) ** 0.8), 2)
     usual, covariance = optimize.curve_fit(saturating, dose, y, [100, 10])
     ours, _ = ms.curve_fit(saturating, dose, y, [100, 10])
     assert (np.abs(ours - usual) < 0.01 * np.sqrt(np.diag(covariance))).all()
