@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from scipy import stats
@@ -31,9 +30,12 @@ _TOLERANCE = 1e-8
 _LEAST_DISTANCE = 1e-6
 
 
-def quantile(rows: Rows, level: float, measure: Any = lambda x: x[:, 0]) -> float:
+def quantile(
+    rows: Rows, level: float, measure: Callable[[Array], Array] = lambda x: x[:, 0]
+) -> float:
     """Return the quantile of ``measure`` over the rows, as NumPy defines it.
 
+    ``measure`` gives one number for each row of a matrix, by default its first column.
     Of lazy rows, only those near the quantile are gathered, unless the subsample misplaces it.
     """
     rank_among_all = level * (rows.count - 1)
@@ -51,15 +53,20 @@ def quantile(rows: Rows, level: float, measure: Any = lambda x: x[:, 0]) -> floa
         in_window = np.concatenate([values for _, values in by_block])
         if 0 <= rank_in_window <= len(in_window) - 1:
             break
-    return float(
-        np.quantile(in_window, rank_in_window / max(len(in_window) - 1, 1), overwrite_input=True)
-    )
+    level_in_window = rank_in_window / max(len(in_window) - 1, 1)
+    return float(np.quantile(in_window, level_in_window, overwrite_input=True))
 
 
-def _values_between(measure: Any, low: float, high: float, block: Block) -> list[tuple[int, Array]]:
-    """Return how many of a block's values are below ``low``, and those from there to ``high``."""
-    x = measure(block.x)
-    return [(int((x < low).sum()), x[(x >= low) & (x <= high)])]
+def _values_between(
+    measure: Callable[[Array], Array], low: float, high: float, block: Block
+) -> list[tuple[int, Array]]:
+    """Return how many of a block's values are below ``low``, and those from there to ``high``.
+
+    The pair is the only item of a list, so that the blocks' results can be concatenated.
+    """
+    values = measure(block.x)
+    count_below = int((values < low).sum())
+    return [(count_below, values[(values >= low) & (values <= high)])]
 
 
 def geometric_median(rows: Rows) -> Array:
@@ -136,9 +143,11 @@ def _match_quantiles(gaps: Callable[..., Array], model: Law, rows: Rows) -> Valu
     """
     levels = _levels(model)
     observed = np.array([quantile(rows, level) for level in levels])
-    return minimise_cost(
-        model, rows, lambda v: float((gaps(model, v, levels, observed) ** 2).sum())
-    )
+
+    def sum_of_squares(values: Values) -> float:
+        return float((gaps(model, values, levels, observed) ** 2).sum())
+
+    return minimise_cost(model, rows, sum_of_squares)
 
 
 def _level_gaps(model: Discrete, values: Values, levels: Array, observed: Array) -> Array:

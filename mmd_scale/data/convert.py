@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # Neighbouring small Dask chunks are joined into chunks of at most this many numbers. The work on
 # this many takes about ten times as long as Dask's overhead for a task.
 _MOST_JOINED_NUMBERS = 2**20
-# A joined chunk also holds at most the rows over this number, so that there are tasks to share out.
+# Joining chunks leaves at least this many, so that there are tasks to share among the workers.
 _LEAST_PARTS = 64
 
 
@@ -56,7 +56,8 @@ def as_rows(
     if array.size <= SMALL:  # false for an unknown size
         passes.count += 1
         return Rows.of(joined(array).compute(), copied=True, **details)
-    lengths = None if np.isnan(array.shape[0]) else _joined_lengths(array.chunks[0], array.shape[1])
+    row_count_known = not np.isnan(array.shape[0])
+    lengths = _joined_lengths(array.chunks[0], array.shape[1]) if row_count_known else None
     if lengths and len(lengths) < array.numblocks[0]:
         array = joined(array).rechunk({0: tuple(lengths)}, method="tasks")
     d = array.shape[1] - len(cleaner.row_metadata)
@@ -66,7 +67,10 @@ def as_rows(
 
 
 def _joined_lengths(lengths: Sequence[int], width: int) -> list[int]:
-    """Return the chunks' lengths with runs of small chunks joined."""
+    """Return the chunks' numbers of rows after runs of small ones are joined.
+
+    ``width`` is the number of columns.
+    """
     longest = min(_MOST_JOINED_NUMBERS // width, sum(lengths) // _LEAST_PARTS)
     merged = [0]
     for length in lengths:
@@ -110,7 +114,8 @@ def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
 def _as_array(data: Any, name: str) -> MaybeLazyArray:
     """Return data as a NumPy array, or as a Dask array if it is lazy. Masked values are NaN."""
     if is_a(data, "xarray", "DataArray"):
-        data = data.data if data.chunks or data.variable._in_memory else data.chunk({}).data
+        only_on_disk = not (data.chunks or data.variable._in_memory)
+        data = data.chunk({}).data if only_on_disk else data.data
     if is_frame(data):
         data = _frame_as_floats(data.to_frame() if data.ndim == 1 else data, name)
     elif is_a(data, "zarr", "Array"):

@@ -21,6 +21,7 @@ _ANSWER_WAIT = 2  # seconds for one check of the server's health, which is then 
 _PAUSE = 0.2  # seconds between those checks, short enough to add little to the start
 _FLUSH_WAIT = 5  # seconds for Prefect to send what it has queued, which bounds the delay at exit
 _LOG_TAIL = 500  # characters of the server's log in a message, which hold its last error
+# This script runs the server, and first prints its port.
 # The server ends when its standard input closes, which the death of its parent also does.
 _SERVE = """
 import os, shutil, sys, threading
@@ -69,7 +70,9 @@ def _temporary_server() -> Iterator[str]:
     home = tempfile.mkdtemp(prefix="mmd-scale-prefect-")
     # The server must not migrate the user's own database, so it is not told of that.
     environment = {
-        k: v for k, v in os.environ.items() if not (k.startswith("PREFECT") and "DATABASE" in k)
+        name: value
+        for name, value in os.environ.items()
+        if not (name.startswith("PREFECT") and "DATABASE" in name)
     }
     environment |= {"PREFECT_HOME": home, "PREFECT_UI_ENABLED": "false"}
     # The flows use no blocks, whose registration would take a sixth of the start.
@@ -96,10 +99,13 @@ def _temporary_server() -> Iterator[str]:
 def api_at(url: str) -> Api:
     """Return the API at a URL, with the certificate checks that Prefect's settings ask for."""
     settings = get_current_settings().api
-    return Api(url, False if settings.tls_insecure_skip_verify else settings.ssl_cert_file or True)
+    if settings.tls_insecure_skip_verify:
+        return Api(url, trust=False)
+    return Api(url, trust=settings.ssl_cert_file or True)
 
 
 def _wait_until_healthy(url: str, server: subprocess.Popen[bytes], log: Path) -> None:
+    """Wait for the server to answer, or raise ConnectionError if it exits or takes too long."""
     deadline = time.monotonic() + _START_WAIT
     with httpx.Client(timeout=_ANSWER_WAIT, trust_env=False) as client:
         while server.poll() is None and time.monotonic() < deadline:
@@ -107,8 +113,8 @@ def _wait_until_healthy(url: str, server: subprocess.Popen[bytes], log: Path) ->
                 if client.get(f"{url}/health").is_success:
                     return
             time.sleep(_PAUSE)
-    last_words = log.read_text()[-_LOG_TAIL:]
-    raise ConnectionError(f"the temporary Prefect server did not start: {last_words}")
+    log_tail = log.read_text()[-_LOG_TAIL:]
+    raise ConnectionError(f"the temporary Prefect server did not start: {log_tail}")
 
 
 def _flush() -> None:

@@ -37,6 +37,7 @@ _LEAST_SAMPLE = 256  # of each table, so that a small one still has a say in the
 # The columns share this many scores, with at least one each. The cost grows with their square.
 _SCORES = 200
 _TILE = 2**17  # rows that are tallied at a time, whose scores then take 100 MB
+_BUDGETS_AT_ONCE = 16  # the pairs' replicates are held in pieces of this many times arrays.BUDGET
 # A score counts as constant in a table where it has under this share of its variance in both.
 _CONSTANT = 0.02
 _MOVED = 0.01  # the p-value up to which a column has moved, and leaves the test of dependence
@@ -86,6 +87,8 @@ class _Tally:
 
     A fold's totals are its count in each cell of each column, and its sum of the products of each
     two scores. The first fold also gets each score's products with the row before, and its squares.
+
+    ``scores`` has a matrix for each column, of shape (scores, cells).
     """
 
     cells: dict[str, Cells]
@@ -95,12 +98,14 @@ class _Tally:
     def of(cls, tables: list[Table], columns: pd.Index) -> _Tally:
         """Return the tally with the cells and the scores that a sample of both tables suggests."""
         total = sum(table.count for table in tables)
-        samples = [each.sample(max(_SAMPLE / total, _LEAST_SAMPLE / each.count)) for each in tables]
+        samples = [
+            table.sample(max(_SAMPLE / total, _LEAST_SAMPLE / table.count)) for table in tables
+        ]
         cells, scores = {}, []
         for name in columns:
-            values = [sample[name] for sample in samples]
-            cells[name] = Cells.of(name, values, len(columns))
-            codes = np.concatenate([cells[name].codes(each) for each in values])
+            by_table = [sample[name] for sample in samples]
+            cells[name] = Cells.of(name, by_table, len(columns))
+            codes = np.concatenate([cells[name].codes(values) for values in by_table])
             shares = np.bincount(codes, minlength=cells[name].size) / len(codes)
             scores.append(cells[name].scores(shares, max(_SCORES // len(columns), 1)))
         return cls(cells, scores)
@@ -122,7 +127,10 @@ class _Tally:
         return np.cumsum([0, *sizes, len(self.pairs[0])])
 
     def __call__(self, assignment: FoldAssignment, part: pd.DataFrame, start: int) -> Array:
-        """Return each fold's totals over a part whose first row has the number ``start``."""
+        """Return each fold's totals over a part whose first row has the number ``start``.
+
+        The result has a row for each fold, laid out as ``ends`` says.
+        """
         fold_count = assignment.count + 1  # the last holds the rows that are left over
         *_, products_start, products_end = self.ends
         totals = np.zeros((fold_count, products_end + 2 * len(self.owners)))
@@ -156,6 +164,7 @@ class _Permuter:
 
     Arrays have a first axis of both tables' folds. ``weights`` times the folds' sums is the first
     table's mean less the second's. ``features`` has those sums for each of a column's two kernels.
+    ``movable`` is a mask of the folds that may be permuted.
     """
 
     test: TwoSampleTest
@@ -186,34 +195,38 @@ def compared(
         table.reduce("tally", functools.partial(tally, assignment))
         for table, assignment in zip(tables, assignments, strict=True)
     ]
-    *by_cell, product_sums, _ = np.split(np.vstack(sums), tally.ends[1:], axis=1)
+    *counts_by_column, product_sums, _ = np.split(np.vstack(sums), tally.ends[1:], axis=1)
 
     weights = np.repeat([1 / counts[0], -1 / counts[1]], list(map(len, sums)))
     features = [
         cell_counts @ feature
-        for cell_counts, each in zip(by_cell, cells.values(), strict=True)
-        for feature in each.features(cell_counts.sum(axis=0) / sum(counts))
+        for cell_counts, column_cells in zip(counts_by_column, cells.values(), strict=True)
+        for feature in column_cells.features(cell_counts.sum(axis=0) / sum(counts))
     ]
     permuter = _Permuter(test, weights, movable_folds(assignments), features)
-    products = _correlations(tally, by_cell, product_sums, len(sums[0]))
+    products = _correlations(tally, counts_by_column, product_sums, len(sums[0]))
     fold_sizes = np.concatenate([assignment.sizes for assignment in assignments])
     products -= np.outer(fold_sizes, products.sum(axis=0) / sum(counts))  # the pooled correlations
     standardised = _standardised(products, fold_sizes)
     statistics, decision = permuter.decided(standardised)
 
     mean_of_each_table = np.maximum([weights, -weights], 0)  # as weights on the folds
-    shares = {name: mean_of_each_table @ each for name, each in zip(cells, by_cell, strict=True)}
+    shares = {
+        name: mean_of_each_table @ cell_counts
+        for name, cell_counts in zip(cells, counts_by_column, strict=True)
+    }
     better_kernels = decision.evidence[_OF_COLUMNS].reshape(-1, 2).argmax(axis=1)
     chosen = 2 * np.arange(len(cells)) + better_kernels  # each column's place among the statistics
     p_values = decision.by_rung[chosen]
-    effects = [each.effect(shares[name], counts) for name, each in cells.items()]
-    table = _ranked_columns(list(cells), statistics[chosen], p_values, effects)
-    dependence = _dependence(tally, permuter, products, standardised, p_values <= _MOVED, decision)
+    effects = [column_cells.effect(shares[name], counts) for name, column_cells in cells.items()]
+    ranking = _ranked_columns(list(cells), statistics[chosen], p_values, effects)
+    moved = p_values <= _MOVED
+    dependence = _dependence(tally, permuter, products, standardised, moved, decision)
     notes = unequal_gaps([(table.count, table.left_out) for table in tables])
     if test.serial is None:
         notes += _autocorrelation_notes(tally, sums, counts)
     return TableOutcome(
-        decision.statistic, decision.pvalue, table, dependence, cells, shares, tables, notes
+        decision.statistic, decision.pvalue, ranking, dependence, cells, shares, tables, notes
     )
 
 
@@ -259,32 +272,33 @@ def _dependence(
     return Dependence(columns, float(decision.by_rung[_OF_DEPENDENCE].min()), change)
 
 
-def _correlations(tally: _Tally, by_cell: list[Array], products: Array, x_folds: int) -> Array:
+def _correlations(
+    tally: _Tally, counts_by_column: list[Array], products: Array, x_folds: int
+) -> Array:
     """Return each fold's sums of products of standardised scores, of shape (folds, pairs).
 
     The scores are standardised within each table, so that a change in a column's own law is none in
     its dependence. A pair gets 0 if one of its scores is all but constant in either table. The
     first ``x_folds`` folds are those of the first table.
     """
-    by_column = list(zip(by_cell, (scores.astype(float) for scores in tally.scores), strict=True))
-    sums, squares = (
-        np.hstack([counts @ (scores**power).T for counts, scores in by_column]) for power in (1, 2)
+    by_column = list(
+        zip(counts_by_column, (scores.astype(float) for scores in tally.scores), strict=True)
     )
+    sums = np.hstack([counts @ scores.T for counts, scores in by_column])
+    squares = np.hstack([counts @ (scores**2).T for counts, scores in by_column])
     a, b = tally.pairs
-    sizes = by_cell[0].sum(axis=1, keepdims=True)
+    sizes = counts_by_column[0].sum(axis=1, keepdims=True)
     correlations = []
     varying = np.ones(sums.shape[1], bool)
     for side in (slice(x_folds), slice(x_folds, None)):
-        means, mean_squares = (
-            each[side].sum(axis=0) / sizes[side].sum() for each in (sums, squares)
-        )
-        variances = mean_squares - means**2
+        row_count = sizes[side].sum()
+        means = sums[side].sum(axis=0) / row_count
+        variances = squares[side].sum(axis=0) / row_count - means**2
         varying &= variances > _CONSTANT
         centred = sums[side] - sizes[side] * means
         centred_products = products[side] - means[a] * centred[:, b] - means[b] * sums[side][:, a]
-        correlations.append(
-            centred_products / np.sqrt(np.maximum(variances[a] * variances[b], _CONSTANT**2))
-        )
+        spread_products = np.sqrt(np.maximum(variances[a] * variances[b], _CONSTANT**2))
+        correlations.append(centred_products / spread_products)
     return np.vstack(correlations) * (varying[a] & varying[b])
 
 
@@ -295,11 +309,11 @@ def _statistics(features: list[Array], products: Array, weights: Array) -> Array
     differences in correlation.
     """
     total, largest = np.zeros((2, len(weights)))
-    for cut in cuts(products.shape[1], len(weights) / 16):
-        squares = (weights @ products[:, cut]) ** 2
+    for some_pairs in cuts(products.shape[1], len(weights) / _BUDGETS_AT_ONCE):
+        squares = (weights @ products[:, some_pairs]) ** 2
         total = total + squares.sum(axis=1)
         largest = np.maximum(largest, squares.max(axis=1, initial=0))
-    column_statistics = [((weights @ each) ** 2).sum(axis=1) for each in features]
+    column_statistics = [((weights @ sums) ** 2).sum(axis=1) for sums in features]
     return np.array([*column_statistics, total / max(products.shape[1], 1), largest])
 
 

@@ -9,6 +9,10 @@ from scipy.linalg import eigh
 
 from mmd_scale.types import Array
 
+# A ratio of variances is taken for rounding error if it is no more than either of these.
+_LEAST_RELATIVE_RATIO = 1e-10  # of the largest ratio
+_LEAST_RATIO = 1e-20  # the ratios fall as one over the number of rows, and no data has so many
+
 
 class Calibration(NamedTuple):
     """The posterior is exp(-alpha L(centre + correction (theta - centre))) times the prior.
@@ -29,11 +33,11 @@ def calibrate(hessian: Array, covariance: Array, used: Array) -> Calibration | N
     """
     block = np.ix_(used, used)
     try:
+        # Along each axis, the ratio is the covariance over the inverse Hessian. The least is first.
         ratios, axes = eigh(covariance[block], hessian[block], type=2)
     except np.linalg.LinAlgError:
         return None
-    # A ratio this far under the largest is rounding, and so is one that no count of rows gives.
-    if not used.any() or ratios[0] <= max(1e-10 * ratios[-1], 1e-20):
+    if not used.any() or ratios[0] <= max(_LEAST_RELATIVE_RATIO * ratios[-1], _LEAST_RATIO):
         return None
     alpha = 1 / np.exp(np.log(ratios).mean())
     correction = np.eye(len(used))

@@ -12,7 +12,7 @@ from mmd_scale.types import Array, Function
 
 
 class _Cut(NamedTuple):
-    """From an ``iteration`` on, a start's loss must be within a share ``lead`` of the best."""
+    """From an ``iteration`` on, a start's loss may exceed the best by only a share ``lead``."""
 
     iteration: int
     lead: float
@@ -21,6 +21,11 @@ class _Cut(NamedTuple):
 _FIRST_CUT = _Cut(10, 0.5)  # BFGS finds its valley in about 10 iterations
 _SECOND_CUT = _Cut(40, 0.02)  # and is near the bottom by 40
 _ARMIJO = 1e-4  # the usual share of the predicted gain that a step must make
+# A step is shortened by this factor after a failure, and lengthened by it after a success.
+_BACKTRACK = 4
+# BFGS divides by the product of a step and the gradient's change, so it needs the cosine between
+# them to be clear of rounding. This is about the root of a float's precision.
+_LEAST_COSINE = 1e-8
 _MEAN_DECAY = 0.9  # Adam's mean gradient remembers about 10 steps
 _SQUARE_DECAY = 0.99  # and its mean square about 100
 # Adam's first step, in theta. As they then fall, 1,500 steps add up to 45 units of theta.
@@ -31,7 +36,8 @@ _FULL_STEPS = 20  # after about this many, its steps fall as one over the root o
 class Minima(NamedTuple):
     """Where descents ended, the loss there, and whether they stopped of their own accord.
 
-    With a first axis of groups, an infinite loss fills the places of a group that has fewer.
+    The shapes are (minima, p), (minima,) and (minima,), perhaps after a first axis of groups. A
+    group with fewer minima than the others is padded with infinite losses.
     """
 
     thetas: Array
@@ -73,12 +79,13 @@ def descend(
     loss_size = np.maximum(np.abs(np.nan_to_num(losses, posinf=1.0)), TINY_ROOT)
     first_inverse = np.eye(p) / loss_size[:, None, None] / 2 if inverse is None else inverse
     inverses = np.broadcast_to(first_inverse * np.outer(mask, mask), (count, p, p)).copy()
-    step_shares = np.ones(count)
+    step_shares = np.ones(count)  # of the full quasi-Newton step, which each start tries next
     active = np.flatnonzero(np.isfinite(losses))
     inverses = inverses[active]  # of the active starts alone, so that they change in place
     for iteration in range(iterations):
         move = -(inverses @ gradients[active, :, None])[..., 0] * step_shares[active, None]
-        going = -(move * gradients[active]).sum(axis=1) > tolerance * np.abs(losses[active])
+        predicted_gain = -(move * gradients[active]).sum(axis=1)
+        going = predicted_gain > tolerance * np.abs(losses[active])
         if races is not None:
             going &= _in_the_race(losses, races, iteration)[active]
         if not going.all():
@@ -87,9 +94,12 @@ def descend(
             break
         move /= np.maximum(np.abs(move).max(axis=1, keepdims=True), 1.0)
         new_losses, new_gradients = function(thetas[active] + move, active)
-        better = new_losses <= losses[active] + _ARMIJO * (move * gradients[active]).sum(axis=1)
+        required_gain = -_ARMIJO * (move * gradients[active]).sum(axis=1)
+        better = new_losses <= losses[active] - required_gain
         step_shares[active] = np.where(
-            better, np.minimum(4 * step_shares[active], 1), step_shares[active] / 4
+            better,
+            np.minimum(_BACKTRACK * step_shares[active], 1),
+            step_shares[active] / _BACKTRACK,
         )
         moved = active[better]
         new_gradients = new_gradients[better] * mask
@@ -128,13 +138,17 @@ def _bfgs_update(inverses: Array, move: Array, gradient_change: Array) -> Array:
     Where the loss does not curve up they are tripled instead, so that the steps grow.
     """
     curvature = (move * gradient_change).sum(axis=1)
-    convex = curvature > 1e-8 * np.sqrt((move**2).sum(axis=1) * (gradient_change**2).sum(axis=1))
-    scaled = move / np.where(convex, curvature, 1.0)[:, None]
-    pulled = (inverses @ gradient_change[..., None])[..., 0]
-    # The update is the outer product of ``scaled`` and this vector, plus its transpose.
-    half_term = (move + scaled * np.vecdot(gradient_change, pulled)[:, None]) / 2 - pulled
+    norm_products = np.sqrt((move**2).sum(axis=1) * (gradient_change**2).sum(axis=1))
+    convex = curvature > _LEAST_COSINE * norm_products
+    scaled_move = move / np.where(convex, curvature, 1.0)[:, None]
+    predicted_move = (inverses @ gradient_change[..., None])[..., 0]
+    quadratic_form = np.vecdot(gradient_change, predicted_move)[:, None]
+    # The update is the outer product of ``scaled_move`` and this vector, plus its transpose.
+    half_term = (move + scaled_move * quadratic_form) / 2 - predicted_move
     half_term[~convex] = 0.0
-    inverses += np.stack([scaled, half_term], axis=2) @ np.stack([half_term, scaled], axis=1)
+    inverses += np.stack([scaled_move, half_term], axis=2) @ np.stack(
+        [half_term, scaled_move], axis=1
+    )
     inverses[~convex] *= 3
     return inverses
 
@@ -146,19 +160,21 @@ def distinct(minima: Minima, apart: float = 0.05) -> Minima:
     that stop early in one flat valley end about that far from each other.
     """
     if minima.values.ndim == 1:
-        return take_each(distinct(take_each(minima, None), apart), 0)
+        as_one_group = take_each(minima, None)
+        return take_each(distinct(as_one_group, apart), 0)
     thetas, values, settled = best_first(minima)
     for k in range(1, values.shape[1]):
         near = np.abs(thetas[:, :k] - thetas[:, k, None]).max(axis=2) <= apart
-        values[(near & np.isfinite(values[:, :k])).any(axis=1), k] = np.inf
+        repeats_a_better = (near & np.isfinite(values[:, :k])).any(axis=1)
+        values[repeats_a_better, k] = np.inf
     return best_first(Minima(thetas, values, settled))
 
 
 def best_first(minima: Minima) -> Minima:
-    """Return each group's minima in the order of their losses, in as few places as hold them."""
+    """Return each group's minima in the order of their losses, with no needless padding."""
     order = np.argsort(minima.values, axis=1, kind="stable")
-    order = order[:, : np.isfinite(minima.values).sum(axis=1).max()]
-    return Minima(*(pick(each, order) for each in minima))
+    most_minima = np.isfinite(minima.values).sum(axis=1).max()
+    return Minima(*(pick(field, order[:, :most_minima]) for field in minima))
 
 
 def adam(gradient: Callable[[Array], Array], start: Array, steps: int = 1500) -> Array:

@@ -18,7 +18,7 @@ from mmd_scale.results.verdict import Verdict
 
 # So many of a file's first rows are read to tell whether a column was written in single precision.
 # A double with a fraction is hardly ever exact in single precision, so a few rows would do.
-_HEAD = 1024
+_HEAD_ROWS = 1024
 
 
 def verdict_on(
@@ -76,7 +76,10 @@ def _frame_width(sample: Any) -> int:
 
 
 def _holds_numbers(sample: Any) -> bool:
-    """Return whether a sample holds only numbers. Objects do unless some are text or dates."""
+    """Return whether a sample holds only numbers.
+
+    Python objects count as numbers unless some of them are text or dates.
+    """
     if isinstance(sample, Summarised | Labelled):
         return True
     if is_frame(sample):
@@ -85,8 +88,8 @@ def _holds_numbers(sample: Any) -> bool:
     kind = getattr(getattr(sample, "dtype", None), "kind", "f")
     if isinstance(sample, list | tuple) or (kind == "O" and not dask.is_dask_collection(sample)):
         types = set(map(type, np.asarray(sample, object).flat))
-        return not any(issubclass(each, str | bytes | date | np.datetime64) for each in types)
-    return kind not in "OUSTMm"
+        return not any(issubclass(cls, str | bytes | date | np.datetime64) for cls in types)
+    return kind not in "OUSTMm"  # objects, three kinds of text, dates and durations
 
 
 def _on_whole_rows(
@@ -108,23 +111,24 @@ def _rounded_alike(samples: list[Any]) -> list[Any]:
 
     Otherwise the test could find a difference that is only one of rounding.
     """
-    x_types, y_types = types = [_float_types(sample) for sample in samples]
+    types = [_float_types(sample) for sample in samples]
+    x_types, y_types = types
     if len(x_types) != len(y_types) or x_types == y_types or not x_types:
         return samples
     coarse = [min(pair, key=lambda dtype: dtype.itemsize) for pair in zip(*types, strict=True)]
     return [
-        sample if own_types == coarse else _cast(sample, coarse)
-        for sample, own_types in zip(samples, types, strict=True)
+        sample if sample_types == coarse else _cast(sample, coarse)
+        for sample, sample_types in zip(samples, types, strict=True)
     ]
 
 
-def _float_types(sample: Any) -> list[Any]:
+def _float_types(sample: Any) -> list[np.dtype[Any]]:
     """Return each column's type of float, which is a double for a column of any other type.
 
     A file's reader has made every column a double, so its first values show which were single.
     """
     if isinstance(sample, Labelled):
-        head = np.asarray(sample.values[:_HEAD], float)
+        head = np.asarray(sample.values[:_HEAD_ROWS], float)
         with np.errstate(over="ignore"):
             single = ((head.astype(np.float32) == head) | np.isnan(head)).all(axis=0)
         single &= (head % 1 > 0).any(axis=0)  # whole numbers show nothing
@@ -135,10 +139,10 @@ def _float_types(sample: Any) -> list[Any]:
         dtypes = [sample.dtype] * (sample.shape[1] if sample.ndim > 1 else 1)
     else:
         dtypes = []
-    return [np.dtype(f"f{each.itemsize}" if each.kind == "f" else "f8") for each in dtypes]
+    return [np.dtype(f"f{dtype.itemsize}" if dtype.kind == "f" else "f8") for dtype in dtypes]
 
 
-def _cast(sample: Any, types: list[Any]) -> Any:
+def _cast(sample: Any, types: list[np.dtype[Any]]) -> Any:
     """Return a sample with its columns rounded to the given types of float, where it can be."""
     if isinstance(sample, Labelled):
         single = np.array([dtype.itemsize < 8 for dtype in types])

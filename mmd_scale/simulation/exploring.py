@@ -1,4 +1,10 @@
-"""The search that replaces a black box by its linearisation, and notes on how that went."""
+"""The search that replaces a black box by its linearisation, and notes on how that went.
+
+A *black box* is a simulator that has no derivatives, and a *call* is one run of it. Rows are
+compared by their mean *features*, which come from the kernel at a few ``Landmarks``. ``evolving``
+searches the whole range of theta, and ``stepping`` then descends from the best thetas, one
+``Round`` of calls at a time. The last round gives the slopes.
+"""
 
 from __future__ import annotations
 
@@ -43,12 +49,12 @@ _LONGEST_CALL = 2**20
 
 def mean_features(landmarks: Landmarks, rows: Rows) -> Array:
     """Return the weighted mean of the rows' features, in one pass."""
-    return (
-        rows.reduce(functools.partial(_block_features, landmarks), "features") / rows.total_weight
-    )
+    totals = rows.reduce(functools.partial(_block_features, landmarks), "features")
+    return totals / rows.total_weight
 
 
 def _block_features(landmarks: Landmarks, block: Block) -> Array:
+    """Return the weighted sum of the features of a block's rows."""
     return landmarks.total(block.x, block.weight)
 
 
@@ -60,11 +66,13 @@ def explored(problem: Problem) -> Problem:
     calls = Calls(model)
     rng = np.random.default_rng([model.units.seed, _STREAM])
     contaminated = problem.contamination.estimated
-    best, widths = evolving.population(calls, problem.rows.subsample, contaminated, rng)
+    best_thetas, searched_widths = evolving.population(
+        calls, problem.rows.subsample, contaminated, rng
+    )
     failures_in_search = len(calls.failures)
-    linear = np.array([p.linear for p, _ in model.space.free])
-    widest = np.where(linear, np.maximum(widths, best.std(axis=0)), _WIDEST)
-    simulated = _rows_at(calls, best)
+    linear = np.array([parameter.linear for parameter, _ in model.space.free])
+    longest_axes = np.where(linear, np.maximum(searched_widths, best_thetas.std(axis=0)), _WIDEST)
+    simulated = _rows_at(calls, best_thetas)
     if model.definition._inputs:  # a simulator with covariates
         good_rows = _near_a_simulated_row(problem.rows.as_one_block().x, simulated)
         model = calls.model = model.changed(good_rows=good_rows)
@@ -73,7 +81,7 @@ def explored(problem: Problem) -> Problem:
     landmarks = Landmarks.among(model.units.kernel, np.concatenate(simulated), rng)
     data_features = mean_features(landmarks, problem.rows)
     experiment = Experiment(calls, landmarks, data_features, contaminated, rng)
-    last, converged = stepping.descend(experiment, best, widest)
+    last, converged = stepping.descend(experiment, best_thetas, longest_axes)
     open_shift = stepping.open_shift(experiment, last, linear)
 
     model = _linearise(model, landmarks, last, linear, open_shift)
@@ -85,9 +93,9 @@ def explored(problem: Problem) -> Problem:
     return replace(problem, model=model, notes=(*problem.notes, *notes), check_order=check_order)
 
 
-def _rows_at(calls: Calls, best: Array) -> Array:
+def _rows_at(calls: Calls, best_thetas: Array) -> Array:
     """Return the rows of some calls at the best thetas, as (calls, rows, columns)."""
-    results = calls(best[:_LANDMARK_CALLS], np.asarray)
+    results = calls(best_thetas[:_LANDMARK_CALLS], np.asarray)
     rows = [simulated for simulated in results if simulated is not None]
     if not rows:
         raise ValueError(f"simulate fails too often: {calls.failures[-1]}")
@@ -109,11 +117,16 @@ def _linearise(
 ) -> BlackBox:
     """Return the model linearised at the last round, with theta measured from that round's centre.
 
-    The slopes are 0 in the directions that the calls left undetermined.
+    The slopes are 0 in the directions that the calls left undetermined. ``linear`` is a mask of
+    the coordinates that are neither logarithms nor logits. ``open_shift`` is as in
+    ``Linearisation``.
     """
     undetermined = last.undetermined()
-    to_z = np.linalg.inv(last.axes)
-    halves = last.halves @ (np.eye(len(linear)) - undetermined @ undetermined.T) @ to_z
+    theta_to_radii = np.linalg.inv(last.axes)
+    onto_determined = np.eye(len(linear)) - undetermined @ undetermined.T
+    halves = (
+        last.halves @ onto_determined @ theta_to_radii
+    )  # two independent estimates of theta's slopes
     # Each coordinate gets the unit in which, as in other models, a step of 1 changes the law by
     # about its own size.
     relative_slopes = np.linalg.norm(halves.mean(axis=0), axis=0) / _features_norm(last)
@@ -126,7 +139,7 @@ def _linearise(
         excess=noise.T @ noise,
         calls=last.calls,
         moments=last.moments,
-        reach=to_z * spreads,
+        reach=theta_to_radii * spreads,
         open_shift=open_shift,
     )
     origins_and_spreads = zip(last.centre.tolist(), spreads.tolist(), strict=True)
@@ -170,12 +183,13 @@ def _notes_on_the_length(model: BlackBox, calls: Calls, last: Round) -> Iterator
     """Yield a note if one call as long as the data has another law than the shorter calls."""
     if model.units.n <= model.length or not calls.left:
         return
-    long = min(model.units.n, _LONGEST_CALL)
-    (features,) = calls(last.centre[None], model.landmarks.mean, size=long)
+    long_length = min(model.units.n, _LONGEST_CALL)
+    (features,) = calls(last.centre[None], model.landmarks.mean, size=long_length)
     if features is None:
         return
-    if np.linalg.norm(features - last.mean) / _features_norm(last) > _chance_gap(last):
-        yield note("length-dependent", long=long, short=model.length)
+    gap = np.linalg.norm(features - last.mean) / _features_norm(last)
+    if gap > _chance_gap(last):
+        yield note("length-dependent", long=long_length, short=model.length)
 
 
 def _notes_on_the_fit(model: BlackBox, last: Round) -> Iterator[Note]:
