@@ -28,7 +28,7 @@ _MATCHED = 1e-6  # a sum of squared gaps under which moments count as matched: e
 _STREAM = 0xBA  # an arbitrary tag that keeps these random numbers apart from the seed's others
 
 
-def _mean(rows: Rows, function: Callable[[Array], Array]) -> Any:
+def _mean(rows: Rows, function: Callable[[Array], Array]) -> Array:
     """Return the mean over the rows of a function of a block of them, in one pass."""
     return rows.reduce(lambda block: function(block.x).sum(axis=0), "likelihood") / rows.count
 

@@ -77,7 +77,7 @@ def _describe(value: Any) -> Any:
     return repr(value.item() if isinstance(value, np.generic) else value)
 
 
-def _describe_table(table: Frame) -> Any:
+def _describe_table(table: Frame) -> list[Any]:
     """Return a table's column names, the orders of its categories, and the hash of its rows."""
     orders = {
         str(name): list(map(repr, dtype.categories))
@@ -88,7 +88,7 @@ def _describe_table(table: Frame) -> Any:
     return [list(map(str, table.columns)), orders, _hash_parts(_table_hash, parts)]
 
 
-def _describe_array(array: Any) -> Any:
+def _describe_array(array: Any) -> list[Any]:
     """Return the shape of an array's rows, and the hash of its values in row order."""
     if not dask.is_dask_collection(array):
         step = max(1, _TILE // max(math.prod(array.shape[1:]), 1))

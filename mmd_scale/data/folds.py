@@ -45,12 +45,15 @@ class FoldAssignment:
         keys[::2] |= np.uint64(1)  # the multipliers, which must be odd
         return dealt(start, length, self.n, self.size, self.count, tuple(keys))
 
-    def summarise(self, block: Block) -> Any:
-        """Return a block's summary by fold or, with no grid, its rows with their folds' numbers."""
+    def summarise(self, block: Block) -> Summary | Block | None:
+        """Return a block's summary by fold or, with no grid, its rows with their folds' numbers.
+
+        The result is None if the summary would have too many points.
+        """
         block = Block(block.x, None, {FOLD: self.folds(block.start, len(block.x))})
         return self.grid.summarise(block, self.count + 1) if self.grid else block
 
-    def merge(self, group: Sequence[Any]) -> Any:
+    def merge(self, group: Sequence[Any]) -> Summary | Block | None:
         """Return several results of ``summarise`` as one."""
         return Summary.merge(group) if self.grid else Block.joined(group)
 

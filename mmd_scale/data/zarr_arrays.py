@@ -57,7 +57,7 @@ def zarr_coding(stored: zarr.Array) -> dict[str, Any]:
     return coding
 
 
-def _own_fill(stored: zarr.Array) -> Any:
+def _own_fill(stored: zarr.Array) -> float | None:
     """Return the value in an array's cells that were never written, if it marks them as missing.
 
     NaN needs no mark, and 0 is zarr's default and a real count.

@@ -38,13 +38,13 @@ def without_by(call: Any) -> ast.expr | None:
     text = ast.unparse(call)
     if len(call.args) != 1:
         raise ValueError(f"formula: {text} must smooth one covariate, and name its other arguments")
-    unknown = [each.arg for each in call.keywords if each.arg not in _OPTIONS]
+    unknown = [keyword.arg for keyword in call.keywords if keyword.arg not in _OPTIONS]
     if unknown:
         raise ValueError(
             f"formula: s() has no argument {unknown[0]!r}. It takes {', '.join(_OPTIONS)}"
         )
-    by = next((each.value for each in call.keywords if each.arg == "by"), None)
-    call.keywords = [each for each in call.keywords if each.arg != "by"]
+    by = next((keyword.value for keyword in call.keywords if keyword.arg == "by"), None)
+    call.keywords = [keyword for keyword in call.keywords if keyword.arg != "by"]
     return by
 
 
@@ -55,7 +55,7 @@ def columns(x: Any, _state: dict[str, Any], **options: Any) -> dict[int, Array]:
     """
     x = np.asarray(x, float)
     if not _state:
-        _state |= _learnt(_different_values(x), **options)
+        _state |= _learn_basis(_different_values(x), **options)
         means = _spline(_state["knots"], _state["coefficients"], _state["cyclic"], x).mean(axis=0)
         _state["coefficients"] -= means  # so that the intercept is the curve's mean over the rows
     basis = _spline(_state["knots"], _state["coefficients"], _state["cyclic"], x)
@@ -66,7 +66,8 @@ def _different_values(x: Array) -> Array:
     """Return the different values, sorted. Those such as 0.3 and 0.1 + 0.2 count as one."""
     low, middle, high = np.quantile(x, [0.1, 0.5, 0.9])
     spread = (high - low) or np.ptp(x) or 1.0
-    _, places = np.unique(np.round((x - middle) / (_RESOLUTION * spread)), return_index=True)
+    rounded = np.round((x - middle) / (_RESOLUTION * spread))
+    _, places = np.unique(rounded, return_index=True)
     return x[places]
 
 
@@ -74,7 +75,7 @@ def _spline(knots: Array, values: Array, cyclic: bool, x: Array, order: int = 0)
     """Return, at x, the cubic splines that have some ``values`` at the knots, as (point, spline).
 
     ``order`` is that of the derivative. Beyond the knots a ``cyclic`` spline repeats, and any other
-    goes on straight. There, only order 0 is right for the latter.
+    goes on straight. The derivatives of such a spline are right only between the knots.
     """
     from scipy.interpolate import CubicSpline
 
@@ -88,7 +89,7 @@ def _spline(knots: Array, values: Array, cyclic: bool, x: Array, order: int = 0)
     return heights
 
 
-def _learnt(
+def _learn_basis(
     x: Array, k: Any = SIZE, bs: Any = "cr", cyclic: Any = False, period: Any = None
 ) -> dict[str, Any]:
     """Return the knots, at quantiles of the different values, and each column's values there.
@@ -137,7 +138,8 @@ def _values_at_knots(knots: Array, grid: Array, cyclic: bool) -> Array:
 
     # The second derivative is straight between knots, so two Gauss points integrate its square.
     gaps = np.diff(knots)
-    points = (knots[:-1] + gaps * (0.5 + np.array([[-1], [1]]) / 12**0.5)).ravel()
+    gauss_nodes = 0.5 + np.array([[-1], [1]]) / 12**0.5  # on an interval from 0 to 1
+    points = (knots[:-1] + gaps * gauss_nodes).ravel()
     penalty_root = _spline(knots, identity, cyclic, points, 2) * np.sqrt(np.tile(gaps, 2))[:, None]
     # The singular values, from the largest, are the roots of those integrals, up to a constant.
     _, roughness, axes = np.linalg.svd(penalty_root @ orthonormal, full_matrices=False)

@@ -32,7 +32,9 @@ if TYPE_CHECKING:
 IN_MEMORY = 2**22
 
 
-def stacked(loaders: Sequence[Callable[[], Array]], lengths: Sequence[int], d: int) -> Any:
+def stacked(
+    loaders: Sequence[Callable[[], Array]], lengths: Sequence[int], d: int
+) -> MaybeLazyArray:
     """Return the loaders' blocks of rows as one matrix, which is lazy unless it is small."""
     if sum(lengths) * d <= IN_MEMORY:
         return np.concatenate([np.empty((0, d)), *(load() for load in loaders)])

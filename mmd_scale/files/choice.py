@@ -84,7 +84,7 @@ class Choice:
                 values[key] = float(text) if is_number(text) else text
         return values
 
-    def keys(self, frame: Frame) -> Any:
+    def keys(self, frame: Frame) -> Frame | None:
         """Return the frame's columns that group the rows, or None if there are none."""
         return frame[self.by] if self.by else None
 

@@ -142,7 +142,7 @@ def codes_at(cells: Array, wanted: Array) -> Array:
 
 def _work_on_piece(
     work: Callable[..., Any], make: Callable[..., Piece], count: int, *rest: Any
-) -> Any:
+) -> list[Any]:
     """Return one task's result, as a list of one item.
 
     The first ``count`` of ``rest`` go to ``make``, and the others follow its piece into ``work``.

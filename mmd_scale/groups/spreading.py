@@ -12,19 +12,21 @@ from xarray.core import indexing
 from mmd_scale.groups.base import Groups, codes_at
 from mmd_scale.types import Array
 
-# An array stays sparse only if in full it has this many more numbers than twice its groups' own.
-# A smaller one costs less to hold in full than to look up on each read.
+# An array is held in full if that takes at most twice the numbers that its groups have, plus this
+# many. So small an array costs less to hold than to look up on each read.
 _FEW_NUMBERS = 2**16
 
 
-def spread(groups: Groups, values: Array, blank: Array) -> Any:
+def spread(groups: Groups, values: Array, blank: Array) -> Array | indexing.MemoryCachedArray:
     """Return an array for xarray over the groups' axes, with ``blank`` where there is no group.
 
+    ``values`` has a row for each group, and the result has the shape (*groups.shape, *row shape).
     Where most places are empty, as under nested keys, only the parts that are read get laid out.
     """
     if len(values) == math.prod(groups.shape):
         return values.reshape((*groups.shape, *values.shape[1:]))
-    rows = np.concatenate([values, np.full((1, *values.shape[1:]), blank, values.dtype)])
+    blank_row = np.full((1, *values.shape[1:]), blank, values.dtype)
+    rows = np.concatenate([values, blank_row])
     lazy: Any = indexing.LazilyIndexedArray(_Sparse(groups.shape, groups.cells, rows))
     if lazy.size <= 2 * rows.size + _FEW_NUMBERS:
         return np.asarray(lazy)
@@ -52,5 +54,6 @@ class _Sparse(BackendArray):
         mesh = np.ix_(*map(np.atleast_1d, places))
         group_axes = len(self.axes)
         wanted = np.ravel_multi_index(mesh[:group_axes], self.axes)
-        selected = self.rows[codes_at(self.cells, wanted), *mesh[group_axes:]]
-        return selected.reshape([len(each) for each in places if np.ndim(each)])
+        row_numbers = codes_at(self.cells, wanted)  # -1, the blank row, where there is no group
+        selected = self.rows[row_numbers, *mesh[group_axes:]]
+        return selected.reshape([len(on_axis) for on_axis in places if np.ndim(on_axis)])

@@ -142,7 +142,7 @@ def _priors_to_record(priors: Mapping[str, Any] | None) -> dict[str, Any]:
     return {name: _prior_to_record(law) for name, law in (priors or {}).items()}
 
 
-def _prior_to_record(law: Any) -> Any:
+def _prior_to_record(law: Any) -> list[Any] | str:
     """Return a prior's family and numbers, without the address that its ``repr`` may hold."""
     if hasattr(law, "dist"):
         return [law.dist.name, law.args, law.kwds]

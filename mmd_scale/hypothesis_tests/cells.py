@@ -262,7 +262,7 @@ def _coarser_unit(samples: Sequence[pd.Series]) -> str:
     return min((each.dt.unit for each in times), key=_UNITS.index)
 
 
-def _coarser_float(samples: Sequence[pd.Series]) -> Any:
+def _coarser_float(samples: Sequence[pd.Series]) -> type:
     """Return the coarsest type of float that any sample has, or may have had before it was read.
 
     A sample of floats counts as float32 if that type holds all its values exactly, unless they are

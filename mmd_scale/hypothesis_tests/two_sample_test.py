@@ -108,13 +108,13 @@ class TwoSampleTest:
         sides = as_two_samples(x, y, nan_policy)[::order]
         summary = next((data for data in (x, y) if isinstance(data, Summarised)), None)
         sides, bandwidth, factors = self._with_bandwidths(sides)
-        grid, cells = self._choose_grid(sides, bandwidth, factors, summary)
+        grid, stored_cells = self._choose_grid(sides, bandwidth, factors, summary)
         if grid:
             factors = self._factors_served_by(grid, bandwidth, factors)
 
         counts = [rows.count for rows in (sides[:1] if summary else sides)]
         assignments = self.fold_assignments(counts, grid)
-        sides, folds = _deal_into_folds(sides, assignments, cells)
+        sides, folds = _deal_into_folds(sides, assignments, stored_cells)
         sums = fold_sums(folds, self.kernel, bandwidth, factors)
         sizes = [assignment.sizes for assignment in assignments]
         if summary:  # which is one fold
@@ -130,9 +130,10 @@ class TwoSampleTest:
         notes = self._dependence_notes(sides, assignments, sums[decision.rung])
         sides = sides[::order]
         notes += unequal_gaps([(rows.count, rows.left_out) for rows in sides])
-        signed = Block(folds.points, order * folds.weights @ weights)
-        samples = sides[0].subsample, sides[1].subsample
-        witness = Witness.of(signed, self.kernel, bandwidth * factors[decision.rung], samples)
+        x_less_y = Block(folds.points, order * folds.weights @ weights)
+        subsamples = sides[0].subsample, sides[1].subsample
+        chosen_bandwidth = bandwidth * factors[decision.rung]
+        witness = Witness.of(x_less_y, self.kernel, chosen_bandwidth, subsamples)
         return Outcome(
             decision.statistic, decision.pvalue, witness, self.permutations, sides, notes
         )
@@ -145,7 +146,8 @@ class TwoSampleTest:
         given = None
         if self.bandwidth is not None:
             given = bandwidths.given(self.bandwidth, sides[0].d, sides[0].columns)
-        if given is None or any(rows.lengths is None or rows.cleaner.omit for rows in sides):
+        uncounted = any(rows.lengths is None or rows.cleaner.omit for rows in sides)
+        if given is None or uncounted:
             sides = [rows if rows.totals else survey(rows)[0] for rows in sides]
         if given is not None:
             return sides, given, np.ones(1)
@@ -171,8 +173,9 @@ class TwoSampleTest:
         d = sample.shape[1]
         columns = sample[:_ROWS_FOR_A_SPREAD].T
         spreads = np.array([bandwidths.sigma(column) or 1.0 for column in columns])
+        powers = _POWERS_FOR_ONE if d == 1 else _POWERS_FOR_SEVERAL
         # Two rows of a standard normal law lie about sqrt(2 d) apart.
-        return spreads * np.sqrt(2 * d), 2.0 ** (_POWERS_FOR_ONE if d == 1 else _POWERS_FOR_SEVERAL)
+        return spreads * np.sqrt(2 * d), 2.0**powers
 
     def _choose_grid(
         self, sides: list[Rows], bandwidth: Array, factors: Array, stored: Summarised | None
@@ -193,8 +196,9 @@ class TwoSampleTest:
             aim = _FINEST_TOLERANCE[d - 1]
             # In three columns the narrowest bandwidth would take too many cells.
             finest = bandwidth * (factors[1] if d == 3 else factors[0])
-        cells = stored.serving(self.kernel, finest, aim, np.inf) if stored else None
-        return cells.grid if cells else Grid.within(aim, self.kernel, finest), cells
+        stored_cells = stored.serving(self.kernel, finest, aim, np.inf) if stored else None
+        grid = stored_cells.grid if stored_cells else Grid.within(aim, self.kernel, finest)
+        return grid, stored_cells
 
     def fold_assignments(self, counts: list[int], grid: Grid | None) -> list[FoldAssignment]:
         """Return how each sample's rows are dealt into folds.
@@ -219,7 +223,10 @@ class TwoSampleTest:
     def _dependence_notes(
         self, sides: list[Rows], assignments: list[FoldAssignment], sums: Array
     ) -> list[Note]:
-        """Return a note if the rows, or in a serial test the folds, depend on their neighbours."""
+        """Return a note if the rows, or in a serial test the folds, depend on their neighbours.
+
+        ``sums`` are the kernel's sums between folds at the chosen bandwidth, as (fold, fold).
+        """
         if self.serial is None:
             names = [rows.cleaner.name for rows in sides if order_effect(rows) > 1]
             return [note("dependent-sample", name=" and ".join(names))] if names else []
@@ -230,7 +237,8 @@ class TwoSampleTest:
             whole_folds = slice(first, first + assignment.count)
             first = whole_folds.stop + 1  # past the fold of this sample's remainder
             correlation = permutation.neighbour_correlation(sums[whole_folds, whole_folds])
-            if correlation > max(_STILL_CORRELATED, 2 / assignment.count**0.5 - _ALLOWANCE):
+            two_errors = 2 / assignment.count**0.5
+            if correlation > max(_STILL_CORRELATED, two_errors - _ALLOWANCE):
                 return [note("dependent-folds", rows=assignment.size)]
         return []
 
@@ -246,9 +254,9 @@ def unequal_gaps(counts: list[tuple[int, int]]) -> list[Note]:
     ``counts`` has each sample's numbers of rows that were used and that were left out.
     """
     totals = np.sum(counts, axis=1)
-    gaps = np.array(counts)[:, 1]
-    shares = gaps / totals
-    pooled_share = gaps.sum() / totals.sum()
+    left_out = np.array(counts)[:, 1]
+    shares = left_out / totals
+    pooled_share = left_out.sum() / totals.sum()
     stderr = (pooled_share * (1 - pooled_share) * (1 / totals).sum()) ** 0.5
     if np.ptp(shares) <= max(_UNEQUAL, _CLEAR_ERRORS * stderr):
         return []
@@ -256,9 +264,12 @@ def unequal_gaps(counts: list[tuple[int, int]]) -> list[Note]:
 
 
 def _deal_into_folds(
-    sides: list[Rows], assignments: list[FoldAssignment], cells: Summary | None
+    sides: list[Rows], assignments: list[FoldAssignment], stored_cells: Summary | None
 ) -> tuple[list[Rows], Folds]:
-    """Return the samples and their folds, in one pass that also surveys any unsurveyed sample."""
+    """Return the samples and their folds, in one pass that also surveys any unsurveyed sample.
+
+    ``stored_cells`` is the stored summary, if a sample is one. It becomes the last fold.
+    """
     sides = list(sides)
     dealt = []
     for k, assignment in enumerate(assignments):
@@ -267,15 +278,16 @@ def _deal_into_folds(
         else:
             sides[k], side_folds = survey(sides[k], assignment)
             dealt.append(side_folds)
-    counts = [assignment.count + 1 for assignment in assignments] + ([1] if cells else [])
+    fold_counts = [assignment.count + 1 for assignment in assignments]
+    if stored_cells:
+        fold_counts.append(1)
     if not assignments[0].grid:
-        return sides, Folds.of_rows(dealt, counts)
-    folds = Folds.of_summaries(dealt + ([cells] if cells else []), counts)
+        return sides, Folds.of_rows(dealt, fold_counts)
+    folds = Folds.of_summaries(dealt + ([stored_cells] if stored_cells else []), fold_counts)
     if folds:
         return sides, folds
-    if cells:
+    if stored_cells:
         raise ValueError("the rows are too spread out to be tested against a summary")
     # The summaries would have too many points, so the rows themselves are dealt.
-    return _deal_into_folds(
-        sides, [replace(assignment, grid=None) for assignment in assignments], None
-    )
+    without_grids = [replace(assignment, grid=None) for assignment in assignments]
+    return _deal_into_folds(sides, without_grids, None)

@@ -143,7 +143,7 @@ class QuadraticApproximation:
         """The sandwich, H^-1 J H^-1 / n."""
         return self.inverse @ self.at.score_covariance @ self.inverse / self.n
 
-    def in_errors(self, moves: Array) -> Any:
+    def in_errors(self, moves: Array) -> Array:
         """Return the largest coordinate of a move in theta, in standard errors."""
         return (np.abs(moves) / np.sqrt(np.abs(diagonal(self.covariance)) + 1e-20)).max(axis=-1)
 

@@ -21,7 +21,7 @@ from mmd_scale.store import grid as grids
 from mmd_scale.store.grid import Batch, Grid
 from mmd_scale.store.lease import Lease, writing
 
-#: From a piece of advice to the paths that workers must reach. It is given if they cannot.
+#: The paths that workers must reach. Each key is the advice to give if they cannot reach its paths.
 Needs = Mapping[str, Sequence[str]]
 
 

@@ -338,7 +338,7 @@ class Law(LossModel):
         """Return the bandwidth of each column that a named rule gives a sample of the rows."""
         return bandwidths.by_rule(rule, sample)
 
-    def mean_kernel_between_rows(self, sample: Array) -> Any:
+    def mean_kernel_between_rows(self, sample: Array) -> Array:
         """Return roughly E k(X, X') for each group, which a perfect model's E k(X, Y) would be."""
         rows = sample[:, :_PAIRED_ROWS]
         count = rows.shape[1]

@@ -59,7 +59,7 @@ class Rule(NamedTuple):
         return cls(edges, distinct, places.reshape(shape), weights.reshape(shape))
 
     @property
-    def panels(self) -> Any:
+    def panels(self) -> Array:
         """The number of panels that have any width, for each group."""
         return (self.edges < 1).sum(axis=-1)
 

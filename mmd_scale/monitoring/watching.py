@@ -1,4 +1,8 @@
-"""The test of a refit's new files against its reference."""
+"""The test for drift of a refit's new files, which are called *fresh*.
+
+The *reference* that they are tested against is a table or a summary that the job names, or else a
+sample of the earlier files' rows.
+"""
 
 from __future__ import annotations
 
@@ -35,11 +39,11 @@ def drift_of(
 ) -> tuple[Verdict | None, list[str]]:
     """Return the verdict on the ``fresh`` files, and those of them that have drifted.
 
-    There is no verdict without both new rows and a reference. ``digests`` has those of the files'
-    content, by path: the fresh files, and the earlier ones that are not marked as drifted.
+    There is no verdict without both new rows and a reference. ``digests`` maps a file's path to a
+    hash of its content, for the fresh files and the earlier ones that are not marked as drifted.
     """
     if job.reference and summaries.is_summary(job.reference):
-        return _judged(job, fresh, functools.partial(_against_a_summary, job))
+        return _find_drifted(job, fresh, functools.partial(_against_a_summary, job))
     if job.reference:
         return _drift_from_a_table(job, job.reference, fresh)
     return _drift_from_earlier_files(job, store, digests, fresh)
@@ -57,7 +61,7 @@ def _drift_from_a_table(
         if reference is None:
             return None, []
         tables = reader.read_with_columns_of(stack, reference, fresh)
-        return _judged(job, fresh, functools.partial(_verdict, job, reference, tables))
+        return _find_drifted(job, fresh, functools.partial(_verdict, job, reference, tables))
 
 
 def _drift_from_earlier_files(
@@ -70,15 +74,17 @@ def _drift_from_earlier_files(
     earlier = {file: digest for file, digest in digests.items() if file not in fresh}
     reader = Reader(job, hashes_labels=True)
     sample = ReferenceRows.of(store, reader.recipe, earlier)
-    _take_in(sample, reader, earlier)
+    _add_missing_files(sample, reader, earlier)
     if not len(sample.rows):
-        _take_in(sample, reader, {file: digests[file] for file in fresh})
+        _add_missing_files(sample, reader, {file: digests[file] for file in fresh})
         sample.save()
         return None, []
     with contextlib.ExitStack() as stack:
         reference = at_coarsest_precision(sample.table, sample.by_file)
         tables = reader.read_with_columns_of(stack, reference, fresh)
-        verdict, drifted = _judged(job, fresh, functools.partial(_verdict, job, reference, tables))
+        verdict, drifted = _find_drifted(
+            job, fresh, functools.partial(_verdict, job, reference, tables)
+        )
         for file in fresh:
             # With a drifted file in the reference, good files would later seem to drift.
             if file not in drifted and digests[file] not in sample.files:
@@ -87,12 +93,13 @@ def _drift_from_earlier_files(
     return verdict, drifted
 
 
-def _judged(
+def _find_drifted(
     job: RefitJob, fresh: list[str], test: Callable[[list[str]], Verdict | None]
 ) -> tuple[Verdict | None, list[str]]:
     """Return a test's verdict on all the new files, and those that have drifted.
 
-    If they drift together and none does alone, then all have.
+    If the files pass together, none has drifted. Otherwise each is tested alone, and if none fails
+    that test, all count as drifted.
     """
 
     def drifts(verdict: Verdict | None) -> bool:
@@ -101,8 +108,8 @@ def _judged(
     verdict = test(fresh)
     if not drifts(verdict):
         return verdict, []
-    alone = [file for file in fresh if len(fresh) > 1 and drifts(test([file]))]
-    return verdict, alone or fresh
+    drifted_alone = [file for file in fresh if len(fresh) > 1 and drifts(test([file]))]
+    return verdict, drifted_alone or fresh
 
 
 def accepted(job: RefitJob, store: str) -> bool:
@@ -113,7 +120,9 @@ def accepted(job: RefitJob, store: str) -> bool:
     return not (job.reference or locations.exists(location_beside(store)))
 
 
-def _take_in(reference_rows: ReferenceRows, reader: Reader, digests: Mapping[str, str]) -> None:
+def _add_missing_files(
+    reference_rows: ReferenceRows, reader: Reader, digests: Mapping[str, str]
+) -> None:
     """Add the files that the reference lacks, with one of them open at a time."""
     for file, digest in digests.items():
         if digest not in reference_rows.files:
@@ -144,7 +153,7 @@ def _verdict(
     # Each side that looks dependent gets this note. The new rows are called y.
     on_new_rows = note("dependent-sample", name="y")
     reference_is_dependent = any(
-        each.code == on_new_rows.code and each != on_new_rows for each in outcome.notes
+        raised.code == on_new_rows.code and raised != on_new_rows for raised in outcome.notes
     )
     if reference_is_dependent:
         outcome = compared(replace(test, serial=True), x, y, job.nan_policy)
@@ -154,8 +163,8 @@ def _verdict(
 def _against_a_summary(job: RefitJob, fresh: list[str]) -> Verdict | None:
     """Return the verdict on the fresh files against a stored summary, or None without rows.
 
-    A summary holds the fitted columns alone, and no gaps. As against a table, it is the reference
-    that says whether the rows are tested as a series.
+    A summary holds only the fitted columns, and no missing values. Unless ``serial`` is given, the
+    rows are tested as a series if the summary's rows looked dependent.
     """
     keys_for_tables = sorted({"watch", "ignore", "residuals", "nan_policy"} & job.model_fields_set)
     if keys_for_tables:

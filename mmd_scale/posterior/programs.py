@@ -56,6 +56,7 @@ def row_by_row(data: Any, settings: Settings, sampling: Sampling) -> Posterior |
 
 
 def _has_deterministic_sites(data: Array, settings: Settings) -> bool:
+    """Return whether the program records any value with ``numpyro.deterministic``."""
     with sites.in_double_precision():
         program = bound_to(settings.model, data, settings.covariates, settings.nan_policy)
         return any(site["type"] == "deterministic" for site in program.sites().values())
@@ -66,9 +67,10 @@ def _obstacle(data: Any, settings: Settings, sampling: Sampling) -> str | None:
     defaults = vars(Settings()) | vars(Sampling())
     given = vars(settings) | vars(sampling)
     for name, value in given.items():
-        unchanged = type(value) is type(defaults[name]) and value == defaults[name]
-        if name not in _ACCEPTED_OPTIONS and not unchanged and (name, value) != ("serial", False):
-            return f"takes no {name.removesuffix('_below').removesuffix('_above')}="
+        is_default = type(value) is type(defaults[name]) and value == defaults[name]
+        if name not in _ACCEPTED_OPTIONS and not is_default and (name, value) != ("serial", False):
+            option = name.removesuffix("_below").removesuffix("_above")  # as the user writes it
+            return f"takes no {option}="
     if dask.is_dask_collection(data) or dask.is_dask_collection(settings.covariates):
         return f"takes rows in memory, and at most {MOST_ROWS:,}"
     if len(data) > MOST_ROWS:
@@ -108,16 +110,18 @@ def _response(data: Any) -> Array:
 def _lacks_a_needed_value(model: Any, table: pd.DataFrame, y: Array) -> Array:
     """Return a mask of the rows that lack a value in a column that the program needs.
 
-    An array's columns have no names to leave out, so there every missing value counts.
+    A column is needed if the program fails without it. An array's columns have no names to leave
+    out, so there every missing value counts.
     """
     if isinstance(table, np.ndarray):
         return np.isnan(table.reshape(len(y), -1)).sum(axis=1) > 0
     needed = []
     complete = ~np.isnan(y) & table.notna().all(axis=1).to_numpy()
-    rows = complete if complete.any() else ~np.isnan(y)
+    trial_rows = complete if complete.any() else ~np.isnan(y)
     for name in table.columns[table.isna().any()]:
         try:
-            BoundProgram.of(model.law, model.response, table.drop(columns=name)[rows], y[rows])
+            other_columns = table.drop(columns=name)[trial_rows]
+            BoundProgram.of(model.law, model.response, other_columns, y[trial_rows])
         except Exception:  # whatever the user's code raises
             needed.append(name)
     return np.asarray(table[needed].isna().any(axis=1))

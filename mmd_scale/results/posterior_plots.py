@@ -70,11 +70,13 @@ def _draw_densities(axes: Axes, name: str, chains: Array) -> None:
     from arviz_stats.base import array_stats
 
     for chain in chains[np.isfinite(chains).all(axis=1)]:
-        if (chain % 1 == 0).all() or not np.ptp(chain):
+        is_discrete = (chain % 1 == 0).all() or not np.ptp(chain)
+        if is_discrete:
             values, counts = np.unique(chain, return_counts=True)
             axes.plot(values, counts / len(chain), marker="o", linewidth=1)
         else:
-            axes.plot(*array_stats.kde(chain)[:2], linewidth=1)
+            values, density = array_stats.kde(chain)[:2]
+            axes.plot(values, density, linewidth=1)
     axes.axvspan(*np.nanquantile(chains, [0.025, 0.975]), color=GREY, alpha=0.3, linewidth=0)
     axes.set_xlabel(name, parse_math=False)
     axes.set(yticks=[], ylim=(0, None))
@@ -115,15 +117,16 @@ def plot_predictive(
         _draw_data_sets(drawn, [(responses[:, None], outlier_share) for responses in new])
         return figure
     if _are_of_a_regression(draws, model):
-        rows, simulated = _from_a_regression(draws, chosen, model, (data, covariates), options, rng)
+        rows, simulated = _simulate_regression(
+            draws, chosen, model, (data, covariates), options, rng
+        )
         figure, drawn = histograms.of_columns(rows.subsample[:, :1], ("response",), ax)
     else:
-        rows, simulated = _from_a_law(draws, chosen, model, (data, covariates), options, rng)
+        rows, simulated = _simulate_law(draws, chosen, model, (data, covariates), options, rng)
         figure, drawn = histograms.of_columns(rows.subsample, rows.columns, ax)
     histograms.label_rows_beyond(rows, drawn)
-    _draw_data_sets(
-        drawn, [(x, values.get("contamination", outlier_share)) for x, values in simulated]
-    )
+    data_sets = [(x, values.get("contamination", outlier_share)) for x, values in simulated]
+    _draw_data_sets(drawn, data_sets)
     return figure
 
 
@@ -134,12 +137,12 @@ def _are_of_a_regression(draws: xr.DataTree, model: Any) -> bool:
     return model is None and ("coef" in draws["posterior"] or '"coef"' in draws.attrs["fixed"])
 
 
-def _from_a_regression(
+def _simulate_regression(
     draws: xr.DataTree,
     chosen: xr.Dataset,
     model: Any,
-    tables: Any,
-    options: Any,
+    tables: tuple[Any, Any],
+    options: dict[str, Any],
     rng: np.random.Generator,
 ) -> tuple[Rows, list[tuple[Array, Values]]]:
     """Return the surveyed rows, and for each ``chosen`` draw some new responses and its values.
@@ -151,9 +154,9 @@ def _from_a_regression(
     saved_design = json.loads(saved)["design"] if saved else {}
     if covariates is None and saved_design is not None and "formula" not in saved_design:
         raise ValueError("the draws are of a regression: give its covariates")
-    regression, named = restored_regression(draws, covariates, model)
-    inputs = by_row.inputs_as_fitted(regression, named, tables, options)
-    rows = survey(inputs.rows_for_model(regression, None))[0]
+    regression, option_columns = restored_regression(draws, covariates, model)
+    inputs = by_row.inputs_as_fitted(regression, option_columns, tables, options)
+    rows, _ = survey(inputs.rows_for_model(regression, None))
     split = regression.split(rows.subsample)
     # For classes, "contamination" is the share of wrong labels, which the drawn responses include.
     no_outliers = {"contamination": np.zeros(())} if regression.categorical else {}
@@ -163,17 +166,18 @@ def _from_a_regression(
     ]
 
 
-def _from_a_law(
+def _simulate_law(
     draws: xr.DataTree,
     chosen: xr.Dataset,
     model: Any,
-    tables: Any,
-    options: Any,
+    tables: tuple[Any, Any],
+    options: dict[str, Any],
     rng: np.random.Generator,
 ) -> tuple[Rows, list[tuple[Array, Values]]]:
     """Return the surveyed rows, and for each ``chosen`` draw some new rows and its values."""
-    named = json.loads(draws.attrs.get("options", "{}"))
-    rows = survey(by_row.inputs_as_fitted(None, named, tables, options).rows("omit"))[0]
+    option_columns = json.loads(draws.attrs.get("options", "{}"))
+    inputs = by_row.inputs_as_fitted(None, option_columns, tables, options)
+    rows, _ = survey(inputs.rows("omit"))
     law = resolve(model or draws.attrs["model"], json.loads(draws.attrs["fixed"]), rows.d)
     simulated = []
     for values in each_draw(law, chosen, rows.columns):

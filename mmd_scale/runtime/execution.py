@@ -203,7 +203,7 @@ class _Call:
         return self.function(*args)
 
 
-def _progress_callback(label: str, leaves: list[Delayed], report: Report) -> Any:
+def _progress_callback(label: str, leaves: list[Delayed], report: Report) -> Callback:
     """Return a callback for Dask's local schedulers, which reports how many leaves are done."""
     waiting = {leaf.key for leaf in leaves}
 

@@ -24,9 +24,7 @@ _LEAST_MASS = 0.5  # of the rows that a law must explain, since outliers are tak
 _JITTERED_ROWS = 512  # the fewest copies, which must be several times the landmarks
 _JITTER = 0.3  # the noise's length in bandwidths, within which a copy stays close to its row
 _FIRST_GENERATION_PART = 4  # the first generation takes one in this many of the search's calls
-_NEAR_START_PART = (
-    8  # one in this many of its thetas lies near the user's start, which may be wrong
-)
+_NEAR_START_PART = 8  # one in this many of its thetas is near the user's start, which may be wrong
 _NEAR_START = 0.3  # their standard deviation, in a logarithm, or as a share of the steps' unit
 _LONGEST_UNIT = 100  # bandwidths. From steps of that size a small budget still finds a location
 _MEMBERS, _MEMBERS_PER_PARAMETER = 12, 8  # in the population: a base, and more for each parameter
@@ -60,15 +58,18 @@ class Distance:
         misfit = np.linalg.norm(mass * features - self.data_features)
         kernel_distance = misfit / np.linalg.norm(self.data_features)
         quartile_gaps = np.arcsinh(np.quantile(rows, _QUARTILES, axis=0) - self.quartiles)
-        return float(
-            kernel_distance + _GUIDANCE * kernel_distance**2 * np.abs(quartile_gaps).mean()
-        )
+        guidance = _GUIDANCE * kernel_distance**2 * np.abs(quartile_gaps).mean()
+        return float(kernel_distance + guidance)
 
 
 def population(
     calls: Calls, sample: Array, contaminated: bool, rng: np.random.Generator
 ) -> tuple[Array, Array]:
-    """Return the best thetas tried, best first, and how widely each coordinate was searched."""
+    """Return the best thetas tried, best first, and how widely each coordinate was searched.
+
+    The shapes are (members, p) and (p,). A width is about a standard deviation of the first
+    generation. ``sample`` has some of the data's rows, in standard units.
+    """
     model = calls.model
     allowed = int(_BUDGET_SHARE * calls.budget)
     distance = _distance_from(sample, model, contaminated, rng)
@@ -76,8 +77,10 @@ def population(
     def distances_at(thetas: Array) -> Array:
         return np.array([np.inf if value is None else value for value in calls(thetas, distance)])
 
-    count = allowed // _FIRST_GENERATION_PART
-    thetas = np.column_stack([_first_values(model, p, count, rng) for p, _ in model.space.free])
+    first_count = allowed // _FIRST_GENERATION_PART
+    thetas = np.column_stack(
+        [_first_values(model, parameter, first_count, rng) for parameter, _ in model.space.free]
+    )
     distances = distances_at(thetas)
     low, high = np.quantile(thetas, [0.15, 0.85], axis=0)  # about one deviation each way
     widths = (high - low) / 2
@@ -85,14 +88,16 @@ def population(
         raise ValueError(
             f"simulate(theta, rng, n) failed in each of {len(thetas)} calls: {calls.failures[0]}"
         )
-    size = min(_MEMBERS + _MEMBERS_PER_PARAMETER * model.space.size, allowed // _LEAST_GENERATIONS)
+    wanted_size = _MEMBERS + _MEMBERS_PER_PARAMETER * model.space.size
+    population_size = min(wanted_size, allowed // _LEAST_GENERATIONS)
     while True:
-        survivors = np.argsort(distances, kind="stable")[: min(size, np.isfinite(distances).sum())]
+        survivor_count = min(population_size, np.isfinite(distances).sum())
+        survivors = np.argsort(distances, kind="stable")[:survivor_count]
         thetas, distances = thetas[survivors], distances[survivors]
-        if calls.count + size > allowed:
+        if calls.count + population_size > allowed:
             return thetas, widths
         spread = thetas.std(axis=0) if len(thetas) >= _LEAST_FOR_A_SPREAD else widths
-        children = _children(thetas, size, spread, rng)
+        children = _children(thetas, population_size, spread, rng)
         thetas = np.vstack([thetas, children])
         distances = np.r_[distances, distances_at(children)]
 
@@ -124,21 +129,24 @@ def _first_values(
     if parameter.linear and not (has_a_start or prior):
         raise ValueError(f"the Simulator needs bounds, a prior or a start for {parameter.name!r}")
     centre = parameter.encode(np.array([start])).item() if has_a_start else 0.0
-    size = (abs(centre) or 1.0) if parameter.linear else 1.0
-    unit = min(size, _reach_of_the_data(model, centre)) if parameter.linear and centre else size
+    start_size = step_unit = 1.0
+    if parameter.linear and centre:
+        start_size = abs(centre)
+        step_unit = min(start_size, _reach_of_the_data(model, centre))
     if prior:
         low, high = prior.cdf([lower, upper])
         coordinates = parameter.encode(prior.ppf(low + levels * (high - low)))[:, 0]
     elif parameter.linear:  # steps of every size, since the scale is not known
-        growth = 2 + np.log(size / unit) / scores.max()  # a small unit keeps the longest step
-        coordinates = centre + np.sinh(growth * scores) * unit
+        # The second term makes up for a small unit, so that the longest step stays as long.
+        growth = 2 + np.log(start_size / step_unit) / scores.max()
+        coordinates = centre + np.sinh(growth * scores) * step_unit
     else:
         coordinates = centre + LOG_PRIOR_WIDTH * scores
         if upper - lower < np.inf:  # such logits crowd both bounds, so half are spread evenly
             coordinates[::2] = parameter.encode(lower + levels * (upper - lower))[::2, 0]
     if has_a_start:
         near = slice(count // _NEAR_START_PART)
-        coordinates[near] = centre + _NEAR_START * scores[near] * unit
+        coordinates[near] = centre + _NEAR_START * scores[near] * step_unit
         coordinates[0] = centre
     return coordinates
 
@@ -153,8 +161,9 @@ def _reach_of_the_data(model: BlackBox, start: float) -> float:
 
 
 def _children(members: Array, count: int, spread: Array, rng: np.random.Generator) -> Array:
-    """Return the next thetas to try, from a population that is sorted with the best first."""
+    """Return ``count`` more thetas to try, from a population that is sorted with the best first."""
     candidates, heads, tails = rng.integers(len(members), size=(3, count))
-    parents = np.minimum(candidates, rng.integers(len(members), size=count))  # the better of two
+    rivals = rng.integers(len(members), size=count)
+    parents = np.minimum(candidates, rivals)  # the better of the two
     moves = (members[heads] - members[tails]) * rng.uniform(*_DIFFERENTIAL_WEIGHTS, (count, 1))
     return members[parents] + moves + _MUTATION * spread * rng.standard_normal(moves.shape)

@@ -215,7 +215,7 @@ class Tables(Errors):
         return table.sort_values("cells", ascending=False, kind="stable")
 
 
-def _mean(values: xr.DataArray) -> Any:
+def _mean(values: xr.DataArray) -> xr.DataArray:
     """Return the mean over the seeds that have a value, or NaN if none has."""
     count = values.count("seed")
     return values.sum("seed") / count.where(count > 0)

@@ -39,14 +39,18 @@ def classic_name(kind: type) -> str | None:
 class _AsClassic:
     """A user's own class, under the older interface. Its shapes are all of its parameters."""
 
-    kind: Any
+    kind: Any  # that class
 
-    def _shape_info(self) -> list[Any]:
+    def _shape_info(self) -> list[SimpleNamespace]:
+        """Return each parameter's range, in the form that SciPy's older families give it."""
         infos = []
         for parameter in _parameters(self.kind).values():
             # An end that another parameter sets is checked by the class itself.
             pairs = zip(parameter.domain.endpoints, (-np.inf, np.inf), strict=True)
-            ends = [free if isinstance(end, str) or callable(end) else end for end, free in pairs]
+            ends = [
+                infinity if isinstance(end, str) or callable(end) else end
+                for end, infinity in pairs
+            ]
             infos.append(SimpleNamespace(endpoints=ends, integrality=False))
         return infos
 
@@ -54,16 +58,17 @@ class _AsClassic:
         """Return the class's law at some values of its parameters."""
         return self.kind(**dict(zip(_parameters(self.kind), shapes, strict=True)))
 
-    def _get_support(self, *shapes: Any) -> Any:
+    def _get_support(self, *shapes: Any) -> tuple[Array, Array]:
         return self._at(shapes).support()
 
-    def _argcheck(self, *shapes: Any) -> Any:
+    def _argcheck(self, *shapes: Any) -> Array:
+        """Return where the parameters are valid. The newer classes give NaN where they are not."""
         return ~np.isnan(self._get_support(*shapes)[0])
 
-    def _pdf(self, x: Array, *shapes: Any) -> Any:
+    def _pdf(self, x: Array, *shapes: Any) -> Array:
         return self._at(shapes).pdf(x)
 
-    def _pmf(self, x: Array, *shapes: Any) -> Any:
+    def _pmf(self, x: Array, *shapes: Any) -> Array:
         return self._at(shapes).pmf(x)
 
 
@@ -89,7 +94,6 @@ def law_of_class(kind: type, fixed: Mapping[str, Any], d: int) -> Law:
         )
     discrete = any(base.__name__ == "DiscreteDistribution" for base in kind.__mro__)
     base = stats.rv_discrete if discrete else stats.rv_continuous
-    distribution = type("Custom", (_AsClassic, base), {"kind": kind})(
-        name="custom", shapes=", ".join(names) or None
-    )
-    return (Discrete if discrete else _Unshifted)(ScipyFamily(distribution), fixed, d)
+    classic_class = type("Custom", (_AsClassic, base), {"kind": kind})
+    family = ScipyFamily(classic_class(name="custom", shapes=", ".join(names) or None))
+    return Discrete(family, fixed, d) if discrete else _Unshifted(family, fixed, d)

@@ -25,7 +25,7 @@ _TO_SERIES = np.linalg.inv(chebyshev.chebvander(_NODES, TERMS - 1))
 class Memory(dict[Any, Any]):
     """Results that the copies of a model share. They do not travel to workers."""
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type[Memory], tuple[()]]:
         return Memory, ()
 
     def keep(self, results: dict[Any, Any]) -> None:
