@@ -105,16 +105,21 @@ def gather(
     The ``others`` are the response, the weights and the like, which can make a row incomplete.
     """
     if not dask.is_dask_collection(table):
-        aligned = [each for each in others if not dask.is_dask_collection(each.source)]
-        return _evidence_of(expressions, (), aligned, table, *(each.source for each in aligned)), 0
-    aligned = [each for each in others if alignment.of_one_table(table, each.source)]
+        aligned = [other for other in others if not dask.is_dask_collection(other.source)]
+        sources = [other.source for other in aligned]
+        return _evidence_of(expressions, (), aligned, table, *sources), 0
+    aligned = [other for other in others if alignment.of_one_table(table, other.source)]
     # Dask does not know these categories, so each partition has its own, in no chosen order.
-    unordered = [k for k, t in table.dtypes.items() if t == "category" and not table[k].cat.known]
-    evidence_of = functools.partial(
-        _evidence_of, expressions, unordered, [c._replace(source=None) for c in aligned]
-    )
-    parts = alignment.map_partitions(evidence_of, table, *(each.source for each in aligned))
-    return execution.map_reduce("levels", _unchanged, [(p,) for p in parts], Evidence.merge), 1
+    unordered = [
+        name
+        for name, dtype in table.dtypes.items()
+        if dtype == "category" and not table[name].cat.known
+    ]
+    without_sources = [other._replace(source=None) for other in aligned]
+    evidence_of = functools.partial(_evidence_of, expressions, unordered, without_sources)
+    parts = alignment.map_partitions(evidence_of, table, *(other.source for other in aligned))
+    jobs = [(part,) for part in parts]
+    return execution.map_reduce("levels", _unchanged, jobs, Evidence.merge), 1
 
 
 def _unchanged(evidence: Evidence) -> Evidence:
@@ -134,7 +139,7 @@ def _evidence_of(
     """
     counts = _row_counts(table, others, pieces)
     complete = table if counts.all() else table[counts > 0]
-    has_callers_names = any(each.context for each in expressions)
+    has_callers_names = any(expression.context for expression in expressions)
     evidence = Evidence(counts.sum(), _examples(complete) if has_callers_names else complete[:1])
     for expression in expressions:
         for name in expression.ranked_columns:
@@ -150,11 +155,12 @@ def _evidence_of(
 def _row_counts(table: pd.DataFrame, others: Sequence[Columns], pieces: Sequence[Any]) -> Array:
     """Return how many rows each row stands for, which is 0 if it is incomplete or has no weight."""
     counts = table.notna().all(axis=1).to_numpy(float)
-    for each, piece in zip(others, pieces, strict=True):
+    for other, piece in zip(others, pieces, strict=True):
         if len(table) == len(piece) > 0:
-            values = each.encode(piece)[:, 0]
-            counts = counts * (values > 0 if each.name in (WEIGHT, COUNT) else ~np.isnan(values))
-            if each.name == COUNT:
+            values = other.encode(piece)[:, 0]
+            usable = values > 0 if other.name in (WEIGHT, COUNT) else ~np.isnan(values)
+            counts = counts * usable
+            if other.name == COUNT:
                 counts = counts * np.nan_to_num(values, posinf=1)
     return counts
 
@@ -214,10 +220,10 @@ def _note_numbers(
     """
     import pandas as pd
 
-    learning = [each for each in expressions if each.learning_calls]
+    learning = [expression for expression in expressions if expression.learning_calls]
     if not learning:
         return
-    columns = list(dict.fromkeys(name for each in learning for name in each.columns))
+    columns = list(dict.fromkeys(name for expression in learning for name in expression.columns))
     extreme_rows = []
     for expression in learning:
         for call in expression.learning_calls:

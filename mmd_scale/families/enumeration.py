@@ -48,6 +48,7 @@ class _Masses(NamedTuple):
         """The rise of the distribution function to each node from the node before."""
         before = np.pad(self.masses[:, :-1], [(0, 0), (1, 0)])
         widths = np.diff(self.counts, prepend=-1)
+        # The sum of a linear mass over the counts after one node, up to and including the next.
         return (widths * (self.masses + before) + self.masses - before) / 2
 
     def _from_last_node(self, y: Array) -> tuple[Array, Array]:
@@ -67,7 +68,8 @@ class _Masses(NamedTuple):
     def sf(self, y: Array) -> Array:
         """Return each law's chance of a count over its y."""
         place, past_the_node = self._from_last_node(y)
-        return pick(self.jumps[:, ::-1].cumsum(axis=1)[:, ::-1], place + 1) - past_the_node
+        upper_tails = self.jumps[:, ::-1].cumsum(axis=1)[:, ::-1]
+        return pick(upper_tails, place + 1) - past_the_node
 
     def quantile(self, chances: Array) -> Array:
         """Return the least count with each chance, or NaN where the nodes do not reach it."""
@@ -79,9 +81,8 @@ class _Masses(NamedTuple):
         # The first node to reach the chance may overshoot it. Its jump is taken as evenly spread.
         excess = pick(totals, place) - chances
         counts_back = np.floor(width * excess / np.maximum(pick(jumps, place), TINY))
-        return np.where(
-            excess >= 0, pick(self.counts, place) - np.minimum(counts_back, width - 1), np.nan
-        )
+        quantiles = pick(self.counts, place) - np.minimum(counts_back, width - 1)
+        return np.where(excess >= 0, quantiles, np.nan)
 
 
 class Enumerated(Family):
@@ -108,7 +109,7 @@ class Enumerated(Family):
         finite = np.isfinite(chances + sum(values))
         for end in _SEARCH_ENDS:
             unsolved = finite & np.isnan(quantiles)
-            their_values = [each[unsolved] for each in values]
+            their_values = [value[unsolved] for value in values]
             their_trials = None if trials is None else largest_counts[unsolved]
             quantiles[unsolved] = self._by_row(
                 _Masses.quantile, chances[unsolved], end, their_values, their_trials
@@ -129,15 +130,16 @@ class Enumerated(Family):
         """
         given = np.broadcast_arrays(at, ends, LARGEST_COUNT if trials is None else trials, *values)
         at, ends, largest_counts, *values = map(np.ravel, given)
+        ends = np.clip(np.nan_to_num(ends), 1, np.maximum(largest_counts, 1))
         # Ends are rounded up to a power of two, so that many rows share their nodes.
-        ends = 2 ** np.ceil(np.log2(np.clip(np.nan_to_num(ends), 1, np.maximum(largest_counts, 1))))
+        ends = 2 ** np.ceil(np.log2(ends))
         results = np.empty(len(at))
         for end in np.unique(ends):
             rows = np.flatnonzero(ends == end)
             for cut in cuts(len(rows), 2 * len(_nodes_up_to(end))):  # trials may double the nodes
                 piece = rows[cut]
                 their_trials = None if trials is None else largest_counts[piece, None]
-                masses = self._masses(end, [each[piece, None] for each in values], their_trials)
+                masses = self._masses(end, [value[piece, None] for value in values], their_trials)
                 results[piece] = method(masses, at[piece])
         return results.reshape(given[0].shape)
 

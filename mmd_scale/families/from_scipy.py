@@ -62,7 +62,9 @@ class ScipyFamily(Family):
             width = PRIOR_WIDTH * data_spread if is_integer else None
             # Whether a bound is a value that the family allows is for ``allows`` to say.
             parameters.append(
-                Parameter(name, (), low, high, width=width, integer=is_integer, closed=(low, high))
+                Parameter(
+                    name, lower=low, upper=high, width=width, integer=is_integer, closed=(low, high)
+                )
             )
         return parameters
 
@@ -85,13 +87,13 @@ class ScipyFamily(Family):
         given = self.arguments(values, trials)
         loc, scale = given.pop("loc", 0.0), given.pop("scale", 1.0)
         # SciPy may integrate for each row, and most rows share their shapes.
-        shapes = {
+        compact_shapes = {
             name: value if np.ptp(value) else np.ravel(value)[0]
             for name, value in given.items()
             if np.size(value)
         }
         with np.errstate(all="ignore"), ignoring_warnings():
-            means = loc + scale * self.distribution.mean(**given | shapes)
+            means = loc + scale * self.distribution.mean(**(given | compact_shapes))
         return means + np.zeros(np.broadcast_shapes(*map(np.shape, values)))
 
     def sample(self, arguments: Mapping[str, Any], size: int, rng: np.random.Generator) -> Array:
@@ -138,7 +140,8 @@ class ScipyFamily(Family):
         at_levels = functools.partial(method, levels)
         by_batch = []
         for first in range(0, len(shapes), _BATCH):
-            columns = list(shapes[first : first + _BATCH].T[..., None])
+            batch = shapes[first : first + _BATCH]
+            columns = list(batch.T[..., None])  # one for each shape, as (sets of shapes, 1)
             by_batch.append(_nan_on_failure(at_levels, columns, len(levels)))
         return np.vstack(by_batch)
 
@@ -197,6 +200,7 @@ class ScipyFamily(Family):
         return _nan_on_failure(self._run_masses, columns, edges.shape[1] - 1)
 
     def _run_masses(self, edges: Array, *arguments: Array) -> Array:
+        """Return what ``run_masses`` does, but let any error of SciPy's pass to the caller."""
         lengths = np.diff(edges)
         if lengths.max() <= 1:
             return lengths * self.distribution.pmf(edges[:, :-1], *arguments)

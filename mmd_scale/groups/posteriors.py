@@ -33,7 +33,7 @@ def posteriors(
     space = fitter.layout.space
     sampling.check(space, fitter.model, fitter.columns)
     sampling.check_with(fitter.settings)
-    variable_names = [path.partition("/")[2] for path in sampler.variables]
+    variable_names = [path.partition("/")[2] for path in sampler.variables]  # of "node/name"
     check_names(groups, fitter, [*sampler.axes, *variable_names])
     attributes = {
         "model": fitter.model.name,
@@ -63,7 +63,7 @@ def _in_memory(
     plan = groups.plan_tasks(np.arange(len(groups.sizes)), _SAMPLING_COST)
     parts = sampler.run(groups, plan, sampler.of_piece)
     order = np.argsort(np.concatenate(plan))
-    values = {path: np.concatenate([each[path] for each in parts])[order] for path in parts[0]}
+    values = {path: np.concatenate([part[path] for part in parts])[order] for path in parts[0]}
     nodes = {"/": xr.Dataset(attrs=format.stamp("groups") | attributes)}
     blank = sampler.blank(EMPTY)
     for path, variable in sampler.variables.items():
@@ -71,7 +71,6 @@ def _in_memory(
         coords = {**groups.coords, **{dim: sampler.axes[dim] for dim in variable.dims}}
         on_the_grid = spread(groups, values[path], blank[path])
         variable_values = xr.Variable((*groups.axes, *variable.dims), on_the_grid)
-        nodes[node] = (
-            nodes.get(node, xr.Dataset()).assign({name: variable_values}).assign_coords(coords)
-        )
+        dataset = nodes.get(node, xr.Dataset())
+        nodes[node] = dataset.assign({name: variable_values}).assign_coords(coords)
     return xr.DataTree.from_dict(nodes), values["sample_stats/note_codes"]

@@ -42,10 +42,10 @@ def normal_nodes(count: int) -> tuple[Array, Array]:
 
 @functools.cache
 def normal_grid(per_axis: int, axes: int = 1) -> Grid:
-    """Return the product of ``normal_nodes`` along some axes, less the nodes of no account."""
+    """Return the product of ``normal_nodes`` along some axes, less the nodes of tiny mass."""
     places = np.array(list(itertools.product(range(per_axis), repeat=axes)))
-    nodes, masses = (each[places] for each in normal_nodes(per_axis))
-    masses = masses.prod(axis=1)
+    axis_nodes, axis_masses = normal_nodes(per_axis)
+    nodes, masses = axis_nodes[places], axis_masses[places].prod(axis=1)
     kept = masses > _LEAST_MASS
     return Grid(nodes[kept], masses[kept] / masses[kept].sum())
 
@@ -55,6 +55,7 @@ def shapes_from(log_likelihoods: Array, grid: Grid) -> Array:
 
     The masses are the likelihood times a normal density, which is chosen so that they have the mean
     0 and the identity as covariance. A level for which none is found gets the grid's own masses.
+    ``log_likelihoods`` and the result have the shape (levels, nodes).
     """
     powers = _centred_powers(grid.nodes)
     log_masses = np.log(grid.masses) + _without_parabola(log_likelihoods, powers, grid.masses)
@@ -69,15 +70,14 @@ def shapes_from(log_likelihoods: Array, grid: Grid) -> Array:
         shapes[levels[done]] = trial[done]
         if done.all():
             break
-        levels, log_masses, trial, means = (
-            each[~done] for each in (levels, log_masses, trial, means)
-        )
+        levels, log_masses = levels[~done], log_masses[~done]
+        trial, means = trial[~done], means[~done]
         covariances = (trial @ products).reshape(-1, size, size) - outer(means, means)
         steps = np.linalg.solve(covariances + _TOLERANCE * np.eye(size), means[..., None])[..., 0]
         log_changes = steps @ powers.T
-        log_masses -= (
-            log_changes / np.maximum(2 * np.sqrt(log_changes**2 @ grid.masses), 1)[:, None]
-        )
+        # A step is shortened until its root mean square under the normal law is at most a half.
+        step_sizes = np.sqrt(log_changes**2 @ grid.masses)
+        log_masses -= log_changes / np.maximum(2 * step_sizes, 1)[:, None]
     return shapes
 
 
@@ -91,7 +91,8 @@ def _without_parabola(logs: Array, powers: Array, masses: Array) -> Array:
     """Return each level's function on the nodes, less the parabola through its central values."""
     design = np.c_[np.ones(len(powers)), powers]
     weights = masses[:, None] ** 2
-    return logs - logs @ (design @ np.linalg.pinv(design * weights) * weights.T).T
+    hat_matrix = design @ np.linalg.pinv(design * weights) * weights.T  # of weighted least squares
+    return logs - logs @ hat_matrix.T
 
 
 def nonlinear_covariances(values: Array, shapes: Array, grid: Grid) -> Array:

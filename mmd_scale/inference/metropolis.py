@@ -38,6 +38,10 @@ _CHEAP_BUDGET = _Budget(thinning=24, rounds=10, trusted_rounds=4)
 _DEAR_BUDGET = _Budget(thinning=3, rounds=3, trusted_rounds=0)
 _FIRST_BATCH = 384  # the points of the first round, which judge a proposal to about 5%
 _PLATEAU_BATCH = 3000  # finding mass on the loss's plateau takes many more
+# The points of each later round. A covariance needs points in proportion to its dimension.
+_CHEAP_BATCH, _POINTS_PER_PARAMETER, _LARGEST_BATCH = 2000, 100, 6000
+_DEAR_BATCH = 1000
+_EM_STEPS = 3  # of a refit, since further steps would fit the batch's noise
 
 
 def _budget(target: Target) -> _Budget:
@@ -71,19 +75,23 @@ class Independence:
         """Return a thinned chain in the unbounded coordinates z for each generator, in one pass."""
         steps = (_WARM_UP + draws) * self.thinning
         z = np.concatenate([self.proposal.draw(steps, rng) for rng in rngs])
-        density = self.target.log_density(z)
-        log_weights = (density - self.proposal.log_density(z)).reshape(len(rngs), steps)
+        log_densities = self.target.log_density(z)
+        log_weights = (log_densities - self.proposal.log_density(z)).reshape(len(rngs), steps)
         states = np.array(
             [_accepted_indices(w, rng) for w, rng in zip(log_weights, rngs, strict=True)]
         )
-        moved = (states == np.arange(steps)).reshape(len(rngs), -1, self.thinning).mean(axis=2)
+        accepted = states == np.arange(steps)
+        acceptance_rates = accepted.reshape(len(rngs), -1, self.thinning).mean(axis=2)
         kept = states[:, self.thinning - 1 :: self.thinning][:, _WARM_UP:]
-        kept = kept + steps * np.arange(len(rngs))[:, None]
-        return Chains(z[kept], {"lp": density[kept], "acceptance_rate": moved[:, _WARM_UP:]})
+        kept = kept + steps * np.arange(len(rngs))[:, None]  # z has the chains end to end
+        return Chains(
+            z[kept], {"lp": log_densities[kept], "acceptance_rate": acceptance_rates[:, _WARM_UP:]}
+        )
 
 
 def _accepted_indices(log_weights: Array, rng: np.random.Generator) -> list[int]:
     """Return the index of the proposal that the chain holds after each step."""
+    # Minus the logarithm of a uniform number is exponential, so this is Metropolis's usual rule.
     thresholds = (log_weights + rng.standard_exponential(len(log_weights))).tolist()
     state, current_weight, states = 0, -math.inf, []
     for step, (weight, threshold) in enumerate(zip(log_weights.tolist(), thresholds, strict=True)):
@@ -126,9 +134,9 @@ def adapt(
         while efficiency(weights) * size < 2 + p and np.ptp(log_weights[weights > 0]) > 1:
             log_weights = log_weights / 2  # temper, so that one point does not take everything
             weights = normalised(log_weights)
-        for _ in range(3):  # further EM steps would fit the batch's noise
+        for _ in range(_EM_STEPS):
             proposal = proposal.refitted(z, weights)
-        # A covariance needs points in proportion to its dimension.
-        size = min(2000 + 100 * p, 6000) if cheap else 1000
+        cheap_size = min(_CHEAP_BATCH + _POINTS_PER_PARAMETER * p, _LARGEST_BATCH)
+        size = cheap_size if cheap else _DEAR_BATCH
     assert best is not None
     return best

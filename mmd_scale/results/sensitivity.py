@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.results.entries import Entries
 from mmd_scale.results.intervals import critical_t
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def check_epsilon(epsilon: Any) -> None:
@@ -28,8 +31,14 @@ def check_epsilon(epsilon: Any) -> None:
         raise ValueError(f"epsilon is a share of the rows, from 0 to under 0.5, not {epsilon!r}")
 
 
-def widened(entries: Entries, frame: Any, rows: Rows, epsilon: float, level: float) -> Any:
-    """Return a fit's ``frame`` with each end moved as far as dropping the worst rows moves it."""
+def widened(
+    entries: Entries, frame: pd.DataFrame, rows: Rows, epsilon: float, level: float
+) -> pd.DataFrame:
+    """Return a fit's table with intervals and p-values that allow for a share of bad rows.
+
+    ``frame`` comes from ``Fit.to_frame``. Each end of an interval moves as far as the estimate can
+    be moved by dropping a share ``epsilon`` of the rows.
+    """
     model = entries.model
     critical_value = critical_t(level, entries.freedom)
     rows, _ = survey(rows, pilot_size=functools.partial(min, sensitivity.ROWS))
@@ -55,10 +64,10 @@ def widened(entries: Entries, frame: Any, rows: Rows, epsilon: float, level: flo
     for end, shift, sign in zip(ends, (shift_down, shift_up), (-1, 1), strict=True):
         margin = np.hypot((end[free] - values[free]) / root_of_share, critical_value * shift_error)
         end[free] = values[free] + shift + sign * margin
-    lower, upper = np.clip(ends, *np.transpose([entry.bounds for entry in entries.entries]))
+    least, greatest = np.transpose([entry.bounds for entry in entries.entries])
+    lower, upper = np.clip(ends, least, greatest)
     # The p-value is that of the value nearest to 0 which the bad rows could account for.
     values[free] = np.clip(0, values[free] + shift_down, values[free] + shift_up)
     errors[free] = np.hypot(errors[free] / root_of_share, shift_error)
-    return frame.assign(
-        lower=lower, upper=upper, p_value=np.fmax(p_values, entries.p_values(values, errors))
-    )
+    p_values = np.fmax(p_values, entries.p_values(values, errors))
+    return frame.assign(lower=lower, upper=upper, p_value=p_values)

@@ -26,7 +26,7 @@ from mmd_scale.errors import require
 # writer's host, the writer's process id, and a random part.
 _DRAFT = re.compile(r"\.(?:(\d+)-(\d+)-)?[0-9a-f]{32}\.partial")
 _HOST = zlib.crc32(socket.gethostname().encode())
-_DAY = 86_400  # seconds
+_STALE_SECONDS = 86_400  # a day, after which a draft counts as abandoned
 # What may be a secret in a URL: user:password@, anything before an @ in http, or a ?key= query.
 _SECRET = re.compile(r"://[^/]*:[^/]*@|(?i:https?)://[^/]*@|\?[^/]*=")
 
@@ -62,7 +62,7 @@ def refuse_secrets(address: str) -> None:
         )
 
 
-def filesystem(location: str) -> tuple[Any, str]:
+def filesystem(location: str) -> tuple[fsspec.AbstractFileSystem, str]:
     """Return a location's filesystem, which caches no listing, and the path within it."""
     if is_local(location):
         return fsspec.filesystem("file"), location
@@ -78,6 +78,7 @@ def exists(location: str) -> bool:
         system.info(path)
     except (FileNotFoundError, NotADirectoryError) as error:
         cause = error.__cause__
+        # fsspec raises FileNotFoundError for any failure of HTTP, so the cause must tell.
         if _is_http_error(cause) and getattr(cause, "status", None) != HTTPStatus.NOT_FOUND:
             raise OSError(f"cannot reach {location}: {cause}") from None
         return False
@@ -153,7 +154,7 @@ def _remove_stale_drafts(folder: Path) -> None:
             draft = folder / match[0]
             host, process = match.groups()
             writer_is_dead = host == str(_HOST) and not psutil.pid_exists(int(process))
-            if not writer_is_dead and time.time() - draft.stat().st_mtime <= _DAY:
+            if not writer_is_dead and time.time() - draft.stat().st_mtime <= _STALE_SECONDS:
                 continue
             if draft.is_dir():
                 shutil.rmtree(draft)

@@ -58,7 +58,8 @@ def check_whole(location: str) -> None:
         if not (is_draws or (_is_axis(name, array) and array.size > 1)):
             continue
         sizes = zip(array.shape, array.shards or array.chunks, strict=True)
-        for place in itertools.product(*(range(math.ceil(n / size)) for n, size in sizes)):
+        chunk_counts = [math.ceil(length / chunk_length) for length, chunk_length in sizes]
+        for place in itertools.product(*map(range, chunk_counts)):
             key = f"{name}/{array.metadata.encode_chunk_key(place)}"
             if key not in files:
                 raise ValueError(
