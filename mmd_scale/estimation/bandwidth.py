@@ -46,6 +46,9 @@ _TOLERABLE = 3.0  # times the best variance, for a kernel that reaches the tail 
 _TOWARDS_THE_TAIL = 0.6  # such a kernel's width is under this share of the tail's length
 # The 90% quantile of the distances from the centre, over their median. A normal law has 2.4.
 _SPIKE = 30
+# Distances are a clump if their 95% quantile is under this multiple of their 90% quantile, which is
+# 1.19 for a normal law and more for a longer tail. It is far from this many times their median.
+_TIGHT, _FAR = 1.1, 8.0
 _HUGE = 1e100  # stands for an infinite variance, and leaves the ratios of variances finite
 
 M = TypeVar("M", bound=LossModel)
@@ -79,6 +82,7 @@ def select_bandwidth(model: M, rows: Rows) -> M:
         return model
     rule_bandwidth = model.bandwidth[..., :1]
     distances, count = bulk_distances(rows.samples[:, :_PILOT_ROWS, 0], rule_bandwidth[..., 0])
+    count = _count_before_a_clump(distances, count)
     median, high, tail, end = sorted_quantiles(
         distances / rule_bandwidth, [0.5, 0.9, 0.99, 1], 0, count
     )
@@ -107,6 +111,17 @@ def select_bandwidth(model: M, rows: Rows) -> M:
         if not len(groups):
             break
     return _on_rung(model, rungs, hints)
+
+
+def _count_before_a_clump(distances: Array, count: Array) -> Array:
+    """Return how many of the first ``count`` sorted distances lie well short of a far clump.
+
+    Many codes in a long tail leave no void before them, and would pass for that tail. Without such
+    a clump, the result is ``count``.
+    """
+    median, high, higher = sorted_quantiles(distances, [0.5, 0.9, 0.95], 0, count)
+    is_clump = (higher < _TIGHT * high) & (high > _FAR * median) & (median > 0)
+    return np.where(is_clump, (_FAR * distances < high[:, None]).sum(axis=1), count)
 
 
 def _on_rung(model: M, rungs: Array, hints: list[Values]) -> M:

@@ -46,3 +46,15 @@ def test_a_code_in_the_value_and_the_weight_leaves_the_fit_of_the_other_rows(rng
         spoilt = ms.fit(x, law, weights=weights).to_frame().loc[clean.index]
     assert ((spoilt["estimate"] - clean["estimate"]).abs() < clean["stderr"]).all()
     np.testing.assert_allclose(spoilt["stderr"], clean["stderr"], rtol=0.25)
+
+
+@pytest.mark.filterwarnings("ignore::mmd_scale.errors.MMDWarning")  # of the tied rows
+@pytest.mark.parametrize(
+    ("model", "law", "shape"),
+    [("lognorm", stats.lognorm(2), "s"), ("weibull", stats.weibull_min(0.5, scale=3), "c")],
+)
+@pytest.mark.parametrize("codes", [48, 80])
+def test_many_codes_at_the_end_of_a_long_tail_are_not_taken_for_it(rng, model, law, shape, codes):
+    x = np.r_[np.full(codes, 999), law.rvs(400 - codes, random_state=rng)]
+    fit = ms.fit(x, model)
+    assert abs(fit.params[shape] - law.args[0]) < 4 * fit.stderr[shape] < law.args[0] / 2
