@@ -159,10 +159,8 @@ def _past_continuing_rows(scoring: Scoring, below: Array, above: Array) -> tuple
     for order in neighbours.orders(scoring.equations, scoring.compared):
         reached.append(neighbours.continued_to(sizes, kept, order, np.minimum(below, above)))
         reached.append(neighbours.loudest(sizes, masses, order))
-    model = scoring.equations.model
-    if model.family.moves == "loc":  # any other law's spread follows its mean already
-        means = scoring.compared.fitted + model.units.centre[..., :1]
-        reached.append(neighbours.loudest_in_proportion(sizes, masses, means))
+    if scoring.equations.model.family.moves == "loc":  # other laws' spreads follow their means
+        reached.append(neighbours.loudest_in_proportion(sizes, masses, scoring.compared))
     in_a_bend = scoring.trend(kept).rows_of_bends(scoring.eligible & ~kept)
     reached.append(sizes.max(axis=1, where=in_a_bend, initial=0))
     just_beyond = _JUST_BEYOND * np.max(reached, axis=0)

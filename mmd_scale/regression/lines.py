@@ -28,6 +28,7 @@ _EFFORT_ON_SCORES = 0.3
 # An exact fit's spread starts at this many rounding errors. The solver shrinks a spread by at most
 # about this factor, so that it never comes down to where those errors would keep it moving.
 _ROOM_TO_SHRINK = 1e3
+_HIGH_LEVERAGE = 0.49  # just under that of a row in a level of two
 _SPARE_ROWS = 2  # beyond the coefficients, which a robust line needs to show any noise
 
 
@@ -148,7 +149,7 @@ class Usable(NamedTuple):
         ties = Ties.of(y, lone_codes=True)
         far = (y < ties.lowest[:, None]) | (y > ties.highest[:, None])
         if far.any():  # a small level may lie that far from the others, but hardly in one value
-            ties = Ties.of(y, lone_codes=_can_be_spared(model, sample, far))
+            ties = Ties.of(y, lone_codes=_are_better_left_out(model, sample, far))
         exact = cls(ties.lowest, ties.highest, np.ones(len(y), bool))
         return exact._replace(
             enough_exact=exact.rows(model, sample).sum(axis=1) > 2 * model.space.size
@@ -161,18 +162,25 @@ class Usable(NamedTuple):
         return on_the_link(model, rows) & uncoded & uncensored
 
 
-def _can_be_spared(model: Regression, sample: Split, rows: Array) -> Array:
-    """Return for each group whether a line can be fitted without the ``rows`` in a mask."""
+def _are_better_left_out(model: Regression, sample: Split, rows: Array) -> Array:
+    """Return for each group whether a line can be fitted without some ``rows``, and needs to be.
+
+    It needs to be if one has the leverage to draw the line to itself. Otherwise a robust line
+    ignores them anyway, and is steadier without copies of other rows in their place.
+    """
     if sparse.issparse(sample.x):  # whose rank would take too long
         return np.zeros(len(rows), bool)
     x = np.clip(sample.x.reshape(*rows.shape, -1), -FAR, FAR)
-    design = np.dstack([np.ones(rows.shape), x])[..., model.unpenalised[0]]
+    every_column = np.dstack([np.ones(rows.shape), x])
+    leverages = np.vecdot(every_column, np.linalg.pinv(every_column).mT)
+    could_draw = (rows & (leverages > _HIGH_LEVERAGE)).any(axis=1)
+    design = every_column[..., model.unpenalised[0]]
     ranks = np.linalg.matrix_rank([design, design * ~rows[..., None]])
     levels_have_others = all(
         np.isin(each.levels[rows[0]], each.levels[~rows[0]]).all() for each in sample.members
     )
     show_noise = (~rows).sum(axis=1) >= ranks[0] + _SPARE_ROWS
-    return (ranks[0] == ranks[1]) & levels_have_others & show_noise
+    return could_draw & (ranks[0] == ranks[1]) & levels_have_others & show_noise
 
 
 def _replace_unusable_rows(model: Regression, sample: Array) -> Array:

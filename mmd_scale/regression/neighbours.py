@@ -33,6 +33,7 @@ _FLOOR = 0.1
 # A score is ordinary within this many local spreads. That is wide, since the trend is only rough.
 _ORDINARY = 4.0
 _PROPORTIONATE = 3.0  # the same where the spread is in proportion to the mean, and so less rough
+_LARGEST_RELATIVE_GAP = 0.5  # a row with a wrong covariate may miss its mean by nearly all of it
 _CLEAR_RATIO = 3.0  # a log likelihood ratio that the wrong one of two laws reaches under 1 in 20
 
 
@@ -116,20 +117,24 @@ def loudest(sizes: Array, masses: Array, order: Array) -> Array:
     return np.where(ordinary, sizes, 0).max(axis=1)
 
 
-def loudest_in_proportion(sizes: Array, masses: Array, means: Array) -> Array:
+def loudest_in_proportion(sizes: Array, masses: Array, compared: Comparison) -> Array:
     """Return the largest score that is ordinary for its mean, where the spread follows the mean.
 
     That is the noise of most assays. Having no slope to estimate, it shows in fewer rows than a
-    trend does. The result is 0 for the groups whose rows with mass do not clearly favour it.
+    trend does. The result is 0 for the groups whose rows with mass do not clearly favour it. It is
+    for a law with a location.
     """
+    means = np.abs(compared.fitted + compared.model.units.centre[..., :1])  # in the user's units
+    gaps = np.abs(compared.gaps_in_predictor())
     total = masses.sum(axis=1, keepdims=True)
 
     def average(values: Array) -> Array:
         return (values * masses).sum(axis=1, where=masses > 0, keepdims=True) / total
 
     with np.errstate(all="ignore"):
-        relative_sizes = sizes / np.abs(means)
-        spread, relative_spread = (average(each**2) ** 0.5 for each in (sizes, relative_sizes))
-        log_ratio = total * average(np.log(spread / (relative_spread * np.abs(means))))
-    ordinary = (relative_sizes < _PROPORTIONATE * relative_spread) & (log_ratio > _CLEAR_RATIO)
-    return np.where(ordinary, sizes, 0).max(axis=1)
+        relative_gaps = gaps / means
+        spread, relative_spread = (average(each**2) ** 0.5 for each in (gaps, relative_gaps))
+        log_ratio = total * average(np.log(spread / (relative_spread * means)))
+    reach = np.minimum(_PROPORTIONATE * relative_spread, _LARGEST_RELATIVE_GAP)
+    ordinary = (gaps > 0) & (relative_gaps < reach) & (log_ratio > _CLEAR_RATIO)
+    return np.where(ordinary & np.isfinite(sizes), sizes, 0).max(axis=1)
