@@ -176,7 +176,7 @@ def _are_better_left_out(model: Regression, sample: Split, rows: Array) -> Array
     every_column = np.dstack([np.ones(rows.shape), x])
     leverages = np.vecdot(every_column, np.linalg.pinv(every_column).mT)
     could_draw = (rows & (leverages > _HIGH_LEVERAGE)).any(axis=1)
-    design = every_column[..., model.unpenalised[0]]
+    design = every_column[..., np.r_[True, model.unpenalised[0][1:]]]  # never without a column
     ranks = np.linalg.matrix_rank([design, design * ~rows[..., None]])
     levels_have_others = all(
         np.isin(each.levels[rows[0]], each.levels[~rows[0]]).all() for each in sample.members
