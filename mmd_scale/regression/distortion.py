@@ -44,16 +44,16 @@ def is_clear(near: Equations, near_theta: Array, theta_of_all: Array, like_codes
     """
     limits, kept = near.model.attachment, near.kept
     assert limits and kept is not None
-    own, of_all = (near.at(theta).compared(theta) for theta in (near_theta, theta_of_all))
-    information = own.likelihood_terms(limits.leverage).information
+    of_near, of_all = (near.at(theta).compared(theta) for theta in (near_theta, theta_of_all))
+    information = of_near.likelihood_terms(limits.leverage).information
     assert information is not None
     noise = near.noise * limits.spread[:, None]
     precisions = np.where(kept, near.counts * information[0, 0] / noise**2, 0.0)
-    own_values, values_of_all = (np.where(kept, each.fitted, 0.0) for each in (own, of_all))
+    values_of_near, values_of_all = (np.where(kept, each.fitted, 0.0) for each in (of_near, of_all))
     with np.errstate(all="ignore"):
-        mean = np.vecdot(precisions, own_values) / precisions.sum(axis=1)
-        explained = np.vecdot(precisions, (own_values - mean[:, None]) ** 2)
-        squared_shift = np.vecdot(precisions, (values_of_all - own_values) ** 2)
+        mean = np.vecdot(precisions, values_of_near) / precisions.sum(axis=1)
+        explained = np.vecdot(precisions, (values_of_near - mean[:, None]) ** 2)
+        squared_shift = np.vecdot(precisions, (values_of_all - values_of_near) ** 2)
     coefficients = max(near.model.coefficient_count, 1)
     freedom = np.vecdot(near.counts, kept) - coefficients
     critical_value = coefficients * fdtri(coefficients, freedom, 1 - _LEVEL)
