@@ -8,9 +8,9 @@ from mmd_scale.types import Array
 
 _MOST_DIGITS = 15  # which a float holds exactly
 _NINES = [
-    float("9" * whole + "." + "9" * decimals)
-    for whole in range(2, _MOST_DIGITS + 1)
-    for decimals in range(_MOST_DIGITS + 1 - whole)
+    float("9" * integer_digits + "." + "9" * decimals)
+    for integer_digits in range(2, _MOST_DIGITS + 1)
+    for decimals in range(_MOST_DIGITS + 1 - integer_digits)
 ]
 
 

@@ -148,9 +148,8 @@ class Usable(NamedTuple):
         y = np.atleast_2d(sample.y)
         ties = Ties.of(y, lone_codes=True)
         far = (y < ties.lowest[:, None]) | (y > ties.highest[:, None])
-        if (
-            far.any()
-        ):  # repeated values out there are always left out, and lone ones only if need be
+        # Repeated values out there are always left out, and lone ones only if need be.
+        if far.any():
             ties = Ties.of(y, lone_codes=_are_better_left_out(model, sample, far))
         exact = cls(ties.lowest, ties.highest, np.ones(len(y), bool))
         return exact._replace(

@@ -124,9 +124,8 @@ def _linearise(
     undetermined = last.undetermined()
     theta_to_radii = np.linalg.inv(last.axes)
     onto_determined = np.eye(len(linear)) - undetermined @ undetermined.T
-    halves = (
-        last.halves @ onto_determined @ theta_to_radii
-    )  # two independent estimates of theta's slopes
+    # The halves are two independent estimates of theta's slopes.
+    halves = last.halves @ onto_determined @ theta_to_radii
     # Each coordinate gets the unit in which, as in other models, a step of 1 changes the law by
     # about its own size.
     relative_slopes = np.linalg.norm(halves.mean(axis=0), axis=0) / _features_norm(last)

@@ -373,12 +373,16 @@ class System:
         information = self.tallies.information - intercepts.T @ missing @ intercepts
         return replace(self, tallies=self.tallies._replace(information=information))
 
+    @cached_property
+    def _freedom_by_column(self) -> Array:
+        """The degrees of freedom of each coordinate of theta, which are 1 without a penalty."""
+        return 1 - np.diag(self.covariance) * self.penalty
+
     @property
     def penalised_freedom(self) -> float:
         """The degrees of freedom that the penalised coefficients of all the smooths take."""
-        return float((1 - np.diag(self.covariance) * self.penalty).sum(where=self.penalty > 0))
+        return float(self._freedom_by_column.sum(where=self.penalty > 0))
 
     def smooth_freedoms(self, smooths: Sequence[SmoothTerm]) -> dict[str, float]:
         """Return each smooth's effective degrees of freedom."""
-        by_column = 1 - np.diag(self.covariance) * self.penalty
-        return {each.name: float(by_column[each.columns].sum()) for each in smooths}
+        return {each.name: float(self._freedom_by_column[each.columns].sum()) for each in smooths}
